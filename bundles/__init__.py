@@ -1,0 +1,1 @@
+"""The bundles: configs and their documentation, with no Python of their own."""

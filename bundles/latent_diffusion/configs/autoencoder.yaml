@@ -1,0 +1,155 @@
+# Stage 1: a KL autoencoder, trained on random patches. The data's settings are in shared/training.yaml.
+autoencoder_steps: <preset>
+autoencoder_batch_size: <preset>
+autoencoder_learning_rate: <preset>
+autoencoder_patch_size: <preset>
+autoencoder_channels: <preset>       # each level after the first halves the size
+autoencoder_res_blocks: <preset>
+autoencoder_norm_groups: <preset>
+latent_channels: <preset>
+kl_weight: <preset>
+spectral_weight: <preset>
+adversarial_weight: <preset>         # 0 trains no discriminator
+adversarial_start: <preset>
+discriminator_channels: <preset>
+discriminator_layers: <preset>
+discriminator_learning_rate: <preset>
+perceptual_weights: null             # a MedicalNet ResNet-10 file turns the perceptual term on
+perceptual_weight: 0.1
+
+include: [shared/training.yaml]
+stages: [autoencoder]
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+
+# `_mode_: callable` leaves the class and its arguments unbuilt, so that the manifest can record them.
+autoencoder_network:
+  _target_: monai.networks.nets.AutoencoderKL
+  _mode_: callable
+  spatial_dims: 3
+  in_channels: $@dataset.num_channels
+  out_channels: $@dataset.num_channels
+  latent_channels: "@latent_channels"
+  channels: "@autoencoder_channels"
+  num_res_blocks: "@autoencoder_res_blocks"
+  norm_num_groups: "@autoencoder_norm_groups"
+  attention_levels: $[False] * len(@autoencoder_channels)
+  with_encoder_nonlocal_attn: false
+  with_decoder_nonlocal_attn: false
+
+discriminator_network:
+  _target_: monai.networks.nets.PatchDiscriminator
+  _mode_: callable
+  spatial_dims: 3
+  in_channels: $@dataset.num_channels
+  channels: "@discriminator_channels"
+  num_layers_d: "@discriminator_layers"
+  kernel_size: 3
+  norm: instance
+
+autoencoder: $@model.start_autoencoder(@autoencoder_network)
+discriminator: $monai_gen.networks.Architecture.of(@discriminator_network).build(@seed, 'discriminator')
+
+scan_cache: $monai_gen.data.ScanCache(@output_dir / 'cache/scans', @dataset)
+
+augmentation:
+  _target_: monai.transforms.Compose
+  transforms:
+    - {_target_: monai.transforms.RandFlipd, keys: [image, valid], spatial_axis: 0, prob: 0.5}
+    - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.1, prob: 0.3}
+
+autoencoder_patches:
+  _target_: monai_gen.data.ScanPatches
+  cache: "@scan_cache"
+  cases: $@dataset.train
+  patch_size: "@autoencoder_patch_size"
+  multiple: $@autoencoder.architecture.stride
+  transform: "@augmentation"
+  seed: "@seed"
+
+# Twice the training size, which also shows how the network carries over to larger volumes.
+autoencoder_validation_patches:
+  _target_: monai_gen.data.ScanPatches
+  cache: "@scan_cache"
+  cases: $@dataset.validation
+  patch_size: $@autoencoder_patch_size and [2 * size for size in @autoencoder_patch_size]
+  multiple: $@autoencoder.architecture.stride
+  seed: "@seed"
+
+autoencoder_length: $@max_steps or @autoencoder_steps
+
+autoencoder_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @autoencoder.parameters(), @learning_rate or @autoencoder_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@autoencoder_length, @warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: "@max_grad_norm"
+  ema_decay: "@ema_decay"
+
+autoencoder_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@autoencoder_patches"
+  batch_size: $@batch_size or @autoencoder_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: "@num_workers"
+  seed: "@seed"
+
+discriminator_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @discriminator_learning_rate)
+  max_grad_norm: "@max_grad_norm"
+
+autoencoder_evaluator:
+  _target_: monai_gen.engines.AutoencoderEvaluator
+  network: "@autoencoder"
+  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@max_validation_cases)
+  weights: "@autoencoder_optimizer"
+  device: "@device"
+  precision: "@precision"
+
+autoencoder_preview:
+  _target_: monai_gen.handlers.ReconstructionPreview
+  folder: $@output_dir / 'previews/autoencoder'
+  datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
+  interval: "@preview_interval"
+  count: "@num_previews"
+
+autoencoder_handlers: []  # your own, for this trainer
+
+autoencoder_all_handlers:
+  - $monai_gen.handlers.ProgressBar('autoencoder')
+  - $monai_gen.handlers.Validation(@autoencoder_evaluator, interval=@validation_interval)
+  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/autoencoder', interval=@log_interval)
+  - "@autoencoder_preview"
+  - "@train_handlers"
+  - "@autoencoder_handlers"
+  - _target_: monai_gen.handlers.Checkpointer
+    folder: $@output_dir / 'checkpoints/autoencoder'
+    every_steps: "@checkpoint_interval"
+    every_seconds: "@checkpoint_seconds"
+    keep: "@keep_checkpoints"
+  - $monai_gen.handlers.ModelExport(@model.save_autoencoder, @autoencoder, @dataset)
+
+autoencoder_trainer:
+  _target_: monai_gen.engines.AutoencoderTrainer
+  autoencoder: "@autoencoder"
+  kl_weight: "@kl_weight"
+  spectral_weight: "@spectral_weight"
+  discriminator: "@discriminator"
+  discriminator_optimizer: "@discriminator_optimizer"
+  adversarial_weight: "@adversarial_weight"
+  adversarial_start: "@adversarial_start"
+  perceptual_loss: $monai_gen.losses.FeatureLoss.from_medicalnet(@perceptual_weights)
+  perceptual_weight: "@perceptual_weight"
+  activation_checkpointing: "@activation_checkpointing"
+  optimizer: "@autoencoder_optimizer"
+  train_data_loader: "@autoencoder_loader"
+  max_steps: "@autoencoder_length"
+  max_bad_steps: "@max_bad_steps"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers: "@autoencoder_all_handlers"

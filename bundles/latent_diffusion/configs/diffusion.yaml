@@ -1,0 +1,145 @@
+# Stage 3: a diffusion U-Net on the cached latents. The data's settings are in shared/training.yaml.
+diffusion_steps: <preset>
+diffusion_batch_size: <preset>
+diffusion_learning_rate: <preset>
+diffusion_loss: <preset>             # l1 or l2
+diffusion_time_shift: <preset>       # above 1 trains more at high noise
+unet_channels: <preset>
+unet_res_blocks: <preset>
+unet_norm_groups: <preset>
+unet_attention_levels: <preset>      # how many of the deepest levels have attention
+resblock_updown: <preset>
+condition_scale: <preset>            # multiplies spacing and regions; MAISI's is 100
+
+include: [shared/denoising.yaml]
+stages: [diffusion]
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+inferer: {}  # declared in shared/common.yaml
+
+# It decides the target. overlays/ has DDPM and MAISI's own flow.
+scheduler:
+  _target_: monai.networks.schedulers.RFlowScheduler
+  use_discrete_timesteps: false
+  sample_method: logit-normal
+  scale: 1.2
+
+unet_network:
+  _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
+  _mode_: callable
+  spatial_dims: 3
+  in_channels: $@model.latent_channels()
+  out_channels: $@model.latent_channels()
+  num_channels: "@unet_channels"
+  num_res_blocks: "@unet_res_blocks"
+  norm_num_groups: "@unet_norm_groups"
+  attention_levels: $[level <= @unet_attention_levels for level in range(len(@unet_channels), 0, -1)]
+  num_head_channels: $min(32, @unet_channels[-1])
+  resblock_updown: "@resblock_updown"
+  include_fc: true
+  num_class_embeds: $128 if 'modality' in @conditions else None
+  include_spacing_input: $'spacing' in @conditions
+  include_top_region_index_input: $'region' in @conditions
+  include_bottom_region_index_input: $'region' in @conditions
+
+unet: $@model.start_unet(@unet_network)
+
+diffusion_denoiser:
+  _target_: monai_gen.networks.Denoiser
+  unet: "@unet"
+  scheduler: $@model.start_process(@scheduler)
+  conditioners: $@model.start_conditioners(@unet, @condition_scale)
+  activation_checkpointing: "@activation_checkpointing"
+
+diffusion_patches:
+  _target_: monai_gen.data.LatentPatches
+  cache: "@latent_cache"
+  cases: $@dataset.train
+  patch_size: "@diffusion_patch_size"
+  stride: $@diffusion_denoiser.stride
+  labelled: false
+  seed: "@seed"
+
+diffusion_validation_patches:
+  _target_: monai_gen.data.LatentPatches
+  cache: "@latent_cache"
+  cases: $@dataset.validation
+  patch_size: "@diffusion_patch_size"
+  stride: $@diffusion_denoiser.stride
+  labelled: false
+  seed: "@seed"
+
+diffusion_length: $@max_steps or @diffusion_steps
+
+diffusion_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @unet.parameters(), @learning_rate or @diffusion_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: "@max_grad_norm"
+  ema_decay: "@ema_decay"
+
+diffusion_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@diffusion_patches"
+  batch_size: $@batch_size or @diffusion_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: "@num_workers"
+  seed: "@seed"
+
+diffusion_evaluator:
+  _target_: monai_gen.engines.DiffusionEvaluator
+  denoiser: "@diffusion_denoiser"
+  codec: $@model.latent_scaling()
+  loss_function: "@diffusion_loss"
+  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@max_validation_cases)
+  weights: "@diffusion_optimizer"
+  device: "@device"
+  precision: "@precision"
+  seed: "@seed"
+
+diffusion_preview:
+  _target_: monai_gen.handlers.SamplePreview
+  folder: $@output_dir / 'previews/diffusion'
+  datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
+  inferer: "@inferer"
+  codec: "@codec"
+  guided: modality
+  scales: "@preview_guidance"
+  interval: "@preview_interval"
+  count: "@num_previews"
+
+diffusion_handlers: []  # your own, for this trainer
+
+diffusion_all_handlers:
+  - $monai_gen.handlers.ProgressBar('diffusion')
+  - $monai_gen.handlers.Validation(@diffusion_evaluator, interval=@validation_interval)
+  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/diffusion', interval=@log_interval)
+  - "@diffusion_preview"
+  - "@train_handlers"
+  - "@diffusion_handlers"
+  - _target_: monai_gen.handlers.Checkpointer
+    folder: $@output_dir / 'checkpoints/diffusion'
+    every_steps: "@checkpoint_interval"
+    every_seconds: "@checkpoint_seconds"
+    keep: "@keep_checkpoints"
+  - $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset)
+
+diffusion_trainer:
+  _target_: monai_gen.engines.DiffusionTrainer
+  denoiser: "@diffusion_denoiser"
+  codec: $@model.latent_scaling()
+  loss_function: "@diffusion_loss"
+  dropout: {modality: "@modality_dropout"}
+  time_shift: "@diffusion_time_shift"
+  optimizer: "@diffusion_optimizer"
+  train_data_loader: "@diffusion_loader"
+  max_steps: "@diffusion_length"
+  max_bad_steps: "@max_bad_steps"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers: "@diffusion_all_handlers"

@@ -1,0 +1,86 @@
+# Stage 5: images, or image/label pairs, from a model folder. Sampling's settings are in shared/common.yaml.
+model_dir: output/model
+output_dir: samples
+num_samples: 1            # for each mask file; otherwise in all
+modality_guidance: null   # null is the model's default; 0 and 1 are off
+mask_guidance: null       # against the mask without its tumours
+quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
+max_attempts: 3
+save_labels: null         # by id or name; null keeps all
+
+# Where masks come from. With none of these three, images are generated without a mask.
+masks: null               # a label file, a folder of them or a data list
+mask_library: null        # MAISI's library, or a folder or list of your own, to choose from
+generate_masks: false     # use the model's mask model
+
+max_masks: null           # take only the first of `masks`
+body_region: []           # head, chest, abdomen, lower
+anatomy: []               # labels that the mask must show, by id or name
+anatomy_sizes: {}         # for the mask model, such as {liver: 0.6}
+mask_steps: null
+output_size: null         # null is the model's default; a mask file keeps its own grid
+spacing: null
+lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
+lesion_shift_mm: 0
+
+include: [shared/common.yaml]
+stages: [generate]
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+inferer: {}  # declared in shared/common.yaml
+
+model: $monai_gen.weights.ModelFolder.open(@model_dir)
+samples_dir: "@output_dir"
+
+planned_requests:
+  _target_: monai_gen.inferers.plan_samples
+  model: "@model"
+  masks: "@masks"
+  max_masks: "@max_masks"
+  mask_library: "@mask_library"
+  generate_masks: "@generate_masks"
+  num_samples: "@num_samples"
+  output_size: "@output_size"
+  spacing: "@spacing"
+  body_region: "@body_region"
+  anatomy: "@anatomy"
+  anatomy_sizes: "@anatomy_sizes"
+  mask_steps: "@mask_steps"
+  decoder: "@decoder"
+  device: "@device"
+  seed: "@seed"
+
+requests:
+  _target_: monai_gen.inferers.with_varied_lesions
+  requests: "@planned_requests"
+  model: "@model"
+  scale: "@lesion_scale"
+  shift_mm: "@lesion_shift_mm"
+  seed: "@seed"
+
+synthesizer:
+  _target_: monai_gen.inferers.Synthesizer
+  denoiser: $@model.denoiser(@device, control=@requests[0].has_mask)
+  codec: "@codec"
+  inferer: "@inferer"
+  intensity: $@model.manifest.intensity
+  guidance: $@model.manifest.sampling.guidance_with(modality=@modality_guidance, mask=@mask_guidance)
+  body_label: $@model.manifest.labels.body
+  precision: "@precision"
+
+generate_handlers: []  # your own
+
+sample_generator:
+  _target_: monai_gen.engines.SampleGenerator
+  requests: "@requests"
+  modality: $@model.known_modality(@modality)
+  synthesizer: "@synthesizer"
+  manifest: $@model.manifest
+  folder: $monai_gen.data.SampleFolder(@samples_dir)
+  seed: "@seed"
+  quality_check: "@quality_check"
+  max_attempts: "@max_attempts"
+  save_labels: "@save_labels"
+  handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]

@@ -1,0 +1,37 @@
+# From scans to synthetic image/label pairs. Every setting of the included files works here too.
+data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms
+output_dir: output
+preset: tiny              # tiny, small or maisi
+seed: 0
+base_model: null          # a model folder to fine-tune
+stages: [autoencoder, encode, diffusion, controlnet, generate]
+masks: $@dataset.validation or @dataset.train   # held out of training, if any are
+max_masks: <preset>
+
+include: [autoencoder.yaml, diffusion.yaml, controlnet.yaml, generate.yaml]
+without: [model_dir]
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+samples_dir: $@output_dir / 'samples'
+
+# The included files declare these. They are named here so that `name::argument` in a flag or overlay can reach them.
+dataset: {}
+augmentation: {}
+autoencoder_network: {}
+discriminator_network: {}
+autoencoder_optimizer: {}
+autoencoder_preview: {}
+autoencoder_trainer: {}
+scheduler: {}
+unet_network: {}
+diffusion_optimizer: {}
+diffusion_preview: {}
+diffusion_trainer: {}
+controlnet_network: {}
+controlnet_optimizer: {}
+controlnet_preview: {}
+controlnet_trainer: {}
+inferer: {}
+sample_generator: {}

@@ -1,0 +1,30 @@
+# What every stage shares. docs/settings.md describes each setting.
+output_dir: output
+seed: 0
+device: auto              # the best one present
+precision: auto           # bf16 where the hardware has it; or fp32, bf16, fp16
+modality: null            # such as ct or mri_t1; null takes it from the data or the model
+num_steps: null           # of sampling; null is the model's default
+solver: null              # euler or multistep; null is the model's default
+memory_limit_gb: null     # for encoding and decoding; null is half of the free memory
+scratch_dir: null         # takes what does not fit that limit; null is the system's temporary folder
+accept_changes: false     # continue in an output_dir although data or settings have changed
+
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)

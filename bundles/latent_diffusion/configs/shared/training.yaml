@@ -1,0 +1,74 @@
+# The data, and what every trainer shares. <preset> takes its value from presets.yaml.
+include: [common.yaml, presets.yaml]
+
+preset: tiny              # tiny, small or maisi
+base_model: null          # a model folder to fine-tune
+
+data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms
+data_root: null           # where a list's relative paths start; null is the list's folder
+latents_dir: null         # where MAISI's NAME_emb.nii.gz files for the listed scans are
+channels: null            # which channels of multi-channel scans to use
+label_names: null         # a table of ids and names, or a file with one
+label_bits: 8             # labels run from 0 to 2**label_bits - 1
+roi_labels: []            # lesions, by id or name
+conditions: [spacing, modality]   # and region
+ct_window: [-1000, 1000]
+mr_percentiles: [0, 99.5]
+val_fraction: 0.15
+fold: null                # hold out the cases with this fold instead
+group_by: null            # keep a patient on one side of the split: a column, or a regular expression on the name
+num_phantoms: 40
+phantom_size: [48, 48, 32]
+
+max_steps: null           # these three replace every stage's own value
+batch_size: null
+learning_rate: null
+optimizer: <preset>
+accumulation_steps: 1
+warmup_steps: <preset>
+max_grad_norm: 1.0
+ema_decay: <preset>
+max_bad_steps: 10
+activation_checkpointing: false
+compile: false
+num_workers: <preset>
+
+validation_interval: <preset>
+max_validation_cases: <preset>
+preview_interval: <preset>
+num_previews: 2
+preview_guidance: [1, 2, 4]
+log_interval: 10
+checkpoint_interval: <preset>
+checkpoint_seconds: <preset>
+keep_checkpoints: 2
+train_handlers: []        # your own, for every trainer
+
+model:
+  _target_: monai_gen.weights.ModelInTraining
+  output_dir: "@output_dir"
+  base_model: "@base_model"
+  seed: "@seed"
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: $@data or monai_gen.data.write_phantoms(@output_dir / 'phantoms', count=@num_phantoms, shape=@phantom_size)
+  modality: "@modality"
+  channels: "@channels"
+  data_root: "@data_root"
+  latents_dir: "@latents_dir"
+
+dataset:
+  _target_: monai_gen.data.check_data
+  data_list: "@data_list"
+  intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
+  label_names: "@label_names"
+  base_label_names: $@model.base_manifest.labels.names
+  label_bits: $@model.label_bits(@label_bits)
+  roi_labels: "@roi_labels"
+  conditions: $@model.conditions(@conditions)
+  val_fraction: "@val_fraction"
+  fold: "@fold"
+  group_by: "@group_by"
+  seed: "@seed"
+  memory: $@output_dir / 'cache' / 'checked.json'

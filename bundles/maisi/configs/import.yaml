@@ -1,0 +1,24 @@
+# MAISI's published files to a model folder.
+variant: rflow-ct         # rflow-ct, ddpm-ct, rflow-mr or rflow-mr-brain
+weights_dir: null         # laid out as the hub repository is; null downloads
+model_dir: $'models/' + @variant
+autoencoder_file: null    # if the autoencoder is not under weights_dir
+mask_model: false         # also the networks that generate masks (CT)
+library: false            # also the mask library (CT)
+library_dir: null         # where to unpack it; null is MODEL_DIR_masks
+ignore_keys: []           # surplus tensors to leave out, by name or with *
+
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: ["@imported"]
+
+imported:
+  _target_: monai_gen.weights.import_maisi
+  variant: "@variant"
+  model_dir: "@model_dir"
+  weights_dir: "@weights_dir"
+  autoencoder_file: "@autoencoder_file"
+  mask_model: "@mask_model"
+  library: "@library"
+  library_dir: "@library_dir"
+  ignore_keys: "@ignore_keys"

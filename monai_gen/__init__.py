@@ -1,0 +1,15 @@
+"""MONAI-style Ignite engines and bundles for 3D medical latent diffusion."""
+
+import importlib
+from types import ModuleType
+
+__version__ = "0.1.0"
+
+_SUBPACKAGES = "diffusion data losses networks weights inferers metrics engines handlers runner".split()  # noqa: SIM905
+
+
+def __getattr__(name: str) -> ModuleType:
+    # A config's single `$import monai_gen` reaches every subpackage, and the command line starts without PyTorch.
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

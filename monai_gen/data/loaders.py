@@ -1,0 +1,101 @@
+"""Loaders whose batches depend only on the seed and on how many samples came before."""
+
+import itertools
+import math
+import signal
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, default_collate
+
+from monai_gen import distributed
+from monai_gen.data.volume import pad_to
+from monai_gen.errors import UserError
+from monai_gen.seeding import numpy_generator
+
+
+def pad_collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Stack the keys that all items have. Volumes are padded to the largest, and ``valid`` marks the padding."""
+    batch = {}
+    for key in (key for key in items[0] if all(key in item for item in items)):
+        values = [item[key] for item in items]
+        if isinstance(values[0], Tensor) and values[0].ndim == 4:
+            shape = np.max([value.shape[1:] for value in values], axis=0).tolist()
+            values = [pad_to(value, shape, repeat_edge=key != "valid") for value in values]
+        batch[key] = default_collate(values)
+    return batch
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    # Ctrl-C and cluster schedulers signal the whole process group. A worker that died would abort the last checkpoint.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+class TrainingLoader:
+    """This rank's batches from an endless stream of shuffled epochs.
+
+    Sample ``n`` of the stream is the same for any batch size and number of ranks, so no batch is short, no case is
+    dropped, and a trainer resumes by calling ``seek``. ``dataset`` is indexed by (epoch, position).
+    """
+
+    def __init__(
+        self, dataset: Any, *, batch_size: int = 1, accumulation_steps: int = 1, num_workers: int = 0, seed: int = 0
+    ) -> None:
+        if not len(dataset):
+            raise UserError("This stage has no case to train on. A ControlNet needs training cases with labels.")
+        self.dataset, self.batch_size, self.accumulation_steps = dataset, batch_size, accumulation_steps
+        self.num_workers, self.seed = num_workers, seed
+        self._position = 0
+        self._stream: Generator[dict[str, Any], None, None] | None = None
+
+    def __len__(self) -> int:
+        """Iterations in about one pass over the cases, in whole updates."""
+        samples_per_update = self.batch_size * self.accumulation_steps * distributed.world_size()
+        return math.ceil(len(self.dataset) / samples_per_update) * self.accumulation_steps
+
+    def seek(self, samples_seen: int) -> None:
+        self._position = samples_seen
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self.close()
+        self._stream = self._batches()
+        return self._stream
+
+    def close(self) -> None:
+        """Stop the workers."""
+        if self._stream is not None:
+            self._stream.close()
+
+    def _batches(self) -> Generator[dict[str, Any], None, None]:
+        yield from DataLoader(
+            self.dataset,
+            batch_sampler=self._keys(),
+            num_workers=self.num_workers,
+            collate_fn=pad_collate,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            generator=torch.Generator(),  # Keeps the loader from drawing on the global one.
+            pin_memory=torch.cuda.is_available(),
+        )
+
+    def _keys(self) -> Iterator[list[tuple[int, int]]]:
+        count, size = len(self.dataset), self.batch_size
+        first_epoch, skipped = divmod(self._position, count)
+        stream = (
+            (epoch, int(index))
+            for epoch in itertools.count(first_epoch)
+            for index in numpy_generator(self.seed, "order", epoch).permutation(count)
+        )
+        keys = itertools.islice(stream, skipped, None)
+        while True:
+            yield list(itertools.islice(keys, size * distributed.world_size()))[distributed.rank() * size :][:size]
+
+
+def validation_loader(dataset: Any, *, max_cases: int | None = None) -> DataLoader:
+    """This rank's share of the first ``max_cases`` items, one at a time. No item is repeated to even out the ranks."""
+    share = distributed.shard(range(len(dataset))[:max_cases])
+    return DataLoader(Subset(dataset, share), collate_fn=pad_collate, generator=torch.Generator())

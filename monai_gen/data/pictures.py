@@ -1,0 +1,65 @@
+"""Contact sheets: three orthogonal slices of each volume, beside its mask."""
+
+import colorsys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from monai_gen.data.modality import is_ct
+from monai_gen.files import atomic_path
+
+_TILE = 144
+_CAPTION = 16
+_CT_DISPLAY = (-400.0, 500.0)
+
+
+def slice_centre(shape: Sequence[int], label: np.ndarray | None) -> tuple[int, ...]:
+    """A voxel in the middle of the rarest label, where a lesion usually is, or the middle of the volume."""
+    if label is None or not label.any():
+        return tuple(size // 2 for size in shape)
+    values, counts = np.unique(label[label > 0], return_counts=True)
+    points = np.argwhere(label == values[counts.argmin()])
+    return tuple(points[np.linalg.norm(points - points.mean(axis=0), axis=1).argmin()])
+
+
+def _strip(
+    volume: np.ndarray, centre: Sequence[int], spacing: Sequence[float], colours: np.ndarray | None
+) -> Image.Image:
+    strip = Image.new("RGB", (3 * _TILE, _TILE))
+    for column, axis in enumerate((2, 1, 0)):
+        plane = np.rot90(volume.take(centre[axis], axis))
+        extent = np.delete(np.multiply(volume.shape, spacing), axis)
+        size = np.maximum(extent / extent.max() * (_TILE - 2), 1).astype(int)
+        pixels = (plane.clip(0, 1) * 255).astype(np.uint8) if colours is None else colours[plane % len(colours)]
+        tile = Image.fromarray(pixels).resize((size[0], size[1]), Image.Resampling.NEAREST)
+        strip.paste(tile, (column * _TILE + (_TILE - size[0]) // 2, (_TILE - size[1]) // 2))
+    return strip
+
+
+def image_strip(image: np.ndarray, modality: str, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
+    """Axial, coronal and sagittal slices of an (X, Y, Z) RAS image in output units."""
+    low, high = _CT_DISPLAY if is_ct(modality) else (0.0, 1100.0)
+    return _strip((image - low) / (high - low), centre, spacing, None)
+
+
+def label_strip(label: np.ndarray, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
+    hues = [colorsys.hsv_to_rgb(value * 0.618 % 1, 0.6, 0.9 if value else 0.1) for value in range(255)]
+    return _strip(label, centre, spacing, (np.array(hues) * 255).astype(np.uint8))
+
+
+def contact_sheet(panels: Sequence[tuple[str, Image.Image]], *, columns: int) -> Image.Image:
+    """Captioned strips, laid out row by row."""
+    width, height = 3 * _TILE + 8, _TILE + _CAPTION
+    sheet = Image.new("RGB", (min(columns, len(panels)) * width, -(-len(panels) // columns) * height))
+    for index, (caption, strip) in enumerate(panels):
+        left, top = index % columns * width, index // columns * height
+        ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, fill="white")
+        sheet.paste(strip, (left, top + _CAPTION))
+    return sheet
+
+
+def write_picture(path: Path, picture: Image.Image) -> None:
+    with atomic_path(path) as partial:
+        picture.save(partial)

@@ -1,0 +1,92 @@
+"""Voxels on a grid in world space."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from nibabel import affines, orientations
+from scipy import ndimage
+from torch import Tensor
+
+_RAS = orientations.axcodes2ornt("RAS")
+
+
+@dataclass(frozen=True)
+class Volume:
+    """``array`` is (channels, X, Y, Z); ``affine`` takes voxel indices to RAS millimetres."""
+
+    array: np.ndarray
+    affine: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.array.shape[1:])
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        # Headers store float32, so the same grid can differ in its last digits between files.
+        return tuple(round(float(size), 5) for size in affines.voxel_sizes(self.affine))
+
+    def to_ras(self) -> Volume:
+        """Flip and swap axes to the nearest RAS order. No voxel is interpolated."""
+        change = orientations.io_orientation(self.affine)
+        return Volume(_reorient(self.array, change), self.affine @ orientations.inv_ornt_aff(change, self.shape))
+
+    def from_ras(self, array: np.ndarray) -> Volume:
+        """Put an array laid out as ``self.to_ras()`` back on this volume's own grid."""
+        change = orientations.ornt_transform(_RAS, orientations.io_orientation(self.affine))
+        return Volume(_reorient(array, change), self.affine)
+
+    def has_grid(self, shape: Sequence[int], affine: np.ndarray) -> bool:
+        """Whether the two grids' corners lie within a hundredth of a voxel of each other."""
+        corners = np.array(list(itertools.product(*[(0, size - 1) for size in shape])))
+        moved = affines.apply_affine(np.linalg.solve(self.affine, affine), corners)
+        return self.shape == tuple(shape) and bool(np.abs(moved - corners).max() < 0.01)
+
+    def resampled(self, shape: Sequence[int], affine: np.ndarray) -> Volume:
+        """Nearest-neighbour values on another grid, and 0 outside this one."""
+        matrix = np.linalg.solve(self.affine, affine)
+        channels = [
+            ndimage.affine_transform(channel, matrix, output_shape=tuple(shape), order=0, mode="grid-constant")
+            for channel in self.array
+        ]
+        return Volume(np.stack(channels), affine)
+
+
+def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray([orientations.apply_orientation(channel, change) for channel in array])
+
+
+def share_inside(shape: Sequence[int], affine: np.ndarray, other: Sequence[int], other_affine: np.ndarray) -> float:
+    """The share of the first grid's volume that the other grid covers, estimated on 20**3 points."""
+    axes = [(np.arange(20) + 0.5) / 20 * size - 0.5 for size in shape]
+    points = np.stack(np.meshgrid(*axes), axis=-1)
+    moved = affines.apply_affine(np.linalg.solve(other_affine, affine), points)
+    return float(((moved >= -0.5) & (moved <= np.array(other) - 0.5)).all(axis=-1).mean())
+
+
+def round_up(shape: Sequence[int], multiple: int) -> tuple[int, ...]:
+    return tuple(-(-size // multiple) * multiple for size in shape)
+
+
+def pad_to(tensor: Tensor, shape: Sequence[int], *, repeat_edge: bool = True) -> Tensor:
+    """Extend the last three axes at their far ends, with the edge's values or with zeros."""
+    for axis, size in zip((-3, -2, -1), shape, strict=True):
+        if size > tensor.shape[axis]:
+            if repeat_edge:
+                # F.pad cannot replicate every integer type.
+                index = torch.arange(size, device=tensor.device).clamp(max=tensor.shape[axis] - 1)
+                tensor = tensor.index_select(axis, index)
+            else:
+                tensor = F.pad(tensor, [0, 0] * (-axis - 1) + [0, size - tensor.shape[axis]])
+    return tensor
+
+
+def crop_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undo ``pad_to``."""
+    return tensor[..., : shape[0], : shape[1], : shape[2]]

@@ -1,0 +1,90 @@
+"""The ``device`` and ``precision`` settings, and how much memory there is to use."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from monai_gen.errors import UserError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+def resolve_device(device: str | torch.device | None = None) -> torch.device:
+    """The named device, or the best one present. A bare ``cuda`` is this rank's GPU."""
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+        if chosen.type == "cuda" and chosen.index is None:
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.empty(0, device=chosen)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"device '{device}' is not available here. Use 'auto', 'cpu' or a GPU that exists.") from error
+    return chosen
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """``auto`` becomes ``bf16`` where the hardware computes in it, and ``fp32`` elsewhere."""
+    if precision == "auto":
+        return "bf16" if _has_native_bf16(device) else "fp32"
+    if precision not in _DTYPES:
+        raise UserError(f"precision is '{precision}'. Use auto, fp32, bf16 or fp16.")
+    return precision
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # PyTorch's own mkldnn test also passes on CPUs that only emulate bf16, more slowly than float32.
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return _DTYPES[resolve_precision(precision, device)]
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    dtype = compute_dtype(precision, device)
+    reduced = dtype != torch.float32
+    return torch.autocast(device.type, dtype=dtype if reduced else None, enabled=reduced)
+
+
+def free_memory_gb() -> float:
+    """This process's share of the host's free memory in GiB, within its container's or cluster job's limit."""
+    free = psutil.virtual_memory().available
+    try:
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
+            if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+                free = min(free, int(text) - psutil.Process().memory_info().rss)
+    except OSError:
+        pass  # There are no control groups here.
+    return max(round(free / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / 2**30, 1), 0.2)
+
+
+@contextmanager
+def reusing_freed_memory(device: torch.device) -> Iterator[None]:
+    """On a CPU, keep freed tensors' memory for the next step, as PyTorch's caching allocator does on a GPU.
+
+    glibc hands large blocks back to the system, and every step then pays a page fault for each 4 KB of them.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # The highest values that glibc reaches by itself.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)

@@ -1,0 +1,6 @@
+"""Noise processes and solvers: tensors in, tensors out."""
+
+from monai_gen.diffusion.process import DiscreteProcess, FlowProcess, Process, process_for
+from monai_gen.diffusion.solvers import SOLVERS, solve
+
+__all__ = ["SOLVERS", "DiscreteProcess", "FlowProcess", "Process", "process_for", "solve"]

@@ -1,0 +1,29 @@
+"""Trainers, evaluators and the other Ignite engines."""
+
+from monai_gen.engines.autoencoder import AutoencoderTrainer
+from monai_gen.engines.controlnet import ControlNetTrainer
+from monai_gen.engines.diffusion import DiffusionTrainer
+from monai_gen.engines.encoding import LatentEncoder
+from monai_gen.engines.evaluators import AutoencoderEvaluator, BaseEvaluator, DiffusionEvaluator
+from monai_gen.engines.generation import SampleGenerator
+from monai_gen.engines.maisi import MAISIControlNetTrainer
+from monai_gen.engines.muon import Muon, make_optimizer
+from monai_gen.engines.optimizer_step import OptimizerStep, WarmupDecay
+from monai_gen.engines.trainer import BaseTrainer
+
+__all__ = [
+    "AutoencoderEvaluator",
+    "AutoencoderTrainer",
+    "BaseEvaluator",
+    "BaseTrainer",
+    "ControlNetTrainer",
+    "DiffusionEvaluator",
+    "DiffusionTrainer",
+    "LatentEncoder",
+    "MAISIControlNetTrainer",
+    "Muon",
+    "OptimizerStep",
+    "SampleGenerator",
+    "WarmupDecay",
+    "make_optimizer",
+]

@@ -1,0 +1,103 @@
+"""Training of a denoiser, for any process and any conditioners."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from monai_gen.diffusion.process import shift_levels
+from monai_gen.engines.batches import Batch
+from monai_gen.engines.trainer import BaseTrainer
+from monai_gen.errors import UserError
+from monai_gen.losses import masked_mean
+from monai_gen.networks import Codec, Denoiser
+
+ElementwiseLoss = Callable[[Tensor, Tensor], Tensor]
+
+_NAMED_LOSSES: dict[str, ElementwiseLoss] = {
+    "l1": lambda prediction, target: F.l1_loss(prediction, target, reduction="none"),
+    "l2": lambda prediction, target: F.mse_loss(prediction, target, reduction="none"),
+}
+
+
+def elementwise_loss(loss: str | ElementwiseLoss) -> ElementwiseLoss:
+    if isinstance(loss, str) and loss not in _NAMED_LOSSES:
+        raise UserError(f"The loss is '{loss}'. Use l1, l2, or a loss with reduction='none'.")
+    return _NAMED_LOSSES[loss] if isinstance(loss, str) else loss
+
+
+class DiffusionTrainer(BaseTrainer):
+    """Noises the latent ``batch["image"]`` and trains the denoiser to predict its process's target.
+
+    ``sample_timesteps``, ``sample_noise`` and ``loss_weights`` are the hooks to override. ``state.output`` has ``image``
+    (as given), ``label`` (the label map, or else the target), ``pred``, ``target``, ``timesteps`` and ``loss``.
+
+    Args:
+        codec: normalises the latent. Its autoencoder is not used.
+        loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
+        dropout: by conditioner's name, the share of samples that get its null value, which guidance needs.
+        time_shift: above 1, training spends more of its samples at high noise, where layout is decided.
+        options: see ``BaseTrainer``.
+    """
+
+    def __init__(
+        self,
+        *,
+        denoiser: Denoiser,
+        codec: Codec | None = None,
+        loss_function: str | ElementwiseLoss = "l2",
+        dropout: Mapping[str, float] | None = None,
+        time_shift: float = 1.0,
+        **options: Any,
+    ) -> None:
+        self.denoiser, self.process, self.codec = denoiser, denoiser.process, codec or Codec()
+        self.loss_function, self.time_shift = elementwise_loss(loss_function), time_shift
+        self.dropout = {name: rate for name, rate in (dropout or {}).items() if rate and name in denoiser.conditioners}
+        super().__init__(network=denoiser, **options)
+
+    def sample_timesteps(self, latent: Tensor) -> Tensor:
+        """(B,) timesteps, on the CPU."""
+        levels = self.process.training_levels(self._uniform("time", len(latent)), latent.shape[2:])
+        return self.process.timesteps(shift_levels(levels, self.time_shift))
+
+    def sample_noise(self, latent: Tensor) -> Tensor:
+        return self.random_like("noise", latent)
+
+    def loss_weights(self, batch: Batch, output: dict[str, Any]) -> Tensor | float:
+        """A factor on the elementwise loss, in any shape that broadcasts to (B, C, X, Y, Z)."""
+        return 1.0
+
+    def _uniform(self, purpose: str, count: int) -> Tensor:
+        return torch.stack([torch.rand((), generator=generator) for generator in self.generators(purpose, count)])
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        clean = self.codec.normalize(batch["image"])
+        noise = self.sample_noise(clean)
+        timesteps = self.sample_timesteps(clean).to(clean.device)
+        dropped = {
+            name: (self._uniform(f"drop {name}", len(clean)) < rate).tolist() for name, rate in self.dropout.items()
+        }
+        target = self.process.target(clean, noise, timesteps)
+        return {
+            "image": batch["image"],
+            "label": batch.get("label", target),
+            "target": target,
+            "timesteps": timesteps,
+            **self.predict(
+                self.process.add_noise(clean, noise, timesteps), timesteps, self.denoiser.inputs(batch, dropped)
+            ),
+        }
+
+    def predict(self, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> dict[str, Tensor]:
+        """Call the denoiser. Returns ``pred``, and whatever else the losses need."""
+        return {"pred": self.model(noisy, timesteps, inputs)}
+
+    def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
+        error, weights = self.loss_function(output["pred"], output["target"]), self.loss_weights(batch, output)
+        if error.shape == output["pred"].shape:
+            return {"denoising": masked_mean(error * weights, batch.get("valid"))}
+        if isinstance(weights, Tensor) or "valid" in batch:
+            raise UserError("loss_function must keep its input's shape to be weighted or masked. Use reduction='none'.")
+        return {"denoising": error * weights}

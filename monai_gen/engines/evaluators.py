@@ -1,0 +1,127 @@
+"""Validation that gives the same figure for the same weights, on any number of ranks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from ignite.engine import Events
+from monai.engines import Evaluator, IterationEvents, Workflow
+from torch import Tensor, nn
+
+from monai_gen import distributed
+from monai_gen.devices import autocast, resolve_device
+from monai_gen.engines.batches import Batch, batch_to_device, prepared_batch
+from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
+from monai_gen.engines.optimizer_step import OptimizerStep
+from monai_gen.engines.workflow import HandlerFriendly
+from monai_gen.losses import masked_mean
+from monai_gen.metrics import psnr, ssim
+from monai_gen.networks import Codec, Denoiser
+from monai_gen.seeding import torch_generator
+
+
+class BaseEvaluator(HandlerFriendly, Evaluator):
+    """A ``monai.engines.Evaluator``. A subclass overrides ``evaluate``, whose scores are averaged over every rank's
+    cases into ``state.metrics``.
+
+    Args:
+        weights: the trainer's ``OptimizerStep``, to validate its EMA.
+    """
+
+    def __init__(
+        self,
+        *,
+        network: nn.Module,
+        val_data_loader: Iterable,
+        weights: OptimizerStep | None = None,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        prepare_batch: Callable = batch_to_device,
+        key_val_metric: Mapping[str, Any] | None = None,
+        additional_metrics: Mapping[str, Any] | None = None,
+        val_handlers: Iterable | None = None,
+        **workflow_options: Any,
+    ) -> None:
+        super().__init__(resolve_device(device), val_data_loader, prepare_batch=prepare_batch, **workflow_options)  # type: ignore[arg-type]
+        self.network, self.weights, self.precision = network.to(self.state.device), weights, precision
+        self._scores: list[dict[str, list[float]]] = []
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._average_scores)
+        self._attach(key_val_metric, additional_metrics, val_handlers)
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """``state.output``, and each score by name with one value for each sample."""
+        raise NotImplementedError
+
+    def _iteration(self, engine: Workflow, batchdata: Any) -> Any:
+        with self.mode(self.network):
+            engine.state.output, scores = self.evaluate(prepared_batch(engine, batchdata))
+        self._scores.append({name: values.tolist() for name, values in scores.items()})
+        engine.fire_event(IterationEvents.FORWARD_COMPLETED)
+        engine.fire_event(IterationEvents.MODEL_COMPLETED)
+        return engine.state.output
+
+    def _average_scores(self) -> None:
+        batches = [batch for share in distributed.gather(self._scores) for batch in share]
+        for name in batches[0] if batches else ():
+            values = [value for batch in batches for value in batch[name]]
+            self.state.metrics[name] = sum(values) / len(values)
+        self.state.num_cases = sum(len(next(iter(batch.values()))) for batch in batches)
+
+    def run(self, global_epoch: int = 1) -> None:
+        self._scores = []
+        with self.weights.averaged() if self.weights else nullcontext():
+            if self.state.epoch_length == 0:
+                # A rank without cases must still meet the others where metrics are summed.
+                self.state.epoch = self.state.max_epochs = global_epoch
+                for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
+                    self.fire_event(event)
+            else:
+                super().run(max(global_epoch, 1))
+
+
+class AutoencoderEvaluator(BaseEvaluator):
+    """``psnr`` and ``ssim`` of the posterior mean's reconstruction, for a data range of 1."""
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        image, valid = batch["image"].float(), batch.get("valid")
+        with autocast(self.precision, image.device):
+            prediction = self.network.reconstruct(image).float()  # type: ignore[operator]
+        scores = {"psnr": psnr(prediction, image, valid), "ssim": ssim(prediction, image, valid)}
+        return {"image": image, "label": image, "pred": prediction}, scores
+
+
+class DiffusionEvaluator(BaseEvaluator):
+    """``loss`` and ``loss_at_LEVEL``, with noise that is fixed for each case."""
+
+    def __init__(
+        self,
+        *,
+        denoiser: Denoiser,
+        codec: Codec | None = None,
+        loss_function: str | ElementwiseLoss = "l2",
+        levels: Sequence[float] = (0.1, 0.3, 0.5, 0.7, 0.9),
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        self.denoiser, self.codec, self.levels, self.seed = denoiser, codec or Codec(), levels, seed
+        self.loss_function = elementwise_loss(loss_function)
+        super().__init__(network=denoiser, **options)
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        process, clean = self.denoiser.process, self.codec.normalize(batch["image"])
+        cases = batch.get("case") or [(self.state.iteration, index) for index in range(len(clean))]
+        draws = [
+            torch.randn(clean.shape[1:], generator=torch_generator(self.seed, "validation", case)) for case in cases
+        ]
+        noise, scores = torch.stack(draws).to(clean.device), {}
+        with autocast(self.precision, clean.device):
+            conditions = self.denoiser.prepare(batch)
+            for level in self.levels:
+                timesteps = process.timesteps(torch.full((len(clean),), level)).to(clean.device)
+                prediction = self.denoiser(process.add_noise(clean, noise, timesteps), timesteps, conditions)
+                target = process.target(clean, noise, timesteps)
+                scores[f"loss_at_{level}"] = masked_mean(self.loss_function(prediction, target), batch.get("valid"))
+        loss = torch.stack(list(scores.values())).mean(0)
+        output = {"image": batch["image"], "label": batch.get("label", target), "pred": prediction, "target": target}
+        return output | {"loss": loss.mean()}, {"loss": loss, **scores}

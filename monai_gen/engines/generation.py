@@ -1,0 +1,171 @@
+"""The generation stage: a checked, saved sample for each request."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from monai.engines import Workflow
+
+from monai_gen import distributed
+from monai_gen.data.dataset import case_regions
+from monai_gen.data.label_names import label_ids
+from monai_gen.data.masks import SampleRequest
+from monai_gen.data.modality import is_ct, modality_name
+from monai_gen.data.samples import SampleFolder
+from monai_gen.data.survey import present_labels
+from monai_gen.data.volume import Volume
+from monai_gen.engines.workflow import JobEngine
+from monai_gen.errors import UserError, brief
+from monai_gen.inferers import Synthesizer
+from monai_gen.metrics import intensity_faults
+from monai_gen.weights import Manifest
+
+logger = logging.getLogger(__name__)
+
+# How far outside the training range a spacing or field of view may lie without a warning.
+_RANGE_TOLERANCE = 1.3
+
+
+class SampleGenerator(JobEngine):
+    """Generates the requests that ``folder`` lacks. A sample is written while the next one runs.
+
+    ``state.output`` has ``name``, ``image`` and ``label`` as volumes on the mask's grid, and the sample's ``record``.
+
+    Args:
+        modality: by default, the mask's own if the model knows it, else the model's commonest.
+        quality_check: ``reject``, ``warn`` or ``skip``; by default ``reject`` if the model has intensity limits.
+        max_attempts: draws of noise for a sample before it is rejected.
+        save_labels: the labels to keep in the saved mask, by id or name; by default all.
+    """
+
+    def __init__(
+        self,
+        *,
+        requests: Sequence[SampleRequest],
+        synthesizer: Synthesizer,
+        manifest: Manifest,
+        folder: SampleFolder,
+        seed: int = 0,
+        modality: str | None = None,
+        quality_check: str | None = None,
+        max_attempts: int = 3,
+        save_labels: Sequence[int | str] | None = None,
+        handlers: Iterable | None = None,
+    ) -> None:
+        self.requests, self.synthesizer, self.manifest, self.folder = requests, synthesizer, manifest, folder
+        self.seed, self.max_attempts = seed, max_attempts
+        self.modality = modality and modality_name(modality)
+        self.known_modalities = manifest.scans.modalities if manifest.scans else ["unknown"]
+        self.quality_check = quality_check or ("reject" if manifest.labels.intensity_limits else "skip")
+        if self.quality_check != "skip" and not manifest.labels.intensity_limits:
+            logger.warning("quality_check is '%s', but this model has no intensity limits to check.", quality_check)
+        self.save_labels = (
+            None if save_labels is None else label_ids(save_labels, manifest.labels.names, setting="save_labels")
+        )
+        self._warned: set[str] = set()
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future]()
+        super().__init__(requests, is_done=self._is_saved, handlers=handlers)
+
+    def _is_saved(self, request: SampleRequest) -> bool:
+        record = self.folder.record(request.name)
+        if record is not None and record["mask_digest"] != request.digest:
+            raise UserError(
+                f"{self.folder.path} has a sample {request.name} from another mask, size or spacing. "
+                "Choose a new output_dir."
+            )
+        rejected = record is not None and "image" not in record
+        return record is not None and not (rejected and record["attempts"] < self.max_attempts)
+
+    def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
+        request: SampleRequest = batchdata
+        mask = request.load()
+        self._warn_if_unfamiliar(request, mask.to_ras())
+        own = request.case.modality if request.case.modality in self.known_modalities else None
+        modality = self.modality or own or self.known_modalities[0]
+        image, attempts, faults = self._checked_image(request, mask, modality)
+        if faults:
+            verdict = "is rejected" if self.quality_check == "reject" else "is saved and marked as failed"
+            logger.warning("%s %s: %s.", request.name, verdict, "; ".join(faults))
+        if self.save_labels is not None:
+            mask = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
+        inferer = self.synthesizer.inferer
+        record = {
+            "modality": modality,
+            "case": request.case.name,
+            "labels": present_labels(mask.array),
+            "seed": self.seed,
+            "index": request.index,
+            "solver": getattr(inferer, "solver", type(inferer).__name__),
+            "num_steps": getattr(inferer, "num_steps", None),
+            "guidance": self.synthesizer.guidance,
+            "attempts": attempts,
+            "quality": "unchecked" if faults is None else "failed" if faults else "passed",
+            "quality_faults": faults or [],
+            "mask_digest": request.digest,
+            **request.notes,
+        }
+        kept = None if faults and self.quality_check == "reject" else image
+        label = mask if request.has_mask else None
+        self._wait_for_writer()
+        self._writing.append(self._writer.submit(self.folder.write, request.name, kept, label, record))
+        return {"name": request.name, "image": image, "label": label, "record": record}
+
+    def _checked_image(
+        self, request: SampleRequest, mask: Volume, modality: str
+    ) -> tuple[Volume, int, list[str] | None]:
+        """The last image drawn, how many were drawn, and its faults, which are None if nothing was checked."""
+        limits, covariates = self.manifest.labels.intensity_limits, {}
+        if "region" in self.synthesizer.denoiser.conditioners:
+            covariates = case_regions(request.case, present_labels(mask.array), self.manifest.labels.names)
+            if not covariates:
+                raise UserError(
+                    f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
+                    "masks in a data list with top_region_index and bottom_region_index."
+                )
+        checked = self.quality_check != "skip" and limits and request.has_mask and is_ct(modality)
+        for attempt in range(self.max_attempts if self.quality_check == "reject" else 1):
+            key = (self.seed, request.case.name, request.index, attempt)
+            image = self.synthesizer(mask, modality=modality, noise=key, covariates=covariates)
+            faults = intensity_faults(image.array[0], mask.array[0], limits) if checked else None
+            if not faults:
+                break
+        return image, attempt + 1, faults
+
+    def _warn_if_unfamiliar(self, request: SampleRequest, grid: Volume) -> None:
+        scans = self.manifest.scans
+        for name, values, limits in (
+            ("spacing", np.array(grid.spacing), scans and scans.spacing_range),
+            ("field of view", np.multiply(grid.spacing, grid.shape), scans and scans.field_of_view_range),
+        ):
+            if limits and name not in self._warned:
+                low, high = np.array(limits)
+                if (values * _RANGE_TOLERANCE < low).any() or (values > high * _RANGE_TOLERANCE).any():
+                    self._warned.add(name)
+                    logger.warning(
+                        "The %s of %s is %s mm, far outside the model's training range of %s to %s. Expect poor samples.",
+                        name, request.name, *(row.round(2).tolist() for row in (values, low, high)),
+                    )  # fmt: skip
+
+    def _wait_for_writer(self) -> None:
+        while self._writing:
+            self._writing.pop().result()
+
+    def finish(self) -> None:
+        self._wait_for_writer()
+        distributed.barrier()
+        names = self.manifest.labels.names if any(request.has_mask for request in self.requests) else {}
+        names = {label: name for label, name in names.items() if self.save_labels is None or label in self.save_labels}
+        index = distributed.on_main(lambda: self.folder.write_index(names))
+        if rejected := index["rejected"]:
+            message = (
+                f"{len(rejected)} sample(s) failed the quality check and were not saved: "
+                f"{brief(record['name'] for record in rejected)}. {self.folder.path / 'dataset.json'} has the reasons. "
+                "Raise max_attempts, or use --quality_check warn with a new output_dir."
+            )
+            if not index["training"]:
+                raise UserError(message)
+            logger.warning(message)
+        logger.info("%d sample(s) are in %s", len(index["training"]), self.folder.path)
+        logger.info("Contact sheet: %s", self.folder.contact_sheet)

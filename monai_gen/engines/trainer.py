@@ -1,0 +1,254 @@
+"""The base trainer: it owns the iteration and the state to save."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from ignite.engine import Events
+from monai.engines import IterationEvents, Trainer, Workflow
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from monai_gen import distributed
+from monai_gen.devices import autocast, resolve_device, resolve_precision, reusing_freed_memory
+from monai_gen.engines.batches import Batch, Decollated, batch_to_device, prepared_batch
+from monai_gen.engines.faults import FaultLog
+from monai_gen.engines.optimizer_step import OptimizerStep
+from monai_gen.engines.workflow import HandlerFriendly
+from monai_gen.errors import UserError
+from monai_gen.seeding import seeded, torch_generator
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS = ("step", "samples_seen", "samples_in_step", "batches_in_step")
+
+
+class BaseTrainer(HandlerFriendly, Trainer):
+    """A ``monai.engines.Trainer`` for generative models. A model family overrides ``forward`` and ``losses``.
+
+    An iteration is one batch; a *step* is one attempted update, of ``accumulation_steps`` batches. ``state_dict``
+    holds all that resuming needs, so a checkpoint of ``{"trainer": trainer}`` is complete.
+
+    Args:
+        network: what is trained. Call it as ``self.model``, which adds data parallelism and compilation.
+        optimizer: a PyTorch optimiser, or an ``OptimizerStep`` for accumulation, clipping, a schedule and an EMA.
+        max_steps, max_epochs: the length of the run; give one of them.
+        seed: of the training noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
+        max_bad_steps: this many steps in a row with a loss or gradient that is not finite end the run.
+        workflow_options: ``epoch_length``, ``iteration_update``, ``postprocessing``, ``decollate`` and the other
+            arguments of MONAI's ``Workflow``.
+    """
+
+    def __init__(
+        self,
+        *,
+        network: nn.Module,
+        optimizer: Optimizer | OptimizerStep,
+        train_data_loader: Iterable,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        seed: int | None = 0,
+        max_bad_steps: int = 10,
+        compile: bool = False,
+        prepare_batch: Callable = batch_to_device,
+        key_train_metric: Mapping[str, Any] | None = None,
+        additional_metrics: Mapping[str, Any] | None = None,
+        train_handlers: Iterable | None = None,
+        **workflow_options: Any,
+    ) -> None:
+        device = resolve_device(device)
+        super().__init__(device, max_epochs or 1, train_data_loader, prepare_batch=prepare_batch, **workflow_options)
+        if (max_steps is None) == (max_epochs is None) or not self.state.epoch_length:
+            raise UserError("A trainer needs one of max_steps and max_epochs, and a loader with a length above zero.")
+        self.precision, self.seed, self.compile = resolve_precision(precision, device), seed, compile
+        self.components: dict[str, Any] = {}
+        self.optimizer_steps: list[OptimizerStep] = []
+        self._parallel: list[DistributedDataParallel] = []
+        self.network = network
+        self.model, self.optimizer_step = self.add_network("network", network, optimizer)
+        self.optimizer = self.optimizer_step.optimizer
+        self.faults = FaultLog(max_bad_steps)
+        self.max_steps = (max_epochs or 0) * self._steps_per_epoch if max_steps is None else max_steps
+        self.state.max_epochs = max(math.ceil(self.max_steps / self._steps_per_epoch), 1)
+        self.state.step = self.state.samples_seen = self.state.samples_in_step = self.state.batches_in_step = 0
+        self.add_event_handler(Events.EPOCH_STARTED, self._position_loader)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._count_batch)
+        self._positioned = False
+        self._attach(key_train_metric, additional_metrics, train_handlers)
+
+    def add_network(
+        self, name: str, network: nn.Module, optimizer: Optimizer | OptimizerStep
+    ) -> tuple[Any, OptimizerStep]:
+        """Move a network to the device and have it saved with its optimiser. Returns what to call, and its step."""
+        device = self.state.device
+        model: Any = network.to(device)
+        step = optimizer if isinstance(optimizer, OptimizerStep) else OptimizerStep(optimizer)
+        step.bind(device, loss_scaling=self.precision == "fp16")
+        self.components |= {name: network, f"{name}_optimizer": step}
+        self.optimizer_steps.append(step)
+        if distributed.world_size() > 1:
+            model = DistributedDataParallel(model, [device] if device.type == "cuda" else None, broadcast_buffers=False)
+            self._parallel.append(model)
+        return torch.compile(model) if self.compile else model, step
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        """Run the network, under autocast. Returns ``state.output``, with at least ``image``, ``label`` and ``pred``."""
+        raise NotImplementedError
+
+    def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
+        """The weighted terms of the loss by name, each a scalar or one value for each sample, in float32."""
+        raise NotImplementedError
+
+    def backward(self, batch: Batch, output: dict[str, Any]) -> None:
+        self.optimizer_step.backward(output["loss"], len(output["image"]))
+
+    def generators(self, purpose: str, count: int) -> list[torch.Generator | None]:
+        """A generator for each sample of the batch, keyed by the seed, the step and its place in the global batch."""
+        if self.seed is None:
+            return [None] * count
+        first = self.state.samples_in_step + distributed.rank() * count
+        return [torch_generator(self.seed, purpose, self.state.step, first + index) for index in range(count)]
+
+    def random_like(self, purpose: str, tensor: Tensor) -> Tensor:
+        """Standard normal float32 noise that does not depend on the batch size, the device or the number of ranks."""
+        draws = [torch.randn(tensor.shape[1:], generator=item) for item in self.generators(purpose, len(tensor))]
+        return torch.stack(draws).to(tensor.device, non_blocking=True)
+
+    def autocast(self) -> AbstractContextManager:
+        return autocast(self.precision, self.state.device)
+
+    @property
+    def finished(self) -> bool:
+        return self.state.step >= self.max_steps
+
+    @property
+    def between_steps(self) -> bool:
+        """True when no gradient is waiting for its update."""
+        return not self.state.batches_in_step
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return math.ceil(self.state.epoch_length / self.optimizer_step.accumulation_steps)
+
+    def _iteration(self, engine: Workflow, batchdata: Any) -> Any:
+        state = engine.state
+        batch = prepared_batch(engine, batchdata)
+        ends_step = self._ends_step()
+        self.network.train()
+        with self._iteration_context(ends_step):
+            with self.autocast():
+                state.output = self.forward(batch)
+            engine.fire_event(IterationEvents.FORWARD_COMPLETED)
+            terms = self.losses(batch, state.output)
+            state.output["loss"] = sum(term.mean() for term in terms.values())
+            state.output |= {f"{name}_loss": term.detach().mean() for name, term in terms.items()}
+            state.output["sample_loss"] = sum(term.detach() for term in terms.values()).expand(len(batch["image"]))  # type: ignore[union-attr]
+            self.faults.observe(batch.get("case"), terms)
+            engine.fire_event(IterationEvents.LOSS_COMPLETED)
+            self.backward(batch, state.output)
+        engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        if ends_step:
+            self.faults.conclude(state.step + 1, [step.step() for step in self.optimizer_steps if step.has_gradients])
+        state.output = {
+            key: value.detach() if isinstance(value, Tensor) else value for key, value in state.output.items()
+        }
+        engine.fire_event(IterationEvents.MODEL_COMPLETED)
+        return state.output
+
+    def _ends_step(self) -> bool:
+        last_of_epoch = self.state.iteration % self.state.epoch_length == 0
+        return last_of_epoch or self.state.batches_in_step + 1 == self.optimizer_step.accumulation_steps
+
+    def _iteration_context(self, ends_step: bool) -> ExitStack:
+        stack = ExitStack()
+        key = (self.seed, "iteration", self.state.step, self.state.batches_in_step, distributed.rank())
+        stack.enter_context(nullcontext() if self.seed is None else seeded(*key, device=self.state.device))
+        for model in () if ends_step else self._parallel:
+            stack.enter_context(model.no_sync())
+        return stack
+
+    def _count_batch(self) -> None:
+        """The first handler of each iteration's end, so that an iteration of the user's own is counted too."""
+        state = self.state
+        size = (
+            len(state.output["image"])
+            if isinstance(state.output, Mapping | Decollated) and "image" in state.output
+            else 0
+        )
+        state.samples_in_step += (size or getattr(self.data_loader, "batch_size", None) or 1) * distributed.world_size()
+        if self._ends_step():
+            state.step, state.samples_seen = state.step + 1, state.samples_seen + state.samples_in_step
+            state.samples_in_step = state.batches_in_step = 0
+        else:
+            state.batches_in_step += 1
+
+    def _position_loader(self) -> None:
+        """Before the first batch of a run, move the loader to where the state says it was."""
+        if self.finished:
+            self.terminate()
+        elif not self._positioned:
+            if hasattr(self.data_loader, "seek"):
+                self.data_loader.seek(self.state.samples_seen + self.state.samples_in_step)
+            elif skipped := self.state.iteration % self.state.epoch_length:
+                self.state.dataloader = _SkipOnce(self.data_loader, skipped)
+        self._positioned = True
+
+    def run(self) -> None:
+        """Train until ``max_steps``. A finished trainer trains no further, and only fires ``COMPLETED``."""
+        if self.finished:
+            logger.info("All %d steps are already done.", self.max_steps)
+            self.fire_event(Events.COMPLETED)
+            return
+        self._positioned = False
+        self._dataloader_iter = self._init_iter = None
+        self._move_to_step()
+        # Added last, so that every handler sees the final iteration before the epoch is cut short.
+        stop = self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_finished)
+        with stop, reusing_freed_memory(self.state.device):
+            try:
+                Workflow.run(self)  # Trainer.run would replace the scaler.
+            finally:
+                getattr(self.data_loader, "close", lambda: None)()
+
+    def _stop_if_finished(self) -> None:
+        if self.finished and self.state.iteration % self.state.epoch_length:
+            self.terminate_epoch()
+
+    def _move_to_step(self) -> None:
+        """Derive Ignite's counters from the step, since an epoch's length changes with the number of ranks."""
+        state = self.state
+        state.epoch, steps = divmod(state.step, self._steps_per_epoch)
+        batches = steps * self.optimizer_step.accumulation_steps + state.batches_in_step
+        state.iteration = state.epoch * state.epoch_length + batches
+        state.max_epochs = max(math.ceil(self.max_steps / self._steps_per_epoch), state.epoch, 1)
+
+    def state_dict(self) -> Any:
+        progress = {key: getattr(self.state, key) for key in (*_PROGRESS, *self.state_dict_user_keys)}
+        parts = {name: component.state_dict() for name, component in self.components.items()}
+        return {"progress": progress, "bad_steps": self.faults.in_a_row, **parts}
+
+    def load_state_dict(self, state_dict: Mapping) -> None:
+        for name, component in self.components.items():
+            component.load_state_dict(state_dict[name])
+        for key, value in state_dict["progress"].items():
+            setattr(self.state, key, value)
+        self.faults.in_a_row = state_dict["bad_steps"]
+        self._move_to_step()
+
+
+class _SkipOnce:
+    """A loader whose first pass leaves out the batches that a resumed epoch has already had."""
+
+    def __init__(self, loader: Iterable, count: int) -> None:
+        self.loader, self.count = loader, count
+
+    def __iter__(self) -> Iterator:
+        count, self.count = self.count, 0
+        return itertools.islice(self.loader, count, None)

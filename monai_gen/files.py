@@ -1,0 +1,100 @@
+"""Files that appear whole or not at all, and paths that stay in their folder."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_gen.errors import UserError
+
+_PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a hidden name beside ``path`` with the same suffix; on success, sync it and rename it to ``path``."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{_PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        _sync(partial)
+        os.replace(partial, path)
+        _sync(path.parent)
+    finally:
+        _remove(partial)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what killed writers left under ``folder``. The caller must hold the folder's lock."""
+    for path in list(folder.rglob(f"{_PARTIAL_PREFIX}*")):
+        _remove(path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, (json.dumps(content, indent=2, default=str) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from error
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def array_checksum(array: np.ndarray) -> str:
+    return content_checksum(array.shape, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())
+
+
+def content_checksum(*parts: Any) -> str:
+    """The SHA-256 of plain values, independent of the order of dictionary keys."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def path_inside(folder: Path, name: str) -> Path:
+    """``folder / name``, refused if the name or a link leads out of the folder."""
+    path = folder / name
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"'{name}' points outside {folder}. Put the file itself, not a link, in that folder.")
+    return path
+
+
+def check_format_version(source: Path, found: object, supported: int) -> None:
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{source} has no valid format version, so monai_gen did not write it.")
+    if found > supported:
+        raise UserError(
+            f"{source} has format version {found}, and this monai_gen reads up to {supported}. Upgrade monai_gen."
+        )

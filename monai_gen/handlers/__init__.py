@@ -1,0 +1,20 @@
+"""Ignite handlers. Each needs only ``attach``."""
+
+from monai_gen.handlers.cadence import every_steps
+from monai_gen.handlers.checkpoint import Checkpointer
+from monai_gen.handlers.export import ModelExport
+from monai_gen.handlers.preview import ReconstructionPreview, SamplePreview
+from monai_gen.handlers.progress import ProgressBar
+from monai_gen.handlers.tensorboard import TensorBoardCurves
+from monai_gen.handlers.validation import Validation
+
+__all__ = [
+    "Checkpointer",
+    "ModelExport",
+    "ProgressBar",
+    "ReconstructionPreview",
+    "SamplePreview",
+    "TensorBoardCurves",
+    "Validation",
+    "every_steps",
+]

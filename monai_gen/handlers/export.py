@@ -1,0 +1,24 @@
+"""Hands a finished trainer's weights to the model folder."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ignite.engine import Events
+
+from monai_gen import distributed
+from monai_gen.engines import BaseTrainer
+
+
+class ModelExport:
+    """Calls ``save(network, data, **options)`` on rank 0 with the EMA weights in place, when the trainer has taken
+    all its steps or a handler has stopped it early."""
+
+    def __init__(self, save: Callable[..., None], network: Any, data: Any, **options: Any) -> None:
+        self.save, self.network, self.data, self.options = save, network, data, options
+
+    def attach(self, trainer: BaseTrainer) -> None:
+        trainer.add_event_handler(Events.COMPLETED, self)
+
+    def __call__(self, trainer: BaseTrainer) -> None:
+        with trainer.optimizer_step.averaged():
+            distributed.on_main(lambda: self.save(self.network, self.data, **self.options))

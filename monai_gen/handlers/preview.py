@@ -1,0 +1,100 @@
+"""Pictures of how training is going, from the EMA weights and fixed noise."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.utils import convert_to_tensor
+from PIL.Image import Image
+from torch import Tensor
+
+from monai_gen import distributed
+from monai_gen.data import pictures
+from monai_gen.data.loaders import pad_collate
+from monai_gen.engines import BaseTrainer
+from monai_gen.handlers.cadence import every_steps
+from monai_gen.inferers.synthesis import sample_latent
+from monai_gen.networks import Codec
+from monai_gen.seeding import torch_generator
+
+
+class _Preview:
+    """Writes ``folder/step_N.png`` on rank 0 for the first items of the first dataset that has any."""
+
+    def __init__(
+        self, folder: Path | str, datasets: Sequence[Any], *, interval: int | None = None, count: int = 2
+    ) -> None:
+        self.folder, self.interval = Path(folder), interval
+        self.dataset = next(dataset for dataset in datasets if len(dataset))
+        self.count = min(count, len(self.dataset))
+
+    def attach(self, trainer: BaseTrainer) -> None:
+        if distributed.is_main() and self.count:
+            trainer.add_event_handler(every_steps(self.interval), self)
+
+    @torch.no_grad()
+    def __call__(self, trainer: BaseTrainer) -> None:
+        rows = []
+        trainer.network.eval()
+        with trainer.optimizer_step.averaged():
+            for index in range(self.count):
+                batch = pad_collate([self.dataset[index]])
+                rows.append(self._row(index, batch, self._images(trainer, batch)))
+        sheet = pictures.contact_sheet([panel for row in rows for panel in row], columns=len(rows[0]))
+        pictures.write_picture(self.folder / f"step_{trainer.state.step:07d}.png", sheet)
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+        """Normalised (1, C, X, Y, Z) images by caption."""
+        raise NotImplementedError
+
+    def _row(self, index: int, batch: dict[str, Any], images: dict[str, Tensor]) -> list[tuple[str, Image]]:
+        data, case = self.dataset.data, self.dataset.cases[index]
+        spacing, modality = data.facts[case.name].spacing, case.modality or "unknown"
+        label = batch["label"][0, 0].numpy() if "label" in batch else None
+        centre = pictures.slice_centre(next(iter(images.values())).shape[2:], label)
+        row = [] if label is None else [("mask", pictures.label_strip(label, centre, spacing))]
+        for caption, image in images.items():
+            array = data.intensity.restore(
+                np.nan_to_num(convert_to_tensor(image)[0, 0].float().cpu().numpy()), modality
+            )
+            row.append((caption, pictures.image_strip(array, modality, centre, spacing)))
+        return row
+
+
+class ReconstructionPreview(_Preview):
+    """Real patches beside the autoencoder's reconstructions."""
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+        with trainer.autocast():
+            reconstruction = trainer.autoencoder.reconstruct(batch["image"].to(trainer.state.device))
+        return {"real": batch["image"], "reconstruction": reconstruction}
+
+
+class SamplePreview(_Preview):
+    """The mask, the decoded real latent, and a sample at each guidance scale of the conditioner named ``guided``."""
+
+    def __init__(
+        self,
+        folder: Path | str,
+        datasets: Sequence[Any],
+        *,
+        inferer: Callable[..., Tensor],
+        codec: Codec,
+        guided: str,
+        scales: Sequence[float] = (1.0, 2.0, 4.0),
+        **options: Any,
+    ) -> None:
+        super().__init__(folder, datasets, **options)
+        self.inferer, self.codec, self.guided, self.scales = inferer, codec, guided, scales
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+        real = self.codec.normalize(batch["image"])
+        noise = torch.randn(real.shape, generator=torch_generator(trainer.seed, "preview", batch["case"]))
+        latents = {"real, decoded": real}
+        for scale in self.scales if self.guided in trainer.denoiser.conditioners else (1.0,):
+            latents[f"{self.guided} guidance {scale:g}"] = sample_latent(
+                self.inferer, trainer.denoiser, batch, noise, guidance={self.guided: scale}, precision=trainer.precision
+            )
+        return {caption: self.codec.decode(latent) for caption, latent in latents.items()}

@@ -1,0 +1,49 @@
+"""One progress bar for a whole stage."""
+
+import sys
+import time
+from typing import Any
+
+from ignite.engine import Engine, Events
+from tqdm import tqdm
+
+from monai_gen import distributed
+
+
+class ProgressBar:
+    """Steps done, time left and the loss, on rank 0. Ignite's own bar restarts with every epoch."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self._bar: Any = None
+        self._shown_at = 0.0
+
+    def attach(self, engine: Engine) -> None:
+        if distributed.is_main():
+            engine.add_event_handler(Events.ITERATION_STARTED, self._open)
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
+            engine.add_event_handler(Events.COMPLETED, self._close)
+
+    def _open(self, engine: Any) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=self.title,
+                total=getattr(engine, "max_steps", engine.state.epoch_length),
+                initial=getattr(engine.state, "step", 0),
+                mininterval=0.5 if sys.stderr.isatty() else 15,  # A log file keeps every redraw.
+                maxinterval=60,
+                smoothing=0.05,
+                dynamic_ncols=True,
+            )
+
+    def _advance(self, engine: Any) -> None:
+        output = engine.state.output
+        if time.monotonic() - self._shown_at > 1 and hasattr(output, "keys") and "loss" in output:
+            self._shown_at = time.monotonic()
+            self._bar.set_postfix(loss=f"{float(output['loss']):.4f}", refresh=False)
+        self._bar.update(getattr(engine.state, "step", engine.state.iteration) - self._bar.n)
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

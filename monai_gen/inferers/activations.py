@@ -1,0 +1,76 @@
+"""Whole-volume activations, in host memory or on disk, read and written as slabs of (planes, Y, Z, channels)."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor
+
+
+class Activation:
+    """Held in memory. It sums its channels as it is written, for the GroupNorm that reads it."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, values: Tensor | None = None) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+        self._values = values
+        self._moments: list[Tensor] = []
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """The caller must not change what it is given."""
+        assert self._values is not None
+        return self._values[start:stop]
+
+    def write(self, start: int, slab: Tensor) -> None:
+        if self._values is None:
+            self._values = torch.empty(self.shape, dtype=self.dtype)
+        self._values[start : start + len(slab)] = slab
+
+    def close(self) -> None:
+        self._values = None
+
+    def reused(self) -> "Activation":
+        """The same storage, to be written over with new statistics, as a residual block's output replaces its input."""
+        self._moments = []
+        return self
+
+    def measure(self, slab: Tensor) -> None:
+        """Record each plane's mean and variance by channel, so that the totals do not depend on the slab size."""
+        for plane in slab.flatten(1, 2):
+            # Centring on a sample of the plane keeps the float32 sums accurate whatever the mean.
+            pivot = plane[:: max(len(plane) // 61, 1)].float().mean(0)
+            centred = plane - pivot
+            offset = centred.mean(0)
+            self._moments.append(torch.stack([pivot, offset, centred.square_().mean(0)]))
+
+    def group_statistics(self, groups: int) -> tuple[Tensor, Tensor]:
+        """The mean and variance of each channel's group over the whole volume, in float64."""
+        pivot, offset, square = torch.stack(self._moments, dim=1).cpu().double().unflatten(2, (groups, -1))
+        means = pivot + offset
+        mean = means.mean((0, 2), keepdim=True)
+        variance = (square - offset.square() + (means - mean).square()).mean((0, 2))
+        return mean.flatten().repeat_interleave(means.shape[2]), variance.repeat_interleave(means.shape[2])
+
+
+class SpilledActivation(Activation):
+    """Held in a file without a name, which the system removes even if the process is killed."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, folder: Path) -> None:
+        super().__init__(shape, dtype)
+        self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._plane_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+
+    def read(self, start: int, stop: int) -> Tensor:
+        slab = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
+        self._file.seek(start * self._plane_bytes)
+        self._file.readinto(slab.view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
+        return slab
+
+    def write(self, start: int, slab: Tensor) -> None:
+        self._file.seek(start * self._plane_bytes)
+        self._file.write(slab.to("cpu", self.dtype).contiguous().view(torch.uint8).numpy().data)
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,101 @@
+"""From a mask to an image on the mask's own grid."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
+from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
+from monai_gen.devices import autocast, compute_dtype
+from monai_gen.errors import UserError
+from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks.fast import cast_weights
+from monai_gen.seeding import torch_generator
+
+_AIR_HU = -1000.0
+
+
+def sample_latent(
+    inferer: Callable[..., Tensor],
+    denoiser: Denoiser,
+    batch: Mapping[str, Any],
+    noise: Tensor,
+    *,
+    guidance: Mapping[str, float] | None = None,
+    precision: str = "auto",
+) -> Tensor:
+    """Prepare a batch's conditions once, and run the inferer on the denoiser's device."""
+    device = next(denoiser.parameters()).device
+    batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    with torch.no_grad(), autocast(precision, device):
+        return inferer(noise.to(device), denoiser, denoiser.prepare(batch, guidance))
+
+
+class Synthesizer:
+    """Samples a latent for a mask, decodes it, and restores the intensities and the grid.
+
+    Args:
+        denoiser: frozen; its weights are cast to ``precision`` once, in place.
+        guidance: a scale for each conditioner, by name.
+        body_label: if the model has one, CT outside the mask is set to air.
+    """
+
+    def __init__(
+        self,
+        *,
+        denoiser: Denoiser,
+        codec: Codec,
+        inferer: Callable[..., Tensor],
+        intensity: IntensityRule | None = None,
+        guidance: Mapping[str, float] | None = None,
+        body_label: int | None = None,
+        precision: str = "auto",
+    ) -> None:
+        self.denoiser = cast_weights(denoiser, compute_dtype(precision, next(denoiser.parameters()).device))
+        self.codec, self.inferer, self.intensity = codec, inferer, intensity or IntensityRule()
+        self.guidance, self.body_label, self.precision = dict(guidance or {}), body_label, precision
+
+    def latent_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """(channels, x, y, z) for a RAS image of this size."""
+        factor = self.codec.factor
+        return self.denoiser.latent_channels, *(
+            size // factor for size in round_up(shape, factor * self.denoiser.stride)
+        )
+
+    def __call__(
+        self,
+        mask: Volume,
+        *,
+        modality: str,
+        noise: Tensor | Sequence[object],
+        covariates: Mapping[str, Any] | None = None,
+    ) -> Volume:
+        """``noise`` is the starting latent on the RAS grid, or the key to draw it from. Without a ControlNet, ``mask``
+        only gives the grid. ``covariates`` are further entries of the batch, such as the body regions."""
+        ras = mask.to_ras()
+        shape = self.latent_shape(ras.shape)
+        if not isinstance(noise, Tensor):
+            noise = torch.randn(shape, generator=torch_generator(*noise))
+        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(covariates or {})}
+        batch = {key: torch.tensor(value)[None] for key, value in values.items()}
+        controlled = self.denoiser.controlnet is not None
+        if controlled:
+            batch["label"] = pad_to(torch.from_numpy(ras.array), [size * self.codec.factor for size in shape[1:]])[None]
+        latent = sample_latent(
+            self.inferer,
+            self.denoiser,
+            batch,
+            noise.reshape(1, *shape),
+            guidance=self.guidance,
+            precision=self.precision,
+        )
+        decoded = crop_to(self.codec.decode(latent.cpu())[0], ras.shape).float().cpu().numpy()
+        if not np.isfinite(decoded).all():
+            raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
+        image = self.intensity.restore(decoded, modality)
+        if controlled and is_ct(modality) and self.body_label is not None and (ras.array == self.body_label).any():
+            image[:, ras.array[0] == 0] = _AIR_HU
+        return mask.from_ras(image)

@@ -1,0 +1,116 @@
+"""A network's class and arguments as plain data, from which only known classes are built."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi
+from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
+from monai.networks.nets import AutoencoderKL, ControlNet, DiffusionModelUNet, PatchDiscriminator
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+
+from monai_gen.errors import UserError, brief
+from monai_gen.seeding import seeded
+
+_KNOWN_CLASSES: dict[str, type[nn.Module]] = {}
+
+
+def register_network(network_class: type[nn.Module]) -> type[nn.Module]:
+    """Let manifests name a network or conditioner class of your own. It also works as a decorator."""
+    _KNOWN_CLASSES[network_class.__name__] = network_class
+    return network_class
+
+
+for _class in (
+    AutoencoderKL, AutoencoderKlMaisi, DiffusionModelUNet, DiffusionModelUNetMaisi, ControlNet, ControlNetMaisi,
+    PatchDiscriminator,
+):  # fmt: skip
+    register_network(_class)
+
+
+class Architecture(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    arguments: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, declared: partial | type | Architecture) -> Architecture:
+        """From a component that a config declares with ``_mode_: callable``."""
+        if isinstance(declared, Architecture):
+            return declared
+        if isinstance(declared, nn.Module):
+            raise UserError(f"Declare {type(declared).__name__} with `_mode_: callable`, to record its arguments.")
+        declared = partial(declared)
+        return cls.model_validate_json(cls(name=declared.func.__name__, arguments=declared.keywords).model_dump_json())
+
+    @property
+    def network_class(self) -> type[nn.Module]:
+        if self.name not in _KNOWN_CLASSES:
+            raise UserError(
+                f"'{self.name}' is not a known network class ({brief(_KNOWN_CLASSES, 20)}). "
+                "Pass your own to monai_gen.networks.register_network first."
+            )
+        return _KNOWN_CLASSES[self.name]
+
+    @property
+    def channels(self) -> list[int]:
+        return list(self.arguments.get("num_channels") or self.arguments["channels"])
+
+    @property
+    def stride(self) -> int:
+        """How much smaller the deepest level is than the input: an autoencoder's compression, along an axis."""
+        return 2 ** (len(self.channels) - 1)
+
+    def build(self, *seed: object) -> Any:
+        """A new network that keeps this description as ``architecture``."""
+        network_class = self.network_class
+        try:
+            with seeded("weights", *seed):
+                network: Any = network_class(**self.arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.name} cannot be built from its settings: {error}") from error
+        network.architecture = self
+        return network
+
+    def skeleton(self) -> Any:
+        """The network without storage: its keys and shapes, at no cost."""
+        with torch.device("meta"):
+            return self.build()
+
+    def load(self, state: Mapping[str, Tensor], *, source: object) -> Any:
+        """The network with exactly these tensors. Any mismatch is an error that names ``source`` and the keys."""
+        network = self.skeleton()
+        wanted = network.state_dict()
+        faults = {
+            "missing": [key for key in wanted if key not in state],
+            "unexpected": [key for key in state if key not in wanted],
+            "wrong shape": [
+                f"{key} {tuple(state[key].shape)} for {tuple(tensor.shape)}"
+                for key, tensor in wanted.items()
+                if key in state and state[key].shape != tensor.shape
+            ],
+        }
+        if found := [f"{kind}: {brief(keys)}" for kind, keys in faults.items() if keys]:
+            raise UserError("\n  - ".join([f"{source} does not fit {self.name}:", *found]))
+        network.load_state_dict({key: state[key].to(tensor.dtype) for key, tensor in wanted.items()}, assign=True)
+        return network
+
+
+def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: int) -> Architecture:
+    """Complete a ControlNet with its U-Net's sizes, and give its mask embedding a level for each halving."""
+    own = Architecture.of(declared)
+    accepted = inspect.signature(own.network_class).parameters
+    arguments = {key: value for key, value in unet.arguments.items() if key in accepted}
+    arguments["num_channels" if "num_channels" in accepted else "channels"] = unet.channels
+    arguments |= own.arguments
+    widths, levels = arguments["conditioning_embedding_num_channels"], int(math.log2(factor)) + 1
+    arguments["conditioning_embedding_num_channels"] = ([widths[0]] * levels + list(widths))[-levels:]
+    return Architecture(name=own.name, arguments=arguments)

@@ -1,0 +1,53 @@
+"""Drop-in variants of ``nn.Conv3d`` with the same parameters and the same result."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_FEW_VOXELS = 256
+
+
+class TunedConv3d(nn.Conv3d):
+    """Avoids the two slow paths of PyTorch's CPU convolution.
+
+    In float32, a small input bypasses oneDNN. And a wide layer on few voxels spends its time rearranging its weights,
+    so here it is one matrix product, for which channels-last weights are already laid out.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.device.type != "cpu" or input.ndim != 5 or not torch.backends.mkldnn.is_available():
+            return super().forward(input)
+        float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if input[:, 0].numel() <= min(_FEW_VOXELS, self.out_channels) * self.stride[0] ** 3:
+            return self._as_product(input, float32)
+        if float32:
+            return torch.mkldnn_convolution(input, self.weight, self.bias, self.padding, self.stride, self.dilation, 1)  # type: ignore[arg-type]
+        return super().forward(input)
+
+    def _as_product(self, input: Tensor, float32: bool) -> Tensor:
+        sides = [side for padding in reversed(self.padding) for side in (int(padding),) * 2]
+        patches = F.pad(input.movedim(1, -1), [0, 0, *sides])
+        for axis, (size, stride) in enumerate(zip(self.kernel_size, self.stride, strict=True), start=1):
+            patches = patches.unfold(axis, size, stride)
+        patches, weight = patches.movedim(4, -1).flatten(4), self.weight.movedim(1, -1).flatten(1)
+        if not float32:
+            return F.linear(patches.flatten(0, 3), weight, self.bias).view(*patches.shape[:4], -1).movedim(-1, 1)
+        # oneDNN is up to twice as fast as BLAS. With the weights as a 1x1 convolution's image, it leaves them in place.
+        product = F.conv2d(weight[None, :, None].movedim(-1, 1), patches.flatten(0, 3)[:, :, None, None])
+        output = product[0, :, :, 0].contiguous().view(*patches.shape[:4], -1)
+        return (output if self.bias is None else output + self.bias).movedim(-1, 1)
+
+
+class Float32Conv3d(nn.Conv3d):
+    """An output layer. With bf16's 8 bits it would band CT in steps of up to 8 HU."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether ``TunedConv3d`` can stand in for this layer."""
+    if type(layer) is not nn.Conv3d:
+        return False
+    return layer.groups == 1 and layer.dilation == (1, 1, 1) and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)

@@ -1,0 +1,76 @@
+"""Faster execution of stock MONAI networks. Parameters and their names stay as they are."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiResBlock
+from monai.networks.blocks import CrossAttentionBlock, SABlock, SpatialAttentionBlock, Swish
+from monai.networks.nets import AutoencoderKL, ControlNet
+from monai.networks.nets.autoencoderkl import AEKLResBlock
+from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
+from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, SpatialTransformer
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from monai_gen.networks.convolutions import Float32Conv3d, TunedConv3d, is_plain
+from monai_gen.networks.initialization import last_convolution
+from monai_gen.networks.mask_embedding import MaskEmbedding
+
+Network = TypeVar("Network", bound=nn.Module)
+
+_CHECKPOINTED = (
+    DiffusionUNetResnetBlock, SpatialAttentionBlock, SpatialTransformer, MaskEmbedding, AEKLResBlock, MaisiResBlock,
+)  # fmt: skip
+
+
+def accelerate(network: Network, *, checkpointing: bool = False) -> Network:
+    """Tune a MONAI autoencoder, U-Net or ControlNet in place, for any device. It computes the same function."""
+    for layer in _output_layers(network):
+        if type(layer) is nn.Conv3d:
+            layer.__class__ = Float32Conv3d
+    module: Any
+    for module in network.modules():
+        if is_plain(module):
+            module.__class__ = TunedConv3d
+        elif type(module) is Swish and module.alpha == 1:
+            module.__class__, module.inplace = nn.SiLU, False
+        elif type(module) is MaisiGroupNorm3D:
+            module.__class__ = nn.GroupNorm
+        elif type(module) is ControlNetConditioningEmbedding:
+            module.__class__ = MaskEmbedding
+        elif isinstance(module, SABlock | CrossAttentionBlock):
+            module.use_flash_attention = True  # PyTorch's fused kernel, which keeps its softmax in float32.
+            module.attention_dtype = None
+        for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
+            if hasattr(module, option):
+                setattr(module, option, value)
+        if checkpointing and isinstance(module, _CHECKPOINTED):
+            module.forward = partial(_recomputed, module)
+    for parameter in network.parameters():
+        if parameter.ndim == 5:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last_3d)
+    return network
+
+
+def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return type(module).forward(module, *args, **kwargs)
+    return checkpoint(type(module).forward, module, *args, use_reentrant=False, **kwargs)
+
+
+def _output_layers(network: nn.Module) -> list[nn.Conv3d]:
+    if isinstance(network, AutoencoderKL):
+        parts = (network.decoder, network.encoder, network.quant_conv_mu, network.quant_conv_log_sigma)
+        return [last_convolution(part) for part in parts]
+    if isinstance(network, ControlNet) or not hasattr(network, "out"):
+        return []
+    return [last_convolution(network.get_submodule("out"))]
+
+
+def cast_weights(network: Network, dtype: torch.dtype) -> Network:
+    """Store a frozen network's weights as autocast would cast them on every call. Output layers stay in float32."""
+    for module in network.modules():
+        if isinstance(module, nn.Conv3d | nn.Linear) and not isinstance(module, Float32Conv3d):
+            module.to(dtype)
+    return network

@@ -1,0 +1,58 @@
+"""The ControlNet's embedding of a label map."""
+
+from dataclasses import dataclass
+
+import torch
+from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
+from torch import Tensor
+
+from monai_gen.errors import UserError
+
+_SLAB_VOXELS = 2**22
+
+
+@dataclass(frozen=True)
+class EmbeddedControl:
+    """An embedding that is already computed, which ``MaskEmbedding`` passes through."""
+
+    features: Tensor
+
+
+def bit_planes(label: Tensor, bits: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """(B, 1, X, Y, Z) whole numbers as (B, bits, X, Y, Z) zeros and ones, least significant first."""
+    fits = label.dtype == torch.uint8 and bits >= 8
+    if not fits and (int(label.min()) < 0 or int(label.max()) >= 2**bits):
+        raise UserError(
+            f"A mask has labels from {int(label.min())} to {int(label.max())}, but the ControlNet reads "
+            f"0-{2**bits - 1}. Renumber them."
+        )
+    label = label if bits <= 8 else label.int()
+    shifts = torch.arange(bits, device=label.device, dtype=label.dtype)
+    return ((label[:, 0, ..., None] >> shifts) & 1).to(dtype).movedim(-1, 1)
+
+
+class MaskEmbedding(ControlNetConditioningEmbedding):
+    """MONAI's embedding, which also takes a label map in place of its bit planes, or a finished embedding."""
+
+    def forward(self, conditioning: Tensor | EmbeddedControl) -> Tensor:
+        if isinstance(conditioning, EmbeddedControl):
+            return conditioning.features
+        if conditioning.is_floating_point():
+            return super().forward(conditioning)
+        factor = 2 ** (len(self.blocks) // 2)
+        depth = conditioning.shape[2]
+        thickness = max(_SLAB_VOXELS // conditioning[:, 0, 0].numel() // factor, 16) * factor
+        if torch.is_grad_enabled() or depth <= thickness:
+            return self._embed(conditioning)
+        # Bit planes take 32 bytes a voxel. With no normalisation here, slabs and a halo give the same result.
+        halo, slabs = 3 * factor, []
+        for start in range(0, depth, thickness):
+            low = max(start - halo, 0)
+            features = self._embed(conditioning[:, :, low : start + thickness + halo])
+            slabs.append(features[:, :, (start - low) // factor :][:, :, : thickness // factor])
+        return torch.cat(slabs, dim=2)
+
+    def _embed(self, label: Tensor) -> Tensor:
+        device = label.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        return super().forward(bit_planes(label, self.conv_in.in_channels, dtype))

@@ -1,0 +1,81 @@
+"""What the user sees: progress notes, and a short last message when something that they can fix goes wrong."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import TracebackType
+
+import torch
+from tqdm import tqdm
+
+from monai_gen.errors import UserError
+
+_OUT_OF_MEMORY = (
+    "Out of memory. In training, lower batch_size (and raise accumulation_steps), lower autoencoder_patch_size or "
+    "diffusion_patch_size, or set --activation_checkpointing true. In encoding and generation, lower memory_limit_gb "
+    "or output_size. Then run the command again."
+)
+_OUT_OF_DISK = (
+    "The disk is full. Free some space, lower keep_checkpoints, or move output_dir or scratch_dir to a larger disk. "
+    "Finished files are whole, and the same command continues."
+)
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), file=sys.stdout)
+        sys.stdout.flush()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def short_message(error: BaseException) -> str | None:
+    """The message for an error that the user can fix, however the runner or a loader worker has wrapped it."""
+    for cause in _causes(error):
+        if isinstance(cause, UserError):
+            return str(cause).rpartition(f"{UserError.__module__}.{UserError.__name__}: ")[2].strip()
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
+            return _OUT_OF_MEMORY
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _OUT_OF_DISK
+        if (
+            isinstance(cause, PermissionError | NotADirectoryError | FileExistsError)
+            or getattr(cause, "errno", 0) == errno.EROFS
+        ):
+            return f"{cause}. Choose a folder that you can write to."
+        if isinstance(cause, KeyboardInterrupt):
+            return "Interrupted. Run the same command to continue."
+    return None
+
+
+def _report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    message = short_message(error)
+    if message is None or os.environ.get("MONAI_GEN_TRACEBACK"):
+        sys.__excepthook__(kind, error, traceback)
+    if message is not None:
+        sys.stdout.flush()
+        print(f"\nError: {message}", file=sys.stderr, flush=True)
+
+
+def install_messages() -> None:
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _report
+    logger = logging.getLogger("monai_gen")
+    if not any(isinstance(handler, ConsoleHandler) for handler in logger.handlers):
+        logger.addHandler(ConsoleHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    # A cluster's warning of preemption asks for a checkpoint. Between trainers there is nothing to save.
+    if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+        with suppress(ValueError):  # Only the main thread may set handlers.
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)

@@ -1,0 +1,144 @@
+"""Runs a config's stages in order, in an output folder that no other run is using."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from monai.bundle import ConfigParser
+
+from monai_gen import distributed
+from monai_gen.errors import UserError
+from monai_gen.files import content_checksum, remove_partial_files, write_json
+from monai_gen.runner.config import ENGINES, running_workflow
+from monai_gen.runner.records import Record, data_changes, parameter_counts, plain, settings_behind
+
+logger = logging.getLogger(__name__)
+
+# The loader workers of a killed run hold its lock for up to five seconds more.
+_LOCK_WAIT_SECONDS = 7
+_BUILDS_ON = {
+    "diffusion": ("autoencoder",),
+    "controlnet": ("autoencoder", "unet"),
+    "generate": ("autoencoder", "unet", "controlnet"),
+}
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def acquire() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / ".lock", timeout=_LOCK_WAIT_SECONDS))
+            except Timeout:
+                raise UserError(f"Another run is using {folder}. Wait for it, or choose a new output_dir.") from None
+            remove_partial_files(folder)
+
+        distributed.on_main(acquire)
+        yield
+
+
+def run_stages(stages: Sequence[str]) -> None:
+    """Build and run each stage's engine. Encoding is added where it is needed, and a ControlNet needs labels."""
+    parser = running_workflow().parser
+    output_dir = Path(parser.get_parsed_content("output_dir"))
+    wanted = {*stages, *(["encode"] if {"diffusion", "controlnet"} & set(stages) else [])}
+    if absent := [stage for stage in wanted if ENGINES[stage] not in parser]:
+        raise UserError(f"This config does not declare the stage '{absent[0]}'. Use pipeline.yaml.")
+    with _locked(output_dir):
+        parser.get_parsed_content("model")
+        if "dataset" in parser:
+            dataset = parser.get_parsed_content("dataset")
+            distributed.on_main(lambda: _check_data(parser, dataset, output_dir))
+            if "controlnet" in wanted and len(stages) > 1 and not dataset.labelled:
+                logger.info("The data has no labels, so there is no ControlNet stage.")
+                wanted.remove("controlnet")
+        shared = dict(parser.ref_resolver.resolved_content)
+        for number, stage in enumerate(stage for stage in ENGINES if stage in wanted):
+            if number:
+                # Frees the last stage's networks, and lets this one read what that one wrote.
+                parser.parse(reset=True)
+                parser.ref_resolver.resolved_content.update(shared)
+                gc.collect()
+            _run_stage(parser, stage, output_dir)
+
+
+def _check_data(parser: ConfigParser, dataset: Any, output_dir: Path) -> None:
+    record, cases = Record(output_dir, "data"), plain(dataset.fingerprint())
+    settings = plain({**dataset.intensity.model_dump(), "label_names": dataset.label_names})
+    base = parser.get_parsed_content("model").base_manifest.networks
+    settings["base_model"] = {part: stored.sha256[:12] for part, stored in base.items()}
+    if record.read() and (any(output_dir.glob("checkpoints/*/*.pt")) or (output_dir / "model").exists()):
+        trained = any(output_dir.glob("checkpoints/*/*.pt"))
+        changes = data_changes(record.read()["cases"], cases) if trained else []
+        record.refuse_changes(
+            settings if trained else {"base_model": settings["base_model"]}, changes, accept=parser["accept_changes"]
+        )
+    record.write(settings=settings, cases=cases)
+
+
+def _run_stage(parser: ConfigParser, stage: str, output_dir: Path) -> None:
+    logger.info("\n== %s", stage)
+    started = time.monotonic()
+    generates = stage == "generate"
+    folder = Path(parser.get_parsed_content("samples_dir")) if generates else output_dir
+    networks = parser.get_parsed_content("model").manifest.networks
+    builds_on = {part: networks[part].sha256 for part in _BUILDS_ON.get(stage, ()) if part in networks}
+    record, settings = Record(folder, stage), settings_behind(parser.get(), ENGINES[stage])
+    distributed.on_main(lambda: _check_stage(stage, record, settings, builds_on, output_dir, parser["accept_changes"]))
+    with _locked(folder) if folder != output_dir else ExitStack():
+        engine = parser.get_parsed_content(ENGINES[stage])
+        counts = parameter_counts(engine)
+        if distributed.is_main():
+            record.write(
+                seed=parser.get_parsed_content("seed"), parameters=counts, builds_on=builds_on, settings=settings
+            )
+            write_json(
+                output_dir / "records" / "config.json", {k: v for k, v in parser.get().items() if k != "presets"}
+            )
+        if counts["trainable"]:
+            logger.info("Parameters: %s", ", ".join(f"{count:,} {kind}" for kind, count in counts.items()))
+        engine.run()
+    if not generates:
+        logger.info("%s took %.0f s. The model is in %s", stage, time.monotonic() - started, output_dir / "model")
+
+
+def _check_stage(
+    stage: str, record: Record, settings: dict[str, Any], builds_on: dict[str, str], output_dir: Path, accept: bool
+) -> None:
+    """Refuse to continue results that had other settings, and set aside those whose upstream network has changed."""
+    folder, before = record.path.parent.parent, record.read()
+    if stage == "generate":
+        if not before and any((folder / name).exists() for name in ("dataset.json", "imagesTr", "labelsTr")):
+            raise UserError(f"{folder} holds a data set that monai_gen did not generate. Choose a new output_dir.")
+        results, exist = [folder], any(folder.glob("imagesTr/*.nii.gz"))
+    else:
+        results = [output_dir / kind / stage for kind in ("logs", "previews", "checkpoints")]
+        exist = any(results[-1].glob("*.pt"))
+    if not before:
+        return
+    changed = [
+        part for part in {*builds_on, *before["builds_on"]} if builds_on.get(part) != before["builds_on"].get(part)
+    ]
+    if not exist:
+        if stage == "generate" and (changed or settings != before["settings"]):
+            # Only rejections are here, and other settings may pass.
+            for rejection in folder.glob("records/samples/*.json"):
+                rejection.unlink()
+    elif not changed:
+        record.refuse_changes(settings, [], accept=accept)
+    elif output_dir in results:
+        raise UserError(f"{folder} holds samples of another model: its {changed[0]} differs. Choose a new output_dir.")
+    else:
+        history = output_dir / "superseded" / f"{stage}-{content_checksum(before)[:12]}"
+        logger.warning("The %s has changed, so %s starts again. Its old results move to %s", changed[0], stage, history)
+        for path in (path for path in results if path.exists()):
+            destination = history / path.relative_to(output_dir).parts[0]
+            history.mkdir(parents=True, exist_ok=True)
+            path.rename(destination.with_suffix(f".{time.time_ns()}") if destination.exists() else destination)

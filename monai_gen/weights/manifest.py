@@ -1,0 +1,146 @@
+"""The JSON file that describes a model folder."""
+
+import secrets
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from monai_gen.data.dataset import TrainingData
+from monai_gen.data.label_names import name_key
+from monai_gen.data.modality import IntensityRule
+from monai_gen.diffusion import DiscreteProcess, FlowProcess
+from monai_gen.files import content_checksum
+from monai_gen.networks import Architecture
+
+MODEL_FORMAT_VERSION = 1
+
+AnyProcess = Annotated[FlowProcess | DiscreteProcess, Field(discriminator="kind")]
+Triple = tuple[float, float, float]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class StoredNetwork(_Section):
+    """``trained_on`` is the checksum of the network before it in the chain, when this one was trained."""
+
+    architecture: Architecture
+    file: str
+    sha256: str
+    trained_on: str | None = None
+
+
+class LatentStatistics(_Section):
+    shift: list[float] = [0.0]
+    scale: list[float] = [1.0]
+
+
+class SamplingDefaults(_Section):
+    """``guidance`` has a scale for each conditioner, by name."""
+
+    num_steps: PositiveInt = 15
+    solver: str = "multistep"
+    guidance: dict[str, float] = {}
+
+    def guidance_with(self, **scales: float | None) -> dict[str, float]:
+        """The model's own scales, with those that are given in their place."""
+        return self.guidance | {name: scale for name, scale in scales.items() if scale is not None}
+
+
+class IntensityLimit(_Section):
+    """The range in which the median over these labels must lie."""
+
+    labels: list[int]
+    low: float
+    high: float
+
+
+class MaskModel(_Section):
+    """A diffusion model of label maps. Decoder channel ``k`` stands for ``channel_labels[k]``."""
+
+    process: AnyProcess
+    latent: LatentStatistics
+    channel_labels: list[int]
+    shape: tuple[int, int, int]
+    spacing: Triple
+    num_steps: PositiveInt = 50
+
+
+class Scans(_Section):
+    """What the U-Net was trained on. The first modality, ``shape`` and ``spacing`` are the defaults of generation."""
+
+    modalities: list[str]
+    shape: tuple[int, int, int]
+    spacing: Triple
+    spacing_range: tuple[Triple, Triple] | None = None
+    field_of_view_range: tuple[Triple, Triple] | None = None
+
+    @classmethod
+    def of(cls, data: TrainingData, base: "Scans | None" = None) -> "Scans":
+        def extremes(values: np.ndarray, earlier: Any) -> Any:
+            values = np.concatenate([values, earlier]) if earlier else values
+            return values.min(0).round(4).tolist(), values.max(0).round(4).tolist()
+
+        return cls(
+            modalities=list(dict.fromkeys([*data.modalities, *(base.modalities if base else [])])),
+            shape=np.median(data.shapes, axis=0).astype(int).tolist(),
+            spacing=np.median(data.spacings, axis=0).round(4).tolist(),
+            spacing_range=extremes(data.spacings, base and base.spacing_range),
+            field_of_view_range=extremes(data.spacings * data.shapes, base and base.field_of_view_range),
+        )
+
+
+class Labels(_Section):
+    """``seen`` occurred in training. With a ``body`` label, everything outside the mask is air."""
+
+    names: dict[int, str] = {}
+    seen: list[int] = []
+    body: int | None = None
+    intensity_limits: dict[str, IntensityLimit] = {}
+
+    @classmethod
+    def of(cls, data: TrainingData, base: "Labels") -> "Labels":
+        names = {**data.label_names, **base.names}
+        bodies = [label for label in data.labels if label and name_key(names.get(label, "")) == ("body",)]
+        seen = sorted({*data.labels, *base.seen})
+        return cls(names=names, seen=seen, body=next(iter(bodies), None), intensity_limits=base.intensity_limits)
+
+
+class CaseHashes(_Section):
+    """Salted hashes of the training scans' voxels: enough to warn of overlap, without names."""
+
+    salt: str = Field(default_factory=lambda: secrets.token_hex(16))
+    hashes: list[str] = []
+
+    def hash(self, scan_digest: str) -> str:
+        return content_checksum(self.salt, scan_digest)[:24]
+
+    def including(self, data: TrainingData) -> "CaseHashes":
+        new = {self.hash(data.facts[case.name].scan_digest) for case in data.train}
+        return CaseHashes(salt=self.salt, hashes=sorted({*self.hashes, *new}))
+
+
+class Origin(_Section):
+    """The published variant that the model was imported from, and the checksum of each part's source file."""
+
+    variant: str
+    files: dict[str, str]
+
+
+class Manifest(_Section):
+    format_version: int = MODEL_FORMAT_VERSION
+    networks: dict[str, StoredNetwork] = {}
+    intensity: IntensityRule | None = None
+    latent: LatentStatistics | None = None
+    process: AnyProcess | None = None
+    conditioners: list[Architecture] = []
+    mask_conditioner: Architecture | None = None
+    sampling: SamplingDefaults = SamplingDefaults()
+    scans: Scans | None = None
+    labels: Labels = Labels()
+    mask_model: MaskModel | None = None
+    training_cases: CaseHashes | None = None
+    origin: Origin | None = None
+    licence: str | None = None

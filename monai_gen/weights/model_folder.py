@@ -1,0 +1,185 @@
+"""A model folder: ``manifest.json`` and a safetensors file for each network."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from monai_gen.diffusion import Process
+from monai_gen.errors import UserError, raise_problems
+from monai_gen.files import (
+    atomic_path,
+    check_format_version,
+    file_checksum,
+    path_inside,
+    read_json,
+    write_bytes,
+    write_json,
+)
+from monai_gen.networks import Codec, Conditioner, Denoiser
+from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
+
+logger = logging.getLogger(__name__)
+
+_MANIFEST = "manifest.json"
+_UPSTREAM = {"unet": "autoencoder", "controlnet": "unet"}
+_MADE_BY = {"autoencoder": "autoencoder.yaml", "unet": "diffusion.yaml", "controlnet": "controlnet.yaml"}
+
+
+class ModelFolder:
+    """Reads and updates a model folder. The parts are ``autoencoder``, ``unet`` and ``controlnet``, and for a mask
+    model ``mask_autoencoder`` and ``mask_unet``."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+
+    @classmethod
+    def open(cls, path: Path | str) -> "ModelFolder":
+        """A folder that must already hold a model. A training run's ``output_dir`` stands for its model."""
+        for folder in (cls(path), cls(Path(path) / "model")):
+            if folder.exists:
+                return folder
+        raise UserError(
+            f"{path} is not a model folder: it has no {_MANIFEST}. Training writes one to OUTPUT_DIR/model."
+        )
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / _MANIFEST).is_file()
+
+    @property
+    def manifest(self) -> Manifest:
+        """As it is on disk now; empty for a new folder."""
+        if not self.exists:
+            return Manifest()
+        path = path_inside(self.path, _MANIFEST)
+        content = read_json(path)
+        check_format_version(
+            path, content.get("format_version") if isinstance(content, dict) else None, MODEL_FORMAT_VERSION
+        )
+        try:
+            return Manifest.model_validate(content)
+        except ValidationError as error:
+            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+            raise_problems(f"{path} is not a valid manifest:", faults)
+            raise
+
+    def has(self, part: str) -> bool:
+        return part in self.manifest.networks
+
+    def stored(self, part: str) -> StoredNetwork:
+        if not self.has(part):
+            fix = f"Run {_MADE_BY[part]} first." if part in _MADE_BY else "Import it with --mask_model true."
+            raise UserError(f"The model in {self.path} has no {part}. {fix}")
+        return self.manifest.networks[part]
+
+    def tensors(self, part: str) -> dict[str, Tensor]:
+        stored = self.stored(part)
+        path = path_inside(self.path, stored.file)
+        try:
+            if file_checksum(path) == stored.sha256:
+                return load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{path} cannot be read ({error}). Copy the model folder again.") from error
+        raise UserError(f"{path} does not match its checksum in the manifest. Copy the model folder again.")
+
+    def network(self, part: str) -> Any:
+        """A stock MONAI network on the CPU, with the stored weights."""
+        stored = self.stored(part)
+        return stored.architecture.load(self.tensors(part), source=self.path / stored.file)
+
+    def factor(self) -> int:
+        return self.stored("autoencoder").architecture.stride
+
+    def latent_channels(self) -> int:
+        return self.stored("autoencoder").architecture.skeleton().latent_channels
+
+    def latent_statistics(self) -> LatentStatistics:
+        if (latent := self.manifest.latent) is None:
+            raise UserError(f"The model in {self.path} has no latent statistics. Run encode.yaml first.")
+        return latent
+
+    def process(self) -> Process:
+        self.stored("unet")
+        if (process := self.manifest.process) is None:
+            raise UserError(f"The manifest in {self.path} has a U-Net but no process. Copy the model folder again.")
+        return process
+
+    def known_modality(self, modality: str | None) -> str | None:
+        """Refuse a modality that the model was not trained on, before any network is loaded."""
+        scans = self.manifest.scans
+        if modality is not None and scans is not None and modality not in scans.modalities:
+            raise UserError(f"modality is '{modality}', but this model knows only: {', '.join(scans.modalities)}.")
+        return modality
+
+    def conditioners(self) -> list[Conditioner]:
+        """The U-Net's own conditioners."""
+        return [architecture.build() for architecture in self.manifest.conditioners]
+
+    def codec(self, device: torch.device | str = "cpu", *, encoder: Any = None, decoder: Any = None) -> Codec:
+        """``encoder`` and ``decoder`` are inferers, such as ``StreamingEncoder`` and ``StreamingDecoder``."""
+        latent = self.manifest.latent or LatentStatistics()
+        autoencoder = self.network("autoencoder").to(device)
+        return Codec(autoencoder, shift=latent.shift, scale=latent.scale, encoder=encoder, decoder=decoder)
+
+    def denoiser(self, device: torch.device | str = "cpu", *, control: bool = True) -> Denoiser:
+        """The frozen denoiser, with the ControlNet if there is one and ``control`` asks for it."""
+        manifest, conditioners, controlnet = self.manifest, self.conditioners(), None
+        if control and manifest.mask_conditioner is not None:
+            conditioners.append(manifest.mask_conditioner.build())
+            controlnet = self.network("controlnet")
+        for part in ("unet", "controlnet") if controlnet else ("unet",):
+            if self.stored(part).trained_on not in (None, self.stored(_UPSTREAM[part]).sha256):
+                logger.warning("The %s has changed since the %s was trained. Train that again.", _UPSTREAM[part], part)
+        denoiser = Denoiser(self.network("unet"), self.process(), conditioners=conditioners, controlnet=controlnet)
+        return denoiser.to(device).eval().requires_grad_(False)
+
+    def save(
+        self, networks: Mapping[str, nn.Module] | None = None, *, history: Path | None = None, **sections: Any
+    ) -> None:
+        """Store networks that an ``Architecture`` built, and replace sections of the manifest, all or nothing.
+
+        Weights files are named by their content, so the old model stays whole until the manifest is replaced. If that
+        would discard weights, the old model is first copied into the folder ``history``.
+        """
+        before = self.manifest
+        stored = dict(before.networks)
+        for part, network in (networks or {}).items():
+            content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
+            checksum = hashlib.sha256(content).hexdigest()
+            upstream = stored.get(_UPSTREAM.get(part, ""))
+            stored[part] = StoredNetwork(
+                architecture=network.architecture,  # type: ignore[arg-type]
+                file=f"{part}-{checksum[:12]}.safetensors",
+                sha256=checksum,
+                trained_on=upstream.sha256 if upstream else None,
+            )
+            path = self.path / stored[part].file
+            if not path.exists() or file_checksum(path) != checksum:
+                write_bytes(path, content)
+        dropped = {old.file for old in before.networks.values()} - {new.file for new in stored.values()}
+        if dropped and history is not None:
+            kept = history / f"model-{file_checksum(self.path / _MANIFEST)[:12]}"
+            if not kept.exists():
+                self.copy_to(kept)
+            logger.info("The model as it was is kept in %s", kept)
+        manifest = Manifest.model_validate({**dict(before), "networks": stored, **sections})
+        write_json(self.path / _MANIFEST, manifest.model_dump(mode="json"))
+        for file in dropped:
+            path_inside(self.path, file).unlink(missing_ok=True)
+
+    def copy_to(self, destination: Path) -> None:
+        """Copy the model to a new folder, whole or not at all."""
+        with atomic_path(destination) as partial:
+            partial.mkdir()
+            for file in (*(stored.file for stored in self.manifest.networks.values()), _MANIFEST):
+                with atomic_path(path_inside(partial, file)) as copy:
+                    shutil.copyfile(path_inside(self.path, file), copy)

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# ruff, mypy, then pytest. Arguments go on to pytest; --slow adds the tests that take minutes each.
+set -euo pipefail
+source "$(dirname "$0")/scripts/environment.sh"
+use_environment test
+cd "$root"
+
+ruff check .
+ruff format --check .
+mypy
+# Each worker takes one thread, which is faster for the tests' small networks.
+OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile "$@"

@@ -65,7 +65,10 @@ class _Patches(Dataset):
 
 
 def _random_start(shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
-    return rng.integers(0, np.maximum(np.subtract(shape, size), 0) + 1).tolist()
+    """Uniform starts would seldom show a volume's rim, so starts beyond it are drawn too, and moved inside."""
+    room = np.maximum(np.subtract(shape, size), 0)
+    beyond = np.minimum(room, size) // 2
+    return np.clip(rng.integers(-beyond, room + beyond + 1), 0, room).tolist()
 
 
 def _padded(image: Tensor, size: Sequence[int]) -> Item:
@@ -109,7 +112,7 @@ class LatentPatches(_Patches):
     """Random patches of fresh posterior draws, unscaled, with each case's spacing, modality and regions.
 
     Args:
-        patch_size: in image voxels, or None for whole volumes.
+        patch_size: in latent voxels, or None for whole volumes.
         stride: what every latent axis must be a multiple of.
         labelled: take the labelled cases only, add ``label`` at image resolution, and put half of the patches over a
             label, an ROI label if there is one.
@@ -128,6 +131,7 @@ class LatentPatches(_Patches):
     ) -> None:
         cases = [case for case in cases if case.label or not labelled]
         cache.require(cases)
+        patch_size = patch_size and [size * cache.factor for size in patch_size]
         super().__init__(cache.data, cases, patch_size, stride * cache.factor, transform, seed)
         self.cache, self.labelled = cache, labelled
 

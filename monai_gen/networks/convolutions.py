@@ -50,4 +50,9 @@ def is_plain(layer: nn.Module) -> bool:
     """Whether ``TunedConv3d`` can stand in for this layer."""
     if type(layer) is not nn.Conv3d:
         return False
-    return layer.groups == 1 and layer.dilation == (1, 1, 1) and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    return (
+        layer.groups == 1
+        and layer.dilation == (1, 1, 1)
+        and layer.padding_mode == "zeros"
+        and not isinstance(layer.padding, str)
+    )

@@ -16,7 +16,7 @@ from monai_gen.errors import UserError
 
 _OUT_OF_MEMORY = (
     "Out of memory. In training, lower batch_size (and raise accumulation_steps), lower autoencoder_patch_size or "
-    "diffusion_patch_size, or set --activation_checkpointing true. In encoding and generation, lower memory_limit_gb "
+    "latent_patch_size, or set --activation_checkpointing true. In encoding and generation, lower memory_limit_gb "
     "or output_size. Then run the command again."
 )
 _OUT_OF_DISK = (

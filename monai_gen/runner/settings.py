@@ -87,7 +87,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     (
         PositiveFloat,
         "autoencoder_learning_rate diffusion_learning_rate controlnet_learning_rate discriminator_learning_rate "
-        "condition_scale diffusion_time_shift controlnet_time_shift",
+        "condition_scale autoencoder_norm_eps diffusion_time_shift controlnet_time_shift",
     ),
     (PositiveFloat | None, "learning_rate memory_limit_gb max_grad_norm checkpoint_seconds"),
     (
@@ -97,7 +97,8 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     ),
     (NonNegativeFloat | None, "modality_guidance mask_guidance"),
     (_SHARE, "val_fraction ema_decay modality_dropout mask_dropout"),
-    (_list(PositiveInt, 1), "autoencoder_channels unet_channels mask_embedding_channels"),
+    (_list(PositiveInt, 1), "unet_channels mask_embedding_channels"),
+    (_list(PositiveInt, 1) | None, "autoencoder_channels"),
     (NonNegativeInt, "unet_attention_levels"),
     (_list(NonNegativeInt, 1) | None, "channels"),
     (_list(NonNegativeFloat, 1), "preview_guidance"),
@@ -107,7 +108,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     (_list(Literal["spacing", "modality", "region"]), "conditions"),
     (_list(Literal["autoencoder", "encode", "diffusion", "controlnet", "generate"]), "stages"),
     (_triple(Annotated[int, Field(ge=16)]), "phantom_size"),
-    (_triple(PositiveInt) | None, "autoencoder_patch_size diffusion_patch_size output_size"),
+    (_triple(PositiveInt) | None, "autoencoder_patch_size latent_patch_size output_size"),
     (_triple(PositiveFloat) | None, "spacing"),
     (_range(float), "ct_window"),
     (_range(Annotated[float, Field(ge=0, le=100)]), "mr_percentiles"),

@@ -41,7 +41,7 @@ controlnet_patches:
   _target_: monai_gen.data.LatentPatches
   cache: "@latent_cache"
   cases: $@dataset.train
-  patch_size: "@diffusion_patch_size"
+  patch_size: "@latent_patch_size"
   stride: $@controlnet_denoiser.stride
   labelled: true
   seed: "@seed"
@@ -50,7 +50,7 @@ controlnet_validation_patches:
   _target_: monai_gen.data.LatentPatches
   cache: "@latent_cache"
   cases: $@dataset.validation
-  patch_size: "@diffusion_patch_size"
+  patch_size: "@latent_patch_size"
   stride: $@controlnet_denoiser.stride
   labelled: true
   seed: "@seed"

@@ -57,7 +57,7 @@ diffusion_patches:
   _target_: monai_gen.data.LatentPatches
   cache: "@latent_cache"
   cases: $@dataset.train
-  patch_size: "@diffusion_patch_size"
+  patch_size: "@latent_patch_size"
   stride: $@diffusion_denoiser.stride
   labelled: false
   seed: "@seed"
@@ -66,7 +66,7 @@ diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
   cache: "@latent_cache"
   cases: $@dataset.validation
-  patch_size: "@diffusion_patch_size"
+  patch_size: "@latent_patch_size"
   stride: $@diffusion_denoiser.stride
   labelled: false
   seed: "@seed"

@@ -1,5 +1,5 @@
 # What the diffusion and ControlNet stages share.
 include: [../encode.yaml]
 
-diffusion_patch_size: <preset>       # in image voxels; null trains on whole volumes
+latent_patch_size: <preset>          # in latent voxels; null trains on whole volumes
 modality_dropout: 0.1                # the share of samples without their modality, which guidance needs

@@ -14,6 +14,7 @@ from monai_gen.errors import UserError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_reusing = False
 
 
 def resolve_device(device: str | torch.device | None = None) -> torch.device:
@@ -75,9 +76,11 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
 
     glibc hands large blocks back to the system, and every step then pays a page fault for each 4 KB of them.
     """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    global _reusing
+    if _reusing or device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
+    _reusing = True
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -88,3 +91,4 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
+        _reusing = False

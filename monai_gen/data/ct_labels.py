@@ -46,7 +46,7 @@ _REGION_SPELLINGS = {"head and neck": "head", "neck": "head", "thorax": "chest",
 
 def region_index(name: str) -> int:
     """0 to 3, from head to foot."""
-    key = name.strip().lower().replace("_", " ")
+    key = name.strip().lower().replace("_", " ").partition("/")[0]
     key = _REGION_SPELLINGS.get(key, key)
     if key not in REGIONS:
         raise UserError(f"body_region has '{name}'. Use {', '.join(REGIONS)}.")

@@ -65,6 +65,9 @@ class TrainingData:
     def spacings(self) -> np.ndarray:
         return np.array([self.facts[case.name].spacing for case in self.train])
 
+    def ids_of(self, labels: Iterable[int | str]) -> list[int]:
+        return label_ids(labels, self.label_names, setting="roi_labels")
+
     def covariates(self, case: Case) -> dict[str, Any]:
         """What conditioners read of a case, other than its labels."""
         facts = self.facts[case.name]

@@ -124,7 +124,7 @@ def requests_from_library(
             chosen.append((mask, labels))
     if not chosen:
         raise UserError(
-            f"None of the library's {len(library)} masks shows the anatomy [{describe_labels(anatomy, label_names or {})}] "
+            f"None of the library's {len(library)} masks shows [{describe_labels(anatomy, label_names or {})}] "
             f"in the regions {[list(ct_labels.REGIONS)[region] for region in regions]}, with no other tumour, within "
             f"{np.multiply(shape, spacing).round().tolist()} mm. Ask for less, or enlarge output_size or spacing."
         )

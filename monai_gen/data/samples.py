@@ -9,7 +9,7 @@ from monai_gen.data import pictures
 from monai_gen.data.formats import read_volume, write_volume
 from monai_gen.data.modality import is_ct
 from monai_gen.data.volume import Volume
-from monai_gen.files import read_json, write_json
+from monai_gen.files import path_inside, read_json, write_json
 
 _SHEET_SAMPLES = 12
 
@@ -27,7 +27,7 @@ class SampleFolder:
         path = self._records / f"{name}.json"
         record = read_json(path) if path.exists() else None
         whole = record is not None and all(
-            (self.path / record[key]).exists() for key in ("image", "label") if key in record
+            path_inside(self.path, record[key]).exists() for key in ("image", "label") if key in record
         )
         return record if whole else None
 

@@ -24,7 +24,7 @@ def batch_to_device(batchdata: Any, device: torch.device, non_blocking: bool = F
 
 
 def prepared_batch(engine: Any, batchdata: Any) -> Batch:
-    """Call the engine's ``prepare_batch``. MONAI's ``(image, label, args, kwargs)`` replaces those keys of the batch."""
+    """Call the engine's ``prepare_batch``. MONAI's ``(image, label, args, kwargs)`` updates the batch."""
     device = engine.state.device
     prepared = engine.prepare_batch(batchdata, device, engine.non_blocking, **engine.to_kwargs)
     if not isinstance(prepared, Mapping):

@@ -31,8 +31,8 @@ def elementwise_loss(loss: str | ElementwiseLoss) -> ElementwiseLoss:
 class DiffusionTrainer(BaseTrainer):
     """Noises the latent ``batch["image"]`` and trains the denoiser to predict its process's target.
 
-    ``sample_timesteps``, ``sample_noise`` and ``loss_weights`` are the hooks to override. ``state.output`` has ``image``
-    (as given), ``label`` (the label map, or else the target), ``pred``, ``target``, ``timesteps`` and ``loss``.
+    ``sample_timesteps``, ``sample_noise`` and ``loss_weights`` are the hooks to override. ``state.output`` has
+    ``image`` (as given), ``label`` (the label map, or else the target), ``pred``, ``target``, ``timesteps``, ``loss``.
 
     Args:
         codec: normalises the latent. Its autoencoder is not used.

@@ -144,7 +144,7 @@ class SampleGenerator(JobEngine):
                 if (values * _RANGE_TOLERANCE < low).any() or (values > high * _RANGE_TOLERANCE).any():
                     self._warned.add(name)
                     logger.warning(
-                        "The %s of %s is %s mm, far outside the model's training range of %s to %s. Expect poor samples.",
+                        "The %s of %s is %s mm, far outside the training range of %s to %s. Expect poor samples.",
                         name, request.name, *(row.round(2).tolist() for row in (values, low, high)),
                     )  # fmt: skip
 

@@ -7,6 +7,7 @@ import torch
 from monai.engines.utils import default_metric_cmp_fn
 from monai.inferers import Inferer, SimpleInferer
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from monai_gen.engines.batches import batch_to_device
 from monai_gen.engines.controlnet import ControlNetTrainer
@@ -53,6 +54,11 @@ class MAISIControlNetTrainer(ControlNetTrainer):
         hyper_kwargs: dict | None = None,
     ) -> None:
         hyper = hyper_kwargs or {}
+        # The zoo's multi-GPU config wraps the networks itself. Here the base trainer does.
+        controlnet, diffusion_unet = (
+            network.module if isinstance(network, DistributedDataParallel) else network
+            for network in (controlnet, diffusion_unet)
+        )
         self.controlnet, self.diffusion_unet, self.noise_scheduler = controlnet, diffusion_unet, noise_scheduler
         self.inferer, self.hyper_kwargs = inferer or SimpleInferer(), hyper
         conditioners = [*conditioners_for(diffusion_unet), MaskConditioner()]

@@ -99,7 +99,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         return torch.compile(model) if self.compile else model, step
 
     def forward(self, batch: Batch) -> dict[str, Any]:
-        """Run the network, under autocast. Returns ``state.output``, with at least ``image``, ``label`` and ``pred``."""
+        """Run the network, under autocast. Returns ``state.output``, with ``image``, ``label`` and ``pred``."""
         raise NotImplementedError
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ _CONTINUE, _SAVE, _STOP = 0, 1, 128
 
 
 class Checkpointer:
-    """Restores the trainer from the newest sound checkpoint in ``folder``, and saves it by steps, by time and at the end.
+    """Restores a trainer from the newest sound checkpoint in ``folder``; saves it by steps, by time and at the end.
 
     SIGUSR1 saves and continues. SIGTERM and Ctrl-C save at the end of the current step and exit; a second Ctrl-C exits
     at once. Attach it after handlers whose work for a step should be done before that step is saved.

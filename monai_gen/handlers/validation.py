@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class Validation:
-    """Runs an evaluator every ``interval`` steps and at the end, and puts its metrics in the trainer's as ``val_NAME``."""
+    """Runs an evaluator every ``interval`` steps and at the end. The trainer gets its metrics as ``val_NAME``."""
 
     def __init__(self, evaluator: Evaluator, *, interval: int | None = None) -> None:
         self.evaluator, self.interval = evaluator, interval

@@ -9,6 +9,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
+# About what stays in a CPU's cache between two operations.
+CACHED_VALUES = 2**19
+
 
 class Activation:
     """Held in memory. It sums its channels as it is written, for the GroupNorm that reads it."""
@@ -41,9 +44,11 @@ class Activation:
         for plane in slab.flatten(1, 2):
             # Centring on a sample of the plane keeps the float32 sums accurate whatever the mean.
             pivot = plane[:: max(len(plane) // 61, 1)].float().mean(0)
-            centred = plane - pivot
-            offset = centred.mean(0)
-            self._moments.append(torch.stack([pivot, offset, centred.square_().mean(0)]))
+            total = squares = torch.zeros_like(pivot)
+            for rows in plane.split(CACHED_VALUES // len(pivot) if plane.is_cpu else len(plane)):
+                centred = rows - pivot
+                total, squares = total + centred.sum(0), squares + centred.square_().sum(0)
+            self._moments.append(torch.stack([pivot, total / len(plane), squares / len(plane)]))
 
     def group_statistics(self, groups: int) -> tuple[Tensor, Tensor]:
         """The mean and variance of each channel's group over the whole volume, in float64."""

@@ -32,7 +32,6 @@ def plan_samples(
     model: ModelFolder,
     *,
     masks: Path | Sequence[Case] | None = None,
-    max_masks: int | None = None,
     mask_library: Path | None = None,
     generate_masks: bool = False,
     num_samples: int = 1,
@@ -54,7 +53,7 @@ def plan_samples(
     shape, voxel = output_size or manifest.scans.shape, spacing or manifest.scans.spacing
     wanted = label_ids(anatomy, names, setting="anatomy")
     regions = [ct_labels.region_index(name) for name in body_region]
-    cases = mask_cases(masks)[:max_masks] if isinstance(masks, Path | str) or masks and model.has("controlnet") else []
+    cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and model.has("controlnet") else []
     generate_masks = generate_masks or bool(anatomy_sizes)
     if cases or mask_library or generate_masks:
         model.stored("controlnet")

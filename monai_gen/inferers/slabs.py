@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from monai_gen.inferers.activations import Activation
+from monai_gen.inferers.activations import CACHED_VALUES, Activation
 from monai_gen.inferers.layers import Layer
 
 
@@ -91,9 +91,9 @@ class SlabPass:
             inner.copy_(planes)
             return window
         gain, offset = self.affine
-        # On a CPU, a plane at a time stays in the cache between the two operations.
-        step = 1 if self.device.type == "cpu" else len(planes)
-        for values, result in zip(planes.split(step), inner.split(step), strict=True):
+        voxels, results = planes.flatten(0, 2), inner.flatten(0, 2)
+        step = CACHED_VALUES // len(gain) if voxels.is_cpu else len(voxels)
+        for values, result in zip(voxels.split(step), results.split(step), strict=True):
             torch.addcmul(offset, values, gain, out=result)
             if self.layer.silu:
                 F.silu(result, inplace=True)

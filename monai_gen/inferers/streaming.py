@@ -15,7 +15,7 @@ from monai.inferers import Inferer
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
-from monai_gen.devices import autocast, compute_dtype, free_memory_gb
+from monai_gen.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
 from monai_gen.errors import UserError
 from monai_gen.inferers.activations import Activation, SpilledActivation
 from monai_gen.inferers.layers import Layer, NotStreamableError, decoder_layers, encoder_layers
@@ -81,7 +81,7 @@ class _StreamingInferer(Inferer):
         device = layers[0].conv.weight.device
         dtype = compute_dtype(self.precision, device)
         steps = self._plan(layers, inputs.shape[2:], device, dtype)
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), reusing_freed_memory(device):
             volumes = [self._run(steps, item, device, dtype, finish) for item in convert_to_tensor(inputs)]
         return (volumes[0][None] if len(volumes) == 1 else torch.stack(volumes)).movedim(-1, 1).to(inputs.device)
 

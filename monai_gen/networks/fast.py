@@ -10,7 +10,7 @@ from monai.networks.nets import AutoencoderKL, ControlNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
 from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, SpatialTransformer
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from monai_gen.networks.convolutions import Float32Conv3d, TunedConv3d, is_plain
@@ -20,7 +20,7 @@ from monai_gen.networks.mask_embedding import MaskEmbedding
 Network = TypeVar("Network", bound=nn.Module)
 
 _CHECKPOINTED = (
-    DiffusionUNetResnetBlock, SpatialAttentionBlock, SpatialTransformer, MaskEmbedding, AEKLResBlock, MaisiResBlock,
+    DiffusionUNetResnetBlock, SpatialAttentionBlock, SpatialTransformer, AEKLResBlock, MaisiResBlock,
 )  # fmt: skip
 
 
@@ -45,7 +45,9 @@ def accelerate(network: Network, *, checkpointing: bool = False) -> Network:
         for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
             if hasattr(module, option):
                 setattr(module, option, value)
-        if checkpointing and isinstance(module, _CHECKPOINTED):
+        if isinstance(module, MaskEmbedding):
+            module.checkpointing = checkpointing
+        elif checkpointing and isinstance(module, _CHECKPOINTED):
             module.forward = partial(_recomputed, module)
     for parameter in network.parameters():
         if parameter.ndim == 5:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from monai_gen.errors import UserError
 
@@ -34,21 +35,24 @@ def bit_planes(label: Tensor, bits: int, dtype: torch.dtype = torch.float32) -> 
 class MaskEmbedding(ControlNetConditioningEmbedding):
     """MONAI's embedding, which also takes a label map in place of its bit planes, or a finished embedding."""
 
+    checkpointing = False
+
     def forward(self, conditioning: Tensor | EmbeddedControl) -> Tensor:
         if isinstance(conditioning, EmbeddedControl):
             return conditioning.features
         if conditioning.is_floating_point():
             return super().forward(conditioning)
-        factor = 2 ** (len(self.blocks) // 2)
-        depth = conditioning.shape[2]
-        thickness = max(_SLAB_VOXELS // conditioning[:, 0, 0].numel() // factor, 16) * factor
-        if torch.is_grad_enabled() or depth <= thickness:
+        training = torch.is_grad_enabled()
+        if training and not self.checkpointing:
             return self._embed(conditioning)
         # Bit planes take 32 bytes a voxel. With no normalisation here, slabs and a halo give the same result.
+        factor = 2 ** (len(self.blocks) // 2)
+        thickness = max(0 if training else _SLAB_VOXELS // conditioning[:, 0, 0].numel() // factor, 8) * factor
         halo, slabs = 3 * factor, []
-        for start in range(0, depth, thickness):
+        for start in range(0, conditioning.shape[2], thickness):
             low = max(start - halo, 0)
-            features = self._embed(conditioning[:, :, low : start + thickness + halo])
+            label = conditioning[:, :, low : start + thickness + halo]
+            features = checkpoint(self._embed, label, use_reentrant=False) if training else self._embed(label)
             slabs.append(features[:, :, (start - low) // factor :][:, :, : thickness // factor])
         return torch.cat(slabs, dim=2)
 

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from monai_gen.errors import UserError
 
+_BAD_COMPONENT = ("unexpected keyword argument", "Cannot locate class or function path")
 _OUT_OF_MEMORY = (
     "Out of memory. In training, lower batch_size (and raise accumulation_steps), lower autoencoder_patch_size or "
     "latent_patch_size, or set --activation_checkpointing true. In encoding and generation, lower memory_limit_gb "
@@ -53,6 +54,8 @@ def short_message(error: BaseException) -> str | None:
             or getattr(cause, "errno", 0) == errno.EROFS
         ):
             return f"{cause}. Choose a folder that you can write to."
+        if isinstance(cause, TypeError | ModuleNotFoundError) and any(text in str(cause) for text in _BAD_COMPONENT):
+            return f"{str(cause).rstrip('.')}. Check that component's _target_ and arguments in your flags or overlay."
         if isinstance(cause, KeyboardInterrupt):
             return "Interrupted. Run the same command to continue."
     return None

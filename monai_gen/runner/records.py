@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Where things are, how often they are reported, and how many are asked for. None changes a result.
 _IGNORED = {
-    "output_dir", "samples_dir", "model_dir", "model", "dataset", "data_list", "masks", "max_masks", "num_samples",
-    "mask_library", "scratch_dir", "num_workers", "max_bad_steps", "max_attempts", "imported", "base_model",
+    "output_dir", "samples_dir", "model_dir", "model", "dataset", "data_list", "masks", "num_samples",
+    "mask_library", "scratch_dir", "num_workers", "max_bad_steps", "max_attempts", "converted", "base_model",
 }  # fmt: skip
 # These may change during a run, with a notice.
 _FLEXIBLE = ("_steps", "batch_size", "device", "precision", "memory_limit_gb", "activation_checkpointing", "compile")

@@ -124,6 +124,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     (Literal["reject", "warn", "skip"] | None, "quality_check"),
 ]
 SETTING_TYPES = {name: kind for kind, names in _NAMES_BY_TYPE for name in names.split()}
+_MUST_EXIST = {*_OPTIONAL_PATHS.split(), "label_names"} - {"scratch_dir", "weights_dir", "library_dir"}
 _TAKEN_AS_TYPED = set(f"{_PATHS} {_OPTIONAL_PATHS} {_TEXT} {_OPTIONAL_TEXT}".split())
 
 
@@ -135,11 +136,15 @@ def read_setting(name: str, value: Any, typed: str | None = None) -> Any:
         if value.startswith(("$", "@")):
             return value
         value = None if value.lower() in ("null", "none", "") else value
+    if name == "group_by" and callable(value):
+        return value
     adapter = TypeAdapter(SETTING_TYPES[name])
     try:
         converted = adapter.validate_python(value)
         if isinstance(value, bool) and not isinstance(converted, bool):
             raise UserError(f"{name} needs a value, not true or false.")
+        if name in _MUST_EXIST and isinstance(converted, Path) and not converted.exists():
+            raise UserError(f"{name} is {converted}, which does not exist.")
         return converted
     except ValidationError as error:
         if value is None and _accepts(adapter, []):

@@ -12,10 +12,12 @@ from filelock import FileLock, Timeout
 from monai.bundle import ConfigParser
 
 from monai_gen import distributed
+from monai_gen.data import TrainingData
 from monai_gen.errors import UserError
 from monai_gen.files import content_checksum, remove_partial_files, write_json
 from monai_gen.runner.config import ENGINES, running_workflow
 from monai_gen.runner.records import Record, data_changes, parameter_counts, plain, settings_behind
+from monai_gen.weights import ModelInTraining
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +54,11 @@ def run_stages(stages: Sequence[str]) -> None:
     if absent := [stage for stage in wanted if ENGINES[stage] not in parser]:
         raise UserError(f"This config does not declare the stage '{absent[0]}'. Use pipeline.yaml.")
     with _locked(output_dir):
-        parser.get_parsed_content("model")
+        model = parser.get_parsed_content("model")
         if "dataset" in parser:
             dataset = parser.get_parsed_content("dataset")
-            distributed.on_main(lambda: _check_data(parser, dataset, output_dir))
+            if stages:
+                distributed.on_main(lambda: _begin_training(parser, model, dataset, output_dir))
             if "controlnet" in wanted and len(stages) > 1 and not dataset.labelled:
                 logger.info("The data has no labels, so there is no ControlNet stage.")
                 wanted.remove("controlnet")
@@ -69,18 +72,19 @@ def run_stages(stages: Sequence[str]) -> None:
             _run_stage(parser, stage, output_dir)
 
 
-def _check_data(parser: ConfigParser, dataset: Any, output_dir: Path) -> None:
+def _begin_training(parser: ConfigParser, model: ModelInTraining, dataset: TrainingData, output_dir: Path) -> None:
+    """Refuse other data or another base model than the folder's results came from, and record this run's."""
     record, cases = Record(output_dir, "data"), plain(dataset.fingerprint())
-    settings = plain({**dataset.intensity.model_dump(), "label_names": dataset.label_names})
-    base = parser.get_parsed_content("model").base_manifest.networks
-    settings["base_model"] = {part: stored.sha256[:12] for part, stored in base.items()}
-    if record.read() and (any(output_dir.glob("checkpoints/*/*.pt")) or (output_dir / "model").exists()):
-        trained = any(output_dir.glob("checkpoints/*/*.pt"))
-        changes = data_changes(record.read()["cases"], cases) if trained else []
-        record.refuse_changes(
-            settings if trained else {"base_model": settings["base_model"]}, changes, accept=parser["accept_changes"]
-        )
+    base = {"base_model": {part: stored.sha256[:12] for part, stored in model.base_manifest.networks.items()}}
+    settings = plain(base | dataset.intensity.model_dump())
+    if model.exists and not record.read():
+        raise UserError(f"{model.path} is not from this run. Pass it as base_model, with a new output_dir.")
+    if record.read() and any(output_dir.glob("checkpoints/*/*.pt")):
+        record.refuse_changes(settings, data_changes(record.read()["cases"], cases), accept=parser["accept_changes"])
+    elif model.exists:
+        record.refuse_changes(base, [], accept=parser["accept_changes"])
     record.write(settings=settings, cases=cases)
+    model.begin()
 
 
 def _run_stage(parser: ConfigParser, stage: str, output_dir: Path) -> None:
@@ -88,8 +92,10 @@ def _run_stage(parser: ConfigParser, stage: str, output_dir: Path) -> None:
     started = time.monotonic()
     generates = stage == "generate"
     folder = Path(parser.get_parsed_content("samples_dir")) if generates else output_dir
-    networks = parser.get_parsed_content("model").manifest.networks
-    builds_on = {part: networks[part].sha256 for part in _BUILDS_ON.get(stage, ()) if part in networks}
+    manifest = parser.get_parsed_content("model").manifest
+    builds_on = {part: stored.sha256 for part, stored in manifest.networks.items() if part in _BUILDS_ON.get(stage, ())}
+    if generates:
+        builds_on["default guidance"] = content_checksum(manifest.sampling.guidance)
     record, settings = Record(folder, stage), settings_behind(parser.get(), ENGINES[stage])
     distributed.on_main(lambda: _check_stage(stage, record, settings, builds_on, output_dir, parser["accept_changes"]))
     with _locked(folder) if folder != output_dir else ExitStack():

@@ -175,7 +175,7 @@ def import_maisi(
     library_dir: Path | None = None,
     ignore_keys: Sequence[str] = (),
 ) -> ImportedModel:
-    """Convert a published variant, or add what ``model_dir`` lacks of it. The arguments are ``import.yaml``'s settings."""
+    """Convert a published variant, or add what ``model_dir`` lacks of it. ``import.yaml`` explains the arguments."""
     description, model = published.find_variant(variant), ModelFolder(model_dir)
     if (mask_model or library) and not description.mask_networks:
         raise UserError(f"{variant} has no mask model and no mask library. Only the CT variants do.")

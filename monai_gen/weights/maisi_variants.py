@@ -23,7 +23,7 @@ _OPEN_LICENCE = "NVIDIA Open Model License"
 
 @dataclass(frozen=True)
 class PublishedNetwork:
-    """``models/FILE`` in a hub repository. ``dead_keys`` match tensors that the file has but that were never applied."""
+    """``models/FILE`` in a hub repository. ``dead_keys`` match tensors in the file that were never applied."""
 
     repository: str
     file: str

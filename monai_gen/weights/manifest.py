@@ -1,6 +1,7 @@
 """The JSON file that describes a model folder."""
 
 import secrets
+from collections.abc import Container, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -44,9 +45,10 @@ class SamplingDefaults(_Section):
     solver: str = "multistep"
     guidance: dict[str, float] = {}
 
-    def guidance_with(self, **scales: float | None) -> dict[str, float]:
-        """The model's own scales, with those that are given in their place."""
-        return self.guidance | {name: scale for name, scale in scales.items() if scale is not None}
+    def guidance_for(self, conditioners: Container[str], given: Mapping[str, float | None]) -> dict[str, float]:
+        """The scales that are given, and the model's own for the other conditioners in use."""
+        defaults = {name: scale for name, scale in self.guidance.items() if name in conditioners}
+        return defaults | {name: scale for name, scale in given.items() if scale is not None}
 
 
 class IntensityLimit(_Section):

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from monai_gen import distributed
 from monai_gen.data.dataset import TrainingData
 from monai_gen.data.modality import IntensityRule
 from monai_gen.diffusion import Process, process_for
@@ -32,10 +31,13 @@ class ModelInTraining(ModelFolder):
         self.history = Path(output_dir) / "superseded"
         self.base = None if base_model is None else ModelFolder.open(base_model)
         self.base_manifest = Manifest() if self.base is None else self.base.manifest
-        if (base := self.base) is not None:
-            if base.path.resolve() == self.path.resolve():
-                raise UserError(f"base_model is this run's own model, {self.path}. Choose a new output_dir.")
-            distributed.on_main(lambda: None if self.exists else base.copy_to(self.path))
+        if self.base is not None and self.base.path.resolve() == self.path.resolve():
+            raise UserError(f"base_model is this run's own model, {self.path}. Choose a new output_dir.")
+
+    def begin(self) -> None:
+        """Copy the base model in, unless that is done."""
+        if self.base is not None and not self.exists:
+            self.base.copy_to(self.path)
 
     def intensity_rule(self, ct_window: Sequence[float], mr_percentiles: Sequence[float]) -> IntensityRule:
         declared = IntensityRule.model_validate({"ct_window": ct_window, "mr_percentiles": mr_percentiles})
@@ -112,7 +114,7 @@ class ModelInTraining(ModelFolder):
         """``guidance`` becomes the default mask guidance of a new ControlNet."""
         sampling = self.base_manifest.sampling
         if "controlnet" not in self.base_manifest.networks:
-            sampling = sampling.model_copy(update={"guidance": sampling.guidance_with(mask=guidance)})
+            sampling = sampling.model_copy(update={"guidance": sampling.guidance | {"mask": guidance}})
         self._store(
             data,
             {"controlnet": denoiser.controlnet},

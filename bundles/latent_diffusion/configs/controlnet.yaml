@@ -25,9 +25,10 @@ controlnet_network:
   conditioning_embedding_in_channels: $@dataset.label_bits
   conditioning_embedding_num_channels: "@mask_embedding_channels"
 
+roi_ids: $@dataset.ids_of(@roi_labels)
 frozen_unet: $@model.network('unet')
 controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet)
-mask_conditioner: $@model.start_mask_conditioner(@dataset.roi_labels)
+mask_conditioner: $@model.start_mask_conditioner(@roi_ids)
 
 controlnet_denoiser:
   _target_: monai_gen.networks.Denoiser
@@ -109,14 +110,18 @@ controlnet_all_handlers:
     every_steps: "@checkpoint_interval"
     every_seconds: "@checkpoint_seconds"
     keep: "@keep_checkpoints"
-  - $monai_gen.handlers.ModelExport(@model.save_controlnet, @controlnet_denoiser, @dataset, guidance=@default_mask_guidance)
+  - _target_: monai_gen.handlers.ModelExport
+    save: $@model.save_controlnet
+    network: "@controlnet_denoiser"
+    data: "@dataset"
+    guidance: $@default_mask_guidance if @mask_dropout else 1
 
 controlnet_trainer:
   _target_: monai_gen.engines.ControlNetTrainer
   denoiser: "@controlnet_denoiser"
   codec: $@model.latent_scaling()
   loss_function: "@controlnet_loss"
-  roi: $monai_gen.losses.RoiWeights(@dataset.roi_labels, @roi_weight)
+  roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
   contrastive_weight: "@contrastive_weight"
   dropout: {modality: "@modality_dropout", mask: "@mask_dropout"}
   time_shift: "@controlnet_time_shift"

@@ -13,7 +13,6 @@ masks: null               # a label file, a folder of them or a data list
 mask_library: null        # MAISI's library, or a folder or list of your own, to choose from
 generate_masks: false     # use the model's mask model
 
-max_masks: null           # take only the first of `masks`
 body_region: []           # head, chest, abdomen, lower
 anatomy: []               # labels that the mask must show, by id or name
 anatomy_sizes: {}         # for the mask model, such as {liver: 0.6}
@@ -38,7 +37,6 @@ planned_requests:
   _target_: monai_gen.inferers.plan_samples
   model: "@model"
   masks: "@masks"
-  max_masks: "@max_masks"
   mask_library: "@mask_library"
   generate_masks: "@generate_masks"
   num_samples: "@num_samples"
@@ -60,13 +58,16 @@ requests:
   shift_mm: "@lesion_shift_mm"
   seed: "@seed"
 
+sampling_denoiser: $@model.denoiser(@device, control=@requests[0].has_mask)
+guidance: {modality: "@modality_guidance", mask: "@mask_guidance"}
+
 synthesizer:
   _target_: monai_gen.inferers.Synthesizer
-  denoiser: $@model.denoiser(@device, control=@requests[0].has_mask)
+  denoiser: "@sampling_denoiser"
   codec: "@codec"
   inferer: "@inferer"
   intensity: $@model.manifest.intensity
-  guidance: $@model.manifest.sampling.guidance_with(modality=@modality_guidance, mask=@mask_guidance)
+  guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
   precision: "@precision"
 

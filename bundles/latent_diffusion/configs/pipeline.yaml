@@ -5,7 +5,7 @@ preset: tiny              # tiny, small or maisi
 seed: 0
 base_model: null          # a model folder to fine-tune
 stages: [autoencoder, encode, diffusion, controlnet, generate]
-masks: $@dataset.validation or @dataset.train   # held out of training, if any are
+masks: $(@dataset.validation or @dataset.train)[:@max_masks]   # held out of training, if any are
 max_masks: <preset>
 
 include: [autoencoder.yaml, diffusion.yaml, controlnet.yaml, generate.yaml]
@@ -22,6 +22,7 @@ augmentation: {}
 autoencoder_network: {}
 discriminator_network: {}
 autoencoder_optimizer: {}
+discriminator_optimizer: {}
 autoencoder_preview: {}
 autoencoder_trainer: {}
 scheduler: {}

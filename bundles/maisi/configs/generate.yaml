@@ -10,6 +10,6 @@ initialize: [$monai_gen.runner.prepare()]
 run: [$monai_gen.runner.run_stages(@stages)]
 finalize: [$monai_gen.distributed.stop()]
 
-model: $@imported.model
-planned_requests: {mask_library: $@mask_library or @imported.library}
+model: $@converted.model
+planned_requests: {mask_library: $@mask_library or @converted.library}
 inferer: {}

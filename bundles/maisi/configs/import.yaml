@@ -10,9 +10,9 @@ ignore_keys: []           # surplus tensors to leave out, by name or with *
 
 imports: [$import monai_gen]
 initialize: [$monai_gen.runner.prepare()]
-run: ["@imported"]
+run: ["@converted"]
 
-imported:
+converted:
   _target_: monai_gen.weights.import_maisi
   variant: "@variant"
   model_dir: "@model_dir"

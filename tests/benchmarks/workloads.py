@@ -1,0 +1,211 @@
+"""The work that speed.py times: MAISI-size networks with the same random weights, driven as MAISI does or by us.
+
+Each function prepares its side and returns the call to time, which returns a tensor to compare.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from monai.inferers import SlidingWindowInferer
+from monai.networks.schedulers import RFlowScheduler
+
+from monai_gen import devices
+from monai_gen.data import Volume
+from monai_gen.devices import autocast, compute_dtype, reusing_freed_memory
+from monai_gen.diffusion import FlowProcess
+from monai_gen.engines import ControlNetTrainer, make_optimizer
+from monai_gen.inferers import Sampler, StreamingDecoder, Synthesizer
+from monai_gen.losses import RoiWeights
+from monai_gen.networks import Architecture, Codec, Denoiser, MaskConditioner, conditioners_for
+from monai_gen.networks.fast import cast_weights
+from monai_gen.weights.maisi_variants import VARIANTS
+from tests.support import randomized
+
+TIME, ROI_LABEL, ROI_WEIGHT = 600.0, 26, 100
+
+
+def network(part, device, **changes):
+    published = VARIANTS["rflow-ct"].networks[part].architecture
+    torch.manual_seed(0)
+    return randomized(Architecture(name=published.name, arguments=published.arguments | changes).build()).to(device)
+
+
+def inputs(shape, device):
+    generator = torch.Generator().manual_seed(1)
+    blocks = torch.randint(0, 120, (1, 1, *[size // 2 for size in shape]), generator=generator, dtype=torch.uint8)
+    batch = {
+        "image": torch.randn(1, 4, *shape, generator=generator),
+        "noise": torch.randn(1, 4, *shape, generator=generator),
+        "label": F.interpolate(blocks, scale_factor=8),
+        "spacing": torch.full((1, 3), 1.5),
+        "modality": torch.tensor([1]),
+    }
+    return {key: value.to(device) for key, value in batch.items()}
+
+
+def stock_autocast(device, precision):
+    """As shipped, MAISI's mixed precision is fp16, and on CUDA only."""
+    return autocast(("fp16" if device.type == "cuda" else "fp32") if precision == "auto" else precision, device)
+
+
+def stock_predictor(batch, device):
+    options = {"use_flash_attention": device.type == "cuda"}
+    unet, controlnet = (
+        network("unet", device, **options).requires_grad_(False),
+        network("controlnet", device, **options),
+    )
+    planes = torch.cat([batch["label"] // 2**bit % 2 for bit in range(8)], dim=1).float()
+
+    def predict(noisy, time):
+        times, classes = torch.full((1,), float(time), device=device), batch["modality"]
+        down, middle = controlnet(noisy, times, planes, class_labels=classes)
+        residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        return unet(noisy, times, class_labels=classes, spacing_tensor=100 * batch["spacing"], **residuals)
+
+    return predict, controlnet
+
+
+def our_denoiser(device, **options):
+    unet, controlnet = network("unet", device), network("controlnet", device)
+    conditioners = [*conditioners_for(unet, scale=100), MaskConditioner()]
+    return Denoiser(unet, FlowProcess(base_voxels=32**3), conditioners=conditioners, controlnet=controlnet, **options)
+
+
+def stock_decoder(shape, device, precision, windows=True):
+    half = device.type == "cuda" and precision == "auto"
+    autoencoder = network("autoencoder", device, num_splits=4 if windows else 1, dim_split=1, norm_float16=half).eval()
+    # MAISI's setting for 16 GB; at half scale for a 32**3 latent.
+    size = (24, 24, 32) if max(shape) <= 32 else (48, 48, 64)
+    inferer = SlidingWindowInferer(size, overlap=0.6666, mode="gaussian", sw_device=device, device="cpu")
+
+    @torch.no_grad()
+    def decode(latent):
+        with stock_autocast(device, precision):
+            return inferer(latent, autoencoder.decode) if windows else autoencoder.decode(latent)
+
+    return decode
+
+
+def stock_decode(shape, device, precision, windows=True):
+    decode, latent = stock_decoder(shape, device, precision, windows), inputs(shape, device)["image"]
+    return lambda: decode(latent)
+
+
+def our_decode(shape, device, precision, limit):
+    autoencoder, latent = network("autoencoder", device), inputs(shape, "cpu")["image"]
+    return lambda: StreamingDecoder(precision=precision, memory_limit_gb=limit)(latent, autoencoder)
+
+
+def stock_step(shape, device, precision):
+    batch = inputs(shape, device)
+    predict, _ = stock_predictor(batch, device)
+
+    @torch.no_grad()
+    def step():
+        with stock_autocast(device, precision):
+            return predict(batch["image"], TIME)
+
+    return step
+
+
+def our_step(shape, device, precision):
+    batch, denoiser = inputs(shape, device), cast_weights(our_denoiser(device).eval(), compute_dtype(precision, device))
+    with autocast(precision, device):
+        conditions = denoiser.prepare(batch)
+
+    @torch.no_grad()
+    def step():
+        with autocast(precision, device):
+            return denoiser(batch["image"], torch.full((1,), TIME, device=device), conditions)
+
+    return step
+
+
+def stock_training(shape, device, precision, keep_gradients=False):
+    batch = inputs(shape, device)
+    predict, controlnet = stock_predictor(batch, device)
+    optimizer = torch.optim.AdamW(controlnet.parameters(), 1e-5)
+    scaler = torch.amp.GradScaler(device.type, enabled=device.type == "cuda" and precision == "auto")
+
+    def step():
+        optimizer.zero_grad(set_to_none=not keep_gradients)
+        with stock_autocast(device, precision):
+            prediction = predict(torch.lerp(batch["image"], batch["noise"], TIME / 1000), TIME)
+            weights = torch.where(F.interpolate(batch["label"].float(), shape) == ROI_LABEL, ROI_WEIGHT, 1)
+            loss = (weights * (prediction.float() - (batch["image"] - batch["noise"])).abs()).mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return prediction.detach()
+
+    return step
+
+
+def our_training(shape, device, precision, keep_gradients=False, checkpointing=False):
+    batch, denoiser = inputs(shape, device), our_denoiser(device, activation_checkpointing=checkpointing)
+
+    class FixedDraws(ControlNetTrainer):
+        def sample_noise(self, latent):
+            return batch["noise"]
+
+        def sample_timesteps(self, latent):
+            return torch.full((1,), TIME)
+
+    trainer = FixedDraws(
+        denoiser=denoiser,
+        optimizer=make_optimizer("adamw", denoiser.parameters(), 1e-5),
+        roi=RoiWeights([ROI_LABEL], ROI_WEIGHT),
+        train_data_loader=[batch],
+        max_steps=0,
+        device=device,
+        precision=precision,
+    )
+    trainer.optimizer_step.set_to_none = not keep_gradients
+
+    def step():
+        trainer.max_steps += 1
+        trainer.run()
+        return trainer.state.output["pred"]
+
+    # One long run keeps freed memory from step to step. These runs are a step each, so that is held open around them.
+    step.memory = None if keep_gradients else reusing_freed_memory(device)
+    if step.memory:
+        step.memory.__enter__()
+    else:
+        devices._reusing = True  # Leaves the allocator as speed.py set it for measuring memory.
+    return step
+
+
+def stock_volume(shape, device, precision):
+    batch = inputs(shape, device)
+    (predict, _), decode = stock_predictor(batch, device), stock_decoder(shape, device, precision)
+    scheduler = RFlowScheduler(use_discrete_timesteps=False, use_timestep_transform=True)
+    scheduler.set_timesteps(30, input_img_size_numel=np.prod(shape))
+
+    @torch.no_grad()
+    def generate():
+        latent, times = batch["noise"], scheduler.timesteps.tolist()
+        with stock_autocast(device, precision):
+            for time, following in zip(times, [*times[1:], 0], strict=True):
+                latent, _ = scheduler.step(predict(latent, time), time, latent, following)
+        decode(latent)
+        return latent  # Windows change the image, so the latents are what can agree.
+
+    return generate
+
+
+def our_volume(shape, device, precision):
+    batch, latents = inputs(shape, "cpu"), []
+
+    def inferer(*arguments):
+        latents.append(Sampler(num_steps=30, solver="euler")(*arguments))
+        return latents[-1]
+
+    codec = Codec(network("autoencoder", device), decoder=StreamingDecoder(precision=precision))
+    synthesizer = Synthesizer(denoiser=our_denoiser(device).eval(), codec=codec, inferer=inferer, precision=precision)
+
+    def generate():
+        synthesizer(Volume(batch["label"][0].numpy(), np.diag([1.5, 1.5, 1.5, 1])), modality="ct", noise=batch["noise"])
+        return latents.pop()
+
+    return generate

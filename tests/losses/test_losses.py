@@ -1,0 +1,66 @@
+import itertools
+
+import pytest
+import torch
+from monai.losses import JukeboxLoss
+from monai.networks.nets import ResNetFeatures
+from torch.distributions import Normal
+from torch.distributions import kl_divergence as torch_kl
+
+from monai_gen.errors import UserError
+from monai_gen.losses import FeatureLoss, RegionContrastiveLoss, RoiWeights, SpectralLoss, kl_divergence, masked_mean
+
+
+def test_masked_mean_divides_by_valid_voxels():
+    values = torch.tensor([[[1.0, 3.0, 100.0], [5.0, 7.0, 100.0]]])
+    assert masked_mean(values, torch.tensor([[[1.0, 1.0, 0.0]]])) == 4
+    assert masked_mean(values, torch.zeros(1, 1, 3)) == 0
+
+
+def test_kl_matches_torch():
+    mean, deviation = torch.randn(2, 3, 4), torch.rand(2, 3, 4) + 0.1
+    torch.testing.assert_close(
+        kl_divergence(mean, deviation), torch_kl(Normal(mean, deviation), Normal(0, 1)).mean((1, 2))
+    )
+
+
+def test_spectral_loss_equals_jukebox_and_has_a_gradient_at_zero():
+    prediction, target = torch.randn(2, 2, 1, 6, 5, 4)
+    torch.testing.assert_close(SpectralLoss()(prediction, target).mean(), JukeboxLoss(3)(prediction, target))
+    zero = torch.zeros_like(target, requires_grad=True)
+    SpectralLoss()(zero, target).sum().backward()
+    assert zero.grad.isfinite().all()
+
+
+def test_no_small_lesion_is_lost_from_the_roi():
+    for corner in itertools.product(range(4), repeat=3):
+        label = torch.zeros(1, 1, 8, 8, 8, dtype=torch.uint8)
+        label[0, 0][corner] = 7
+        weights = RoiWeights([7], 0.5)(label, (2, 2, 2))
+        assert weights.flatten().tolist() == [0.5] + [1.0] * 7
+
+
+def test_an_roi_label_beyond_the_masks_type_matches_nothing():
+    assert (RoiWeights([257], 9)(torch.ones(1, 1, 4, 4, 4, dtype=torch.uint8), (2, 2, 2)) == 1).all()
+
+
+@pytest.mark.parametrize(("difference", "reward"), [(0.5, 0.5), (7.0, 2.0)])
+def test_region_contrastive_loss_by_hand(difference, reward):
+    roi = torch.zeros(1, 1, 8, 2, 2, dtype=torch.bool)
+    roi[0, 0, 1, 0, 0] = True  # In latent voxel 0; dilated, it reaches voxel 1.
+    without = torch.tensor([9.0, 9.0, 1.0, 3.0]).view(1, 1, 4, 1, 1)
+    prediction = without + torch.tensor([difference, 50, 50, 50]).view(1, 1, 4, 1, 1)
+    assert RegionContrastiveLoss()(prediction, without, torch.zeros_like(without), roi).item() == pytest.approx(
+        2 - reward
+    )
+
+
+def test_perceptual_loss_works_from_a_local_file(tmp_path):
+    state = ResNetFeatures("resnet10", pretrained=False).state_dict()
+    torch.save({"state_dict": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "resnet.pth")
+    loss, target = FeatureLoss.from_medicalnet(tmp_path / "resnet.pth"), torch.rand(1, 1, 16, 16, 16)
+    noise = torch.randn_like(target)
+    assert 0 == loss(target, target) < loss(target + 0.05 * noise, target) < loss(target + 0.5 * noise, target)
+    torch.save({"other": torch.ones(1)}, tmp_path / "other.pth")
+    with pytest.raises(UserError, match="other.pth"):
+        FeatureLoss.from_medicalnet(tmp_path / "other.pth")

@@ -1,0 +1,132 @@
+import copy
+
+import pytest
+import torch
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
+from torch.utils.data import default_collate
+
+from monai_gen.diffusion import FlowProcess
+from monai_gen.errors import UserError
+from monai_gen.networks import Denoiser, accelerate, mask_embedding
+from monai_gen.networks.convolutions import TunedConv3d
+from monai_gen.networks.fast import cast_weights
+from monai_gen.networks.mask_embedding import bit_planes
+from tests.support import (
+    SMALL_UNET,
+    latent_items,
+    relative_error,
+    small_autoencoder,
+    small_controlnet,
+    small_denoiser,
+    small_unet,
+)
+
+TIMES = torch.tensor([300.0, 800.0])
+
+
+@pytest.mark.parametrize("size", [(2, 3, 2), (9, 8, 7)])
+@pytest.mark.parametrize("options", [(3, 1, 1), (3, 2, 1), (3, 2, 0), (1, 1, 0)])
+def test_tuned_convolution_has_the_stock_output_and_gradients(size, options):
+    stock = torch.nn.Conv3d(5, 64, *options)
+    tuned = accelerate(copy.deepcopy(stock))
+    assert type(tuned) is TunedConv3d
+    image = torch.randn(2, 5, *[length + 1 for length in size], requires_grad=True)
+    results = []
+    for layer in (tuned, stock):
+        output = layer(image)
+        results.append([output, *torch.autograd.grad(output.square().sum(), [image, *layer.parameters()])])
+    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(tuned(image), results[1][0]) < 0.02
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_accelerated_networks_keep_their_keys_outputs_and_gradients(checkpointing):
+    batch, image = default_collate(latent_items(2)), torch.randn(1, 1, 8, 12, 8)
+    calls = [
+        (
+            small_unet(),
+            lambda net: net(batch["image"], TIMES, class_labels=batch["modality"], spacing_tensor=batch["spacing"]),
+        ),
+        (small_autoencoder(), lambda net: net.reconstruct(image)),
+        (small_autoencoder(maisi=True), lambda net: net.reconstruct(image)),
+    ]
+    for stock, call in calls:
+        fast = accelerate(copy.deepcopy(stock), checkpointing=checkpointing)
+        assert list(fast.state_dict()) == list(stock.state_dict())
+        outputs = [call(network) for network in (fast, stock)]
+        assert relative_error(*outputs) < 1e-4
+        for output in outputs:
+            output.square().sum().backward()
+        for ours, theirs in zip(fast.parameters(), stock.parameters(), strict=True):
+            if theirs.ndim > 1 and theirs.grad is not None and theirs.numel() > 4:
+                assert relative_error(ours.grad, theirs.grad) < 1e-3
+
+
+def test_cast_weights_run_in_bf16_with_a_float32_output_layer():
+    denoiser, batch = small_denoiser(control=True), default_collate(latent_items(2))
+    expected = denoiser(batch["image"], TIMES, denoiser.prepare(batch))
+    cast_weights(denoiser, torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        prediction = denoiser(batch["image"], TIMES, denoiser.prepare(batch))
+    assert relative_error(prediction, expected) < 0.05
+    assert (prediction != prediction.bfloat16()).float().mean() > 0.9
+
+
+def test_bit_planes_start_with_the_least_significant_and_never_wrap():
+    assert bit_planes(torch.full((1, 1, 1, 1, 1), 6), 4).flatten().tolist() == [0, 1, 1, 0]
+    assert bit_planes(torch.full((1, 1, 1, 1, 1), 401), 9).flatten().tolist() == [1, 0, 0, 0, 1, 0, 0, 1, 1]
+    with pytest.raises(UserError, match="256"):
+        bit_planes(torch.full((1, 1, 1, 1, 1), 256), 8)
+
+
+def test_a_mask_embedded_in_slabs_equals_the_stock_embedding(monkeypatch):
+    monkeypatch.setattr(mask_embedding, "_SLAB_VOXELS", 1)
+    stock, label = small_controlnet(), torch.randint(0, 255, (1, 1, 152, 8, 8), dtype=torch.uint8)
+    planes = torch.cat([label // 2**bit % 2 for bit in range(8)], dim=1).float()
+    with torch.no_grad():
+        expected = stock.controlnet_cond_embedding(planes)
+        assert relative_error(accelerate(stock).controlnet_cond_embedding(label), expected) < 1e-5
+    gradients = []
+    for checkpointing in (False, True):
+        embedding = accelerate(stock, checkpointing=checkpointing).controlnet_cond_embedding
+        gradients += torch.autograd.grad(embedding(label).square().sum(), embedding.conv_in.conv.weight)
+    assert relative_error(*gradients) < 1e-4
+
+
+def test_the_mask_is_embedded_once_for_all_steps():
+    denoiser, batch, calls = small_denoiser(control=True), default_collate(latent_items(2)), []
+    denoiser.controlnet.controlnet_cond_embedding.conv_in.register_forward_hook(lambda *_: calls.append(1))
+    conditions = denoiser.prepare(batch)
+    predictions = [denoiser(batch["image"], TIMES, conditions) for _ in range(3)]
+    assert len(calls) == 1
+    assert relative_error(predictions[-1], denoiser(batch["image"], TIMES, denoiser.inputs(batch))) < 1e-5
+
+
+def test_guidance_extrapolates_from_the_null_and_zero_is_off():
+    denoiser, batch = small_denoiser(control=True), default_collate(latent_items(2))
+
+    def predict(batch, **guidance):
+        return denoiser(batch["image"], TIMES, denoiser.prepare(batch, guidance))
+
+    conditional = predict(batch)
+    for name, key in (("modality", "modality"), ("mask", "label")):
+        null = predict(batch | {key: torch.zeros_like(batch[key])})
+        assert relative_error(null, conditional) > 2e-4
+        assert relative_error(predict(batch, **{name: 3}), null + 3 * (conditional - null)) < 1e-5
+        assert torch.equal(predict(batch, **{name: 0}), conditional)
+
+
+def test_dropout_nulls_only_the_chosen_samples():
+    batch = default_collate(latent_items(2))
+    inputs = small_denoiser(control=True, lesions={3: [1]}).inputs(
+        batch, {"modality": [False, True], "mask": [True, False]}
+    )
+    assert inputs["class_labels"].tolist() == [1, 0] and batch["modality"].tolist() == [1, 1]
+    assert torch.equal(inputs["control"][0], torch.where(batch["label"][0] == 3, 1, batch["label"][0]))
+    assert torch.equal(inputs["control"][1], batch["label"][1])
+
+
+def test_an_untrained_base_is_refused():
+    with pytest.raises(UserError, match="untrained"):
+        Denoiser(DiffusionModelUNetMaisi(**SMALL_UNET, out_channels=2), FlowProcess(), controlnet=small_controlnet())

@@ -1,0 +1,93 @@
+import errno
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from monai_gen.errors import UserError
+from monai_gen.runner import stages
+from monai_gen.runner.config import shipped_values
+from monai_gen.runner.messages import short_message
+from monai_gen.runner.settings import SETTING_TYPES, read_setting
+from tests.support import QUICK, command, read_json, run_config, run_process
+
+
+def test_a_mistyped_flag_ends_in_a_short_message_before_any_work(tmp_path):
+    result = run_process(command("pipeline", learning_rat=1e-3), check=False, cwd=tmp_path)
+    assert result.returncode == 1 and "Traceback" not in result.stdout and not list(tmp_path.iterdir())
+    assert result.stdout.splitlines()[-1].endswith("Did you mean 'learning_rate'?")
+
+
+def test_flags_arrive_as_they_were_typed(tmp_path):
+    flags = {
+        "scratch_dir": "a#b",
+        "compile": "false",
+        "max_grad_norm": "None",
+        "fold": "null",
+        "autoencoder_patch_size": "8,8,16",
+    }
+    run_process(
+        command("autoencoder", output_dir="2024_01", max_steps=1, num_phantoms=2, phantom_size=16, **flags),
+        cwd=tmp_path,
+    )
+    config = read_json(tmp_path / "2024_01/records/config.json")
+    assert [config[key] for key in flags] == ["a#b", False, None, None, [8, 8, 16]]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("learning_rate", "1e-4", 1e-4),
+        ("roi_labels", "liver,3", ["liver", "3"]),
+        ("roi_labels", "null", []),
+        ("output_dir", "a::b", Path("a#b")),
+    ],
+)
+def test_conversions(name, value, expected):
+    assert read_setting(name, value) == expected
+
+
+def test_every_wrong_value_is_listed(tmp_path):
+    wrong = {
+        "max_steps": "many",
+        "precision": "fp8",
+        "seed": True,
+        "output_size": (1, 2),
+        "modality": "xray",
+        "val_fraction": 2,
+    }
+    with pytest.raises(UserError) as caught:
+        run_config("pipeline", output_dir=tmp_path, **wrong)
+    assert all(name in str(caught.value) for name in wrong) and not list(tmp_path.iterdir())
+    with pytest.raises(UserError, match="Did you mean 'small'"):
+        run_config("pipeline", preset="smal")
+    with pytest.raises(UserError, match="'model_dir' is not a setting"):
+        run_config("pipeline", model_dir=tmp_path)
+    with pytest.raises(UserError, match="device 'cuda:99'"):
+        run_config("pipeline", device="cuda:99")
+
+
+def test_every_flat_setting_has_a_type():
+    def is_flat(key, value):
+        component = isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@"))
+        return not component and not key.endswith("handlers") and value != {} and key not in ("include", "without")
+
+    assert {key for key, values in shipped_values().items() if any(is_flat(key, value) for value in values)} <= set(
+        SETTING_TYPES
+    )
+    assert set(SETTING_TYPES) <= set(shipped_values())
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "_LOCK_WAIT_SECONDS", 0.1)
+    with FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="Another run"):
+        run_config("pipeline", output_dir=tmp_path, **QUICK)
+
+
+def test_running_out_of_memory_or_disk_names_a_setting():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert "batch_size" in short_message(caught.value)
+    assert "output_dir" in short_message(OSError(errno.ENOSPC, "full"))
+    assert short_message(KeyError("a bug")) is None

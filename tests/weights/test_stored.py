@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import nibabel as nib
+import pytest
+import torch
+
+from monai_gen.errors import UserError
+from monai_gen.files import atomic_path
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.checkpoints import CheckpointFolder
+from tests.fixtures.make import continue_run
+from tests.support import ROOT, read_json, relative_error, run_config
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return shutil.copytree(FIXTURES / "format_1/run/model", tmp_path / "model")
+
+
+@pytest.mark.parametrize("version", ["format_1"])
+def test_every_released_format_still_gives_its_output(version, tmp_path, log):
+    run = shutil.copytree(FIXTURES / version / "run", tmp_path / "run")
+    (expected,) = run.glob("samples/imagesTr/*")
+    mask = run.glob(f"phantoms/*/labelsTr/{expected.name.removesuffix('_000.nii.gz')}.nii.gz")
+    run_config(
+        "generate",
+        model_dir=run / "model",
+        masks=next(mask),
+        output_dir=tmp_path / "out",
+        num_steps=2,
+        precision="fp32",
+        device="cpu",
+    )
+    assert (
+        relative_error(nib.load(tmp_path / "out/imagesTr" / expected.name).get_fdata(), nib.load(expected).get_fdata())
+        < 1e-4
+    )
+    continued = nib.load(FIXTURES / version / "continued.nii.gz").get_fdata()
+    error = relative_error(nib.load(continue_run(run)).get_fdata(), continued)
+    assert error < 0.05 * relative_error(
+        nib.load(FIXTURES / version / expected.relative_to(tmp_path)).get_fdata(), continued
+    )
+    assert "3 of 3 are already done" in log.text and "Resuming at step 4" in log.text
+
+
+def edit(model, change):
+    manifest = read_json(model / "manifest.json")
+    change(manifest)
+    (model / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=99, more=1), "Upgrade monai_gen"),
+        (lambda manifest: manifest["networks"]["unet"].update(file="../outside.safetensors"), "points outside"),
+        (lambda manifest: manifest["networks"]["unet"].update(sha256="0"), "checksum"),
+        (lambda manifest: manifest["networks"]["unet"]["architecture"].update(name="os.mkdir"), "not a known network"),
+        (
+            lambda manifest: manifest["networks"]["unet"]["architecture"]["arguments"].update(num_res_blocks=2),
+            "missing",
+        ),
+        (lambda manifest: manifest.update(latent="none"), "latent"),
+    ],
+)
+def test_a_changed_manifest_is_refused(model, change, message):
+    edit(model, change)
+    with pytest.raises(UserError, match=message):
+        ModelFolder(model).denoiser()
+
+
+def test_a_link_out_of_the_folder_is_refused(model):
+    (path,) = model.glob("unet-*")
+    path.symlink_to(path.rename(model.parent / path.name))
+    with pytest.raises(UserError, match="points outside"):
+        ModelFolder(model).network("unet")
+
+
+def test_the_manifest_names_no_case(quick_run):
+    assert "phantom" not in (quick_run / "model/manifest.json").read_text()
+    assert len(ModelFolder.open(quick_run).manifest.training_cases.hashes) == 5
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: data[:3000] + b"\1" + data[3001:]])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tmp_path, log):
+    folder = CheckpointFolder(tmp_path)
+    for step in (1, 2, 10):
+        path = folder.save(step, {"weights": torch.zeros(2000), "step": step})
+    assert len(folder.files()) == 2
+    path.write_bytes(damage(path.read_bytes()))
+    assert folder.read(folder.newest_sound_file())["step"] == 2 and f"{path} is damaged" in log.text
+    folder.files()[0].write_bytes(b"")
+    with pytest.raises(UserError, match="Every checkpoint"):
+        folder.newest_sound_file()
+
+
+def test_a_newer_checkpoint_is_refused(tmp_path):
+    torch.save({"format_version": 99}, tmp_path / "step_1.pt")
+    with pytest.raises(UserError, match="Upgrade monai_gen"):
+        CheckpointFolder.read(tmp_path / "step_1.pt")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(OSError), atomic_path(tmp_path / "file") as partial:
+        partial.write_text("half")
+        raise OSError
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -1,11 +1,29 @@
 """MONAI-style Ignite engines and bundles for 3D medical latent diffusion."""
 
 import importlib
+import importlib.resources
+from pathlib import Path
 from types import ModuleType
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = "diffusion data losses networks weights inferers metrics engines handlers runner".split()  # noqa: SIM905
+_SUBPACKAGES = (
+    "diffusion",
+    "data",
+    "losses",
+    "networks",
+    "weights",
+    "inferers",
+    "metrics",
+    "engines",
+    "handlers",
+    "runner",
+)
+
+
+def bundles_dir() -> Path:
+    """The folder of the shipped bundles."""
+    return Path(str(importlib.resources.files(f"{__name__}.bundles")))
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -5,13 +5,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from monai_gen import bundles
-
-BUNDLES_DIR = Path(bundles.__file__).parent
+from monai_gen import bundles_dir
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    names = sorted(folder.parent.name for folder in BUNDLES_DIR.glob("*/configs"))
+    names = sorted(folder.parent.name for folder in bundles_dir().glob("*/configs"))
     parser = argparse.ArgumentParser(prog="monai-gen", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="print each bundle's name and folder")
@@ -23,14 +21,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     if options.command == "list":
         for name in names:
-            print(f"{name}\t{BUNDLES_DIR / name}")
+            print(f"{name}\t{bundles_dir() / name}")
     elif options.command == "path":
-        print(BUNDLES_DIR / options.bundle)
+        print(bundles_dir() / options.bundle)
     else:
         destination = options.destination or Path(options.bundle)
         if destination.exists():
             parser.error(f"{destination} already exists. Name a new folder.")
-        print(shutil.copytree(BUNDLES_DIR / options.bundle, destination))
+        print(shutil.copytree(bundles_dir() / options.bundle, destination))
 
 
 if __name__ == "__main__":

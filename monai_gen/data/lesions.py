@@ -87,7 +87,7 @@ def vary_lesions(
             centre = np.array(ndimage.center_of_mass(piece))
             points = np.argwhere(piece) + corner
             for _ in range(_PLACEMENT_TRIES):
-                factor = rng.uniform(*scale)
+                factor = rng.uniform(scale[0], scale[1])
                 zoomed = ndimage.zoom(piece.astype(np.float32), factor, order=1, grid_mode=True, mode="nearest") >= 0.5
                 shift = rng.uniform(-shift_mm, shift_mm, 3) / spacing
                 moved = np.argwhere(zoomed) + np.rint(corner + (centre + 0.5) * (1 - factor) + shift).astype(int)

@@ -43,7 +43,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         val_handlers: Iterable | None = None,
         **workflow_options: Any,
     ) -> None:
-        super().__init__(resolve_device(device), val_data_loader, prepare_batch=prepare_batch, **workflow_options)  # type: ignore[arg-type]
+        super().__init__(resolve_device(device), val_data_loader, prepare_batch=prepare_batch, **workflow_options)
         self.network, self.weights, self.precision = network.to(self.state.device), weights, precision
         self._scores: list[dict[str, list[float]]] = []
         self.add_event_handler(Events.EPOCH_COMPLETED, self._average_scores)
@@ -68,7 +68,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
             self.state.metrics[name] = sum(values) / len(values)
         self.state.num_cases = sum(len(next(iter(batch.values()))) for batch in batches)
 
-    def run(self, global_epoch: int = 1) -> None:
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._scores = []
         with self.weights.averaged() if self.weights else nullcontext():
             if self.state.epoch_length == 0:

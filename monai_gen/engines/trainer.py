@@ -200,7 +200,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
                 self.state.dataloader = _SkipOnce(self.data_loader, skipped)
         self._positioned = True
 
-    def run(self) -> None:
+    def run(self) -> None:  # type: ignore[override]
         """Train until ``max_steps``. A finished trainer trains no further, and only fires ``COMPLETED``."""
         if self.finished:
             logger.info("All %d steps are already done.", self.max_steps)

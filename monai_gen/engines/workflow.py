@@ -56,7 +56,7 @@ class JobEngine(HandlerFriendly):
         super().__init__(torch.device("cpu"), 1, [jobs[index] for index in distributed.shard(pending)], decollate=False)
         self._attach(None, None, handlers)
 
-    def run(self) -> None:
+    def run(self) -> None:  # type: ignore[override]
         if self.state.epoch_length:
             super().run()
         self.finish()

@@ -26,7 +26,7 @@ class Sampler(Inferer):
         self.num_steps, self.solver = num_steps, solver
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensor, network: Any, conditions: Any = None) -> Tensor:  # type: ignore[override]
+    def __call__(self, inputs: Tensor, network: Any, conditions: Any = None) -> Tensor:
         def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
             return network(noisy, timesteps, conditions)
 

@@ -137,6 +137,7 @@ class _StreamingInferer(Inferer):
     ) -> Tensor:
         values = volume.movedim(0, -1).float().contiguous()
         source, skip = Activation(values.shape, values.dtype, values), None
+        output: Activation
         with ExitStack() as cleanup:
             for step, following in zip(steps[:-1], steps[1:], strict=True):
                 if step.place == "shortcut" and skip is not None:
@@ -181,7 +182,7 @@ class StreamingDecoder(_StreamingInferer):
     """
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensor, network: Any, *, argmax: bool = False) -> Tensor:  # type: ignore[override]
+    def __call__(self, inputs: Tensor, network: Any, *, argmax: bool = False) -> Tensor:
         def finish(values: Tensor) -> Tensor:
             return values.argmax(-1, keepdim=True).short() if argmax else values.float()
 
@@ -195,7 +196,7 @@ class StreamingEncoder(_StreamingInferer):
     """``encoder(image, autoencoder)`` equals ``autoencoder.encode(image)``: the posterior's mean and deviation."""
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensor, network: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def __call__(self, inputs: Tensor, network: Any) -> tuple[Tensor, Tensor]:
         features = self._stream(inputs, network, encoder_layers)
         if features is None:
             mean, deviation = self._whole(network.encode, inputs, network)

@@ -25,7 +25,7 @@ class TunedConv3d(nn.Conv3d):
         return super().forward(input)
 
     def _as_product(self, input: Tensor, float32: bool) -> Tensor:
-        sides = [side for padding in reversed(self.padding) for side in (int(padding),) * 2]
+        sides = [side for axis in (2, 1, 0) for side in (int(self.padding[axis]),) * 2]
         patches = F.pad(input.movedim(1, -1), [0, 0, *sides])
         for axis, (size, stride) in enumerate(zip(self.kernel_size, self.stride, strict=True), start=1):
             patches = patches.unfold(axis, size, stride)

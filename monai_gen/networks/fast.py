@@ -29,30 +29,32 @@ def accelerate(network: Network, *, checkpointing: bool = False) -> Network:
     for layer in _output_layers(network):
         if type(layer) is nn.Conv3d:
             layer.__class__ = Float32Conv3d
-    module: Any
     for module in network.modules():
-        if is_plain(module):
-            module.__class__ = TunedConv3d
-        elif type(module) is Swish and module.alpha == 1:
-            module.__class__, module.inplace = nn.SiLU, False
-        elif type(module) is MaisiGroupNorm3D:
-            module.__class__ = nn.GroupNorm
-        elif type(module) is ControlNetConditioningEmbedding:
-            module.__class__ = MaskEmbedding
-        elif isinstance(module, SABlock | CrossAttentionBlock):
-            module.use_flash_attention = True  # PyTorch's fused kernel, which keeps its softmax in float32.
-            module.attention_dtype = None
-        for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
-            if hasattr(module, option):
-                setattr(module, option, value)
-        if isinstance(module, MaskEmbedding):
-            module.checkpointing = checkpointing
-        elif checkpointing and isinstance(module, _CHECKPOINTED):
-            module.forward = partial(_recomputed, module)
+        _tune(module, checkpointing)
     for parameter in network.parameters():
         if parameter.ndim == 5:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last_3d)
     return network
+
+
+def _tune(module: Any, checkpointing: bool) -> None:
+    kind = type(module)
+    if is_plain(module):
+        module.__class__ = TunedConv3d
+    elif kind is Swish and module.alpha == 1:
+        module.__class__, module.inplace = nn.SiLU, False
+    elif kind is MaisiGroupNorm3D:
+        module.__class__ = nn.GroupNorm
+    elif kind in (ControlNetConditioningEmbedding, MaskEmbedding):
+        module.__class__, module.checkpointing = MaskEmbedding, checkpointing
+    elif issubclass(kind, SABlock | CrossAttentionBlock):
+        module.use_flash_attention = True  # PyTorch's fused kernel, which keeps its softmax in float32.
+        module.attention_dtype = None
+    elif checkpointing and issubclass(kind, _CHECKPOINTED):
+        module.forward = partial(_recomputed, module)
+    for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
+        if hasattr(module, option):
+            setattr(module, option, value)
 
 
 def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

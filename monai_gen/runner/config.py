@@ -15,13 +15,12 @@ from typing import Any
 
 from monai.bundle import ConfigParser, ConfigWorkflow, ReferenceResolver
 
-from monai_gen import bundles, distributed
+from monai_gen import bundles_dir, distributed
 from monai_gen.devices import free_memory_gb, resolve_device, resolve_precision
 from monai_gen.errors import UserError, raise_problems, suggestion
 from monai_gen.runner.messages import install_messages
 from monai_gen.runner.settings import SETTING_TYPES, read_setting
 
-BUNDLES_DIR = Path(bundles.__file__).parent
 ENGINES = {
     "autoencoder": "autoencoder_trainer",
     "encode": "latent_encoder",
@@ -66,7 +65,7 @@ def _included(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The keys of a config's ``include`` files, of which the first wins, less those in ``without``."""
     merged: dict[str, Any] = {}
     for name in config.get("include", ()):
-        path = next((path for path in (folder / name, BUNDLES_DIR / name) if path.is_file()), None)
+        path = next((path for path in (folder / name, bundles_dir() / name) if path.is_file()), None)
         if path is None:
             raise UserError(
                 f"The config includes {name}, which is not in {folder}. `monai-gen copy` copies a whole bundle."
@@ -163,7 +162,7 @@ def _memory_limit(output_dir: Path) -> float:
 def shipped_values() -> dict[str, list[Any]]:
     """Every value that the shipped configs give each key, to tell a user's own components from ours."""
     values: dict[str, list[Any]] = {}
-    for path in BUNDLES_DIR.glob("*/configs/*.yaml"):
+    for path in bundles_dir().glob("*/configs/*.yaml"):
         content = ConfigParser.load_config_file(path)
         inherited = _included(content, path.parent)
         for key, value in (inherited | {key: _merged(inherited.get(key), own) for key, own in content.items()}).items():

@@ -67,7 +67,7 @@ class Record:
 
     def refuse_changes(self, settings: Mapping[str, Any], others: list[str], *, accept: bool) -> None:
         """Raise if a setting that shapes the results differs from the record, or if ``others`` lists any change."""
-        refused, noted = list(others), []
+        refused, noted = list(others), list[str]()
         for key, before in self.read().get("settings", {}).items():
             if key in settings and settings[key] != before:
                 flexible = key.endswith(_FLEXIBLE) and key not in _FIXED

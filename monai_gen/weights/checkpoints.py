@@ -37,7 +37,7 @@ class CheckpointFolder:
 
     def newest_sound_file(self) -> Path | None:
         """The newest checkpoint that reads back whole. Newer ones are renamed ``*.damaged``, with a warning."""
-        damaged = []
+        damaged: list[Path] = []
         for path in reversed(self.files()):
             if _is_whole(path):
                 for newer in damaged:

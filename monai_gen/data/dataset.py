@@ -62,6 +62,11 @@ class TrainingData:
         return np.array([self.facts[case.name].shape for case in self.train])
 
     @property
+    def has_large_scans(self) -> bool:
+        """Whether the median scan has over 64**3 voxels, which the CPU presets treat differently."""
+        return bool(np.median(self.shapes.prod(axis=1)) > 64**3)
+
+    @property
     def spacings(self) -> np.ndarray:
         return np.array([self.facts[case.name].spacing for case in self.train])
 

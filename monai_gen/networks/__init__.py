@@ -1,6 +1,6 @@
 """The codec, the conditioners and the denoiser, around MONAI's networks."""
 
-from monai_gen.networks.architecture import Architecture, light_autoencoder_channels, register_network
+from monai_gen.networks.architecture import Architecture, register_network
 from monai_gen.networks.codec import Codec
 from monai_gen.networks.conditioners import (
     Conditioner,
@@ -27,6 +27,5 @@ __all__ = [
     "SpacingConditioner",
     "accelerate",
     "conditioners_for",
-    "light_autoencoder_channels",
     "register_network",
 ]

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
@@ -103,15 +102,6 @@ class Architecture(BaseModel):
             raise UserError("\n  - ".join([f"{source} does not fit {self.name}:", *found]))
         network.load_state_dict({key: state[key].to(tensor.dtype) for key, tensor in wanted.items()}, assign=True)
         return network
-
-
-def light_autoencoder_channels(shapes: np.ndarray) -> list[int]:
-    """Levels for a CPU-sized autoencoder, from the (cases, 3) sizes of the scans.
-
-    Halving each axis once keeps texture. Scans over 64**3 are halved twice, so that a latent patch still shows most of
-    one and the U-Net can learn its layout.
-    """
-    return [16, 16] if np.median(np.prod(shapes, axis=1)) <= 64**3 else [16, 16, 32]
 
 
 def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: int) -> Architecture:

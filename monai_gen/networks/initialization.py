@@ -19,6 +19,9 @@ def open_bottleneck(autoencoder: nn.Module) -> None:
     layers["quant_conv_log_sigma.conv.bias"].fill_(_INITIAL_LOG_VARIANCE)
     for name in ("quant_conv_mu", "post_quant_conv"):
         nn.init.dirac_(layers[f"{name}.conv.weight"])
+    for norm in autoencoder.modules():
+        if isinstance(norm, nn.GroupNorm) and norm.eps > 1:
+            norm.weight.fill_(norm.eps**0.5)  # So that the layer starts with a gain of about 1.
     last_convolution(autoencoder.get_submodule("decoder")).weight.mul_(0.1)
 
 

@@ -56,6 +56,8 @@ def short_message(error: BaseException) -> str | None:
             return f"{cause}. Choose a folder that you can write to."
         if isinstance(cause, TypeError | ModuleNotFoundError) and any(text in str(cause) for text in _BAD_COMPONENT):
             return f"{str(cause).rstrip('.')}. Check that component's _target_ and arguments in your flags or overlay."
+        if "Connection closed by peer" in str(cause) or "Connection reset by peer" in str(cause):
+            return "Another rank has stopped. Its own message says why."
         if isinstance(cause, KeyboardInterrupt):
             return "Interrupted. Run the same command to continue."
     return None

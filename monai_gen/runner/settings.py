@@ -79,7 +79,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     (
         PositiveInt | None,
         "max_steps batch_size num_steps mask_steps max_masks max_validation_cases validation_interval preview_interval "
-        "checkpoint_interval",
+        "checkpoint_interval flow_base_voxels",
     ),
     (NonNegativeInt, "seed num_workers warmup_steps adversarial_start num_previews"),
     (NonNegativeInt | None, "fold"),
@@ -97,8 +97,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     ),
     (NonNegativeFloat | None, "modality_guidance mask_guidance"),
     (_SHARE, "val_fraction ema_decay modality_dropout mask_dropout"),
-    (_list(PositiveInt, 1), "unet_channels mask_embedding_channels"),
-    (_list(PositiveInt, 1) | None, "autoencoder_channels"),
+    (_list(PositiveInt, 1), "autoencoder_channels unet_channels mask_embedding_channels"),
     (NonNegativeInt, "unet_attention_levels"),
     (_list(NonNegativeInt, 1) | None, "channels"),
     (_list(NonNegativeFloat, 1), "preview_guidance"),

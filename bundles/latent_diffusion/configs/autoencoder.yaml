@@ -3,7 +3,7 @@ autoencoder_steps: <preset>
 autoencoder_batch_size: <preset>
 autoencoder_learning_rate: <preset>
 autoencoder_patch_size: <preset>
-autoencoder_channels: <preset>       # each level after the first halves the size; null suits them to the scans
+autoencoder_channels: <preset>       # each level after the first halves the size
 autoencoder_res_blocks: <preset>
 autoencoder_norm_groups: <preset>
 autoencoder_norm_eps: <preset>       # a large one makes GroupNorm depend less on the patch that it sees
@@ -25,8 +25,6 @@ initialize: [$monai_gen.runner.prepare()]
 run: [$monai_gen.runner.run_stages(@stages)]
 finalize: [$monai_gen.distributed.stop()]
 
-autoencoder_levels: $@autoencoder_channels or monai_gen.networks.light_autoencoder_channels(@dataset.shapes)
-
 # `_mode_: callable` leaves the class and its arguments unbuilt, so that the manifest can record them.
 autoencoder_network:
   _target_: monai.networks.nets.AutoencoderKL
@@ -35,11 +33,11 @@ autoencoder_network:
   in_channels: $@dataset.num_channels
   out_channels: $@dataset.num_channels
   latent_channels: "@latent_channels"
-  channels: "@autoencoder_levels"
+  channels: "@autoencoder_channels"
   num_res_blocks: "@autoencoder_res_blocks"
   norm_num_groups: "@autoencoder_norm_groups"
   norm_eps: "@autoencoder_norm_eps"
-  attention_levels: $[False] * len(@autoencoder_levels)
+  attention_levels: $[False] * len(@autoencoder_channels)
   with_encoder_nonlocal_attn: false
   with_decoder_nonlocal_attn: false
 

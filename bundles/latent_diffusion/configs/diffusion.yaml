@@ -4,6 +4,7 @@ diffusion_batch_size: <preset>
 diffusion_learning_rate: <preset>
 diffusion_loss: <preset>             # l1 or l2
 diffusion_time_shift: <preset>       # above 1 trains more at high noise
+flow_base_voxels: <preset>           # larger latents than this train and sample more at high noise
 unet_channels: <preset>
 unet_res_blocks: <preset>
 unet_norm_groups: <preset>
@@ -25,6 +26,8 @@ scheduler:
   use_discrete_timesteps: false
   sample_method: logit-normal
   scale: 1.2
+  use_timestep_transform: $@flow_base_voxels is not None
+  base_img_size_numel: "@flow_base_voxels"
 
 unet_network:
   _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi

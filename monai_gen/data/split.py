@@ -20,7 +20,7 @@ def held_out_names(
     """
     groups = {case.name: _group(case, group_by) for case in cases}
     if fold is not None:
-        folds = {case.name: re.sub(r"[.,]0*$", "", str(case.fields.get("fold"))).lstrip("0") or "0" for case in cases}
+        folds = {case.name: _fold(case) for case in cases}
         held_out = {name for name, value in folds.items() if value == str(fold)}
         if not held_out:
             raise UserError(
@@ -41,6 +41,15 @@ def held_out_names(
             f"The data's own split divides the groups {brief(sorted(divided))}. Mend it, or unset group_by."
         )
     return held_out
+
+
+def _fold(case: Case) -> str:
+    """The same text for 1, "01" and a spreadsheet's "1,0"."""
+    text = str(case.fields.get("fold"))
+    try:
+        return f"{float(text.replace(',', '.')):g}"
+    except ValueError:
+        return text
 
 
 def _group(case: Case, group_by: GroupRule) -> str:

@@ -48,7 +48,7 @@ presets:
   controlnet_learning_rate: {tiny: 0.003, small: 0.002, maisi: 1.0e-5}
   controlnet_time_shift: {tiny: "@light::controlnet_time_shift", small: "@light::controlnet_time_shift", maisi: 1.0}
   mask_embedding_channels: {tiny: [8, 16, 16], small: [8, 16, 32], maisi: [8, 32, 64]}
-  default_mask_guidance: {tiny: 1.25, small: 1.25, maisi: 1}
+  default_mask_guidance: {tiny: 1.25, small: 1.5, maisi: 1}
 
 # For a CPU's budget, scans over 64x64x64 are compressed by 4, not 2. docs/architecture.md has the reasons.
 light:

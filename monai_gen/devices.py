@@ -64,7 +64,7 @@ def free_memory_gb() -> float:
         group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
         for limit in (folder / "memory.max" for folder in (group, *group.parents)):
             if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-                free = min(free, int(text) - psutil.Process().memory_info().rss)
+                free = min(free, int(text) - resident_bytes())
     except OSError:
         pass  # There are no control groups here.
     return max(round(free / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / 2**30, 1), 0.2)
@@ -90,5 +90,15 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
         # The highest values that glibc reaches by itself.
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
-        libc.malloc_trim(0)
+        release_freed_memory()
         _reusing = False
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def release_freed_memory(above: float = 0) -> None:
+    """Hand back what ``reusing_freed_memory`` has kept, if the process has grown past ``above`` bytes."""
+    if _reusing and resident_bytes() > above:
+        ctypes.CDLL(None).malloc_trim(0)

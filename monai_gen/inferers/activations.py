@@ -1,9 +1,7 @@
 """Whole-volume activations, in host memory or on disk, read and written as slabs of (planes, Y, Z, channels)."""
 
 import math
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import IO
 
 import torch
@@ -31,9 +29,6 @@ class Activation:
             self._values = torch.empty(self.shape, dtype=self.dtype)
         self._values[start : start + len(slab)] = slab
 
-    def close(self) -> None:
-        self._values = None
-
     def reused(self) -> "Activation":
         """The same storage, to be written over with new statistics, as a residual block's output replaces its input."""
         self._moments = []
@@ -60,11 +55,11 @@ class Activation:
 
 
 class SpilledActivation(Activation):
-    """Held in a file without a name, which the system removes even if the process is killed."""
+    """Held in an open scratch file, from its start."""
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, folder: Path) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, file: IO[bytes]) -> None:
         super().__init__(shape, dtype)
-        self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._file = file
         self._plane_bytes = math.prod(self.shape[1:]) * dtype.itemsize
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -76,6 +71,3 @@ class SpilledActivation(Activation):
     def write(self, start: int, slab: Tensor) -> None:
         self._file.seek(start * self._plane_bytes)
         self._file.write(slab.to("cpu", self.dtype).contiguous().view(torch.uint8).numpy().data)
-
-    def close(self) -> None:
-        self._file.close()

@@ -1,12 +1,10 @@
 """Exact encoding and decoding of volumes of any size, in bounded memory."""
 
 import logging
-import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +13,23 @@ from monai.inferers import Inferer
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
-from monai_gen.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
+from monai_gen.devices import (
+    autocast,
+    compute_dtype,
+    free_memory_gb,
+    release_freed_memory,
+    resident_bytes,
+    reusing_freed_memory,
+)
 from monai_gen.errors import UserError
 from monai_gen.inferers.activations import Activation, SpilledActivation
 from monai_gen.inferers.layers import Layer, NotStreamableError, decoder_layers, encoder_layers
+from monai_gen.inferers.memory_plan import Step, plan_steps, scratch_bytes
 from monai_gen.inferers.slabs import SlabPass
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
-# A slab in flight exists about this many times: read, normalised, convolved, and the convolution's own scratch.
-_SLAB_COPIES = 4
-_WORKSPACE_SHARE = 0.4
-# Beyond these sizes a thicker slab is no faster.
-_USEFUL_SLAB_BYTES = {"cpu": 2**26}
-_USEFUL_ACCELERATOR_SLAB_BYTES = 2**29
-
-
-@dataclass(frozen=True)
-class _Step:
-    """How one layer runs. ``place`` is where its output goes: memory, disk, over its shortcut's input, or out."""
-
-    layer: Layer
-    shape: tuple[int, ...]
-    thickness: int
-    place: str
 
 
 class _StreamingInferer(Inferer):
@@ -80,43 +70,11 @@ class _StreamingInferer(Inferer):
             raise UserError(f"Expected (batch, {layers[0].conv.in_channels}, X, Y, Z), not {tuple(inputs.shape)}.")
         device = layers[0].conv.weight.device
         dtype = compute_dtype(self.precision, device)
-        steps = self._plan(layers, inputs.shape[2:], device, dtype)
+        steps = plan_steps(layers, inputs.shape[2:], device, dtype, self.memory_limit_gb * _GIB)
+        self._check_disk(scratch_bytes(steps))
         with torch.autocast(device.type, enabled=False), reusing_freed_memory(device):
             volumes = [self._run(steps, item, device, dtype, finish) for item in convert_to_tensor(inputs)]
         return (volumes[0][None] if len(volumes) == 1 else torch.stack(volumes)).movedim(-1, 1).to(inputs.device)
-
-    def _plan(
-        self, layers: Sequence[Layer], shape: Sequence[int], device: torch.device, dtype: torch.dtype
-    ) -> list[_Step]:
-        limit = self.memory_limit_gb * _GIB
-        useful = _USEFUL_SLAB_BYTES.get(device.type, _USEFUL_ACCELERATOR_SLAB_BYTES)
-        slab_bytes = min(limit * _WORKSPACE_SHARE / _SLAB_COPIES, useful)
-        steps: list[_Step] = []
-        live: list[tuple[str, int]] = []  # The place and size of each activation that is still needed.
-        disk_bytes = 0
-        for index, layer in enumerate(layers):
-            last = index == len(layers) - 1
-            output = layer.output_shape(shape)
-            read = (
-                math.prod(output[1:] if layer.upsample else shape[1:]) * layer.conv.in_channels * layer.conv.stride[0]
-            )
-            plane = max(read, math.prod(output[1:]) * layer.conv.out_channels) * (4 if last else dtype.itemsize)
-            size = math.prod(output) * layer.conv.out_channels * dtype.itemsize
-            if last:
-                place = "out"
-            elif layer.shortcut is not None and live[0][1] == size:
-                place = "shortcut"
-            else:
-                held = sum(taken for where, taken in live if where == "memory")
-                place = "memory" if held + size <= limit * (1 - _WORKSPACE_SHARE) else "disk"
-            live.append(live[0] if place == "shortcut" else (place, size))
-            counted = live[:-1] if place == "shortcut" else live
-            disk_bytes = max(disk_bytes, sum(taken for where, taken in counted if where == "disk"))
-            live = live[-2:] if not last and layers[index + 1].shortcut is not None else live[-1:]
-            shape = output
-            steps.append(_Step(layer, (*output, layer.conv.out_channels), max(int(slab_bytes // plane), 2), place))
-        self._check_disk(disk_bytes)
-        return steps
 
     def _check_disk(self, needed: int) -> None:
         if needed:
@@ -129,7 +87,7 @@ class _StreamingInferer(Inferer):
 
     def _run(
         self,
-        steps: Sequence[_Step],
+        steps: Sequence[Step],
         volume: Tensor,
         device: torch.device,
         dtype: torch.dtype,
@@ -138,26 +96,26 @@ class _StreamingInferer(Inferer):
         values = volume.movedim(0, -1).float().contiguous()
         source, skip = Activation(values.shape, values.dtype, values), None
         output: Activation
+        # Freed slabs fragment the heap, which would otherwise grow far past what is live.
+        ceiling = resident_bytes() + 0.8 * self.memory_limit_gb * _GIB
         with ExitStack() as cleanup:
+            # They have no names, so the system removes them even if the process is killed.
+            numbers = {step.file for step in steps} - {None}
+            files = {number: cleanup.enter_context(tempfile.TemporaryFile(dir=self.scratch_dir)) for number in numbers}
             for step, following in zip(steps[:-1], steps[1:], strict=True):
-                if step.place == "shortcut" and skip is not None:
-                    output = skip.reused()
-                elif step.place == "disk":
-                    output = SpilledActivation(step.shape, dtype, self.scratch_dir)
+                if step.file is not None:
+                    output = SpilledActivation(step.shape, dtype, files[step.file])
                 else:
-                    output = Activation(step.shape, dtype)
-                cleanup.callback(output.close)
+                    output = skip.reused() if step.in_place and skip is not None else Activation(step.shape, dtype)
                 # The first layer has few channels, and reduced precision would round the input itself.
                 layer_dtype = torch.float32 if step is steps[0] else dtype
                 for start, slab in SlabPass(step.layer, source, skip, device, layer_dtype).slabs(step.thickness):
                     if following.layer.norm is not None:
                         output.measure(slab)
                     output.write(start, slab)
-                kept = source if following.layer.shortcut is not None else None
-                for activation in (source, skip):
-                    if activation is not None and activation not in (kept, output):
-                        activation.close()
-                source, skip = output, kept
+                    del slab
+                    release_freed_memory(above=ceiling)
+                source, skip = output, source if following.layer.shortcut is not None else None
             result = None
             for start, slab in SlabPass(steps[-1].layer, source, skip, device, torch.float32).slabs(
                 steps[-1].thickness
@@ -166,6 +124,7 @@ class _StreamingInferer(Inferer):
                 if result is None:
                     result = torch.empty((steps[-1].shape[0], *slab.shape[1:]), dtype=slab.dtype)
                 result[start : start + len(slab)] = slab
+                release_freed_memory(above=ceiling + result.nbytes)
         assert result is not None
         return result
 

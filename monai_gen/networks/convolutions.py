@@ -14,6 +14,20 @@ class TunedConv3d(nn.Conv3d):
     so here it is one matrix product, for which channels-last weights are already laid out.
     """
 
+    keeps_cast = False
+    _cast: tuple[tuple, Tensor] | None = None
+
+    def _kernel(self) -> Tensor:
+        """The weight, or a frozen one's copy in autocast's type, which is renewed if the weight changes."""
+        weight = self.weight
+        if not self.keeps_cast or weight.requires_grad or not torch.is_autocast_enabled("cpu"):
+            return weight
+        dtype = torch.get_autocast_dtype("cpu")
+        key = (dtype, weight.data_ptr(), weight._version)
+        if self._cast is None or self._cast[0] != key:
+            self._cast = key, weight.to(dtype)
+        return self._cast[1]
+
     def forward(self, input: Tensor) -> Tensor:
         if input.device.type != "cpu" or input.ndim != 5 or not torch.backends.mkldnn.is_available():
             return super().forward(input)
@@ -22,14 +36,14 @@ class TunedConv3d(nn.Conv3d):
             return self._as_product(input, float32)
         if float32:
             return torch.mkldnn_convolution(input, self.weight, self.bias, self.padding, self.stride, self.dilation, 1)  # type: ignore[arg-type]
-        return super().forward(input)
+        return self._conv_forward(input, self._kernel(), self.bias)
 
     def _as_product(self, input: Tensor, float32: bool) -> Tensor:
         sides = [side for axis in (2, 1, 0) for side in (int(self.padding[axis]),) * 2]
         patches = F.pad(input.movedim(1, -1), [0, 0, *sides])
         for axis, (size, stride) in enumerate(zip(self.kernel_size, self.stride, strict=True), start=1):
             patches = patches.unfold(axis, size, stride)
-        patches, weight = patches.movedim(4, -1).flatten(4), self.weight.movedim(1, -1).flatten(1)
+        patches, weight = patches.movedim(4, -1).flatten(4), self._kernel().movedim(1, -1).flatten(1)
         if not float32:
             return F.linear(patches.flatten(0, 3), weight, self.bias).view(*patches.shape[:4], -1).movedim(-1, 1)
         # oneDNN is up to twice as fast as BLAS. With the weights as a 1x1 convolution's image, it leaves them in place.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monai_gen.diffusion import Process, process_for
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioners import Batch, Conditioner, Inputs, conditioners_for
-from monai_gen.networks.fast import accelerate
+from monai_gen.networks.fast import accelerate, freeze
 from monai_gen.networks.initialization import require_trained
 from monai_gen.networks.mask_embedding import EmbeddedControl
 
@@ -52,7 +52,7 @@ class Denoiser(nn.Module):
         self.conditioners: Any = nn.ModuleDict({conditioner.name: conditioner for conditioner in chosen})
         if controlnet is not None:
             require_trained(unet)
-            unet.eval().requires_grad_(False)
+            freeze(unet)
 
     @property
     def stride(self) -> int:

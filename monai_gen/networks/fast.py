@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from monai_gen.networks.convolutions import Float32Conv3d, TunedConv3d, is_plain
+from monai_gen.networks.group_norm import CentredGroupNorm
 from monai_gen.networks.initialization import last_convolution
 from monai_gen.networks.mask_embedding import MaskEmbedding
 
@@ -43,8 +44,8 @@ def _tune(module: Any, checkpointing: bool) -> None:
         module.__class__ = TunedConv3d
     elif kind is Swish and module.alpha == 1:
         module.__class__, module.inplace = nn.SiLU, False
-    elif kind is MaisiGroupNorm3D:
-        module.__class__ = nn.GroupNorm
+    elif kind in (nn.GroupNorm, MaisiGroupNorm3D):
+        module.__class__ = CentredGroupNorm
     elif kind in (ControlNetConditioningEmbedding, MaskEmbedding):
         module.__class__, module.checkpointing = MaskEmbedding, checkpointing
     elif issubclass(kind, SABlock | CrossAttentionBlock):
@@ -70,6 +71,14 @@ def _output_layers(network: nn.Module) -> list[nn.Conv3d]:
     if isinstance(network, ControlNet) or not hasattr(network, "out"):
         return []
     return [last_convolution(network.get_submodule("out"))]
+
+
+def freeze(network: nn.Module) -> None:
+    """Stop training a network. On a CPU, its kernels are then cast to a reduced precision once, not on every call."""
+    network.eval().requires_grad_(False)
+    for module in network.modules():
+        if isinstance(module, TunedConv3d):
+            module.keeps_cast = True
 
 
 def cast_weights(network: Network, dtype: torch.dtype) -> Network:

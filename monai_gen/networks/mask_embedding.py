@@ -47,7 +47,7 @@ class MaskEmbedding(ControlNetConditioningEmbedding):
             return self._embed(conditioning)
         # Bit planes take 32 bytes a voxel. With no normalisation here, slabs and a halo give the same result.
         factor = 2 ** (len(self.blocks) // 2)
-        thickness = max(0 if training else _SLAB_VOXELS // conditioning[:, 0, 0].numel() // factor, 8) * factor
+        thickness = factor * (4 if training else max(_SLAB_VOXELS // conditioning[:, 0, 0].numel() // factor, 8))
         halo, slabs = 3 * factor, []
         for start in range(0, conditioning.shape[2], thickness):
             low = max(start - halo, 0)

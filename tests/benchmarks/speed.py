@@ -154,7 +154,7 @@ def report(task, options, device, peaks, folder):
     for side, median in medians.items():
         seconds, precision = median["seconds"], resolve_precision(TASKS[task][side][1], device)
         first, times = next(iter(medians.values())), [round(result["seconds"], 2) for result in runs[side]]
-        line = f"  {side:26}{seconds:8.2f} s {first['seconds'] / seconds:6.2f}x {median['memory']:6.2f} GiB"
+        line = f"  {side:26}{seconds:8.2f} s {first['seconds'] / seconds:6.2f}x {median['memory']:7.3f} GiB"
         if reference not in (None, side):
             error = relative_error(torch.load(folder / side), torch.load(folder / reference))
             exact = precision == "fp32" and device.type == "cpu"

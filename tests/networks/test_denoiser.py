@@ -130,3 +130,23 @@ def test_dropout_nulls_only_the_chosen_samples():
 def test_an_untrained_base_is_refused():
     with pytest.raises(UserError, match="untrained"):
         Denoiser(DiffusionModelUNetMaisi(**SMALL_UNET, out_channels=2), FlowProcess(), controlnet=small_controlnet())
+
+
+def test_group_norm_is_exact_where_the_mean_is_large():
+    volume = (torch.randn(2, 8, 24, 24, 24) + 30).contiguous(memory_format=torch.channels_last_3d)
+    expected = torch.nn.functional.group_norm(volume.double(), 4)
+    assert relative_error(accelerate(torch.nn.GroupNorm(4, 8))(volume), expected) < 1e-5
+
+
+def test_a_frozen_unets_cast_kernels_follow_its_weights():
+    denoiser, other, batch = (
+        small_denoiser(control=True),
+        small_denoiser(control=True),
+        default_collate(latent_items(2)),
+    )
+    other.unet.load_state_dict(small_unet().state_dict())
+    with torch.autocast("cpu", torch.bfloat16):
+        before = denoiser(batch["image"], TIMES, denoiser.inputs(batch))
+        denoiser.load_state_dict(other.state_dict())
+        after, expected = (network(batch["image"], TIMES, network.inputs(batch)) for network in (denoiser, other))
+    assert torch.equal(after, expected) and not torch.equal(after, before)

@@ -4,12 +4,13 @@ import shutil
 import nibabel as nib
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from monai_gen.errors import UserError
 from monai_gen.files import atomic_path
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.checkpoints import CheckpointFolder
-from tests.fixtures.make import continue_run
+from tests.fixtures.make import continue_run, control_kernels
 from tests.support import ROOT, read_json, relative_error, run_config
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -38,11 +39,8 @@ def test_every_released_format_still_gives_its_output(version, tmp_path, log):
         relative_error(nib.load(tmp_path / "out/imagesTr" / expected.name).get_fdata(), nib.load(expected).get_fdata())
         < 1e-4
     )
-    continued = nib.load(FIXTURES / version / "continued.nii.gz").get_fdata()
-    error = relative_error(nib.load(continue_run(run)).get_fdata(), continued)
-    assert error < 0.05 * relative_error(
-        nib.load(FIXTURES / version / expected.relative_to(tmp_path)).get_fdata(), continued
-    )
+    continued, before = load_file(FIXTURES / version / "continued.safetensors")["kernels"], control_kernels(run)
+    assert relative_error(continue_run(run), continued) < 0.05 * relative_error(before, continued)
     assert "3 of 3 are already done" in log.text and "Resuming at step 4" in log.text
 
 

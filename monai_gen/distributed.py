@@ -1,6 +1,8 @@
 """Ranks under ``torchrun``. Every function also works in a single process."""
 
+import gc
 import os
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -47,6 +49,9 @@ def stop() -> None:
     if is_active():
         dist.barrier()
         dist.destroy_process_group()
+        # A gloo thread that frees its last tensors while Python is exiting aborts the process. Let it finish first.
+        gc.collect()
+        time.sleep(1)
 
 
 def shard(items: Sequence[T]) -> list[T]:

@@ -17,6 +17,7 @@ _SUBPACKAGES = (
     "metrics",
     "engines",
     "handlers",
+    "evaluation",
     "runner",
 )
 

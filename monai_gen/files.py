@@ -78,6 +78,12 @@ def array_checksum(array: np.ndarray) -> str:
     return content_checksum(array.shape, hashlib.sha256(np.ascontiguousarray(array).data).hexdigest())
 
 
+def weights_checksum(network: Any) -> str:
+    """Of a PyTorch module's names and values."""
+    state = network.state_dict()
+    return content_checksum({key: array_checksum(value.cpu().double().numpy()) for key, value in state.items()})
+
+
 def content_checksum(*parts: Any) -> str:
     """The SHA-256 of plain values, independent of the order of dictionary keys."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

@@ -218,3 +218,11 @@ def results(folder):
     files = [*folder.glob("model/*.safetensors"), *folder.glob("samples/*Tr/*"), *folder.glob("samples/dataset.json")]
     assert files
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def random_extractor():
+    """Stands in for a pretrained image network."""
+    torch.manual_seed(0)
+    return torch.nn.Sequential(
+        torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.AdaptiveMaxPool2d(2), torch.nn.Flatten()
+    )

@@ -4,7 +4,19 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["diffusion", "data", "losses", "networks", "weights", "inferers", "metrics", "engines", "handlers", "runner"]
+LAYERS = [
+    "diffusion",
+    "data",
+    "losses",
+    "networks",
+    "weights",
+    "inferers",
+    "metrics",
+    "engines",
+    "handlers",
+    "evaluation",
+    "runner",
+]
 
 
 def imported_modules(path):
@@ -18,7 +30,7 @@ def imported_modules(path):
 @pytest.mark.parametrize("layer", ["", *LAYERS])
 def test_a_layer_imports_only_those_before_it(layer):
     later = LAYERS[LAYERS.index(layer) + 1 :] if layer else LAYERS
-    forbidden = [f"monai_gen.{name}." for name in later] + ["ignite.", "monai.engines."] * ("engines" in later)
+    forbidden = [f"monai_gen.{name}." for name in later] + ["ignite.", "monai.engines."] * ("metrics" in later)
     paths = list((ROOT / "monai_gen" / layer).glob("*.py"))
     assert paths
     assert not [(p.name, m) for p in paths for m in imported_modules(p) if f"{m}.".startswith(tuple(forbidden))]

@@ -86,7 +86,7 @@ class LatentCache(_TensorCache):
         moments = torch.stack([torch.full_like(squares, flat.shape[1]), flat.sum(1), squares])
         tensors = {"mean": mean, "deviation": deviation, "moments": moments}
         if label is not None:
-            tensors |= {"label": torch.from_numpy(label), "points": _label_points(label[0], case.name)}
+            tensors |= {"label": torch.from_numpy(label), "points": label_points(label[0], case.name)}
         self._write(case, tensors)
 
     def require(self, cases: Sequence[Case]) -> None:
@@ -103,7 +103,7 @@ class LatentCache(_TensorCache):
         return mean.tolist(), (squares / count - mean.square()).clamp(min=1e-12).rsqrt().tolist()
 
 
-def _label_points(label: np.ndarray, name: str) -> Tensor:
+def label_points(label: np.ndarray, name: str) -> Tensor:
     """The same number of voxels from each label, as rows (label, x, y, z), to centre patches on."""
     rng, rows = numpy_generator("points", name), []
     for value, box in enumerate(ndimage.find_objects(label), start=1):

@@ -51,20 +51,28 @@ class _Patches(Dataset):
         shape = self.data.facts[case.name].shape
         size = self.patch_size or round_up(shape, self.multiple)
         item = self._read(case, shape, size, numpy_generator(self.seed, "patch", epoch, case.name))
-        if self.transform is not None:
-            if isinstance(self.transform, Randomizable):
-                self.transform.set_random_state(derive_seed(self.seed, "transform", epoch, case.name) % 2**32)
-            item = self.transform(item)
-            item = {
-                name: convert_to_tensor(value) if isinstance(value, Tensor) else value for name, value in item.items()
-            }
-        return {**item, "case": case.name}
+        return {**augmented(item, self.transform, self.seed, "transform", epoch, case.name), "case": case.name}
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         raise NotImplementedError
 
 
-def _random_start(shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
+def augmented(item: Item, transform: Callable[[Item], Item] | None, *key: object) -> Item:
+    """The item after a MONAI transform that ``key`` seeds, with plain tensors."""
+    if transform is None:
+        return item
+    if isinstance(transform, Randomizable):
+        transform.set_random_state(derive_seed(*key) % 2**32)
+    return {name: convert_to_tensor(x) if isinstance(x, Tensor) else x for name, x in transform(item).items()}
+
+
+def start_over(point: np.ndarray, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
+    """The start of a random patch that holds ``point``."""
+    last = np.maximum(np.subtract(shape, size), 0)
+    return rng.integers(np.clip(point - size + 1, 0, last), np.minimum(point, last) + 1).tolist()
+
+
+def random_start(shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
     """Uniform starts would seldom show a volume's rim, so starts beyond it are drawn too, and moved inside."""
     room = np.maximum(np.subtract(shape, size), 0)
     beyond = np.minimum(room, size) // 2
@@ -101,7 +109,7 @@ class ScanPatches(_Patches):
         self.cache.prepare(case)
         tried = []
         for _ in range(_PATCH_TRIES):
-            patch = self.cache.read(case, "image", _random_start(shape, size, rng), size)
+            patch = self.cache.read(case, "image", random_start(shape, size, rng), size)
             tried.append((float((patch > _TISSUE_LEVEL).float().mean()), patch))
             if tried[-1][0] >= _TISSUE_SHARE:
                 break
@@ -138,7 +146,7 @@ class LatentPatches(_Patches):
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factor = self.cache.factor
         latent_shape, latent_size = [-(-length // factor) for length in shape], [length // factor for length in size]
-        start = _random_start(latent_shape, latent_size, rng)
+        start = random_start(latent_shape, latent_size, rng)
         if self.labelled and rng.random() < 0.5:
             start = self._start_over_label(case, latent_shape, latent_size, rng) or start
         mean, deviation = (self.cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
@@ -154,8 +162,4 @@ class LatentPatches(_Patches):
         points = self.cache.read(case, "points").numpy()
         in_roi = np.isin(points[:, 0], self.data.roi_labels)
         points = points[in_roi] if in_roi.any() else points
-        if not len(points):
-            return None
-        point = rng.choice(points)[1:] // self.cache.factor
-        last = np.maximum(np.subtract(shape, size), 0)
-        return rng.integers(np.clip(point - size + 1, 0, last), np.minimum(point, last) + 1).tolist()
+        return start_over(rng.choice(points)[1:] // self.cache.factor, shape, size, rng) if len(points) else None

@@ -4,7 +4,7 @@ from monai_gen.engines.autoencoder import AutoencoderTrainer
 from monai_gen.engines.controlnet import ControlNetTrainer
 from monai_gen.engines.diffusion import DiffusionTrainer
 from monai_gen.engines.encoding import LatentEncoder
-from monai_gen.engines.evaluators import AutoencoderEvaluator, BaseEvaluator, DiffusionEvaluator
+from monai_gen.engines.evaluators import AutoencoderEvaluator, BaseEvaluator, DiffusionEvaluator, SampleEvaluator
 from monai_gen.engines.generation import SampleGenerator
 from monai_gen.engines.maisi import MAISIControlNetTrainer
 from monai_gen.engines.muon import Muon, make_optimizer
@@ -23,6 +23,7 @@ __all__ = [
     "MAISIControlNetTrainer",
     "Muon",
     "OptimizerStep",
+    "SampleEvaluator",
     "SampleGenerator",
     "WarmupDecay",
     "make_optimizer",

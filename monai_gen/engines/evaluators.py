@@ -15,6 +15,7 @@ from monai_gen.engines.batches import Batch, batch_to_device, prepared_batch
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
+from monai_gen.inferers.synthesis import sample_latent
 from monai_gen.losses import masked_mean
 from monai_gen.metrics import psnr, ssim
 from monai_gen.networks import Codec, Denoiser
@@ -53,6 +54,13 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         """``state.output``, and each score by name with one value for each sample."""
         raise NotImplementedError
 
+    def fixed_noise(self, batch: Batch, seed: int) -> Tensor:
+        """Shaped as ``batch["image"]``, and the same for a case at every validation."""
+        like = batch["image"]
+        cases = batch.get("case") or [(self.state.iteration, index) for index in range(len(like))]
+        draws = [torch.randn(like.shape[1:], generator=torch_generator(seed, "validation", case)) for case in cases]
+        return torch.stack(draws).to(like.device)
+
     def _iteration(self, engine: Workflow, batchdata: Any) -> Any:
         with self.mode(self.network):
             engine.state.output, scores = self.evaluate(prepared_batch(engine, batchdata))
@@ -66,7 +74,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         for name in batches[0] if batches else ():
             values = [value for batch in batches for value in batch[name]]
             self.state.metrics[name] = sum(values) / len(values)
-        self.state.num_cases = sum(len(next(iter(batch.values()))) for batch in batches)
+        self.state.num_cases = sum(len(next(iter(batch.values()), ())) for batch in batches)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._scores = []
@@ -110,11 +118,7 @@ class DiffusionEvaluator(BaseEvaluator):
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
         process, clean = self.denoiser.process, self.codec.normalize(batch["image"])
-        cases = batch.get("case") or [(self.state.iteration, index) for index in range(len(clean))]
-        draws = [
-            torch.randn(clean.shape[1:], generator=torch_generator(self.seed, "validation", case)) for case in cases
-        ]
-        noise, scores = torch.stack(draws).to(clean.device), {}
+        noise, scores = self.fixed_noise(batch, self.seed), {}
         with autocast(self.precision, clean.device):
             conditions = self.denoiser.prepare(batch)
             for level in self.levels:
@@ -125,3 +129,32 @@ class DiffusionEvaluator(BaseEvaluator):
         loss = torch.stack(list(scores.values())).mean(0)
         output = {"image": batch["image"], "label": batch.get("label", target), "pred": prediction, "target": target}
         return output | {"loss": loss.mean()}, {"loss": loss, **scores}
+
+
+class SampleEvaluator(BaseEvaluator):
+    """Samples for each held-out case, from fixed noise, for the metrics of ``monai_gen.metrics`` to score.
+
+    ``state.output`` has the decoded sample as ``pred``, the decoded real latent as ``image``, and any ``label``.
+    """
+
+    def __init__(
+        self,
+        *,
+        denoiser: Denoiser,
+        codec: Codec,
+        inferer: Callable[..., Tensor],
+        guidance: Mapping[str, float] | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        self.denoiser, self.codec, self.inferer, self.guidance, self.seed = denoiser, codec, inferer, guidance, seed
+        super().__init__(network=denoiser, **options)
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        real = self.codec.normalize(batch["image"])
+        noise = self.fixed_noise(batch, self.seed)
+        sample = sample_latent(
+            self.inferer, self.denoiser, batch, noise, guidance=self.guidance, precision=self.precision
+        )
+        labels = {"label": batch["label"]} if "label" in batch else {}
+        return {"image": self.codec.decode(real), "pred": self.codec.decode(sample), **labels}, {}

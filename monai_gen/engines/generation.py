@@ -1,7 +1,7 @@
 """The generation stage: a checked, saved sample for each request."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -38,6 +38,7 @@ class SampleGenerator(JobEngine):
         quality_check: ``reject``, ``warn`` or ``skip``; by default ``reject`` if the model has intensity limits.
         max_attempts: draws of noise for a sample before it is rejected.
         save_labels: the labels to keep in the saved mask, by id or name; by default all.
+        withhold: gives the reasons not to save an image of a modality, whatever ``quality_check`` is.
     """
 
     def __init__(
@@ -52,10 +53,11 @@ class SampleGenerator(JobEngine):
         quality_check: str | None = None,
         max_attempts: int = 3,
         save_labels: Sequence[int | str] | None = None,
+        withhold: Callable[[Volume, str], list[str]] | None = None,
         handlers: Iterable | None = None,
     ) -> None:
         self.requests, self.synthesizer, self.manifest, self.folder = requests, synthesizer, manifest, folder
-        self.seed, self.max_attempts = seed, max_attempts
+        self.seed, self.max_attempts, self.withhold = seed, max_attempts, withhold
         self.modality = modality and modality_name(modality)
         self.known_modalities = manifest.scans.modalities if manifest.scans else ["unknown"]
         self.quality_check = quality_check or ("reject" if manifest.labels.intensity_limits else "skip")
@@ -84,9 +86,9 @@ class SampleGenerator(JobEngine):
         self._warn_if_unfamiliar(request, mask.to_ras())
         own = request.case.modality if request.case.modality in self.known_modalities else None
         modality = self.modality or own or self.known_modalities[0]
-        image, attempts, faults = self._checked_image(request, mask, modality)
+        image, attempts, faults, rejected = self._checked_image(request, mask, modality)
         if faults:
-            verdict = "is rejected" if self.quality_check == "reject" else "is saved and marked as failed"
+            verdict = "is rejected" if rejected else "is saved and marked as failed"
             logger.warning("%s %s: %s.", request.name, verdict, "; ".join(faults))
         if self.save_labels is not None:
             mask = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
@@ -106,7 +108,7 @@ class SampleGenerator(JobEngine):
             "mask_digest": request.digest,
             **request.notes,
         }
-        kept = None if faults and self.quality_check == "reject" else image
+        kept = None if rejected else image
         label = mask if request.has_mask else None
         self._wait_for_writer()
         self._writing.append(self._writer.submit(self.folder.write, request.name, kept, label, record))
@@ -114,8 +116,8 @@ class SampleGenerator(JobEngine):
 
     def _checked_image(
         self, request: SampleRequest, mask: Volume, modality: str
-    ) -> tuple[Volume, int, list[str] | None]:
-        """The last image drawn, how many were drawn, and its faults, which are None if nothing was checked."""
+    ) -> tuple[Volume, int, list[str] | None, bool]:
+        """The last image drawn, how many were drawn, its faults (None if unchecked), and whether it is rejected."""
         limits, covariates = self.manifest.labels.intensity_limits, {}
         if "region" in self.synthesizer.denoiser.conditioners:
             covariates = case_regions(request.case, present_labels(mask.array), self.manifest.labels.names)
@@ -125,13 +127,17 @@ class SampleGenerator(JobEngine):
                     "masks in a data list with top_region_index and bottom_region_index."
                 )
         checked = self.quality_check != "skip" and limits and request.has_mask and is_ct(modality)
-        for attempt in range(self.max_attempts if self.quality_check == "reject" else 1):
+        for attempt in range(self.max_attempts):
             key = (self.seed, request.case.name, request.index, attempt)
             image = self.synthesizer(mask, modality=modality, noise=key, covariates=covariates)
             faults = intensity_faults(image.array[0], mask.array[0], limits) if checked else None
-            if not faults:
+            rejected = bool(faults) and self.quality_check == "reject"
+            if self.withhold is not None:
+                reasons = self.withhold(image, modality)
+                faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
+            if not rejected:
                 break
-        return image, attempt + 1, faults
+        return image, attempt + 1, faults, rejected
 
     def _warn_if_unfamiliar(self, request: SampleRequest, grid: Volume) -> None:
         scans = self.manifest.scans
@@ -160,9 +166,9 @@ class SampleGenerator(JobEngine):
         index = distributed.on_main(lambda: self.folder.write_index(names))
         if rejected := index["rejected"]:
             message = (
-                f"{len(rejected)} sample(s) failed the quality check and were not saved: "
+                f"{len(rejected)} sample(s) failed the quality check or were withheld as copies, and were not saved: "
                 f"{brief(record['name'] for record in rejected)}. {self.folder.path / 'dataset.json'} has the reasons. "
-                "Raise max_attempts, or use --quality_check warn with a new output_dir."
+                "Raise max_attempts, or turn that check down and choose a new output_dir."
             )
             if not index["training"]:
                 raise UserError(message)

@@ -27,6 +27,7 @@ ENGINES = {
     "diffusion": "diffusion_trainer",
     "controlnet": "controlnet_trainer",
     "generate": "sample_generator",
+    "evaluate": "report",
 }
 _RUNNER_KEYS = {"_meta_", "imports", "include", "without", "initialize", "run", "finalize", "bundle_root"}
 _FROM_PRESET = "<preset>"

@@ -55,10 +55,10 @@ _LABELS = _list(NonNegativeInt | str)
 _PATHS = "output_dir model_dir"
 _OPTIONAL_PATHS = (
     "data data_root latents_dir label base_model masks mask_library scratch_dir perceptual_weights weights_dir "
-    "autoencoder_file library_dir"
+    "autoencoder_file library_dir samples train_data segmenter"
 )
 _TEXT = "device preset variant"
-_OPTIONAL_TEXT = "group_by"
+_OPTIONAL_TEXT = "group_by extractor"
 _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     (_PATH, _PATHS),
     (_PATH | None, _OPTIONAL_PATHS),
@@ -67,19 +67,19 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
     (
         bool,
         "accept_changes activation_checkpointing compile generate_masks mask_model library add_body keep_unmatched "
-        "resblock_updown",
+        "resblock_updown withhold_copies",
     ),
     (
         PositiveInt,
         "autoencoder_steps diffusion_steps controlnet_steps autoencoder_batch_size diffusion_batch_size "
         "controlnet_batch_size accumulation_steps latent_channels autoencoder_res_blocks autoencoder_norm_groups "
         "unet_res_blocks unet_norm_groups discriminator_channels discriminator_layers num_samples max_attempts "
-        "num_phantoms keep_checkpoints max_bad_steps log_interval",
+        "num_phantoms keep_checkpoints max_bad_steps log_interval max_scans segmenter_steps",
     ),
     (
         PositiveInt | None,
         "max_steps batch_size num_steps mask_steps max_masks max_validation_cases validation_interval preview_interval "
-        "checkpoint_interval flow_base_voxels",
+        "checkpoint_interval flow_base_voxels extractor_size",
     ),
     (NonNegativeInt, "seed num_workers warmup_steps adversarial_start num_previews"),
     (NonNegativeInt | None, "fold"),
@@ -96,18 +96,19 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
         "default_mask_guidance",
     ),
     (NonNegativeFloat | None, "modality_guidance mask_guidance"),
-    (_SHARE, "val_fraction ema_decay modality_dropout mask_dropout"),
+    (_SHARE, "val_fraction ema_decay modality_dropout mask_dropout false_alarms"),
     (_list(PositiveInt, 1), "autoencoder_channels unet_channels mask_embedding_channels"),
     (NonNegativeInt, "unet_attention_levels"),
     (_list(NonNegativeInt, 1) | None, "channels"),
     (_list(NonNegativeFloat, 1), "preview_guidance"),
     (_LABELS, "roi_labels anatomy"),
     (_LABELS | None, "save_labels"),
-    (_list(str), "body_region ignore_keys"),
+    (_list(str), "body_region ignore_keys measures"),
     (_list(Literal["spacing", "modality", "region"]), "conditions"),
-    (_list(Literal["autoencoder", "encode", "diffusion", "controlnet", "generate"]), "stages"),
+    (_list(Literal["autoencoder", "encode", "diffusion", "controlnet", "generate", "evaluate"]), "stages"),
     (_triple(Annotated[int, Field(ge=16)]), "phantom_size"),
     (_triple(PositiveInt) | None, "autoencoder_patch_size latent_patch_size output_size"),
+    (_triple(PositiveInt), "segmenter_patch_size"),
     (_triple(PositiveFloat) | None, "spacing"),
     (_range(float), "ct_window"),
     (_range(Annotated[float, Field(ge=0, le=100)]), "mr_percentiles"),
@@ -124,6 +125,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
 ]
 SETTING_TYPES = {name: kind for kind, names in _NAMES_BY_TYPE for name in names.split()}
 _MUST_EXIST = {*_OPTIONAL_PATHS.split(), "label_names"} - {"scratch_dir", "weights_dir", "library_dir"}
+_MAY_BE_COMPONENTS = ("group_by", "extractor", "segmenter")
 _TAKEN_AS_TYPED = set(f"{_PATHS} {_OPTIONAL_PATHS} {_TEXT} {_OPTIONAL_TEXT}".split())
 
 
@@ -135,7 +137,7 @@ def read_setting(name: str, value: Any, typed: str | None = None) -> Any:
         if value.startswith(("$", "@")):
             return value
         value = None if value.lower() in ("null", "none", "") else value
-    if name == "group_by" and callable(value):
+    if name in _MAY_BE_COMPONENTS and (callable(value) or isinstance(value, dict)):
         return value
     adapter = TypeAdapter(SETTING_TYPES[name])
     try:

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from monai.bundle import ConfigParser
 
 from monai_gen import distributed
-from monai_gen.data import TrainingData
+from monai_gen.data import SampleFolder, TrainingData
 from monai_gen.errors import UserError
 from monai_gen.files import content_checksum, remove_partial_files, write_json
 from monai_gen.runner.config import ENGINES, running_workflow
@@ -70,6 +70,9 @@ def run_stages(stages: Sequence[str]) -> None:
                 parser.ref_resolver.resolved_content.update(shared)
                 gc.collect()
             _run_stage(parser, stage, output_dir)
+        if {"generate", "evaluate"} <= wanted:
+            samples = SampleFolder(parser.get_parsed_content("samples_dir"))
+            logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
 
 
 def _begin_training(parser: ConfigParser, model: ModelInTraining, dataset: TrainingData, output_dir: Path) -> None:
@@ -89,6 +92,10 @@ def _begin_training(parser: ConfigParser, model: ModelInTraining, dataset: Train
 
 def _run_stage(parser: ConfigParser, stage: str, output_dir: Path) -> None:
     logger.info("\n== %s", stage)
+    if stage == "evaluate":
+        # It only reads, and its cache is keyed by content, so there is no earlier result to protect.
+        parser.get_parsed_content(ENGINES[stage]).run()
+        return
     started = time.monotonic()
     generates = stage == "generate"
     folder = Path(parser.get_parsed_content("samples_dir")) if generates else output_dir

@@ -7,6 +7,10 @@ mask_guidance: null       # against the mask without its tumours
 quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
 max_attempts: 3
 save_labels: null         # by id or name; null keeps all
+withhold_copies: false    # save no sample that the report would flag; it needs the next two
+data: null                # held-out real scans, or all of them: the model knows its own
+train_data: null
+false_alarms: 0.05
 
 # Where masks come from. With none of these three, images are generated without a mask.
 masks: null               # a label file, a folder of them or a data list
@@ -71,6 +75,16 @@ synthesizer:
   body_label: $@model.manifest.labels.body
   precision: "@precision"
 
+real_scans:
+  _target_: monai_gen.evaluation.RealScans
+  data: "@data"
+  train_data: "@train_data"
+  model: "@model"
+  modality: "@modality"
+  cache: $@model.path.parent / 'cache/report'   # it is patient data, and stays out of the samples' folder
+
+copy_guard: $monai_gen.evaluation.CopyGuard(@real_scans, false_alarms=@false_alarms)
+
 generate_handlers: []  # your own
 
 sample_generator:
@@ -84,4 +98,5 @@ sample_generator:
   quality_check: "@quality_check"
   max_attempts: "@max_attempts"
   save_labels: "@save_labels"
+  withhold: $@copy_guard.ready() if @withhold_copies else None
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]

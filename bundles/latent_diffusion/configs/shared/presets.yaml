@@ -11,6 +11,7 @@ presets:
   checkpoint_interval: {tiny: 250, small: 1000, maisi: 2000}
   checkpoint_seconds: {tiny: 5, small: 60, maisi: 900}
   max_masks: {tiny: 8, small: 32, maisi: 16}
+  segmenter_steps: {tiny: 150, small: 600, maisi: 5000}
 
   autoencoder_steps: {tiny: 500, small: 2500, maisi: 200000}
   autoencoder_batch_size: {tiny: 1, small: 1, maisi: 1}

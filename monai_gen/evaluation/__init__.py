@@ -1,0 +1,32 @@
+"""The report: whether synthetic scans look real, are varied, follow their masks, are new and are useful."""
+
+from monai_gen.evaluation.copying import Copies, CopyGuard
+from monai_gen.evaluation.findings import Figure, Finding, LeftOut, Measure
+from monai_gen.evaluation.realism import FeatureDistances, LabelIntensities, PowerSpectrum
+from monai_gen.evaluation.reconstruction import AutoencoderLoss
+from monai_gen.evaluation.report import Report
+from monai_gen.evaluation.segmentation import MaskAgreement, Usefulness
+from monai_gen.evaluation.segmenter import Segmenter, SegmenterRecipe
+from monai_gen.evaluation.study import RealScans, Study
+from monai_gen.evaluation.variety import Variety
+
+__all__ = [
+    "AutoencoderLoss",
+    "Copies",
+    "CopyGuard",
+    "FeatureDistances",
+    "Figure",
+    "Finding",
+    "LabelIntensities",
+    "LeftOut",
+    "MaskAgreement",
+    "Measure",
+    "PowerSpectrum",
+    "RealScans",
+    "Report",
+    "Segmenter",
+    "SegmenterRecipe",
+    "Study",
+    "Usefulness",
+    "Variety",
+]

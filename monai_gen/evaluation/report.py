@@ -1,0 +1,103 @@
+"""The evaluation stage: runs the measures, and writes ``report.json`` and ``report.html``."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.engines import Workflow
+
+from monai_gen import __version__, distributed
+from monai_gen.engines.workflow import HandlerFriendly
+from monai_gen.errors import UserError, suggestion
+from monai_gen.evaluation.findings import Finding, LeftOut, Measure
+from monai_gen.evaluation.page import render_page, written
+from monai_gen.evaluation.study import Study
+from monai_gen.files import write_bytes, write_json
+
+logger = logging.getLogger(__name__)
+
+REPORT_FORMAT_VERSION = 1
+
+
+class Report(HandlerFriendly):
+    """An iteration for each measure. ``state.metrics`` gets each figure's value as ``MEASURE/FIGURE``.
+
+    Args:
+        measures: by name.
+        chosen: the names of those to run; by default all. The report lists the others as left out.
+    """
+
+    def __init__(
+        self,
+        *,
+        study: Study,
+        measures: Mapping[str, Measure],
+        output_dir: Path,
+        chosen: Sequence[str] | None = None,
+        handlers: Iterable | None = None,
+    ) -> None:
+        for name in chosen or ():
+            if name not in measures:
+                raise UserError(
+                    f"measures has '{name}'.{suggestion(name, measures)} Use any of: {', '.join(measures)}."
+                )
+        self.study, self.measures, self.output_dir = study, measures, Path(output_dir)
+        self.chosen = list(measures) if chosen is None else chosen
+        self.findings: dict[str, Finding] = {}
+        self.left_out: dict[str, str] = {}
+        super().__init__(torch.device("cpu"), 1, list(measures), decollate=False)
+        self._attach(None, None, handlers)
+
+    def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
+        name: str = batchdata
+        try:
+            if name not in self.chosen:
+                raise LeftOut("It is not among the measures asked for. evaluate.yaml runs them all by default.")
+            finding = self.findings[name] = self.measures[name](self.study)
+        except LeftOut as reason:
+            self.left_out[name] = str(reason)
+            return {"measure": name, "finding": None}
+        engine.state.metrics |= {f"{name}/{key}": f.value.value for key, f in finding.figures.items() if f.value}
+        for figure in list(finding.figures.values())[:1]:
+            logger.info(
+                "%s: %s; %s: %s", figure.title, written(figure.value), finding.columns[1].lower(), written(figure.real)
+            )
+        return {"measure": name, "finding": finding}
+
+    def content(self) -> dict[str, Any]:
+        """What ``report.json`` holds."""
+        versions = {"monai_gen": __version__, **{name: version(name) for name in ("torch", "monai")}}
+        protocols = {name: finding.protocol for name, finding in self.findings.items() if finding.protocol}
+        return {
+            "format_version": REPORT_FORMAT_VERSION,
+            "warnings": [*self.study.warnings, *(text for found in self.findings.values() for text in found.warnings)],
+            "left_out": self.left_out,
+            "measures": {
+                name: {
+                    "question": self.measures[name].question,
+                    "method": finding.method,
+                    "columns": dict(zip(("value", "real"), finding.columns, strict=True)),
+                    "figures": {key: asdict(figure) for key, figure in finding.figures.items()},
+                    **({"chart": asdict(finding.chart)} if finding.chart else {}),
+                    **finding.details,
+                }
+                for name, finding in self.findings.items()
+            },
+            "protocol": {**self.study.protocol(), **protocols, "versions": versions},
+        }
+
+    def run(self) -> None:  # type: ignore[override]
+        super().run()
+        content = self.content()
+        for warning in content["warnings"]:
+            logger.warning(warning)
+        for name in (name for name in self.chosen if name in self.left_out):
+            logger.info("The report leaves out '%s'. %s", name, self.left_out[name])
+        if distributed.is_main():
+            write_json(self.output_dir / "report.json", content)
+            write_bytes(self.output_dir / "report.html", render_page(content, self.findings).encode(errors="replace"))
+        logger.info("Report: %s", self.output_dir / "report.html")

@@ -1,0 +1,190 @@
+"""The report's measures as Ignite metrics, for an evaluator during training.
+
+Each reads ``pred`` and the real ``image``, as (B, C, X, Y, Z) in about 0-1, and ``label`` where it needs one. It keeps
+a small summary of each volume, and computes over those of every rank. With too few volumes it gives NaN.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.metrics import Metric
+from torch import Tensor
+
+from monai_gen import distributed
+from monai_gen.errors import UserError
+from monai_gen.metrics.copies import CommonGrid, CopyDetector, copy_threshold, sketch
+from monai_gen.metrics.distances import covered, frechet_distance, kernel_distance
+from monai_gen.metrics.fidelity import dice, fidelity_by_label
+from monai_gen.metrics.intensity import label_medians
+from monai_gen.metrics.spectrum import fine_detail, radial_spectrum
+from monai_gen.metrics.variety import neighbour_ssim
+
+_UNIT_SPACING = (1.0, 1.0, 1.0)
+
+
+def _volumes(output: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    return output["pred"], output["image"], output.get("label")
+
+
+class VolumeMetric(Metric):
+    """A subclass overrides ``summarize`` and ``score``. ``output_transform`` gives (pred, image, label or None)."""
+
+    required_output_keys = None
+    least = 1
+
+    def __init__(self, output_transform: Callable = _volumes) -> None:
+        super().__init__(output_transform, skip_unrolling=True)
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> Any:
+        """What to keep of one (X, Y, Z) sample, its real image and its label map."""
+        raise NotImplementedError
+
+    def score(self, summaries: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        self._summaries: list[Any] = []
+
+    def update(self, output: tuple[Tensor, Tensor, Tensor | None]) -> None:
+        pred, image, label = output
+        for index in range(len(pred)):
+            own = (
+                None if label is None or label.is_floating_point() and label is image else label[index, 0].cpu().long()
+            )
+            self._summaries.append(self.summarize(*(x[index, 0].detach().float().cpu() for x in (pred, image)), own))  # type: ignore[call-arg]
+
+    def compute(self) -> Any:
+        summaries = [summary for share in distributed.gather(self._summaries) for summary in share]
+        return self.score(summaries) if len(summaries) >= self.least else math.nan
+
+    def _required(self, label: Tensor | None) -> Tensor:
+        if label is None:
+            raise UserError(f"{type(self).__name__} needs label maps, and this evaluator's output has none.")
+        return label
+
+
+class FrechetDistance(VolumeMetric):
+    """The mean over the three planes. ``features`` is a ``SliceFeatures``."""
+
+    least = 2
+    distance = staticmethod(frechet_distance)
+
+    def __init__(self, features: Callable[[Tensor], Tensor], **options: Any) -> None:
+        self.features = features
+        super().__init__(**options)
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> Tensor:
+        return torch.stack([self.features(pred), self.features(image)])
+
+    def score(self, summaries: list[Tensor]) -> float:
+        return float(np.mean([self.distance(*plane) for plane in torch.stack(summaries).permute(2, 1, 0, 3, 4)]))
+
+
+class KernelDistance(FrechetDistance):
+    """The mean over the three planes. ``features`` is a ``SliceFeatures``."""
+
+    distance = staticmethod(kernel_distance)
+
+
+class FineDetail(VolumeMetric):
+    """The samples' power above 0.25 cycles per voxel, in dB over the real images'. Blur is negative."""
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> float:
+        return float(fine_detail(radial_spectrum(pred) - radial_spectrum(image)))
+
+    def score(self, summaries: list[float]) -> float:
+        return float(np.mean(summaries))
+
+
+class LabelIntensityGap(VolumeMetric):
+    """How far the samples' median inside a label is from the real images', as the mean over labels."""
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> dict[int, float]:
+        own, real = (label_medians(volume.numpy(), self._required(label).numpy()) for volume in (pred, image))
+        return {value: own[value] - real[value] for value in own}
+
+    def score(self, summaries: list[dict[int, float]]) -> float:
+        return float(np.mean(np.abs(list(_means(summaries).values()))))
+
+
+class MaskDice(VolumeMetric):
+    """Of each sample's segmentation against its mask. ``segmenter`` maps an (X, Y, Z) image to a label map."""
+
+    def __init__(self, segmenter: Callable[[Tensor], Tensor], **options: Any) -> None:
+        self.segmenter = segmenter
+        super().__init__(**options)
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> float:
+        label = self._required(label)
+        return dice(self.segmenter(pred), label, label.unique().tolist())
+
+    def score(self, summaries: list[float]) -> float:
+        return float(torch.tensor(summaries).nanmean())
+
+
+class Fidelity(VolumeMetric):
+    """``psnr`` and ``ssim`` of reconstructions, and ``psnr_N`` and ``ssim_N`` inside each label."""
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> dict[str, float]:
+        return fidelity_by_label(pred[None], image[None], label)
+
+    def score(self, summaries: list[dict[str, float]]) -> dict[str, float]:
+        return _means(summaries)
+
+
+class _OnCommonGrid(VolumeMetric):
+    """``shape`` is a typical volume's. Voxels are taken to be of one size."""
+
+    def __init__(self, shape: Sequence[int], **options: Any) -> None:
+        self.grid = CommonGrid.around([shape], [_UNIT_SPACING])
+        super().__init__(**options)
+
+    def _thumbnail(self, volume: Tensor) -> Tensor:
+        return self.grid.thumbnail(volume, _UNIT_SPACING)
+
+
+class PairwiseSSIM(_OnCommonGrid):
+    """Between different samples, laid on a grid of this ``shape``. It is 1 if they are all the same."""
+
+    least = 2
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> Tensor:
+        return self._thumbnail(pred)
+
+    def score(self, summaries: list[Tensor]) -> float:
+        return float(np.mean(neighbour_ssim(summaries)))
+
+
+class Coverage(_OnCommonGrid):
+    """The share of real images that have a sample among their nearest neighbours, on a grid of this ``shape``."""
+
+    least = 2
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> Tensor:
+        return torch.stack([sketch(self._thumbnail(volume)) for volume in (image, pred)])
+
+    def score(self, summaries: list[Tensor]) -> float:
+        return float(covered(*torch.stack(summaries, dim=1)).float().mean())
+
+
+class CopyRate(_OnCommonGrid):
+    """The share of samples nearer to one of the (X, Y, Z) ``training`` images than 95% of the real images are."""
+
+    def __init__(self, training: Sequence[Tensor], **options: Any) -> None:
+        super().__init__(training[0].shape, **options)
+        self.detector = CopyDetector([self._thumbnail(image) for image in training])
+
+    def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> list[float]:
+        return [self.detector.nearest(self._thumbnail(volume)).similarity for volume in (pred, image)]
+
+    def score(self, summaries: list[list[float]]) -> float:
+        samples, real = np.array(summaries).T
+        return float((samples > copy_threshold(real)).mean())
+
+
+def _means(rows: Sequence[dict[Any, float]]) -> dict[Any, float]:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: float(np.mean([row[key] for row in rows if key in row])) for key in keys}

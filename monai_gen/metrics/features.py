@@ -1,0 +1,53 @@
+"""Features of slices in three planes, from a pretrained 2D network."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from monai_gen.devices import autocast, resolve_device
+from monai_gen.networks.pretrained import load_pretrained
+
+PLANES = ("sagittal", "coronal", "axial")
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class SliceFeatures:
+    """Maps an (X, Y, Z) RAS image in 0-1 to (3, slices, width), for slices spread over the middle 60% of each axis.
+
+    Args:
+        network: a Hugging Face image model by name or folder, or a module from (N, 3, size, size) to (N, width).
+        size: of the square that each slice is stretched to, before ImageNet's normalisation.
+    """
+
+    def __init__(
+        self,
+        network: Any = "facebook/dinov2-small",
+        *,
+        slices: int = 8,
+        size: int = 224,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+    ) -> None:
+        self.slices, self.size, self.device, self.precision = slices, size, resolve_device(device), precision
+        network = load_pretrained(network, setting="extractor") if isinstance(network, str | Path) else network
+        self.network = network.to(self.device).eval()
+
+    @torch.no_grad()
+    def __call__(self, image: Tensor) -> Tensor:
+        pictures = []
+        for axis, length in enumerate(image.shape):
+            places = ((0.2 + 0.6 * (torch.arange(self.slices) + 0.5) / self.slices) * length).long()
+            planes = image.movedim(axis, 0)[places].rot90(1, (1, 2))[:, None].float().clamp(0, 1)
+            pictures.append(F.interpolate(planes, self.size, mode="bilinear", antialias=True))
+        mean, deviation = (
+            torch.tensor(x, device=self.device).view(3, 1, 1) for x in (_IMAGENET_MEAN, _IMAGENET_DEVIATION)
+        )
+        with autocast(self.precision, self.device):
+            output = self.network((torch.cat(pictures).to(self.device) - mean) / deviation)
+        if not isinstance(output, Tensor):
+            pooled = getattr(output, "pooler_output", None)
+            output = output.last_hidden_state[:, 0] if pooled is None else pooled
+        return output.float().reshape(3, self.slices, -1).cpu()

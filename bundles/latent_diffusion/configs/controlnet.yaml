@@ -2,7 +2,7 @@
 controlnet_steps: <preset>
 controlnet_batch_size: <preset>
 controlnet_learning_rate: <preset>
-controlnet_loss: l1
+controlnet_loss: <preset>
 controlnet_time_shift: <preset>      # above 1 trains more at high noise, where the mask matters most
 mask_embedding_channels: <preset>
 mask_dropout: 0.1                    # the share of samples with the null mask, which guidance needs

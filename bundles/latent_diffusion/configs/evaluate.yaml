@@ -12,7 +12,7 @@ false_alarms: 0.05        # the share of held-out scans that the threshold for c
 extractor: facebook/dinov2-small   # a Hugging Face image model or its folder; null leaves its measures out
 extractor_size: null      # of each slice; null is 224, or 112 for small scans
 segmenter: null           # your own, as a TorchScript or .pt2 file; null trains one on the real scans
-segmenter_steps: 1500
+segmenter_steps: 1000
 segmenter_patch_size: 64
 
 include: [shared/common.yaml]

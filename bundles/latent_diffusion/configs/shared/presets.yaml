@@ -23,9 +23,9 @@ presets:
   autoencoder_norm_eps: {tiny: "@light::autoencoder_norm_eps", small: "@light::autoencoder_norm_eps", maisi: 1.0e-6}
   latent_channels: {tiny: 4, small: 4, maisi: 4}
   kl_weight: {tiny: 1.0e-5, small: 1.0e-5, maisi: 1.0e-4}
-  spectral_weight: {tiny: 1.0, small: 1.0, maisi: 1.0}
-  adversarial_weight: {tiny: 0.002, small: 0.002, maisi: 0.02}
-  adversarial_start: {tiny: 430, small: 2000, maisi: 10000}
+  spectral_weight: {tiny: 1.0, small: 20.0, maisi: 1.0}
+  adversarial_weight: {tiny: 0.002, small: 0.02, maisi: 0.02}
+  adversarial_start: {tiny: 430, small: 1000, maisi: 10000}
   discriminator_channels: {tiny: 8, small: 8, maisi: 32}
   discriminator_layers: {tiny: 2, small: 2, maisi: 3}
   discriminator_learning_rate: {tiny: 5.0e-4, small: 5.0e-4, maisi: 1.0e-4}
@@ -44,9 +44,10 @@ presets:
   resblock_updown: {tiny: false, small: false, maisi: true}
   condition_scale: {tiny: 1, small: 1, maisi: 100}
 
-  controlnet_steps: {tiny: 450, small: 2500, maisi: 100000}
+  controlnet_steps: {tiny: 450, small: 1500, maisi: 100000}
   controlnet_batch_size: {tiny: 1, small: 2, maisi: 1}
   controlnet_learning_rate: {tiny: 0.003, small: 0.002, maisi: 1.0e-5}
+  controlnet_loss: {tiny: l1, small: l2, maisi: l1}
   controlnet_time_shift: {tiny: "@light::controlnet_time_shift", small: "@light::controlnet_time_shift", maisi: 1.0}
   mask_embedding_channels: {tiny: [8, 16, 16], small: [8, 16, 32], maisi: [8, 32, 64]}
   default_mask_guidance: {tiny: 1.25, small: 1.5, maisi: 1}

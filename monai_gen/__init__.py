@@ -13,6 +13,7 @@ _SUBPACKAGES = (
     "losses",
     "networks",
     "weights",
+    "exchange",
     "inferers",
     "metrics",
     "engines",

@@ -18,6 +18,7 @@ from monai.networks.nets import AutoencoderKL
 
 from monai_gen.diffusion import FlowProcess
 from monai_gen.errors import UserError
+from monai_gen.inferers import Sampler, Synthesizer
 from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
 from monai_gen.runner.messages import short_message
 
@@ -226,3 +227,10 @@ def random_extractor():
     return torch.nn.Sequential(
         torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.AdaptiveMaxPool2d(2), torch.nn.Flatten()
     )
+
+
+def synthesizer_of(model, guidance=None, **options):
+    denoiser = model.denoiser()
+    guidance = model.manifest.sampling.guidance_for(denoiser.conditioners, guidance or {})
+    parts = {"codec": model.whole_codec(), "inferer": Sampler(), "intensity": model.manifest.intensity}
+    return Synthesizer(denoiser=denoiser, guidance=guidance, **parts | options)

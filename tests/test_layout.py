@@ -10,6 +10,7 @@ LAYERS = [
     "losses",
     "networks",
     "weights",
+    "exchange",
     "inferers",
     "metrics",
     "engines",

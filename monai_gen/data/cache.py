@@ -62,14 +62,14 @@ class ScanCache(_TensorCache):
         if not case.images:
             raise UserError(f"{case.latent} is a latent, and an autoencoder trains on scans. Leave that stage out.")
         if not self.has(case):
-            self._write(case, {"image": torch.from_numpy(case.normalize(case.read_image(), self.data.intensity).array)})
+            self._write(case, {"image": torch.from_numpy(self.data.network_input(case).array)})
 
 
 class LatentCache(_TensorCache):
     """Each case's posterior ``mean`` and ``deviation``, unscaled, with its ``label`` at full resolution.
 
     Args:
-        autoencoder: the checksum of the weights that make the latents.
+        autoencoder: the identity of the weights that make the latents.
         factor: image voxels for each latent voxel, along an axis.
     """
 

@@ -15,6 +15,7 @@ from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import content_checksum
 
+FILE_COLUMNS = ("source_image", "lesion_mask")
 _MAX_NAME_BYTES = 150
 
 
@@ -33,7 +34,16 @@ class Case:
     @property
     def files(self) -> list[Path]:
         """The files that training reads. A ready-made latent stands in for the scan."""
-        return [*([self.latent] if self.latent else self.images), *([self.label] if self.label else [])]
+        return [*([self.latent] if self.latent else self.images), *filter(None, (self.label, self.source))]
+
+    def file(self, column: str) -> Path | None:
+        """The file in one of ``FILE_COLUMNS``."""
+        return Path(self.fields[column]) if column in self.fields else None
+
+    @property
+    def source(self) -> Path | None:
+        """The paired scan that this one is translated from."""
+        return self.file("source_image")
 
     def read_image(self) -> Volume:
         """The scan in RAS, in its own units."""

@@ -16,7 +16,9 @@ from monai_gen.data.label_names import describe_labels, embedded_label_names, la
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule
 from monai_gen.data.split import GroupRule, held_out_names
 from monai_gen.data.survey import CaseFacts, number_list, survey
-from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.data.tables import column_key
+from monai_gen.data.volume import Volume
+from monai_gen.errors import UserError, brief, raise_problems, suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class TrainingData:
     intensity: IntensityRule
     label_bits: int
     roi_labels: list[int]
+    text_column: str | None = None
+    covariate_columns: Sequence[str] = ()
 
     @property
     def cases(self) -> list[Case]:
@@ -79,10 +83,20 @@ class TrainingData:
         code = MODALITY_CODES[case.modality or "unknown"]
         return {"spacing": list(facts.spacing), "modality": code, **case_regions(case, facts.labels, self.label_names)}
 
+    def fields(self, case: Case) -> dict[str, str]:
+        """The case's sentence and covariates, by column. A missing one is empty."""
+        return {
+            column: str(case.fields.get(column, "")) for column in (self.text_column, *self.covariate_columns) if column
+        }
+
+    def network_input(self, case: Case) -> Volume:
+        """What the autoencoder reads: the scan in RAS and about 0-1."""
+        return case.normalize(case.read_image(), self.intensity)
+
     def fingerprint(self) -> dict[str, Any]:
         """What must stay the same, case by case, for a run to continue."""
         return {
-            case.name: [role, self.facts[case.name].digest[:16], self.covariates(case)]
+            case.name: [role, self.facts[case.name].digest[:16], self.covariates(case) | self.fields(case)]
             for role, cases in (("train", self.train), ("validation", self.validation))
             for case in cases
         }
@@ -122,6 +136,8 @@ def check_data(
     label_bits: int = 8,
     roi_labels: Iterable[int | str] = (),
     conditions: Sequence[str] = (),
+    text_column: str | None = None,
+    covariates: Sequence[str] = (),
     val_fraction: float = 0.15,
     fold: int | None = None,
     group_by: GroupRule = None,
@@ -159,10 +175,17 @@ def check_data(
         roi_ids = label_ids(roi_labels, names, setting="roi_labels")
     except UserError as error:
         problems.append(str(error))
+    text_column, *covariates = (name and column_key(name) for name in (text_column, *covariates))  # type: ignore[assignment]
+    known = {column for case in cases if case.name not in held_out for column in case.fields}
+    problems += [
+        f"No training case has the column '{column}'.{suggestion(column, known)} Correct text_column or covariates."
+        for column in (text_column, *covariates)
+        if column and column not in known
+    ]
     raise_problems(f"The data has {len(problems)} problem(s):", problems)
 
     train, validation = ([case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True))
-    data = TrainingData(train, validation, facts, names, intensity, label_bits, roi_ids)
+    data = TrainingData(train, validation, facts, names, intensity, label_bits, roi_ids, text_column, covariates)
     logger.info(data.summary())
     if unnamed := [label for label in data.labels if label and label not in names]:
         logger.warning("The data does not name the labels %s. Name them with --label_names.", brief(unnamed))

@@ -194,13 +194,15 @@ def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, path
     return label.resampled(shape, affine)
 
 
-def write_volume(path: Path, volume: Volume, *, synthetic: bool = False) -> None:
-    """Write a NIfTI file whole or not at all."""
+def write_volume(path: Path, volume: Volume, *, synthetic: bool = False, from_scan: bool = False) -> None:
+    """Write a NIfTI file whole or not at all. The header says if it is ``synthetic``, and if so ``from_scan``."""
     array = volume.array[0] if len(volume.array) == 1 else np.moveaxis(volume.array, 0, -1)
     image = nib.Nifti1Image(array, volume.affine)
     image.set_qform(volume.affine, code="aligned")
     image.header.set_xyzt_units("mm")
     if synthetic:
-        image.header["descrip"] = f"synthetic, not a patient scan; monai_gen {__version__}"
+        image.header["descrip"] = (
+            f"synthetic, {'made from' if from_scan else 'not'} a patient scan; monai_gen {__version__}"
+        )
     with atomic_path(path) as partial:
         nib.save(image, partial)

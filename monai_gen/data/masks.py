@@ -10,6 +10,7 @@ import numpy as np
 
 from monai_gen.data.cases import Case
 from monai_gen.data.formats import read_label
+from monai_gen.data.given import GivenScan
 from monai_gen.data.sources import read_data_list
 from monai_gen.data.survey import present_labels
 from monai_gen.data.volume import Volume
@@ -25,6 +26,9 @@ class SampleRequest:
         load: returns the mask, whose grid the sample takes. Without ``has_mask`` it is only that grid.
         labels: those in the mask, where they are known before it is loaded.
         digest: changes when the mask does.
+        load_scan: returns the real scan that the sample starts from, with its mask.
+        fields: the sentence and covariates, by column.
+        noise_index: stands for ``index`` in the noise, so that samples can share theirs.
     """
 
     case: Case
@@ -34,6 +38,9 @@ class SampleRequest:
     labels: Sequence[int] = ()
     digest: str = ""
     notes: dict[str, Any] = field(default_factory=dict)
+    load_scan: Callable[[], GivenScan] | None = None
+    fields: dict[str, str] = field(default_factory=dict)
+    noise_index: int | None = None
 
     @property
     def name(self) -> str:

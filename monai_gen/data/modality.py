@@ -1,6 +1,7 @@
 """Modality names, their class codes, and the intensity rule of each."""
 
 import re
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -68,10 +69,19 @@ class IntensityRule(BaseModel):
                 )
             low, high = self.ct_window
             return ((array - low) / (high - low)).clip(0, 1).astype(np.float32, copy=False)
-        lows, highs = np.percentile(array, self.mr_percentiles, axis=(1, 2, 3), keepdims=True)
+        lows, highs = self.bounds(array, modality)
         if (highs <= lows).any():
             raise UserError(f"is constant between the percentiles {self.mr_percentiles}. Crop it to its content.")
         return ((array - lows) / (highs - lows)).astype(np.float32, copy=False)
+
+    def bounds(self, array: np.ndarray, modality: str) -> tuple[Any, Any]:
+        """What 0 and 1 stand for in a (C, X, Y, Z) scan's own units."""
+        low, high = (
+            self.ct_window
+            if is_ct(modality)
+            else np.percentile(array, self.mr_percentiles, axis=(1, 2, 3), keepdims=True)
+        )
+        return low, high
 
     def restore(self, array: np.ndarray, modality: str) -> np.ndarray:
         """HU for CT. Other scans have no absolute scale, so 0-1 becomes 0-1000."""

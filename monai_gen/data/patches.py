@@ -1,6 +1,7 @@
 """Datasets of training patches. An item is a pure function of (seed, epoch, case)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,20 @@ Item = dict[str, Any]
 _TISSUE_LEVEL = 0.05
 _TISSUE_SHARE = 0.25
 _PATCH_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Where a training patch lies in its case, in image voxels, and its own random numbers."""
+
+    case: Case
+    start: Sequence[int]
+    size: tuple[int, ...]
+    rng: np.random.Generator
+
+    def of(self, cache: ScanCache, key: str) -> Tensor:
+        cache.prepare(self.case)
+        return pad_to(cache.read(self.case, key, self.start, self.size), self.size)
 
 
 class _Patches(Dataset):
@@ -124,6 +139,7 @@ class LatentPatches(_Patches):
         stride: what every latent axis must be a multiple of.
         labelled: take the labelled cases only, add ``label`` at image resolution, and put half of the patches over a
             label, an ROI label if there is one.
+        extras: each adds what a conditioner reads, as ``extra(patch, item)``.
     """
 
     def __init__(
@@ -134,6 +150,7 @@ class LatentPatches(_Patches):
         patch_size: Sequence[int] | None,
         stride: int,
         labelled: bool = False,
+        extras: Sequence[Callable[[Patch, Item], Item]] = (),
         transform: Callable[[Item], Item] | None = None,
         seed: int = 0,
     ) -> None:
@@ -141,7 +158,7 @@ class LatentPatches(_Patches):
         cache.require(cases)
         patch_size = patch_size and [size * cache.factor for size in patch_size]
         super().__init__(cache.data, cases, patch_size, stride * cache.factor, transform, seed)
-        self.cache, self.labelled = cache, labelled
+        self.cache, self.labelled, self.extras = cache, labelled, extras
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factor = self.cache.factor
@@ -154,6 +171,10 @@ class LatentPatches(_Patches):
         if self.labelled:
             label = self.cache.read(case, "label", [low * factor for low in start], size)
             item["label"] = pad_to(label, size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
+        for extra in self.extras:
+            item |= extra(Patch(case, [low * factor for low in start], tuple(size), rng), item)
+        if fields := self.data.fields(case):
+            item["fields"] = fields
         return item | {key: torch.tensor(value) for key, value in self.data.covariates(case).items()}
 
     def _start_over_label(

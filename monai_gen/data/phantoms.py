@@ -20,6 +20,8 @@ _ORGANS = (
     (3, 280, (-0.48, -0.25, -0.4), (0.22, 0.27, 0.4)),
     (4, 700, (0.0, -0.62, 0.0), (0.17, 0.2, 9.0)),
 )
+_MR_SIGNAL = (0, 400, 550, 300, 80, 60, 700)
+_LARGE_LESION_VOXELS = 250
 
 
 def make_phantom(rng: np.random.Generator, shape: Sequence[int] = (48, 48, 32)) -> tuple[Volume, Volume]:
@@ -55,19 +57,49 @@ def make_phantom(rng: np.random.Generator, shape: Sequence[int] = (48, 48, 32)) 
     return Volume(image.round().astype(np.int16)[None], affine), Volume(label[None], affine)
 
 
-def write_phantoms(folder: Path, *, count: int = 40, shape: Sequence[int] = (48, 48, 32), seed: int = 0) -> Path:
-    """Write a Decathlon folder of phantoms under ``folder``, unless it is there, and return its path."""
-    folder = Path(folder) / f"{count}_of_{'x'.join(map(str, shape))}_seed_{seed}"
+def paired_mr(ct: Volume, label: Volume, rng: np.random.Generator) -> Volume:
+    """A phantom as a T1-weighted MR on a coarser grid. Fat is bright, and bone is as dark as lung."""
+    signal = np.where((label.array == 1) & (ct.array < -50), 900, np.array(_MR_SIGNAL)[label.array]).astype(np.float32)
+    shading = 1 + rng.uniform(-0.1, 0.1) * np.linspace(-1, 1, ct.shape[0])[:, None, None]
+    step = np.diag([1, 1, 1.25, 1])
+    coarse = Volume(signal * shading, ct.affine).resampled(
+        (*ct.shape[:2], round(ct.shape[2] / 1.25)), ct.affine @ step, linear=True
+    )
+    return Volume(np.abs(coarse.array + rng.normal(0, 15, coarse.array.shape)).round().astype(np.int16), coarse.affine)
+
+
+def _described(label: Volume) -> dict[str, object]:
+    """The columns of a phantom's row: its lesions' volume, as a number and in words."""
+    voxels = int((label.array == 6).sum())
+    size = "large" if voxels > _LARGE_LESION_VOXELS else "small"
+    return {
+        "lesion_ml": round(voxels * float(np.prod(label.spacing)) / 1000, 1),
+        "report": f"{size} lesion in the liver",
+    }
+
+
+def write_phantoms(
+    folder: Path, *, count: int = 40, shape: Sequence[int] = (48, 48, 32), seed: int = 0, paired: bool = False
+) -> Path:
+    """Write a Decathlon folder of phantoms under ``folder``, unless it is there, and return its path.
+
+    Each row has the columns ``report`` and ``lesion_ml``, and if ``paired``, an MR as ``source_image``.
+    """
+    folder = Path(folder) / f"{count}_of_{'x'.join(map(str, shape))}_seed_{seed}{'_paired' * paired}"
 
     def write() -> None:
         if (folder / "dataset.json").exists():
             return
         training = []
         for index in range(count):
-            paths = {key: f"{key}sTr/phantom_{index:03d}.nii.gz" for key in ("image", "label")}
-            for path, volume in zip(paths.values(), make_phantom(numpy_generator(seed, index), shape), strict=True):
-                write_volume(folder / path, volume, synthetic=True)
-            training.append(paths)
+            image, label = make_phantom(rng := numpy_generator(seed, index), shape)
+            volumes = {"image": image, "label": label} | (
+                {"source_image": paired_mr(image, label, rng)} if paired else {}
+            )
+            paths = {key: f"{key}sTr/phantom_{index:03d}.nii.gz" for key in volumes}
+            for key, volume in volumes.items():
+                write_volume(folder / paths[key], volume, synthetic=True)
+            training.append({**paths, **_described(label)})
         write_json(folder / "dataset.json", {"modality": {"0": "CT"}, "labels": PHANTOM_LABELS, "training": training})
 
     distributed.on_main(write)

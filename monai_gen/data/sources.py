@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_gen.data.cases import Case, DataList, case_names
+from monai_gen.data.cases import FILE_COLUMNS, Case, DataList, case_names
 from monai_gen.data.formats import is_dicom_folder, list_volumes, volume_stem
 from monai_gen.data.label_names import parse_label_names
 from monai_gen.data.modality import is_ct, modality_name
@@ -129,6 +129,7 @@ def _entry(
 ) -> dict[str, Any]:
     """The arguments of a ``Case``, less its name and modality."""
     fields = {key: value for key, value in row.items() if key not in ("image", "label")}
+    fields |= {key: str(_path(row[key], root)) for key in FILE_COLUMNS if key in row}
     entry: dict[str, Any] = {"label": _path(row["label"], root) if "label" in row else None, "fields": fields}
     needed = "label" if masks_only else "image"
     if not row.get(needed):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from monai_gen.data.cases import Case
-from monai_gen.data.tables import clean_keys
+from monai_gen.data.tables import column_key
 from monai_gen.errors import UserError, brief
 from monai_gen.seeding import derive_seed
 
@@ -57,7 +57,7 @@ def _group(case: Case, group_by: GroupRule) -> str:
         return case.name
     if callable(group_by):
         return str(group_by(case))
-    (column,) = clean_keys({group_by: True})
+    column = column_key(group_by)
     if column in case.fields:
         return str(case.fields[column])
     try:

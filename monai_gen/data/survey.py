@@ -12,13 +12,14 @@ from tqdm import tqdm
 
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
-from monai_gen.data.formats import read_label, read_volume
+from monai_gen.data.formats import read_image, read_label, read_volume
 from monai_gen.data.modality import IntensityRule
-from monai_gen.data.volume import Volume
+from monai_gen.data.volume import Volume, share_inside
 from monai_gen.errors import UserError
 from monai_gen.files import array_checksum, content_checksum, write_json
 
 MAISI_LATENT_FACTOR = 4
+_LEAST_OVERLAP = 0.25
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
     try:
         label = case.read_label(shape, scan.affine)
         spacing = (number_list(case, "spacing", 3) if case.latent else None) or scan.spacing
+        paired = [_source_digest(case, case.source, scan)] if case.source else []
     except UserError as error:
         return [str(error)]
     scan_digest = array_checksum(scan.array)
@@ -85,8 +87,22 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
         num_channels=1 if case.latent else len(scan.array),
         labels=[] if label is None else present_labels(label.array),
         scan_digest=scan_digest,
-        digest=content_checksum(scan_digest, list(spacing), case.modality, label and array_checksum(label.array)),
+        digest=content_checksum(
+            scan_digest, list(spacing), case.modality, label and array_checksum(label.array), *paired
+        ),
     )
+
+
+def _source_digest(case: Case, path: Path, scan: Volume) -> str:
+    source = read_image(path)
+    grids = (source.shape, source.affine), (scan.shape, scan.affine)
+    if (overlap := max(share_inside(*grids[0], *grids[1]), share_inside(*grids[1], *grids[0]))) < _LEAST_OVERLAP:
+        raise UserError(
+            f"{path} and {case.files[0]} cover different places (they overlap by {overlap:.0%}). Register them, so "
+            "that "
+            "their affines agree."
+        )
+    return content_checksum(array_checksum(source.array), source.affine.round(3).tolist())
 
 
 def _label_problems(case: Case) -> list[str]:

@@ -19,11 +19,11 @@ _KEY_SPELLINGS = {"images": "image", "image_path": "image", "mask": "label", "la
 
 def clean_keys(row: Mapping[Any, Any]) -> dict[str, Any]:
     """Lower-case keys and trimmed text, without empty values."""
-    values = {_clean_key(key): value.strip() if isinstance(value, str) else value for key, value in row.items()}
+    values = {column_key(key): value.strip() if isinstance(value, str) else value for key, value in row.items()}
     return {key: value for key, value in values.items() if key and value is not None and value != ""}
 
 
-def _clean_key(key: object) -> str:
+def column_key(key: object) -> str:
     name = re.sub(r"[\s-]+", "_", str(key).strip().lower())
     return _KEY_SPELLINGS.get(name, name)
 
@@ -59,7 +59,7 @@ def _csv_rows(text: str, path: Path) -> list[dict[str, Any]]:
     for number, line in enumerate(lines):
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"}
         delimiter = max(splits, key=lambda mark: len(splits[mark]))
-        header = [_clean_key(cell) for cell in splits[delimiter]]
+        header = [column_key(cell) for cell in splits[delimiter]]
         if {"image", "label"} & set(header):
             body = io.StringIO("\n".join(lines[number + 1 :]))
             break
@@ -75,7 +75,7 @@ def _csv_rows(text: str, path: Path) -> list[dict[str, Any]]:
                 f"{path}, line {number + 1 + reader.line_num}, has more cells than the header. "
                 f"Quote any value that contains '{delimiter}'."
             )
-        if not cells or cells[0].startswith("#") or [_clean_key(cell) for cell in cells] == header:
+        if not cells or cells[0].startswith("#") or [column_key(cell) for cell in cells] == header:
             continue
         if row := clean_keys(dict(zip(header, cells, strict=False))):
             rows.append(row)

@@ -42,17 +42,23 @@ class Volume:
         change = orientations.ornt_transform(_RAS, orientations.io_orientation(self.affine))
         return Volume(_reorient(array, change), self.affine)
 
+    def oriented_like(self, other: Volume) -> Volume:
+        """This RAS volume with its axes flipped and swapped as another's are."""
+        change = orientations.ornt_transform(_RAS, orientations.io_orientation(other.affine))
+        return Volume(_reorient(self.array, change), self.affine @ orientations.inv_ornt_aff(change, self.shape))
+
     def has_grid(self, shape: Sequence[int], affine: np.ndarray) -> bool:
         """Whether the two grids' corners lie within a hundredth of a voxel of each other."""
         corners = np.array(list(itertools.product(*[(0, size - 1) for size in shape])))
         moved = affines.apply_affine(np.linalg.solve(self.affine, affine), corners)
         return self.shape == tuple(shape) and bool(np.abs(moved - corners).max() < 0.01)
 
-    def resampled(self, shape: Sequence[int], affine: np.ndarray) -> Volume:
-        """Nearest-neighbour values on another grid, and 0 outside this one."""
+    def resampled(self, shape: Sequence[int], affine: np.ndarray, *, linear: bool = False) -> Volume:
+        """Values on another grid: the nearest, and 0 outside this grid, or else ``linear``, and the edge's outside."""
+        order, mode = (1, "nearest") if linear else (0, "grid-constant")
         matrix = np.linalg.solve(self.affine, affine)
         channels = [
-            ndimage.affine_transform(channel, matrix, output_shape=tuple(shape), order=0, mode="grid-constant")
+            ndimage.affine_transform(channel, matrix, output_shape=tuple(shape), order=order, mode=mode)
             for channel in self.array
         ]
         return Volume(np.stack(channels), affine)

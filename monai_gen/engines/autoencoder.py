@@ -1,4 +1,4 @@
-"""Training of a KL autoencoder, with an optional discriminator."""
+"""Training of a KL or VQ autoencoder, with an optional discriminator."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,8 @@ from monai.losses import PatchAdversarialLoss
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_gen.engines.batches import Batch
+from monai_gen.engines.batches import Batch, entry
+from monai_gen.engines.bottleneck import Reconstruction
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
@@ -17,28 +18,20 @@ from monai_gen.losses import SpectralLoss, kl_divergence, masked_mean
 from monai_gen.networks import accelerate
 
 
-class _Reconstruction(nn.Module):
-    """One call through the autoencoder, with the posterior's noise supplied by the trainer."""
-
-    def __init__(self, autoencoder: Any) -> None:
-        super().__init__()
-        self.autoencoder = autoencoder
-
-    def forward(self, image: Tensor, draw_noise: Any) -> tuple[Tensor, Tensor, Tensor]:
-        mean, deviation = (value.float() for value in self.autoencoder.encode(image))
-        return self.autoencoder.decode(mean + deviation * draw_noise(mean)).float(), mean, deviation
-
-
 class AutoencoderTrainer(BaseTrainer):
-    """Reconstructs ``batch["image"]``, leaving out voxels where ``batch["valid"]`` is 0.
+    """Maps ``batch[input_key]`` to ``batch[target_key]``, leaving out voxels where ``batch["valid"]`` is 0.
 
     ``state.output`` also has the posterior's ``mean`` and ``deviation``, and each term as ``NAME_loss``.
 
     Args:
-        autoencoder: MONAI's ``AutoencoderKL`` or ``AutoencoderKlMaisi``.
+        autoencoder: MONAI's ``AutoencoderKL``, ``AutoencoderKlMaisi`` or ``VQVAE``.
+        target_key: by default, the input. Whole numbers are taken as classes, and scored by cross-entropy alone.
+        latent_dropout: the share of latent elements that are set to zero in training.
+        encoder_freeze_step: after this many steps only the decoder trains, so latents stay valid.
         discriminator: a ``PatchDiscriminator``, trained with least squares by ``discriminator_optimizer``. Give it
             instance norm, so that a sample's score does not depend on its batch.
-        adversarial_start: the step from which the discriminator trains and its term counts.
+        adversarial_start: the step from which the discriminator trains and its terms count.
+        feature_matching_weight: of the L1 between the discriminator's inner features of prediction and target.
         perceptual_loss: a function of (prediction, target), such as ``FeatureLoss`` or MONAI's ``PerceptualLoss``.
         options: see ``BaseTrainer``.
     """
@@ -47,12 +40,17 @@ class AutoencoderTrainer(BaseTrainer):
         self,
         *,
         autoencoder: nn.Module,
+        input_key: str = "image",
+        target_key: str | None = None,
         kl_weight: float = 1e-6,
         spectral_weight: float = 1.0,
+        latent_dropout: float = 0.0,
+        encoder_freeze_step: int | None = None,
         discriminator: nn.Module | None = None,
         discriminator_optimizer: Optimizer | OptimizerStep | None = None,
         adversarial_weight: float = 0.01,
         adversarial_start: int = 0,
+        feature_matching_weight: float = 0.0,
         perceptual_loss: nn.Module | None = None,
         perceptual_weight: float = 0.1,
         activation_checkpointing: bool = False,
@@ -60,16 +58,20 @@ class AutoencoderTrainer(BaseTrainer):
         **options: Any,
     ) -> None:
         self.autoencoder = accelerate(autoencoder, checkpointing=activation_checkpointing)
-        super().__init__(network=_Reconstruction(autoencoder), **options)
+        self._reconstruction = Reconstruction(autoencoder)
+        super().__init__(network=self._reconstruction, **options)
+        self.input_key, self.target_key = input_key, target_key or input_key
+        self.latent_dropout, self.encoder_freeze_step = latent_dropout, encoder_freeze_step
         self.kl_weight, self.spectral_weight, self.spectral_loss = kl_weight, spectral_weight, SpectralLoss()
         self.adversarial_weight, self.adversarial_start = adversarial_weight, adversarial_start
+        self.feature_matching_weight = feature_matching_weight
         self.adversarial_loss = PatchAdversarialLoss(
             reduction="none", criterion="least_squares", no_activation_leastsq=True
         )
         self.perceptual_loss, self.perceptual_weight = perceptual_loss, perceptual_weight
         if perceptual_loss is not None:
             perceptual_loss.to(self.state.device)
-        self.discriminator = discriminator if adversarial_weight else None
+        self.discriminator = discriminator if adversarial_weight or feature_matching_weight else None
         if self.discriminator is not None:
             if discriminator_optimizer is None:
                 raise UserError("A discriminator needs a discriminator_optimizer.")
@@ -80,40 +82,64 @@ class AutoencoderTrainer(BaseTrainer):
             self.discriminator_step.accumulation_steps = self.optimizer_step.accumulation_steps
         self._attach(None, None, train_handlers)
 
+    def _is_adversarial(self, output: dict[str, Any]) -> bool:
+        started = self.discriminator is not None and self.state.step >= self.adversarial_start
+        return started and output["label"].is_floating_point()
+
     @property
-    def _adversarial(self) -> bool:
-        return self.discriminator is not None and self.state.step >= self.adversarial_start
+    def _frozen(self) -> bool:
+        return self.encoder_freeze_step is not None and self.state.step >= self.encoder_freeze_step
 
     def forward(self, batch: Batch) -> dict[str, Any]:
-        image = batch["image"].float()
-        prediction, mean, deviation = self.model(image, lambda like: self.random_like("posterior", like))
-        return {"image": image, "label": image, "pred": prediction, "mean": mean, "deviation": deviation}
+        image = entry(batch, self.input_key).float()
+        target = image if self.target_key == self.input_key else entry(batch, self.target_key)
+        if self._frozen:
+            # The averaged encoder is the one that is stored, and that made the latents.
+            self.optimizer_step.adopt_average(self._reconstruction.encoder_parameters())
+        return {
+            "image": image,
+            "label": target,
+            **self.model(image, self.random_like, self.latent_dropout, self._frozen),
+        }
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         target, valid = output["label"], batch.get("valid")
+        if "commitment" in output:
+            terms = {"commitment": output["commitment"]}
+        else:
+            latent_valid = None if valid is None else F.adaptive_max_pool3d(valid, output["mean"].shape[2:])
+            terms = {"kl": self.kl_weight * kl_divergence(output["mean"], output["deviation"], latent_valid)}
+        if not target.is_floating_point():
+            errors = F.cross_entropy(output["pred"], target[:, 0].long(), reduction="none")
+            return {"cross_entropy": masked_mean(errors[:, None], valid), **terms}
         prediction = self._without_padding(output, valid)
-        latent_valid = None if valid is None else F.adaptive_max_pool3d(valid, output["mean"].shape[2:])
-        terms = {
-            "l1": masked_mean((prediction - target).abs(), valid),
-            "kl": self.kl_weight * kl_divergence(output["mean"], output["deviation"], latent_valid),
-        }
+        terms = {"l1": masked_mean((prediction - target).abs(), valid), **terms}
         if self.spectral_weight:
             terms["spectral"] = self.spectral_weight * self.spectral_loss(prediction, target)
         if self.perceptual_loss is not None:
             with self.autocast():
                 terms["perceptual"] = self.perceptual_weight * self.perceptual_loss(prediction, target).float()
-        if self._adversarial and self.discriminator is not None:
-            self.discriminator.requires_grad_(False)
-            scores = self._scores(self.discriminator, prediction)
-            self.discriminator.requires_grad_(True)
-            terms["adversarial"] = self.adversarial_weight * self._least_squares(scores, real=True)
+        return terms | (self._adversarial_terms(prediction, target) if self._is_adversarial(output) else {})
+
+    def _adversarial_terms(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
+        assert self.discriminator is not None
+        self.discriminator.requires_grad_(False)
+        *features, scores = self._layers(self.discriminator, prediction)
+        terms = {"adversarial": self.adversarial_weight * self._least_squares(scores, real=True)}
+        if self.feature_matching_weight:
+            pairs = zip(features, self._layers(self.discriminator, target)[:-1], strict=True)
+            distances = torch.stack([masked_mean((own - real).abs()) for own, real in pairs])
+            terms["feature_matching"] = self.feature_matching_weight * distances.mean(0)
+        self.discriminator.requires_grad_(True)
         return terms
 
     def backward(self, batch: Batch, output: dict[str, Any]) -> None:
         super().backward(batch, output)
-        if self._adversarial:
+        for parameter in self._reconstruction.encoder_parameters() if self._frozen else ():
+            parameter.grad = None  # With a zero gradient, momentum would still move it.
+        if self._is_adversarial(output):
             fake = self._without_padding(output, batch.get("valid")).detach()
-            real_scores, fake_scores = self._scores(self._critic, torch.cat([output["label"], fake])).chunk(2)
+            real_scores, fake_scores = self._layers(self._critic, torch.cat([output["label"], fake]))[-1].chunk(2)
             loss = (self._least_squares(real_scores, real=True) + self._least_squares(fake_scores, real=False)) / 2
             self.faults.observe(batch.get("case"), {"discriminator": loss})
             output["discriminator_loss"] = loss.mean()
@@ -124,9 +150,10 @@ class AutoencoderTrainer(BaseTrainer):
         """The prediction with the target's own values in the padding, so that no term sees an error there."""
         return output["pred"] if valid is None else torch.where(valid > 0, output["pred"], output["label"])
 
-    def _scores(self, discriminator: nn.Module, images: Tensor) -> Tensor:
+    def _layers(self, discriminator: nn.Module, images: Tensor) -> list[Tensor]:
+        """Each layer's output. The last is the scores."""
         with self.autocast():
-            return discriminator(images)[-1].float()
+            return [features.float() for features in discriminator(images)]
 
     def _least_squares(self, scores: Tensor, *, real: bool) -> Tensor:
         return masked_mean(self.adversarial_loss([scores], target_is_real=real, for_discriminator=True)[0])

@@ -7,7 +7,18 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from monai_gen.errors import UserError, brief
+
 Batch = dict[str, Any]
+
+
+def entry(batch: Batch, key: str) -> Tensor:
+    if key not in batch:
+        raise UserError(
+            f"The batch has no '{key}', only {brief(batch)}. Correct input_key or target_key, or add it with a "
+            "transform."
+        )
+    return batch[key]
 
 
 def batch_to_device(batchdata: Any, device: torch.device, non_blocking: bool = False, **kwargs: Any) -> Batch:

@@ -8,7 +8,7 @@ from torch import Tensor
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.diffusion import DiffusionTrainer, ElementwiseLoss
 from monai_gen.errors import UserError
-from monai_gen.losses import RegionContrastiveLoss, RoiWeights
+from monai_gen.losses import RegionContrastiveLoss
 from monai_gen.networks import Denoiser
 
 
@@ -16,7 +16,6 @@ class ControlNetTrainer(DiffusionTrainer):
     """The diffusion trainer for a denoiser with a ControlNet, with the label map in ``batch["label"]``.
 
     Args:
-        roi: weights the loss over small structures.
         contrastive_weight: of the region-contrastive term, which needs a second pass on the mask without its lesions.
         options: see ``DiffusionTrainer``.
     """
@@ -26,15 +25,14 @@ class ControlNetTrainer(DiffusionTrainer):
         *,
         denoiser: Denoiser,
         loss_function: str | ElementwiseLoss = "l1",
-        roi: RoiWeights | None = None,
         contrastive_weight: float = 0.0,
         **options: Any,
     ) -> None:
         if denoiser.controlnet is None:
             raise UserError("ControlNetTrainer needs a denoiser with a controlnet.")
-        if contrastive_weight and not denoiser.conditioners["mask"].lesions:
+        if contrastive_weight and not ("mask" in denoiser.conditioners and denoiser.conditioners["mask"].lesions):
             raise UserError("contrastive_weight needs lesions to remove from the mask. Set roi_labels.")
-        self.roi, self.contrastive_weight, self.contrastive_loss = roi, contrastive_weight, RegionContrastiveLoss()
+        self.contrastive_weight, self.contrastive_loss = contrastive_weight, RegionContrastiveLoss()
         super().__init__(denoiser=denoiser, loss_function=loss_function, **options)
 
     def predict(self, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> dict[str, Tensor]:
@@ -44,11 +42,6 @@ class ControlNetTrainer(DiffusionTrainer):
         both = {key: torch.cat([value, healthy[key]]) for key, value in inputs.items()}
         prediction, without_roi = super().predict(torch.cat([noisy, noisy]), timesteps.repeat(2), both)["pred"].chunk(2)
         return {"pred": prediction, "pred_without_roi": without_roi, "roi": healthy["control"] != inputs["control"]}
-
-    def loss_weights(self, batch: Batch, output: dict[str, Any]) -> Tensor | float:
-        if self.roi is None or not self.roi.labels:
-            return 1.0
-        return self.roi(batch["label"], output["pred"].shape[2:])
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         terms = super().losses(batch, output)

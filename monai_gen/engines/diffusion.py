@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from monai_gen.diffusion.process import shift_levels
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
-from monai_gen.losses import masked_mean
+from monai_gen.losses import ImageSpaceLoss, RoiWeights, masked_mean
 from monai_gen.networks import Codec, Denoiser
 
 ElementwiseLoss = Callable[[Tensor, Tensor], Tensor]
@@ -32,13 +31,16 @@ class DiffusionTrainer(BaseTrainer):
     """Noises the latent ``batch["image"]`` and trains the denoiser to predict its process's target.
 
     ``sample_timesteps``, ``sample_noise`` and ``loss_weights`` are the hooks to override. ``state.output`` has
-    ``image`` (as given), ``label`` (the label map, or else the target), ``pred``, ``target``, ``timesteps``, ``loss``.
+    ``image`` (as given), ``label`` (the label map, or else the target), ``noisy``, ``pred``, ``target``, ``timesteps``
+    and ``loss``.
 
     Args:
         codec: normalises the latent. Its autoencoder is not used.
         loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
-        dropout: by conditioner's name, the share of samples that get its null value, which guidance needs.
+        dropout: by conditioner's name or kind, the share of samples that get its null value, which guidance needs.
         time_shift: above 1, training spends more of its samples at high noise, where layout is decided.
+        roi: weights the loss over small structures of ``batch["label"]``.
+        image_loss: a term on decoded predictions.
         options: see ``BaseTrainer``.
     """
 
@@ -50,16 +52,18 @@ class DiffusionTrainer(BaseTrainer):
         loss_function: str | ElementwiseLoss = "l2",
         dropout: Mapping[str, float] | None = None,
         time_shift: float = 1.0,
+        roi: RoiWeights | None = None,
+        image_loss: ImageSpaceLoss | None = None,
         **options: Any,
     ) -> None:
         self.denoiser, self.process, self.codec = denoiser, denoiser.process, codec or Codec()
         self.loss_function, self.time_shift = elementwise_loss(loss_function), time_shift
-        self.dropout = {name: rate for name, rate in (dropout or {}).items() if rate and name in denoiser.conditioners}
+        self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss
         super().__init__(network=denoiser, **options)
 
     def sample_timesteps(self, latent: Tensor) -> Tensor:
         """(B,) timesteps, on the CPU."""
-        levels = self.process.training_levels(self._uniform("time", len(latent)), latent.shape[2:])
+        levels = self.process.training_levels(self.uniform("time", len(latent)), latent.shape[2:])
         return self.process.timesteps(shift_levels(levels, self.time_shift))
 
     def sample_noise(self, latent: Tensor) -> Tensor:
@@ -67,27 +71,22 @@ class DiffusionTrainer(BaseTrainer):
 
     def loss_weights(self, batch: Batch, output: dict[str, Any]) -> Tensor | float:
         """A factor on the elementwise loss, in any shape that broadcasts to (B, C, X, Y, Z)."""
-        return 1.0
-
-    def _uniform(self, purpose: str, count: int) -> Tensor:
-        return torch.stack([torch.rand((), generator=generator) for generator in self.generators(purpose, count)])
+        if self.roi is None or not self.roi.labels or "label" not in batch:
+            return 1.0
+        return self.roi(batch["label"], output["pred"].shape[2:])
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         clean = self.codec.normalize(batch["image"])
         noise = self.sample_noise(clean)
         timesteps = self.sample_timesteps(clean).to(clean.device)
-        dropped = {
-            name: (self._uniform(f"drop {name}", len(clean)) < rate).tolist() for name, rate in self.dropout.items()
-        }
-        target = self.process.target(clean, noise, timesteps)
+        target, noisy = self.process.target(clean, noise, timesteps), self.process.add_noise(clean, noise, timesteps)
         return {
             "image": batch["image"],
             "label": batch.get("label", target),
+            "noisy": noisy,
             "target": target,
             "timesteps": timesteps,
-            **self.predict(
-                self.process.add_noise(clean, noise, timesteps), timesteps, self.denoiser.inputs(batch, dropped)
-            ),
+            **self.predict(noisy, timesteps, self.denoiser.inputs(batch, self.dropped(self.dropout, len(clean)))),
         }
 
     def predict(self, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> dict[str, Tensor]:
@@ -97,7 +96,14 @@ class DiffusionTrainer(BaseTrainer):
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         error, weights = self.loss_function(output["pred"], output["target"]), self.loss_weights(batch, output)
         if error.shape == output["pred"].shape:
-            return {"denoising": masked_mean(error * weights, batch.get("valid"))}
-        if isinstance(weights, Tensor) or "valid" in batch:
+            terms = {"denoising": masked_mean(error * weights, batch.get("valid"))}
+        elif isinstance(weights, Tensor) or "valid" in batch:
             raise UserError("loss_function must keep its input's shape to be weighted or masked. Use reduction='none'.")
-        return {"denoising": error * weights}
+        else:
+            terms = {"denoising": error * weights}
+        if self.image_loss is not None:
+            timesteps, clean = output["timesteps"], self.codec.normalize(batch["image"])
+            predicted = self.process.split(output["pred"], output["noisy"], timesteps)[0]
+            with self.autocast():
+                terms["image"] = self.image_loss(predicted, clean, self.process.levels(timesteps), batch.get("valid"))
+        return terms

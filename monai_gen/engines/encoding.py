@@ -43,7 +43,7 @@ class LatentEncoder(JobEngine):
                     f"{case.latent} does not fit this autoencoder. Set base_model to the model that made it."
                 )
         else:
-            scan = case.normalize(case.read_image(), self.cache.data.intensity)
+            scan = self.cache.data.network_input(case)
             shape = scan.shape
             mean, deviation = (value[0].cpu() for value in self.codec.encode(torch.from_numpy(scan.array)[None]))
         label = case.read_label(shape, scan.affine)

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from monai_gen import distributed
 from monai_gen.devices import autocast, resolve_device
-from monai_gen.engines.batches import Batch, batch_to_device, prepared_batch
+from monai_gen.engines.batches import Batch, batch_to_device, entry, prepared_batch
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.inferers.synthesis import sample_latent
 from monai_gen.losses import masked_mean
-from monai_gen.metrics import psnr, ssim
+from monai_gen.metrics.fidelity import dice, psnr, ssim
 from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import torch_generator
 
 
@@ -89,14 +90,23 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
 
 
 class AutoencoderEvaluator(BaseEvaluator):
-    """``psnr`` and ``ssim`` of the posterior mean's reconstruction, for a data range of 1."""
+    """``psnr`` and ``ssim`` of the posterior mean's reconstruction, for a range of 1, or ``dice`` for classes."""
+
+    def __init__(self, *, input_key: str = "image", target_key: str | None = None, **options: Any) -> None:
+        self.input_key, self.target_key = input_key, target_key or input_key
+        super().__init__(**options)
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        image, valid = batch["image"].float(), batch.get("valid")
+        image, target, valid = entry(batch, self.input_key).float(), entry(batch, self.target_key), batch.get("valid")
         with autocast(self.precision, image.device):
-            prediction = self.network.reconstruct(image).float()  # type: ignore[operator]
-        scores = {"psnr": psnr(prediction, image, valid), "ssim": ssim(prediction, image, valid)}
-        return {"image": image, "label": image, "pred": prediction}, scores
+            prediction = reconstructed(self.network, image).float()
+        if target.is_floating_point() or self.target_key == self.input_key:
+            target = target.float()
+            scores = {"psnr": psnr(prediction, target, valid), "ssim": ssim(prediction, target, valid)}
+        else:
+            pairs = zip(prediction.argmax(1, keepdim=True), target, strict=True)
+            scores = {"dice": torch.tensor([dice(*pair, range(prediction.shape[1])) for pair in pairs]).nan_to_num(1.0)}
+        return {"image": target, "label": target, "pred": prediction}, scores
 
 
 class DiffusionEvaluator(BaseEvaluator):

@@ -10,6 +10,7 @@ from monai.engines import Workflow
 
 from monai_gen import distributed
 from monai_gen.data.dataset import case_regions
+from monai_gen.data.given import GivenScan
 from monai_gen.data.label_names import label_ids
 from monai_gen.data.masks import SampleRequest
 from monai_gen.data.modality import is_ct, modality_name
@@ -74,7 +75,7 @@ class SampleGenerator(JobEngine):
         record = self.folder.record(request.name)
         if record is not None and record["mask_digest"] != request.digest:
             raise UserError(
-                f"{self.folder.path} has a sample {request.name} from another mask, size or spacing. "
+                f"{self.folder.path} has a sample {request.name} from another mask, scan, text, size or spacing. "
                 "Choose a new output_dir."
             )
         rejected = record is not None and "image" not in record
@@ -82,11 +83,12 @@ class SampleGenerator(JobEngine):
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
         request: SampleRequest = batchdata
-        mask = request.load()
+        given = request.load_scan() if request.load_scan else None
+        mask = given.mask if given else request.load()
         self._warn_if_unfamiliar(request, mask.to_ras())
         own = request.case.modality if request.case.modality in self.known_modalities else None
         modality = self.modality or own or self.known_modalities[0]
-        image, attempts, faults, rejected = self._checked_image(request, mask, modality)
+        image, attempts, faults, rejected = self._checked_image(request, mask, modality, given)
         if faults:
             verdict = "is rejected" if rejected else "is saved and marked as failed"
             logger.warning("%s %s: %s.", request.name, verdict, "; ".join(faults))
@@ -106,16 +108,21 @@ class SampleGenerator(JobEngine):
             "quality": "unchecked" if faults is None else "failed" if faults else "passed",
             "quality_faults": faults or [],
             "mask_digest": request.digest,
+            **({"fields": request.fields} if request.fields else {}),
             **request.notes,
         }
         kept = None if rejected else image
         label = mask if request.has_mask else None
         self._wait_for_writer()
-        self._writing.append(self._writer.submit(self.folder.write, request.name, kept, label, record))
+        self._writing.append(
+            self._writer.submit(
+                self.folder.write, request.name, kept, label, record, **(given.companions() if given else {})
+            )
+        )
         return {"name": request.name, "image": image, "label": label, "record": record}
 
     def _checked_image(
-        self, request: SampleRequest, mask: Volume, modality: str
+        self, request: SampleRequest, mask: Volume, modality: str, given: GivenScan | None
     ) -> tuple[Volume, int, list[str] | None, bool]:
         """The last image drawn, how many were drawn, its faults (None if unchecked), and whether it is rejected."""
         limits, covariates = self.manifest.labels.intensity_limits, {}
@@ -126,10 +133,17 @@ class SampleGenerator(JobEngine):
                     f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
                     "masks in a data list with top_region_index and bottom_region_index."
                 )
-        checked = self.quality_check != "skip" and limits and request.has_mask and is_ct(modality)
+        checked = self.quality_check != "skip" and limits and request.has_mask and is_ct(modality) and given is None
         for attempt in range(self.max_attempts):
-            key = (self.seed, request.case.name, request.index, attempt)
-            image = self.synthesizer(mask, modality=modality, noise=key, covariates=covariates)
+            key = (
+                self.seed,
+                request.case.name,
+                request.index if request.noise_index is None else request.noise_index,
+                attempt,
+            )
+            image = self.synthesizer(
+                mask, modality=modality, noise=key, covariates=covariates, fields=request.fields, given=given
+            )
             faults = intensity_faults(image.array[0], mask.array[0], limits) if checked else None
             rejected = bool(faults) and self.quality_check == "reject"
             if self.withhold is not None:

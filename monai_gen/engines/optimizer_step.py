@@ -1,6 +1,6 @@
 """From losses to a weight update: accumulation, loss scaling, the finite check, clipping, the schedule and the EMA."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -127,6 +127,14 @@ class OptimizerStep:
             yield
         finally:
             self._swap()
+
+    @torch.no_grad()
+    def adopt_average(self, parameters: Iterable[Tensor]) -> None:
+        """Set these parameters to their EMA for good."""
+        chosen = set(parameters)
+        for parameter, average in zip(self.parameters, self.average, strict=False):
+            if parameter in chosen:
+                parameter.copy_(average)
 
     def _swap(self) -> None:
         for parameter, average in zip(self.parameters, self.average, strict=False):

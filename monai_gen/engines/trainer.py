@@ -121,6 +121,14 @@ class BaseTrainer(HandlerFriendly, Trainer):
         draws = [torch.randn(tensor.shape[1:], generator=item) for item in self.generators(purpose, len(tensor))]
         return torch.stack(draws).to(tensor.device, non_blocking=True)
 
+    def uniform(self, purpose: str, count: int) -> Tensor:
+        """A number in 0-1 for each sample, on the CPU."""
+        return torch.stack([torch.rand((), generator=generator) for generator in self.generators(purpose, count)])
+
+    def dropped(self, rates: Mapping[str, float], count: int) -> dict[str, list[bool]]:
+        """For each conditioner, the samples that get its null value."""
+        return {name: (self.uniform(f"drop {name}", count) < rate).tolist() for name, rate in rates.items() if rate}
+
     def autocast(self) -> AbstractContextManager:
         return autocast(self.precision, self.state.device)
 
@@ -149,7 +157,9 @@ class BaseTrainer(HandlerFriendly, Trainer):
             terms = self.losses(batch, state.output)
             state.output["loss"] = sum(term.mean() for term in terms.values())
             state.output |= {f"{name}_loss": term.detach().mean() for name, term in terms.items()}
-            state.output["sample_loss"] = sum(term.detach() for term in terms.values()).expand(len(batch["image"]))  # type: ignore[union-attr]
+            state.output["sample_loss"] = sum(term.detach() for term in terms.values()).expand(
+                len(state.output["image"])
+            )  # type: ignore[union-attr]
             self.faults.observe(batch.get("case"), terms)
             engine.fire_event(IterationEvents.LOSS_COMPLETED)
             self.backward(batch, state.output)

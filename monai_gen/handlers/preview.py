@@ -12,11 +12,13 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.data import pictures
+from monai_gen.data.label_data import LabelData
 from monai_gen.data.loaders import pad_collate
 from monai_gen.engines import BaseTrainer
 from monai_gen.handlers.cadence import every_steps
 from monai_gen.inferers.synthesis import sample_latent
 from monai_gen.networks import Codec
+from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import torch_generator
 
 
@@ -55,11 +57,20 @@ class _Preview:
         label = batch["label"][0, 0].numpy() if "label" in batch else None
         centre = pictures.slice_centre(next(iter(images.values())).shape[2:], label)
         row = [] if label is None else [("mask", pictures.label_strip(label, centre, spacing))]
+        if "source" in batch:
+            seen = 1000 * batch["source"].masked_fill(batch["region"], 0)[0, 0].numpy()
+            row.append(("given", pictures.image_strip(seen, "unknown", centre, spacing)))
         for caption, image in images.items():
-            array = data.intensity.restore(
-                np.nan_to_num(convert_to_tensor(image)[0, 0].float().cpu().numpy()), modality
-            )
-            row.append((caption, pictures.image_strip(array, modality, centre, spacing)))
+            array = np.nan_to_num(convert_to_tensor(image)[0].float().cpu().numpy())
+            if isinstance(data, LabelData):
+                row.append((caption, pictures.label_strip(data.label_map(array), centre, spacing)))
+            else:
+                row.append(
+                    (
+                        caption,
+                        pictures.image_strip(data.intensity.restore(array[0], modality), modality, centre, spacing),
+                    )
+                )
         return row
 
 
@@ -67,13 +78,17 @@ class ReconstructionPreview(_Preview):
     """Real patches beside the autoencoder's reconstructions."""
 
     def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+        image = batch[getattr(trainer, "input_key", "image")]
         with trainer.autocast():
-            reconstruction = trainer.autoencoder.reconstruct(batch["image"].to(trainer.state.device))
-        return {"real": batch["image"], "reconstruction": reconstruction}
+            return {
+                "input": image,
+                "reconstruction": reconstructed(trainer.autoencoder, image.to(trainer.state.device)),
+            }
 
 
 class SamplePreview(_Preview):
-    """The mask, the decoded real latent, and a sample at each guidance scale of the conditioner named ``guided``."""
+    """The mask, the decoded real latent, and a sample at each guidance scale of a conditioner: the one named
+    ``guided``, or else the last."""
 
     def __init__(
         self,
@@ -82,7 +97,7 @@ class SamplePreview(_Preview):
         *,
         inferer: Callable[..., Tensor],
         codec: Codec,
-        guided: str,
+        guided: str | None = None,
         scales: Sequence[float] = (1.0, 2.0, 4.0),
         **options: Any,
     ) -> None:
@@ -93,8 +108,10 @@ class SamplePreview(_Preview):
         real = self.codec.normalize(batch["image"])
         noise = torch.randn(real.shape, generator=torch_generator(trainer.seed, "preview", batch["case"]))
         latents = {"real, decoded": real}
-        for scale in self.scales if self.guided in trainer.denoiser.conditioners else (1.0,):
-            latents[f"{self.guided} guidance {scale:g}"] = sample_latent(
-                self.inferer, trainer.denoiser, batch, noise, guidance={self.guided: scale}, precision=trainer.precision
+        names = list(trainer.network.conditioners)
+        guided = self.guided or (names[-1] if names else "no")
+        for scale in self.scales if trainer.dropout.get(guided) else (1.0,):
+            latents[f"{guided} guidance {scale:g}"] = sample_latent(
+                self.inferer, trainer.network, batch, noise, guidance={guided: scale}, precision=trainer.precision
             )
         return {caption: self.codec.decode(latent) for caption, latent in latents.items()}

@@ -37,7 +37,7 @@ class TensorBoardCurves:
             # Hides what a killed run logged after its last checkpoint.
             self._writer = SummaryWriter(str(self.log_dir), purge_step=trainer.state.step, flush_secs=10)
         for name, value in trainer.state.output.items():
-            if name.endswith("loss") or name == "timesteps":
+            if name.endswith("loss") or name in ("timesteps", "perplexity"):
                 self._values[name].append(torch.as_tensor(value).detach().float().reshape(-1))
 
     def _write_training(self, trainer: Any) -> None:

@@ -9,6 +9,8 @@ from monai.networks.blocks import Convolution, UpSample
 from monai.networks.nets import autoencoderkl as plain
 from torch import nn
 
+from monai_gen.networks.autoencoders import LightDecoder
+
 
 class NotStreamableError(Exception):
     """The message names the part that needs the whole volume."""
@@ -89,7 +91,7 @@ def _blocks(autoencoder: Any, part: str, method: str, kinds: tuple[type, ...]) -
 
 
 def decoder_layers(autoencoder: Any) -> list[Layer]:
-    blocks = _blocks(autoencoder, "decoder", "decode", (plain.Decoder, maisi.MaisiDecoder))
+    blocks = _blocks(autoencoder, "decoder", "decode", (plain.Decoder, maisi.MaisiDecoder, LightDecoder))
     return _flatten([autoencoder.post_quant_conv, *blocks])
 
 

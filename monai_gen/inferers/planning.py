@@ -11,6 +11,7 @@ import torch
 
 from monai_gen.data import ct_labels
 from monai_gen.data.cases import Case
+from monai_gen.data.formats import MAX_LABEL
 from monai_gen.data.label_names import describe_labels, label_ids, name_key
 from monai_gen.data.lesions import vary_lesions
 from monai_gen.data.mask_library import fit_mask, read_library, requests_from_library
@@ -45,17 +46,24 @@ def plan_samples(
     device: torch.device | None = None,
     seed: int = 0,
 ) -> list[SampleRequest]:
-    """Requests from mask files, from a library, from the mask model, or without masks. See ``docs/generation.md``."""
+    """Requests from mask files, from a library, from the mask model, or without masks. See ``docs/generation.md``.
+
+    A model that starts from scans has none: ``ScanPlanner`` makes those.
+    """
     manifest = model.manifest
-    model.stored("unet")
+    model.stored("transformer" if model.has("transformer") else "unet")
+    if manifest.scan_task:
+        if generate_masks or mask_library or isinstance(masks, Path | str):
+            raise UserError(f"The model in {model.path} is for {manifest.scan_task}. Give it scans, and no masks.")
+        return []
     assert manifest.scans is not None
     names = manifest.labels.names
     shape, voxel = output_size or manifest.scans.shape, spacing or manifest.scans.spacing
     wanted = label_ids(anatomy, names, setting="anatomy")
     regions = [ct_labels.region_index(name) for name in body_region]
-    cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and model.has("controlnet") else []
+    cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
     generate_masks = generate_masks or bool(anatomy_sizes)
-    if cases or mask_library or generate_masks:
+    if (cases or mask_library or generate_masks) and not manifest.follows_masks:
         model.stored("controlnet")
     if cases:
         chosen = {"output_size": output_size, "spacing": spacing, "anatomy": anatomy, "mask_library": mask_library}
@@ -66,13 +74,14 @@ def plan_samples(
         sampler = MaskSampler(
             model, decoder=decoder or StreamingDecoder(), device=device or torch.device("cpu"), num_steps=mask_steps
         )
-        sizes = size_vector(anatomy_sizes or {}, anatomy=wanted, examples=_size_examples(mask_library))
-        draw = partial(_drawn_mask, partial(sampler, sizes, seed, "mask"), shape, voxel, wanted, names)
-        digest = content_checksum(sizes, wanted, list(shape), list(voxel), sampler.sampler.num_steps)
-        notes = {"anatomy_sizes": sizes}
-        requests = [
-            SampleRequest(Case("sample"), i, partial(draw, i), digest=digest, notes=notes) for i in range(num_samples)
-        ]
+        own = sampler.description.size_labels is not None
+        fixed = None if own else size_vector(anatomy_sizes or {}, anatomy=wanted, examples=_size_examples(mask_library))
+        requests = []
+        for index in range(num_samples):
+            sizes = fixed or sampler.drawn_sizes(anatomy_sizes or {}, seed, "sizes", index)
+            draw = partial(_drawn_mask, partial(sampler, sizes, seed, "mask"), shape, voxel, wanted, names, index)
+            digest = content_checksum(sizes, wanted, list(shape), list(voxel), sampler.sampler.num_steps)
+            requests.append(SampleRequest(Case("sample"), index, draw, digest=digest, notes={"anatomy_sizes": sizes}))
     elif mask_library:
         tumors = [
             label
@@ -124,7 +133,7 @@ def _check_labels(requests: Sequence[SampleRequest], manifest: Manifest) -> None
     if not present:
         return
     labels = manifest.labels
-    bits = manifest.networks["controlnet"].architecture.arguments["conditioning_embedding_in_channels"]
+    bits = manifest.label_bits or MAX_LABEL.bit_length()
     if too_large := {request.case.label: max(request.labels) for request in requests if max(request.labels) >= 2**bits}:
         found = brief(f"{path} has {label}" for path, label in too_large.items())
         raise UserError(f"The model reads labels 0-{2**bits - 1}, but {found}. Renumber them.")
@@ -155,7 +164,7 @@ def with_varied_lesions(
     """The requests, each with its lesions resized by a factor within ``scale`` and moved up to ``shift_mm``."""
     if scale is None and not shift_mm:
         return list(requests)
-    conditioner = model.manifest.mask_conditioner
+    conditioner = model.manifest.conditioner("MaskConditioner")
     hosts = conditioner.build().lesions if conditioner else {}
     if not hosts or not all(request.has_mask for request in requests):
         raise UserError("lesion_scale and lesion_shift_mm need masks, and a model that was trained with roi_labels.")

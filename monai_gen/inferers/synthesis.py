@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_gen.data.given import GivenScan
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
 from monai_gen.devices import autocast, compute_dtype
 from monai_gen.errors import UserError
-from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks import Codec
+from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.fast import cast_weights
 from monai_gen.seeding import torch_generator
 
@@ -20,7 +22,7 @@ _AIR_HU = -1000.0
 
 def sample_latent(
     inferer: Callable[..., Tensor],
-    denoiser: Denoiser,
+    denoiser: Conditioned,
     batch: Mapping[str, Any],
     noise: Tensor,
     *,
@@ -38,7 +40,7 @@ class Synthesizer:
     """Samples a latent for a mask, decodes it, and restores the intensities and the grid.
 
     Args:
-        denoiser: frozen; its weights are cast to ``precision`` once, in place.
+        denoiser: a frozen ``Denoiser`` or ``TokenModel``; its weights are cast to ``precision`` once, in place.
         guidance: a scale for each conditioner, by name.
         body_label: if the model has one, CT outside the mask is set to air.
     """
@@ -46,7 +48,7 @@ class Synthesizer:
     def __init__(
         self,
         *,
-        denoiser: Denoiser,
+        denoiser: Conditioned,
         codec: Codec,
         inferer: Callable[..., Tensor],
         intensity: IntensityRule | None = None,
@@ -72,18 +74,45 @@ class Synthesizer:
         modality: str,
         noise: Tensor | Sequence[object],
         covariates: Mapping[str, Any] | None = None,
+        fields: Mapping[str, str] | None = None,
+        given: GivenScan | None = None,
     ) -> Volume:
-        """``noise`` is the starting latent on the RAS grid, or the key to draw it from. Without a ControlNet, ``mask``
-        only gives the grid. ``covariates`` are further entries of the batch, such as the body regions."""
-        ras = mask.to_ras()
-        shape = self.latent_shape(ras.shape)
+        """A sample on the grid of ``mask``, which follows the mask if the model can.
+
+        Args:
+            noise: the starting latent on the RAS grid, or the key to draw it from.
+            covariates: further numeric entries of the batch, such as the body regions.
+            fields: the sentence and covariates, by column.
+            given: the real scan that the sample starts from.
+        """
+        ras, controlled = mask.to_ras(), "mask" in self.denoiser.conditioners
+        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(covariates or {})}
+        volumes = {"label": ras.array}
+        if given is not None:
+            values |= given.entries
+            volumes = {
+                key: x[:, *given.box] for key, x in (volumes | {"source": given.source, "region": given.region}).items()
+            }
+        batch: dict[str, Any] = {key: torch.as_tensor(value)[None] for key, value in values.items()}
+        batch["fields"] = {column: [value] for column, value in (fields or {}).items()}
+        decoded = self._decoded(batch, volumes, noise)
+        if given is not None and given.bounds is not None:
+            return mask.from_ras(given.composed(decoded.clip(0, 1 if is_ct(modality) else None)))
+        image = self.intensity.restore(decoded, modality)
+        if controlled and is_ct(modality) and self.body_label is not None and (ras.array == self.body_label).any():
+            image[:, ras.array[0] == 0] = _AIR_HU
+        return mask.from_ras(image)
+
+    def _decoded(
+        self, batch: dict[str, Any], volumes: Mapping[str, np.ndarray], noise: Tensor | Sequence[object]
+    ) -> np.ndarray:
+        size = volumes["label"].shape[1:]
+        shape = self.latent_shape(size)
         if not isinstance(noise, Tensor):
             noise = torch.randn(shape, generator=torch_generator(*noise))
-        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(covariates or {})}
-        batch = {key: torch.tensor(value)[None] for key, value in values.items()}
-        controlled = self.denoiser.controlnet is not None
-        if controlled:
-            batch["label"] = pad_to(torch.from_numpy(ras.array), [size * self.codec.factor for size in shape[1:]])[None]
+        padded = [length * self.codec.factor for length in shape[1:]]
+        batch = batch | {key: pad_to(torch.from_numpy(array), padded)[None] for key, array in volumes.items()}
+        batch["latent_shape"] = torch.tensor([shape[1:]])
         latent = sample_latent(
             self.inferer,
             self.denoiser,
@@ -92,10 +121,7 @@ class Synthesizer:
             guidance=self.guidance,
             precision=self.precision,
         )
-        decoded = crop_to(self.codec.decode(latent.cpu())[0], ras.shape).float().cpu().numpy()
+        decoded = crop_to(self.codec.decode(latent.cpu())[0], size).float().cpu().numpy()
         if not np.isfinite(decoded).all():
             raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
-        image = self.intensity.restore(decoded, modality)
-        if controlled and is_ct(modality) and self.body_label is not None and (ras.array == self.body_label).any():
-            image[:, ras.array[0] == 0] = _AIR_HU
-        return mask.from_ras(image)
+        return decoded

@@ -1,7 +1,16 @@
 """Losses. Each returns one float32 value for each sample."""
 
+from monai_gen.losses.image_space import ImageSpaceLoss
 from monai_gen.losses.masked import masked_mean
 from monai_gen.losses.reconstruction import FeatureLoss, SpectralLoss, kl_divergence
 from monai_gen.losses.roi import RegionContrastiveLoss, RoiWeights
 
-__all__ = ["FeatureLoss", "RegionContrastiveLoss", "RoiWeights", "SpectralLoss", "kl_divergence", "masked_mean"]
+__all__ = [
+    "FeatureLoss",
+    "ImageSpaceLoss",
+    "RegionContrastiveLoss",
+    "RoiWeights",
+    "SpectralLoss",
+    "kl_divergence",
+    "masked_mean",
+]

@@ -1,7 +1,9 @@
 """The codec, the conditioners and the denoiser, around MONAI's networks."""
 
 from monai_gen.networks.architecture import Architecture, register_network
+from monai_gen.networks.autoencoders import LightAutoencoder
 from monai_gen.networks.codec import Codec
+from monai_gen.networks.conditioned import Conditions
 from monai_gen.networks.conditioners import (
     Conditioner,
     ContextConditioner,
@@ -11,21 +13,33 @@ from monai_gen.networks.conditioners import (
     SpacingConditioner,
     conditioners_for,
 )
-from monai_gen.networks.denoiser import Conditions, Denoiser
+from monai_gen.networks.denoiser import Denoiser
 from monai_gen.networks.fast import accelerate
+from monai_gen.networks.field_conditioners import CovariateConditioner, TextConditioner, TextEncoder, field_conditioners
+from monai_gen.networks.token_model import TokenModel
+from monai_gen.networks.volume_conditioners import CodeConditioner, LabelConditioner, ScanConditioner
 
 __all__ = [
     "Architecture",
+    "CodeConditioner",
     "Codec",
     "Conditioner",
     "Conditions",
     "ContextConditioner",
+    "CovariateConditioner",
     "Denoiser",
+    "LabelConditioner",
+    "LightAutoencoder",
     "MaskConditioner",
     "ModalityConditioner",
     "RegionConditioner",
+    "ScanConditioner",
     "SpacingConditioner",
+    "TextConditioner",
+    "TextEncoder",
+    "TokenModel",
     "accelerate",
     "conditioners_for",
+    "field_conditioners",
     "register_network",
 ]

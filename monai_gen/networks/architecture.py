@@ -12,7 +12,14 @@ import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
-from monai.networks.nets import AutoencoderKL, ControlNet, DiffusionModelUNet, PatchDiscriminator
+from monai.networks.nets import (
+    VQVAE,
+    AutoencoderKL,
+    ControlNet,
+    DecoderOnlyTransformer,
+    DiffusionModelUNet,
+    PatchDiscriminator,
+)
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
@@ -30,7 +37,7 @@ def register_network(network_class: type[nn.Module]) -> type[nn.Module]:
 
 for _class in (
     AutoencoderKL, AutoencoderKlMaisi, DiffusionModelUNet, DiffusionModelUNetMaisi, ControlNet, ControlNetMaisi,
-    PatchDiscriminator,
+    PatchDiscriminator, VQVAE, DecoderOnlyTransformer,
 ):  # fmt: skip
     register_network(_class)
 
@@ -65,9 +72,14 @@ class Architecture(BaseModel):
         return list(self.arguments.get("num_channels") or self.arguments["channels"])
 
     @property
+    def encoder(self) -> Architecture:
+        """The autoencoder whose encoder this one has: itself, unless it was distilled."""
+        return Architecture.model_validate(self.arguments["encoder"]) if "encoder" in self.arguments else self
+
+    @property
     def stride(self) -> int:
         """How much smaller the deepest level is than the input: an autoencoder's compression, along an axis."""
-        return 2 ** (len(self.channels) - 1)
+        return compression(self.skeleton()) if self.name == "VQVAE" else 2 ** (len(self.encoder.channels) - 1)
 
     def build(self, *seed: object) -> Any:
         """A new network that keeps this description as ``architecture``."""
@@ -87,21 +99,31 @@ class Architecture(BaseModel):
 
     def load(self, state: Mapping[str, Tensor], *, source: object) -> Any:
         """The network with exactly these tensors. Any mismatch is an error that names ``source`` and the keys."""
-        network = self.skeleton()
-        wanted = network.state_dict()
-        faults = {
-            "missing": [key for key in wanted if key not in state],
-            "unexpected": [key for key in state if key not in wanted],
-            "wrong shape": [
-                f"{key} {tuple(state[key].shape)} for {tuple(tensor.shape)}"
-                for key, tensor in wanted.items()
-                if key in state and state[key].shape != tensor.shape
-            ],
-        }
-        if found := [f"{kind}: {brief(keys)}" for kind, keys in faults.items() if keys]:
-            raise UserError("\n  - ".join([f"{source} does not fit {self.name}:", *found]))
-        network.load_state_dict({key: state[key].to(tensor.dtype) for key, tensor in wanted.items()}, assign=True)
-        return network
+        return load_exactly(self.skeleton(), state, source=source)
+
+
+def load_exactly(network: nn.Module, state: Mapping[str, Tensor], *, source: object) -> Any:
+    wanted = network.state_dict()
+    faults = {
+        "missing": [key for key in wanted if key not in state],
+        "unexpected": [key for key in state if key not in wanted],
+        "wrong shape": [
+            f"{key} {tuple(state[key].shape)} for {tuple(tensor.shape)}"
+            for key, tensor in wanted.items()
+            if key in state and state[key].shape != tensor.shape
+        ],
+    }
+    if found := [f"{kind}: {brief(keys)}" for kind, keys in faults.items() if keys]:
+        raise UserError("\n  - ".join([f"{source} does not fit {type(network).__name__}:", *found]))
+    empty = any(tensor.is_meta for tensor in wanted.values())
+    network.load_state_dict({key: state[key].to(tensor.dtype) for key, tensor in wanted.items()}, assign=empty)
+    return network
+
+
+def compression(autoencoder: nn.Module) -> int:
+    """Image voxels for each latent voxel, along an axis."""
+    layers = autoencoder.get_submodule("encoder").modules()
+    return math.prod(layer.stride[0] for layer in layers if isinstance(layer, nn.Conv3d))
 
 
 def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: int) -> Architecture:

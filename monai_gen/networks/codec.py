@@ -4,18 +4,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from monai.networks.nets import VQVAE
 from torch import Tensor
 
 from monai_gen.data.volume import pad_to, round_up
+from monai_gen.errors import UserError
+from monai_gen.networks.architecture import compression
+from monai_gen.networks.autoencoders import decoded, posterior
 
 
 class Codec:
     """Images (B, C, X, Y, Z) to latents and back. Diffusion sees ``(latent - shift) * scale``.
 
     Args:
-        autoencoder: a MONAI KL autoencoder. None is the identity, which gives diffusion on voxels.
+        autoencoder: a MONAI KL or VQ autoencoder. None is the identity, which gives diffusion on voxels.
         shift, scale: one number, or one for each latent channel.
-        encoder, decoder: called as ``encoder(image, autoencoder)``; by default the volume is run whole.
+        encoder, decoder: called as ``encoder(image, autoencoder)``; by default, and for VQ, the volume runs whole.
     """
 
     def __init__(
@@ -29,8 +33,10 @@ class Codec:
     ) -> None:
         self.autoencoder = None if autoencoder is None else autoencoder.eval().requires_grad_(False)
         self.shift, self.scale = (torch.as_tensor(x, dtype=torch.float32).reshape(-1, 1, 1, 1) for x in (shift, scale))
-        self.encoder = encoder or (lambda image, network: network.encode(image.to(self._device)))
-        self.decoder = decoder or (lambda latent, network: network.decode(latent.to(self._device)))
+        if isinstance(autoencoder, VQVAE):
+            encoder = decoder = None
+        self.encoder = encoder or (lambda image, network: posterior(network, image.to(self._device)))
+        self.decoder = decoder or (lambda latent, network: decoded(network, latent.to(self._device)))
 
     @property
     def _device(self) -> torch.device:
@@ -39,9 +45,16 @@ class Codec:
     @property
     def factor(self) -> int:
         """Image voxels for each latent voxel, along an axis."""
-        if self.autoencoder is None:
-            return 1
-        return 2 ** sum("Downsample" in type(block).__name__ for block in self.autoencoder.encoder.blocks)
+        return 1 if self.autoencoder is None else compression(self.autoencoder)
+
+    @property
+    def codebook(self) -> Tensor:
+        """A VQ autoencoder's (codes, channels) vectors, normalised."""
+        if not isinstance(self.autoencoder, VQVAE):
+            raise UserError(
+                "A token model needs a VQ autoencoder, and this model has a KL one. Train the autoencoder here too."
+            )
+        return self.normalize(self.autoencoder.quantizer.quantizer.embedding.weight[..., None, None, None]).flatten(1)
 
     def normalize(self, latent: Tensor) -> Tensor:
         return (latent.float() - self.shift.to(latent.device)) * self.scale.to(latent.device)
@@ -56,8 +69,7 @@ class Codec:
             return image, torch.zeros_like(image)
         return self.encoder(pad_to(image, round_up(image.shape[2:], self.factor)), self.autoencoder)
 
-    @torch.no_grad()
     def decode(self, latent: Tensor) -> Tensor:
-        """The image of a normalised latent."""
+        """The image of a normalised latent. Gradients reach the latent, unless the decoder streams."""
         latent = self.denormalize(latent)
         return latent if self.autoencoder is None else self.decoder(latent, self.autoencoder)

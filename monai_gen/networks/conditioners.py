@@ -15,17 +15,28 @@ Inputs = dict[str, Any]
 
 
 class Conditioner(nn.Module):
-    """Maps a batch to keyword arguments of the U-Net, or to ``control`` for the ControlNet.
+    """Maps a batch to keyword arguments of the U-Net, to ``control`` for the ControlNet, to ``concat`` with
+    ``channels`` channels on the latent's grid, or to ``tokens`` (B, count, ``context_width``) for cross-attention.
 
     ``name`` is the key of its dropout rate and guidance scale. A subclass passes its own constructor's arguments on to
-    this one, as plain values, so that a manifest can rebuild it.
+    this one, as plain values, so that a manifest can rebuild it. Any parameters are trained with the U-Net.
     """
 
     name: str
+    channels = 0
+    context_width = 0
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__()
         self.architecture = Architecture(name=type(self).__name__, arguments=arguments)
+
+    @property
+    def kind(self) -> str:
+        """A second key for dropout and guidance, which several conditioners may share."""
+        return self.name
+
+    def connect(self, **outside: Any) -> None:
+        """Take what is needed of ``codec``, a function that loads it, and ``text_encoder``."""
 
     def forward(self, batch: Batch) -> Inputs:
         raise NotImplementedError

@@ -60,6 +60,12 @@ class Float32Conv3d(nn.Conv3d):
             return super().forward(input.float())
 
 
+class Float32ConvTranspose3d(nn.ConvTranspose3d):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float(), output_size)
+
+
 def is_plain(layer: nn.Module) -> bool:
     """Whether ``TunedConv3d`` can stand in for this layer."""
     if type(layer) is not nn.Conv3d:

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiResBlock
 from monai.networks.blocks import CrossAttentionBlock, SABlock, SpatialAttentionBlock, Swish
-from monai.networks.nets import AutoencoderKL, ControlNet
+from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
 from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, SpatialTransformer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from monai_gen.networks.convolutions import Float32Conv3d, TunedConv3d, is_plain
+from monai_gen.networks.convolutions import Float32Conv3d, Float32ConvTranspose3d, TunedConv3d, is_plain
 from monai_gen.networks.group_norm import CentredGroupNorm
 from monai_gen.networks.initialization import last_convolution
 from monai_gen.networks.mask_embedding import MaskEmbedding
@@ -30,6 +30,8 @@ def accelerate(network: Network, *, checkpointing: bool = False) -> Network:
     for layer in _output_layers(network):
         if type(layer) is nn.Conv3d:
             layer.__class__ = Float32Conv3d
+        elif type(layer) is nn.ConvTranspose3d:
+            layer.__class__ = Float32ConvTranspose3d
     for module in network.modules():
         _tune(module, checkpointing)
     for parameter in network.parameters():
@@ -64,7 +66,9 @@ def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(type(module).forward, module, *args, use_reentrant=False, **kwargs)
 
 
-def _output_layers(network: nn.Module) -> list[nn.Conv3d]:
+def _output_layers(network: nn.Module) -> list[nn.Module]:
+    if isinstance(network, VQVAE):
+        return [last_convolution(part) for part in (network.decoder, network.encoder)]
     if isinstance(network, AutoencoderKL):
         parts = (network.decoder, network.encoder, network.quant_conv_mu, network.quant_conv_log_sigma)
         return [last_convolution(part) for part in parts]

@@ -34,8 +34,8 @@ def copy_matching_weights(source: nn.Module, destination: nn.Module) -> None:
             tensor.copy_(available[name])
 
 
-def last_convolution(network: nn.Module) -> nn.Conv3d:
-    return [module for module in network.modules() if isinstance(module, nn.Conv3d)][-1]
+def last_convolution(network: nn.Module) -> nn.Conv3d | nn.ConvTranspose3d:
+    return [module for module in network.modules() if isinstance(module, nn.Conv3d | nn.ConvTranspose3d)][-1]
 
 
 def require_trained(unet: nn.Module) -> None:

@@ -19,16 +19,8 @@ from monai_gen import bundles_dir, distributed
 from monai_gen.devices import free_memory_gb, resolve_device, resolve_precision
 from monai_gen.errors import UserError, raise_problems, suggestion
 from monai_gen.runner.messages import install_messages
-from monai_gen.runner.settings import SETTING_TYPES, read_setting
+from monai_gen.runner.settings import ENGINES, SETTING_TYPES, read_setting
 
-ENGINES = {
-    "autoencoder": "autoencoder_trainer",
-    "encode": "latent_encoder",
-    "diffusion": "diffusion_trainer",
-    "controlnet": "controlnet_trainer",
-    "generate": "sample_generator",
-    "evaluate": "report",
-}
 _RUNNER_KEYS = {"_meta_", "imports", "include", "without", "initialize", "run", "finalize", "bundle_root"}
 _FROM_PRESET = "<preset>"
 
@@ -53,7 +45,7 @@ def prepare() -> None:
     if not config["_meta_"].get("prepared"):
         inherited = _included(config, workflow.config_root_path)
         for key, value in inherited.items():
-            config[key] = _merged(value, config[key]) if key in config else value
+            config[key] = _merged(key, value, config[key]) if key in config else value
         _refuse_unknown_keys(config, {*inherited, workflow.run_id, workflow.init_id, workflow.final_id})
         config["_meta_"]["prepared"] = True
     _read_settings(config)
@@ -73,14 +65,20 @@ def _included(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             )
         content = ConfigParser.load_config_file(path)
         inherited = _included(content, path.parent)
-        own = {key: _merged(inherited.get(key), value) for key, value in content.items() if key not in _RUNNER_KEYS}
+        own = {
+            key: _merged(key, inherited.get(key), value) for key, value in content.items() if key not in _RUNNER_KEYS
+        }
         merged = inherited | own | merged
     return {key: value for key, value in merged.items() if key not in config.get("without", ())}
 
 
-def _merged(inherited: Any, own: Any) -> Any:
-    """Arguments without a ``_target_`` update the inherited component. Anything else replaces it."""
-    if isinstance(inherited, dict) and "_target_" in inherited and isinstance(own, dict) and "_target_" not in own:
+def _merged(key: str, inherited: Any, own: Any) -> Any:
+    """Presets, and arguments without a ``_target_``, update what is inherited. Anything else replaces it."""
+    if (
+        isinstance(inherited, dict)
+        and isinstance(own, dict)
+        and (key == "presets" or "_target_" in inherited.keys() - own.keys())
+    ):
         return inherited | own
     return own
 
@@ -166,6 +164,8 @@ def shipped_values() -> dict[str, list[Any]]:
     for path in bundles_dir().glob("*/configs/*.yaml"):
         content = ConfigParser.load_config_file(path)
         inherited = _included(content, path.parent)
-        for key, value in (inherited | {key: _merged(inherited.get(key), own) for key, own in content.items()}).items():
+        for key, value in (
+            inherited | {key: _merged(key, inherited.get(key), own) for key, own in content.items()}
+        ).items():
             values.setdefault(key, []).append(value)
     return values

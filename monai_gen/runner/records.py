@@ -22,11 +22,20 @@ logger = logging.getLogger(__name__)
 _IGNORED = {
     "output_dir", "samples_dir", "model_dir", "model", "dataset", "data_list", "masks", "num_samples",
     "mask_library", "scratch_dir", "num_workers", "max_bad_steps", "max_attempts", "converted", "base_model",
-    "real_scans",
+    "real_scans", "held_out_cases", "connections", "scans", "text_encoder", "transformer_weights",
 }  # fmt: skip
 # These may change during a run, with a notice.
-_FLEXIBLE = ("_steps", "batch_size", "device", "precision", "memory_limit_gb", "activation_checkpointing", "compile")
-_FIXED = ("num_steps", "mask_steps", "warmup_steps")
+_FLEXIBLE = (
+    "_steps",
+    "batch_size",
+    "device",
+    "precision",
+    "memory_limit_gb",
+    "activation_checkpointing",
+    "compile",
+    "encoder_freeze_step",
+)
+_FIXED = ("num_steps", "mask_steps", "warmup_steps", "interpolation_steps")
 
 
 def plain(value: Any) -> Any:

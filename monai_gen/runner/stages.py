@@ -15,8 +15,9 @@ from monai_gen import distributed
 from monai_gen.data import SampleFolder, TrainingData
 from monai_gen.errors import UserError
 from monai_gen.files import content_checksum, remove_partial_files, write_json
-from monai_gen.runner.config import ENGINES, running_workflow
+from monai_gen.runner.config import running_workflow
 from monai_gen.runner.records import Record, data_changes, parameter_counts, plain, settings_behind
+from monai_gen.runner.settings import ENGINES
 from monai_gen.weights import ModelInTraining
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ _LOCK_WAIT_SECONDS = 7
 _BUILDS_ON = {
     "diffusion": ("autoencoder",),
     "controlnet": ("autoencoder", "unet"),
-    "generate": ("autoencoder", "unet", "controlnet"),
+    "transformer": ("autoencoder",),
+    "generate": ("autoencoder", "unet", "controlnet", "transformer", "mask_unet"),
 }
 
 
@@ -50,7 +52,7 @@ def run_stages(stages: Sequence[str]) -> None:
     """Build and run each stage's engine. Encoding is added where it is needed, and a ControlNet needs labels."""
     parser = running_workflow().parser
     output_dir = Path(parser.get_parsed_content("output_dir"))
-    wanted = {*stages, *(["encode"] if {"diffusion", "controlnet"} & set(stages) else [])}
+    wanted = {*stages, *(["encode"] if {"diffusion", "controlnet", "transformer"} & set(stages) else [])}
     if absent := [stage for stage in wanted if ENGINES[stage] not in parser]:
         raise UserError(f"This config does not declare the stage '{absent[0]}'. Use pipeline.yaml.")
     with _locked(output_dir):
@@ -59,9 +61,6 @@ def run_stages(stages: Sequence[str]) -> None:
             dataset = parser.get_parsed_content("dataset")
             if stages:
                 distributed.on_main(lambda: _begin_training(parser, model, dataset, output_dir))
-            if "controlnet" in wanted and len(stages) > 1 and not dataset.labelled:
-                logger.info("The data has no labels, so there is no ControlNet stage.")
-                wanted.remove("controlnet")
         shared = dict(parser.ref_resolver.resolved_content)
         for number, stage in enumerate(stage for stage in ENGINES if stage in wanted):
             if number:
@@ -69,10 +68,25 @@ def run_stages(stages: Sequence[str]) -> None:
                 parser.parse(reset=True)
                 parser.ref_resolver.resolved_content.update(shared)
                 gc.collect()
-            _run_stage(parser, stage, output_dir)
+            if stage == "controlnet" and (reason := _why_no_controlnet(parser, model)):
+                if len(stages) == 1:
+                    raise UserError(f"{reason}, so no ControlNet can be trained.")
+                logger.info("%s, so there is no ControlNet stage.", reason)
+            else:
+                _run_stage(parser, stage, output_dir)
         if {"generate", "evaluate"} <= wanted:
             samples = SampleFolder(parser.get_parsed_content("samples_dir"))
             logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
+
+
+def _why_no_controlnet(parser: ConfigParser, model: ModelInTraining) -> str | None:
+    if parser.get("controlnet_patches::labelled") and not parser.get_parsed_content("dataset").labelled:
+        return "The data has no labels"
+    manifest = model.manifest
+    own = {"LabelConditioner": "the mask", "ScanConditioner": "a scan", "CodeConditioner": "a code"}
+    return next(
+        (f"The U-Net itself reads {own[item.name]}" for item in manifest.conditioners if item.name in own), None
+    )
 
 
 def _begin_training(parser: ConfigParser, model: ModelInTraining, dataset: TrainingData, output_dir: Path) -> None:
@@ -92,15 +106,19 @@ def _begin_training(parser: ConfigParser, model: ModelInTraining, dataset: Train
 
 def _run_stage(parser: ConfigParser, stage: str, output_dir: Path) -> None:
     logger.info("\n== %s", stage)
-    if stage == "evaluate":
-        # It only reads, and its cache is keyed by content, so there is no earlier result to protect.
+    if stage in ("likelihood", "evaluate"):
+        # These are worked out anew on each run, so there is no earlier result to protect.
         parser.get_parsed_content(ENGINES[stage]).run()
         return
     started = time.monotonic()
     generates = stage == "generate"
     folder = Path(parser.get_parsed_content("samples_dir")) if generates else output_dir
     manifest = parser.get_parsed_content("model").manifest
-    builds_on = {part: stored.sha256 for part, stored in manifest.networks.items() if part in _BUILDS_ON.get(stage, ())}
+    builds_on = {
+        part: stored.sha256 if generates else stored.identity
+        for part, stored in manifest.networks.items()
+        if part in _BUILDS_ON.get(stage, ())
+    }
     if generates:
         builds_on["default guidance"] = content_checksum(manifest.sampling.guidance)
     record, settings = Record(folder, stage), settings_behind(parser.get(), ENGINES[stage])

@@ -16,6 +16,7 @@ from monai_gen.weights.model_folder import ModelFolder
 
 logger = logging.getLogger(__name__)
 
+_FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder", "CodeConditioner")
 _INPUT_LAYERS = {
     "SpacingConditioner": ("spacing_layer",),
     "RegionConditioner": ("top_region_index_layer", "bottom_region_index_layer"),
@@ -64,6 +65,10 @@ def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
         return
     model = ModelFolder.open(model_dir)
     manifest = model.manifest
+    if foreign := [item.architecture.name for item in manifest.networks.values() if item.architecture.name in _FOREIGN]:
+        raise UserError(
+            f"MAISI's layout has no place for a {foreign[0]}. Use the latent_diffusion bundle's exchange.yaml."
+        )
     variant = published.VARIANTS.get(manifest.origin.variant) if manifest.origin else None
     names = {part: item.file for part, item in (variant.networks | variant.mask_networks).items()} if variant else {}
     paths = {part: weights_dir / "models" / names.get(part, f"{part}.pt") for part in manifest.networks}

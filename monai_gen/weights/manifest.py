@@ -25,12 +25,21 @@ class _Section(BaseModel):
 
 
 class StoredNetwork(_Section):
-    """``trained_on`` is the checksum of the network before it in the chain, when this one was trained."""
+    """``trained_on`` is the checksum of the network before it in the chain, when this one was trained.
+
+    An autoencoder that keeps an earlier one's latents has that one's checksum as ``stands_for``.
+    """
 
     architecture: Architecture
     file: str
     sha256: str
     trained_on: str | None = None
+    stands_for: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """Changes when what was built on this network no longer fits it."""
+        return self.stands_for or self.sha256
 
 
 class LatentStatistics(_Section):
@@ -60,7 +69,11 @@ class IntensityLimit(_Section):
 
 
 class MaskModel(_Section):
-    """A diffusion model of label maps. Decoder channel ``k`` stands for ``channel_labels[k]``."""
+    """A diffusion model of label maps. Decoder channel ``k`` stands for ``channel_labels[k]``.
+
+    Its context is a size for each of ``size_labels``, and ``size_examples`` has those of the training cases.
+    ``one_piece`` labels keep only their largest piece. Without ``size_labels``, all three are MAISI's.
+    """
 
     process: AnyProcess
     latent: LatentStatistics
@@ -68,6 +81,9 @@ class MaskModel(_Section):
     shape: tuple[int, int, int]
     spacing: Triple
     num_steps: PositiveInt = 50
+    size_labels: list[int] | None = None
+    size_examples: list[list[float]] = []
+    one_piece: list[int] = []
 
 
 class Scans(_Section):
@@ -146,3 +162,27 @@ class Manifest(_Section):
     training_cases: CaseHashes | None = None
     origin: Origin | None = None
     licence: str | None = None
+    token_grid: tuple[int, int, int] | None = None
+
+    def conditioner(self, class_name: str) -> Architecture | None:
+        """The U-Net's or the ControlNet's conditioner of this class."""
+        return next(
+            (item for item in (*self.conditioners, self.mask_conditioner) if item and item.name == class_name), None
+        )
+
+    @property
+    def follows_masks(self) -> bool:
+        return bool(self.conditioner("MaskConditioner") or self.conditioner("LabelConditioner"))
+
+    @property
+    def label_bits(self) -> int | None:
+        """The bit planes of a ControlNet that reads masks."""
+        if self.conditioner("MaskConditioner") is None:
+            return None
+        return self.networks["controlnet"].architecture.arguments["conditioning_embedding_in_channels"]
+
+    @property
+    def scan_task(self) -> str | None:
+        """What the model does with a given scan, if it takes one."""
+        scan = self.conditioner("ScanConditioner")
+        return scan.arguments["task"] if scan else "reconstruction" if self.conditioner("CodeConditioner") else None

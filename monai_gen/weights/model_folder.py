@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +25,39 @@ from monai_gen.files import (
     write_bytes,
     write_json,
 )
-from monai_gen.networks import Codec, Conditioner, Denoiser
+from monai_gen.networks import Codec, Conditioner, Denoiser, TextEncoder, TokenModel
+from monai_gen.networks.autoencoders import latent_channels
+from monai_gen.networks.fast import accelerate, freeze
 from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
 
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
-_UPSTREAM = {"unet": "autoencoder", "controlnet": "unet"}
-_MADE_BY = {"autoencoder": "autoencoder.yaml", "unet": "diffusion.yaml", "controlnet": "controlnet.yaml"}
+_UPSTREAM = {"unet": "autoencoder", "controlnet": "unet", "transformer": "autoencoder"}
+_MADE_BY = {
+    "autoencoder": "autoencoder.yaml",
+    "unet": "diffusion.yaml",
+    "controlnet": "controlnet.yaml",
+    "transformer": "the autoregressive bundle's pipeline.yaml",
+}
+
+
+def read_manifest(path: Path) -> Manifest:
+    content = read_json(path)
+    check_format_version(
+        path, content.get("format_version") if isinstance(content, dict) else None, MODEL_FORMAT_VERSION
+    )
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+        raise_problems(f"{path} is not a valid manifest:", faults)
+        raise
 
 
 class ModelFolder:
-    """Reads and updates a model folder. The parts are ``autoencoder``, ``unet`` and ``controlnet``, and for a mask
-    model ``mask_autoencoder`` and ``mask_unet``."""
+    """Reads and updates a model folder. The parts are ``autoencoder``, ``unet``, ``controlnet`` and
+    ``transformer``, ``mask_autoencoder`` and ``mask_unet``, and ``NAME_conditioner`` for one that has weights."""
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -58,26 +79,19 @@ class ModelFolder:
     @property
     def manifest(self) -> Manifest:
         """As it is on disk now; empty for a new folder."""
-        if not self.exists:
-            return Manifest()
-        path = path_inside(self.path, _MANIFEST)
-        content = read_json(path)
-        check_format_version(
-            path, content.get("format_version") if isinstance(content, dict) else None, MODEL_FORMAT_VERSION
-        )
-        try:
-            return Manifest.model_validate(content)
-        except ValidationError as error:
-            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-            raise_problems(f"{path} is not a valid manifest:", faults)
-            raise
+        return read_manifest(path_inside(self.path, _MANIFEST)) if self.exists else Manifest()
 
     def has(self, part: str) -> bool:
         return part in self.manifest.networks
 
     def stored(self, part: str) -> StoredNetwork:
         if not self.has(part):
-            fix = f"Run {_MADE_BY[part]} first." if part in _MADE_BY else "Import it with --mask_model true."
+            fix = (
+                f"Run {_MADE_BY[part]} first."
+                if part in _MADE_BY
+                else "Train one with mask_model.yaml, or import MAISI's with --mask_model true."
+            )
+            fix = "Sample it with the autoregressive bundle." if part == "unet" and self.has("transformer") else fix
             raise UserError(f"The model in {self.path} has no {part}. {fix}")
         return self.manifest.networks[part]
 
@@ -100,7 +114,7 @@ class ModelFolder:
         return self.stored("autoencoder").architecture.stride
 
     def latent_channels(self) -> int:
-        return self.stored("autoencoder").architecture.skeleton().latent_channels
+        return latent_channels(self.stored("autoencoder").architecture.skeleton())
 
     def latent_statistics(self) -> LatentStatistics:
         if (latent := self.manifest.latent) is None:
@@ -120,9 +134,32 @@ class ModelFolder:
             raise UserError(f"modality is '{modality}', but this model knows only: {', '.join(scans.modalities)}.")
         return modality
 
-    def conditioners(self) -> list[Conditioner]:
-        """The U-Net's own conditioners."""
-        return [architecture.build() for architecture in self.manifest.conditioners]
+    def conditioners(self, **outside: Any) -> list[Conditioner]:
+        """The U-Net's or the transformer's own conditioners. See ``connected`` for the arguments."""
+        built = [architecture.build() for architecture in self.manifest.conditioners]
+        return self.connected(
+            [self.network(f"{c.name}_conditioner") if c.state_dict() else c for c in built], **outside
+        )
+
+    def connected(
+        self,
+        conditioners: Sequence[Conditioner],
+        *,
+        device: torch.device | str = "cpu",
+        codec: Codec | None = None,
+        text_encoder: TextEncoder | None = None,
+    ) -> list[Conditioner]:
+        """Give conditioners what they need from outside. By default, scans are encoded whole, on ``device``."""
+        load_codec = cache(lambda: codec or self.whole_codec(device))
+        for conditioner in conditioners:
+            conditioner.connect(codec=load_codec, text_encoder=text_encoder)
+        return list(conditioners)
+
+    def whole_codec(self, device: torch.device | str = "cpu") -> Codec:
+        """For patches inside a training step: tuned, and without streaming."""
+        codec = self.codec(device)
+        freeze(accelerate(codec.autoencoder))  # type: ignore[type-var, arg-type]
+        return codec
 
     def codec(self, device: torch.device | str = "cpu", *, encoder: Any = None, decoder: Any = None) -> Codec:
         """``encoder`` and ``decoder`` are inferers, such as ``StreamingEncoder`` and ``StreamingDecoder``."""
@@ -130,28 +167,44 @@ class ModelFolder:
         autoencoder = self.network("autoencoder").to(device)
         return Codec(autoencoder, shift=latent.shift, scale=latent.scale, encoder=encoder, decoder=decoder)
 
-    def denoiser(self, device: torch.device | str = "cpu", *, control: bool = True) -> Denoiser:
+    def denoiser(self, device: torch.device | str = "cpu", *, control: bool = True, **outside: Any) -> Denoiser:
         """The frozen denoiser, with the ControlNet if there is one and ``control`` asks for it."""
-        manifest, conditioners, controlnet = self.manifest, self.conditioners(), None
+        manifest, conditioners, controlnet = self.manifest, self.conditioners(device=device, **outside), None
         if control and manifest.mask_conditioner is not None:
             conditioners.append(manifest.mask_conditioner.build())
             controlnet = self.network("controlnet")
-        for part in ("unet", "controlnet") if controlnet else ("unet",):
-            if self.stored(part).trained_on not in (None, self.stored(_UPSTREAM[part]).sha256):
-                logger.warning("The %s has changed since the %s was trained. Train that again.", _UPSTREAM[part], part)
+        self._warn_if_stale(*(("unet", "controlnet") if controlnet else ("unet",)))
         denoiser = Denoiser(self.network("unet"), self.process(), conditioners=conditioners, controlnet=controlnet)
         return denoiser.to(device).eval().requires_grad_(False)
 
+    def token_model(self, device: torch.device | str = "cpu", **outside: Any) -> TokenModel:
+        """The frozen transformer, with its codebook."""
+        self._warn_if_stale("transformer")
+        parts = self.network("transformer"), self.codec().codebook, self.manifest.token_grid or ()
+        return TokenModel(*parts, conditioners=self.conditioners(**outside)).to(device).eval().requires_grad_(False)
+
+    def _warn_if_stale(self, *parts: str) -> None:
+        for part in parts:
+            if self.stored(part).trained_on not in (None, self.stored(_UPSTREAM[part]).identity):
+                logger.warning("The %s has changed since the %s was trained. Train that again.", _UPSTREAM[part], part)
+
     def save(
-        self, networks: Mapping[str, nn.Module] | None = None, *, history: Path | None = None, **sections: Any
+        self,
+        networks: Mapping[str, nn.Module] | None = None,
+        *,
+        without: Collection[str] = (),
+        stands_for: str | None = None,
+        history: Path | None = None,
+        **sections: Any,
     ) -> None:
         """Store networks that an ``Architecture`` built, and replace sections of the manifest, all or nothing.
 
         Weights files are named by their content, so the old model stays whole until the manifest is replaced. If that
-        would discard weights, the old model is first copied into the folder ``history``.
+        would discard weights, the old model is first copied into the folder ``history``. The parts in ``without``
+        are removed. ``stands_for`` is the identity of the autoencoder whose latents a new one keeps.
         """
         before = self.manifest
-        stored = dict(before.networks)
+        stored = {part: network for part, network in before.networks.items() if part not in without}
         for part, network in (networks or {}).items():
             content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
             checksum = hashlib.sha256(content).hexdigest()
@@ -160,7 +213,8 @@ class ModelFolder:
                 architecture=network.architecture,  # type: ignore[arg-type]
                 file=f"{part}-{checksum[:12]}.safetensors",
                 sha256=checksum,
-                trained_on=upstream.sha256 if upstream else None,
+                trained_on=upstream.identity if upstream else None,
+                stands_for=None if stands_for == checksum else stands_for,
             )
             path = self.path / stored[part].file
             if not path.exists() or file_checksum(path) != checksum:

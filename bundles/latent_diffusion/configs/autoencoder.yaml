@@ -1,4 +1,4 @@
-# Stage 1: a KL autoencoder, trained on random patches. The data's settings are in shared/training.yaml.
+# Stage 1: an autoencoder, trained on random patches. The data's settings are in shared/training.yaml.
 autoencoder_steps: <preset>
 autoencoder_batch_size: <preset>
 autoencoder_learning_rate: <preset>
@@ -12,11 +12,16 @@ kl_weight: <preset>
 spectral_weight: <preset>
 adversarial_weight: <preset>         # 0 trains no discriminator
 adversarial_start: <preset>
+feature_matching_weight: 0           # of the discriminator's inner features
 discriminator_channels: <preset>
 discriminator_layers: <preset>
 discriminator_learning_rate: <preset>
 perceptual_weights: null             # a MedicalNet ResNet-10 file turns the perceptual term on
 perceptual_weight: 0.1
+latent_dropout: 0                    # the share of latent elements that are zeroed in training
+encoder_freeze_step: null            # from here only the decoder trains, and latents stay valid
+input_key: image                     # of a patch, after its transforms
+target_key: null                     # null is the input
 
 include: [shared/training.yaml]
 stages: [autoencoder]
@@ -62,13 +67,15 @@ augmentation:
     - {_target_: monai.transforms.RandFlipd, keys: [image, valid], spatial_axis: 0, prob: 0.5}
     - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.1, prob: 0.3}
 
+patch_transform: $None               # for training and validation; it may add input_key or target_key
+
 autoencoder_patches:
   _target_: monai_gen.data.ScanPatches
   cache: "@scan_cache"
   cases: $@dataset.train
   patch_size: "@autoencoder_patch_size"
   multiple: $@autoencoder.architecture.stride
-  transform: "@augmentation"
+  transform: $monai.transforms.Compose([@augmentation, @patch_transform]) if @patch_transform else @augmentation
   seed: "@seed"
 
 # Twice the training size, which also shows how the network carries over to larger volumes.
@@ -77,6 +84,7 @@ autoencoder_validation_patches:
   cache: "@scan_cache"
   cases: $@dataset.validation
   patch_size: $@autoencoder_patch_size and [2 * size for size in @autoencoder_patch_size]
+  transform: "@patch_transform"
   multiple: $@autoencoder.architecture.stride
   seed: "@seed"
 
@@ -106,6 +114,8 @@ discriminator_optimizer:
 autoencoder_evaluator:
   _target_: monai_gen.engines.AutoencoderEvaluator
   network: "@autoencoder"
+  input_key: "@input_key"
+  target_key: "@target_key"
   val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
@@ -137,6 +147,11 @@ autoencoder_all_handlers:
 autoencoder_trainer:
   _target_: monai_gen.engines.AutoencoderTrainer
   autoencoder: "@autoencoder"
+  input_key: "@input_key"
+  target_key: "@target_key"
+  latent_dropout: "@latent_dropout"
+  encoder_freeze_step: "@encoder_freeze_step"
+  feature_matching_weight: "@feature_matching_weight"
   kl_weight: "@kl_weight"
   spectral_weight: "@spectral_weight"
   discriminator: "@discriminator"

@@ -5,9 +5,7 @@ controlnet_learning_rate: <preset>
 controlnet_loss: <preset>
 controlnet_time_shift: <preset>      # above 1 trains more at high noise, where the mask matters most
 mask_embedding_channels: <preset>
-mask_dropout: 0.1                    # the share of samples with the null mask, which guidance needs
 default_mask_guidance: <preset>      # stored in the model, for generation
-roi_weight: 10                       # of the loss over roi_labels
 contrastive_weight: 0                # MAISI v2 uses 0.01; it needs roi_labels
 
 include: [shared/denoising.yaml]
@@ -25,7 +23,6 @@ controlnet_network:
   conditioning_embedding_in_channels: $@dataset.label_bits
   conditioning_embedding_num_channels: "@mask_embedding_channels"
 
-roi_ids: $@dataset.ids_of(@roi_labels)
 frozen_unet: $@model.network('unet')
 controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet)
 mask_conditioner: $@model.start_mask_conditioner(@roi_ids)
@@ -35,7 +32,7 @@ controlnet_denoiser:
   unet: "@frozen_unet"
   controlnet: "@controlnet"
   scheduler: $@model.process()
-  conditioners: $[*@model.conditioners(), @mask_conditioner]
+  conditioners: $[*@model.conditioners(**@connections), @mask_conditioner]
   activation_checkpointing: "@activation_checkpointing"
 
 controlnet_patches:
@@ -45,6 +42,7 @@ controlnet_patches:
   patch_size: "@latent_patch_size"
   stride: $@controlnet_denoiser.stride
   labelled: true
+  extras: "@patch_extras"
   seed: "@seed"
 
 controlnet_validation_patches:
@@ -54,6 +52,7 @@ controlnet_validation_patches:
   patch_size: "@latent_patch_size"
   stride: $@controlnet_denoiser.stride
   labelled: true
+  extras: "@patch_extras"
   seed: "@seed"
 
 controlnet_length: $@max_steps or @controlnet_steps
@@ -91,7 +90,6 @@ controlnet_preview:
   datasets: ["@controlnet_validation_patches", "@controlnet_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  guided: mask
   scales: "@preview_guidance"
   interval: "@preview_interval"
   count: "@num_previews"
@@ -123,7 +121,8 @@ controlnet_trainer:
   loss_function: "@controlnet_loss"
   roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
   contrastive_weight: "@contrastive_weight"
-  dropout: {modality: "@modality_dropout", mask: "@mask_dropout"}
+  image_loss: "@image_loss"
+  dropout: "@dropout"
   time_shift: "@controlnet_time_shift"
   optimizer: "@controlnet_optimizer"
   train_data_loader: "@controlnet_loader"

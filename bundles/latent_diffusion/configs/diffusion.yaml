@@ -11,6 +11,7 @@ unet_norm_groups: <preset>
 unet_attention_levels: <preset>      # how many of the deepest levels have attention
 resblock_updown: <preset>
 condition_scale: <preset>            # multiplies spacing and regions; MAISI's is 100
+lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
 
 include: [shared/denoising.yaml]
 stages: [diffusion]
@@ -47,13 +48,18 @@ unet_network:
   include_top_region_index_input: $'region' in @conditions
   include_bottom_region_index_input: $'region' in @conditions
 
-unet: $@model.start_unet(@unet_network)
+# The U-Net gets input channels or cross-attention for these. overlays/ and the other bundles declare some.
+volume_conditioners: $[]
+default_guidance: $dict()            # stored in the model, by conditioner
+extra_conditioners: $[*@volume_conditioners, *@field_conditioners]
+
+unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
 
 diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
   scheduler: $@model.start_process(@scheduler)
-  conditioners: $@model.start_conditioners(@unet, @condition_scale)
+  conditioners: $@model.start_conditioners(@unet, @condition_scale, @extra_conditioners, **@connections)
   activation_checkpointing: "@activation_checkpointing"
 
 diffusion_patches:
@@ -62,7 +68,8 @@ diffusion_patches:
   cases: $@dataset.train
   patch_size: "@latent_patch_size"
   stride: $@diffusion_denoiser.stride
-  labelled: false
+  labelled: $'mask' in @diffusion_denoiser.conditioners
+  extras: "@patch_extras"
   seed: "@seed"
 
 diffusion_validation_patches:
@@ -71,14 +78,15 @@ diffusion_validation_patches:
   cases: $@dataset.validation
   patch_size: "@latent_patch_size"
   stride: $@diffusion_denoiser.stride
-  labelled: false
+  labelled: $'mask' in @diffusion_denoiser.conditioners
+  extras: "@patch_extras"
   seed: "@seed"
 
 diffusion_length: $@max_steps or @diffusion_steps
 
 diffusion_optimizer:
   _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @unet.parameters(), @learning_rate or @diffusion_learning_rate)
+  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @diffusion_denoiser.parameters(), @learning_rate or @diffusion_learning_rate)
   schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @warmup_steps)
   accumulation_steps: "@accumulation_steps"
   max_grad_norm: "@max_grad_norm"
@@ -109,7 +117,6 @@ diffusion_preview:
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  guided: modality
   scales: "@preview_guidance"
   interval: "@preview_interval"
   count: "@num_previews"
@@ -128,14 +135,16 @@ diffusion_all_handlers:
     every_steps: "@checkpoint_interval"
     every_seconds: "@checkpoint_seconds"
     keep: "@keep_checkpoints"
-  - $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset)
+  - $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance)
 
 diffusion_trainer:
   _target_: monai_gen.engines.DiffusionTrainer
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: "@diffusion_loss"
-  dropout: {modality: "@modality_dropout"}
+  roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
+  image_loss: "@image_loss"
+  dropout: "@dropout"
   time_shift: "@diffusion_time_shift"
   optimizer: "@diffusion_optimizer"
   train_data_loader: "@diffusion_loader"

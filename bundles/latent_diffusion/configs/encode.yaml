@@ -10,7 +10,7 @@ latent_cache:
   _target_: monai_gen.data.LatentCache
   folder: $@output_dir / 'cache/latents'
   data: "@dataset"
-  autoencoder: $@model.stored('autoencoder').sha256
+  autoencoder: $@model.stored('autoencoder').identity
   factor: $@model.factor()
 
 latent_encoder:

@@ -1,9 +1,14 @@
-# Stage 5: images, or image/label pairs, from a model folder. Sampling's settings are in shared/common.yaml.
+# Stage 5: images, image/label pairs, or edits and translations of scans, from a model folder. Sampling's settings are in shared/common.yaml.
 model_dir: output/model
 output_dir: samples
 num_samples: 1            # for each mask file; otherwise in all
 modality_guidance: null   # null is the model's default; 0 and 1 are off
 mask_guidance: null       # against the mask without its tumours
+scan_guidance: null
+text: null                # for a model trained with text_column; null takes each mask's or scan's own column
+text_guidance: null
+covariate_values: {}      # such as {age: 60}; the same
+covariate_guidance: null
 quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
 max_attempts: 3
 save_labels: null         # by id or name; null keeps all
@@ -25,6 +30,19 @@ output_size: null         # null is the model's default; a mask file keeps its o
 spacing: null
 lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
 lesion_shift_mm: 0
+
+# For a model that starts from real scans. docs/steering.md explains these.
+scans: null               # a scan, a folder or a data list
+label: null               # a single scan's label map
+edit: insert              # for inpainting: insert, remove or extend
+edit_labels: []           # the lesion to insert, or those to remove; by default the model's
+lesion_mask: null         # where to insert; null is each case's lesion_mask column, or else a random ellipsoid
+host_labels: []           # where that may lie; by default any tissue
+lesion_radius_mm: null    # its range of radii
+extend_voxels: [0, 0, 0, 0, 0, 8]   # left, right, posterior, anterior, inferior, superior
+blend_voxels: 2           # beyond the region and this margin, the scan stays as it is
+context_voxels: 32
+interpolation_steps: 0    # for a diffusion autoencoder: from each scan to the next
 
 include: [shared/common.yaml]
 stages: [generate]
@@ -54,7 +72,7 @@ planned_requests:
   device: "@device"
   seed: "@seed"
 
-requests:
+mask_requests:
   _target_: monai_gen.inferers.with_varied_lesions
   requests: "@planned_requests"
   model: "@model"
@@ -62,8 +80,33 @@ requests:
   shift_mm: "@lesion_shift_mm"
   seed: "@seed"
 
-sampling_denoiser: $@model.denoiser(@device, control=@requests[0].has_mask)
-guidance: {modality: "@modality_guidance", mask: "@mask_guidance"}
+scan_planner:
+  _target_: monai_gen.inferers.ScanPlanner
+  model: "@model"
+  edit_options:
+    kind: "@edit"
+    lesions: "@edit_labels"
+    hosts: "@host_labels"
+    radius_mm: "@lesion_radius_mm"
+    extension: "@extend_voxels"
+    blend: "@blend_voxels"
+    context: "@context_voxels"
+  spacing: "@spacing"
+  interpolation_steps: "@interpolation_steps"
+  modality: "@modality"
+  seed: "@seed"
+
+scan_requests: $@scan_planner.requests(@scans, num_samples=@num_samples, label=@label, lesion_mask=@lesion_mask)
+requests: $monai_gen.inferers.with_fields(@scan_requests or @mask_requests, @model, text=@text, covariates=@covariate_values)
+
+sampling_denoiser: $@model.denoiser(@device, control=@requests[0].has_mask or bool(@scans), codec=@codec, text_encoder=@sentence_encoder)
+
+guidance:
+  modality: "@modality_guidance"
+  mask: "@mask_guidance"
+  scan: "@scan_guidance"
+  text: "@text_guidance"
+  covariate: "@covariate_guidance"
 
 synthesizer:
   _target_: monai_gen.inferers.Synthesizer

@@ -5,7 +5,7 @@ preset: tiny              # tiny, small or maisi
 seed: 0
 base_model: null          # a model folder to fine-tune
 stages: [autoencoder, encode, diffusion, controlnet, generate, evaluate]
-masks: $(@dataset.validation or @dataset.train)[:@max_masks]   # held out of training, if any are
+masks: "@held_out_cases"
 max_masks: <preset>
 measures: [intensity, spectrum, variety, masks, copies, autoencoder]   # the quick ones; evaluate.yaml has two more
 segmenter_steps: <preset>
@@ -16,6 +16,7 @@ imports: [$import monai_gen]
 initialize: [$monai_gen.runner.prepare()]
 run: [$monai_gen.runner.run_stages(@stages)]
 finalize: [$monai_gen.distributed.stop()]
+held_out_cases: $(@dataset.validation or @dataset.train)[:@max_masks]
 samples_dir: $@output_dir / 'samples'
 real_scans: {data: "@dataset", train_data: null, cache: $@output_dir / 'cache/report'}
 study: {samples: "@samples_dir", strict: false}

@@ -8,6 +8,7 @@ num_steps: null           # of sampling; null is the model's default
 solver: null              # euler or multistep; null is the model's default
 memory_limit_gb: null     # for encoding and decoding; null is half of the free memory
 scratch_dir: null         # takes what does not fit that limit; null is the system's temporary folder
+text_encoder: null        # a Hugging Face model or its folder; null is sentence-transformers/all-MiniLM-L6-v2
 accept_changes: false     # continue in an output_dir although data or settings have changed
 
 inferer:
@@ -27,4 +28,5 @@ encoder:
   memory_limit_gb: "@memory_limit_gb"
   scratch_dir: "@scratch_dir"
 
+sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)

@@ -12,6 +12,8 @@ label_names: null         # a table of ids and names, or a file with one
 label_bits: 8             # labels run from 0 to 2**label_bits - 1
 roi_labels: []            # lesions, by id or name
 conditions: [spacing, modality]   # and region
+text_column: null         # a column of the data list with a sentence for each case
+covariates: []            # columns with a number or a category
 ct_window: [-1000, 1000]
 mr_percentiles: [0, 99.5]
 val_fraction: 0.15
@@ -67,6 +69,8 @@ dataset:
   label_bits: $@model.label_bits(@label_bits)
   roi_labels: "@roi_labels"
   conditions: $@model.conditions(@conditions)
+  text_column: "@text_column"
+  covariates: "@covariates"
   val_fraction: "@val_fraction"
   fold: "@fold"
   group_by: "@group_by"

@@ -1,0 +1,23 @@
+# For each scan, a map of the model's surprise, under OUTPUT_DIR/likelihood. High values are unusual.
+model_dir: output/model
+output_dir: output
+scans: null               # a scan, a folder or a data list
+
+include: [latent_diffusion/configs/shared/common.yaml]
+without: [num_steps, solver]
+stages: [likelihood]
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+
+model: $monai_gen.weights.ModelFolder.open(@model_dir)
+
+likelihood_mapper:
+  _target_: monai_gen.engines.LikelihoodMapper
+  cases: $monai_gen.inferers.scan_cases(@model, @scans, modality=@modality)
+  token_model: $@model.token_model(@device, text_encoder=@sentence_encoder)
+  codec: "@codec"
+  intensity: $@model.manifest.intensity
+  folder: $@output_dir / 'likelihood'
+  handlers: [$monai_gen.handlers.ProgressBar('likelihood')]

@@ -1,0 +1,41 @@
+# Trains a model that is given another scan, then translates held-out scans. docs/steering.md explains it.
+data: null                # a data list with the target as `image`, and `source_image`; null is MR and CT phantoms
+output_dir: output
+preset: tiny
+source_modality: mri      # decides how source_image is scaled
+num_samples: 4            # for each scan; several give a mean and an uncertainty map
+num_phantoms: 60
+
+# With either of these two, the source is a degraded copy of the target, made on the fly.
+slice_thickness: null     # in slices of the target
+added_noise: 0            # a standard deviation, on the 0-1 scale
+slice_axis: 2             # of RAS
+
+presets:
+  diffusion_steps: {tiny: 1000, small: 3500, maisi: 300000}
+  max_masks: {tiny: 4, small: 32, maisi: 16}
+
+include: [latent_diffusion/configs/pipeline.yaml]
+stages: [autoencoder, encode, diffusion, generate]
+imports: [$import monai_gen]
+initialize: [$monai_gen.runner.prepare()]
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+
+data_list:
+  source: $@data or monai_gen.data.write_phantoms(@output_dir / 'phantoms', count=@num_phantoms, shape=@phantom_size, paired=not @degradation)
+
+degradation: $monai_gen.data.Degradation(@slice_thickness or 1, @slice_axis, @added_noise) if @slice_thickness or @added_noise else None
+translation_task: $'restoration' if @degradation else 'translation'
+
+patch_extras:
+  - $monai_gen.data.DegradedScans(@scan_cache, @degradation) if @degradation else monai_gen.data.PairedScans(@output_dir / 'cache/sources', @dataset, modality=@source_modality)
+
+volume_conditioners:
+  - _target_: monai_gen.networks.ScanConditioner
+    task: "@translation_task"
+    latent_channels: $@model.latent_channels()
+    source_modality: "@source_modality"
+
+scans: "@held_out_cases"
+scan_planner: {degradation: "@degradation"}

@@ -1,0 +1,82 @@
+"""A whole model folder to an exchange format, and back."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from monai_gen import distributed
+from monai_gen.errors import UserError
+from monai_gen.exchange.arrays import load_arrays, save_arrays
+from monai_gen.exchange.c_source import save_c_source
+from monai_gen.exchange.onnx_graphs import save_model_as_onnx
+from monai_gen.exchange.probes import output_error, probe_output
+from monai_gen.exchange.tensors import named_arrays
+from monai_gen.files import atomic_path, path_inside, write_json
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.model_folder import read_manifest
+
+logger = logging.getLogger(__name__)
+
+_DESCRIPTION = "model.json"
+
+
+def _refuse_existing(folder: Path, setting: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty, and nothing is overwritten. Choose a new {setting}.")
+
+
+def _int8_error(model: ModelFolder, part: str) -> float:
+    network = model.network(part)
+    state = {name: torch.from_numpy(array.restored()) for name, array in named_arrays(network, int8=True).items()}
+    return output_error(probe_output(network.architecture.load(state, source=part)), probe_output(network))
+
+
+def export_model(
+    model_dir: Path,
+    weights_dir: Path | None,
+    *,
+    weight_format: Literal["npy", "c", "onnx"] = "npy",
+    int8: bool = False,
+    output_size: Sequence[int] | None = None,
+) -> None:
+    """Write each network, the model's manifest as ``model.json``, and for int8 and ONNX ``output_errors.json``."""
+    if weights_dir is None:
+        raise UserError("Set --weights_dir to the folder to write to.")
+    if int8 and weight_format == "onnx":
+        raise UserError("int8 is for the npy and c formats. Unset it for onnx.")
+    if not distributed.is_main():
+        return
+    model = ModelFolder.open(model_dir)
+    _refuse_existing(weights_dir, "weights_dir")
+    with atomic_path(weights_dir) as folder:
+        write_json(folder / _DESCRIPTION, model.manifest.model_dump(mode="json"))
+        if weight_format == "onnx":
+            errors = save_model_as_onnx(model, folder, output_size)
+        else:
+            for part in model.manifest.networks:
+                (save_arrays if weight_format == "npy" else save_c_source)(
+                    model.network(part), folder / part, int8=int8
+                )
+            errors = {part: _int8_error(model, part) for part in model.manifest.networks if int8}
+        if errors:
+            write_json(folder / "output_errors.json", errors)
+    for name, error in errors.items():
+        logger.info("The %s's output differs by %.2g of its standard deviation.", name, error)
+    logger.info("The weights are in %s", weights_dir)
+
+
+def restore_model(weights_dir: Path | None, model_dir: Path) -> None:
+    """Make a model folder again from what ``export_model`` wrote as ``npy``."""
+    if weights_dir is None or not (weights_dir / _DESCRIPTION).is_file():
+        raise UserError("Set --weights_dir to a folder that exchange.yaml wrote with weight_format npy.")
+    if not distributed.is_main():
+        return
+    manifest = read_manifest(weights_dir / _DESCRIPTION)
+    _refuse_existing(model_dir, "model_dir")
+    networks = {part: load_arrays(path_inside(weights_dir, part)) for part in manifest.networks}
+    with atomic_path(model_dir) as folder:
+        ModelFolder(folder).save(networks, **{key: value for key, value in manifest if key != "networks"})
+    logger.info("The model is in %s", model_dir)

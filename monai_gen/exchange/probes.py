@@ -1,0 +1,64 @@
+"""Inputs of the right shapes for each kind of network, to trace it and to measure what a format changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet, DecoderOnlyTransformer
+from torch import Tensor
+
+from monai_gen.data.phantoms import make_phantom
+from monai_gen.networks import CodeConditioner
+from monai_gen.networks.architecture import compression
+from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.seeding import numpy_generator, seeded
+
+
+def unet_inputs(unet: Any, shape: Sequence[int]) -> dict[str, Tensor]:
+    """For a latent of this spatial size, by the names of the U-Net's arguments."""
+    optional = {
+        "context": (
+            unet.with_conditioning,
+            torch.randn(1, 1, unet.architecture.arguments.get("cross_attention_dim") or 1),
+        ),
+        "class_labels": (unet.num_class_embeds, torch.ones(1, dtype=torch.long)),
+        "spacing_tensor": (getattr(unet, "include_spacing_input", False), torch.ones(1, 3)),
+        "top_region_index_tensor": (getattr(unet, "include_top_region_index_input", False), torch.eye(4)[:1]),
+        "bottom_region_index_tensor": (getattr(unet, "include_bottom_region_index_input", False), torch.eye(4)[2:3]),
+    }
+    given = {name: value for name, (present, value) in optional.items() if present}
+    return {"x": torch.randn(1, unet.in_channels, *shape), "timesteps": torch.tensor([500.0]), **given}
+
+
+def control_input(controlnet: Any, shape: Sequence[int]) -> Tensor:
+    embedding = controlnet.controlnet_cond_embedding
+    factor = 2 ** (len(embedding.blocks) // 2)
+    return (torch.rand(1, embedding.conv_in.in_channels, *(size * factor for size in shape)) < 0.2).float()
+
+
+@torch.no_grad()
+def probe_output(network: Any) -> Tensor:
+    """An autoencoder's reconstruction of a phantom, or any other network's output for fixed noise."""
+    network.eval()
+    with seeded("probe"):
+        if isinstance(network, AutoencoderKL | VQVAE):
+            phantom = make_phantom(numpy_generator("probe"), [max(32, 4 * compression(network))] * 3)[0].array
+            channels = network.architecture.encoder.arguments["in_channels"]  # type: ignore[union-attr]
+            return reconstructed(
+                network, torch.from_numpy(phantom / 2000 + 0.5).float().expand(1, channels, -1, -1, -1)
+            )
+        if isinstance(network, DecoderOnlyTransformer):
+            context = torch.randn(1, 1, network.attn_layers_dim) if network.with_cross_attention else None
+            return network(torch.randint(network.num_tokens, (1, min(network.max_seq_len, 256))), context)
+        if isinstance(network, CodeConditioner):
+            return network.encoder(torch.randn(1, network.encoder.in_channels, 16, 16, 16))
+        shape = [2 * network.architecture.stride] * 3
+        if isinstance(network, ControlNet):
+            down, middle = network(**unet_inputs(network, shape), controlnet_cond=control_input(network, shape))
+            return torch.cat([residual.flatten() for residual in (*down, middle)])
+        return network(**unet_inputs(network, shape))
+
+
+def output_error(output: Tensor, reference: Tensor) -> float:
+    """RMS error over the reference's standard deviation."""
+    return float((output - reference).square().mean().sqrt() / reference.std().clamp(min=1e-30))

@@ -1,0 +1,92 @@
+"""What differs between MONAI's KL and VQ autoencoders, and the light autoencoder that distillation trains."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.networks.nets import VQVAE, AutoencoderKL
+from monai.networks.nets.autoencoderkl import AEKLResBlock
+from torch import Tensor, nn
+
+from monai_gen.networks.architecture import Architecture, compression, register_network
+
+ENCODER_PARTS = ("encoder", "quant_conv_mu", "quant_conv_log_sigma", "quantizer")
+
+
+def latent_channels(autoencoder: Any) -> int:
+    return autoencoder.embedding_dim if isinstance(autoencoder, VQVAE) else autoencoder.latent_channels
+
+
+def encoder_state(autoencoder: nn.Module) -> dict[str, Tensor]:
+    """The tensors that decide a scan's latent."""
+    return {key: value for key, value in autoencoder.state_dict().items() if key.partition(".")[0] in ENCODER_PARTS}
+
+
+def quantized(autoencoder: VQVAE, latent: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest codebook vectors, and the commitment loss. MONAI keeps this out of autocast only on CUDA."""
+    with torch.autocast(latent.device.type, enabled=False):
+        return autoencoder.quantize(latent.float())
+
+
+def posterior(autoencoder: Any, image: Tensor) -> tuple[Tensor, Tensor]:
+    """The latent's mean and deviation. A VQ latent is its codebook vectors, with no deviation."""
+    if isinstance(autoencoder, VQVAE):
+        mean = quantized(autoencoder, autoencoder.encode(image))[0]
+        return mean, torch.zeros_like(mean)
+    return autoencoder.encode(image)
+
+
+def decoded(autoencoder: Any, latent: Tensor) -> Tensor:
+    return autoencoder.decode(quantized(autoencoder, latent)[0] if isinstance(autoencoder, VQVAE) else latent)
+
+
+def reconstructed(autoencoder: Any, image: Tensor) -> Tensor:
+    return autoencoder.decode(posterior(autoencoder, image)[0])
+
+
+class LightDecoder(nn.Module):
+    """Has no layer at the image's resolution: its last transposed convolution writes the image itself.
+
+    MONAI's decoder spends most of its time there, and on a CPU a narrower one is hardly faster.
+
+    Args:
+        channels: for each halving, from the latent's level up.
+    """
+
+    def __init__(self, latent: int, image: int, channels: Sequence[int], res_blocks: int, norm_eps: float) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Conv3d(latent, channels[0], 3, padding=1)])
+        for width, following in zip(channels, [*channels[1:], image], strict=True):
+            self.blocks.extend(AEKLResBlock(3, width, 1, norm_eps, width) for _ in range(res_blocks))
+            self.blocks.append(nn.ConvTranspose3d(width, following, 4, stride=2, padding=1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+@register_network
+class LightAutoencoder(AutoencoderKL):
+    """The encoder of another KL autoencoder, given as its ``Architecture`` in plain values, and a ``LightDecoder``."""
+
+    def __init__(
+        self, encoder: Mapping[str, Any], decoder_channels: Sequence[int], res_blocks: int = 1, norm_eps: float = 1.0
+    ) -> None:
+        nn.Module.__init__(self)
+        source = Architecture.model_validate(encoder)
+        whole = source.network_class(**source.arguments)
+        self.encoder, self.quant_conv_mu, self.quant_conv_log_sigma = (
+            getattr(whole, part) for part in ENCODER_PARTS[:3]
+        )
+        self.post_quant_conv, self.latent_channels, self.use_checkpoint = (
+            whole.post_quant_conv,
+            whole.latent_channels,
+            False,
+        )  # type: ignore[assignment]
+        levels = int(math.log2(compression(whole)))
+        channels = [*decoder_channels, *[decoder_channels[-1]] * levels][:levels]
+        self.decoder = LightDecoder(
+            self.latent_channels, source.arguments["out_channels"], channels, res_blocks, norm_eps
+        )  # type: ignore[assignment]

@@ -1,0 +1,88 @@
+"""What a denoiser and a token model share: conditioners, their dropout, and guidance."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from monai_gen.errors import UserError
+from monai_gen.networks.conditioners import Batch, Conditioner, Inputs
+
+# Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
+_SHARED_KEYS = ("concat", "tokens")
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Network inputs, ready for many steps. ``guides`` pairs a guidance scale with inputs that lack one condition."""
+
+    inputs: Inputs = field(default_factory=dict)
+    guides: Sequence[tuple[float, Inputs]] = ()
+
+
+class Conditioned(nn.Module):
+    """A network that ``Synthesizer`` can sample from."""
+
+    conditioners: Any
+    stride: Any
+    latent_channels: Any
+
+    def set_conditioners(self, conditioners: Sequence[Conditioner]) -> None:
+        self.conditioners = nn.ModuleDict({conditioner.name: conditioner for conditioner in conditioners})
+
+    def by_name(self, values: Mapping[str, float]) -> dict[str, float]:
+        """A value for each conditioner that ``values`` names, by its own name or by its kind."""
+        kinds = {name: values[item.kind] for name, item in self.conditioners.items() if item.kind in values}
+        return kinds | {name: values[name] for name in self.conditioners if name in values}
+
+    def _keyed(self, name: str, own: Inputs) -> Inputs:
+        device = next(self.parameters()).device
+        return {f"{key}.{name}" if key in _SHARED_KEYS else key: value.to(device) for key, value in own.items()}
+
+    def inputs(self, batch: Batch, dropped: Mapping[str, Sequence[bool]] | None = None) -> Inputs:
+        """Every conditioner's inputs. ``dropped[name][i]`` gives sample ``i`` that conditioner's null value."""
+        inputs: Inputs = {}
+        for name, conditioner in self.conditioners.items():
+            own = conditioner(batch)
+            if rows := [row for row, drop in enumerate((dropped or {}).get(name, ())) if drop]:
+                own = {key: value.clone() for key, value in own.items()}
+                for key, null in conditioner.null({key: value[rows] for key, value in own.items()}).items():
+                    own[key][rows] = null
+            inputs |= self._keyed(name, own)
+        return inputs
+
+    @torch.no_grad()
+    def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
+        """Do once what does not depend on the noise level. ``guidance`` has a scale by conditioner; 0 and 1 are off."""
+        scales = {name: scale for name, scale in (guidance or {}).items() if scale not in (0, 1)}
+        for name, scale in scales.items():
+            if not self.by_name({name: scale}):
+                raise UserError(f"{name}_guidance is {scale}, but this model is not sampled with a {name}. Unset it.")
+        given = {name: conditioner(batch) for name, conditioner in self.conditioners.items()}
+        inputs = self._embedded({key: x for name, own in given.items() for key, x in self._keyed(name, own).items()})
+        guides = []
+        for name, scale in self.by_name(scales).items():
+            null = self.conditioners[name].null(given[name])
+            if not all(torch.equal(value, given[name][key]) for key, value in null.items()):
+                guides.append((scale, inputs | self._embedded(self._keyed(name, null))))
+        return Conditions(inputs, guides)
+
+    def _embedded(self, inputs: Inputs) -> Inputs:
+        return inputs
+
+
+def gathered(inputs: Inputs) -> tuple[list[Tensor], Inputs]:
+    """The channels to concatenate, and the other inputs, with all conditioners' tokens as one ``context``.
+
+    Each conditioner's tokens take a range of the context's width that is theirs alone.
+    """
+    channels, tokens = ([x for key, x in inputs.items() if key.startswith(f"{kind}.")] for kind in _SHARED_KEYS)
+    rest = {key: value for key, value in inputs.items() if "." not in key}
+    if tokens:
+        widths = [item.shape[2] for item in tokens]
+        spread = [F.pad(item, (sum(widths[:index]), sum(widths[index + 1 :]))) for index, item in enumerate(tokens)]
+        rest["context"] = torch.cat(spread, dim=1)
+    return channels, rest

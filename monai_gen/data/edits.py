@@ -88,4 +88,4 @@ class Edit:
         radii = np.maximum(rng.uniform(low, high, 3) / scan.spacing, 1)
         core = ndimage.minimum_filter(host, (radii + 1).astype(int), mode="constant")
         centre = np.unravel_index(rng.choice(np.flatnonzero(core if core.any() else host)), host.shape)
-        return ellipsoid(host.shape, centre, radii) & host
+        return ellipsoid(host.shape, centre, radii.tolist()) & host

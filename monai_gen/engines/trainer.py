@@ -157,9 +157,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
             terms = self.losses(batch, state.output)
             state.output["loss"] = sum(term.mean() for term in terms.values())
             state.output |= {f"{name}_loss": term.detach().mean() for name, term in terms.items()}
-            state.output["sample_loss"] = sum(term.detach() for term in terms.values()).expand(
-                len(state.output["image"])
-            )  # type: ignore[union-attr]
+            zeros = state.output["loss"].new_zeros(len(state.output["image"]))
+            state.output["sample_loss"] = sum((term.detach() for term in terms.values()), zeros)
             self.faults.observe(batch.get("case"), terms)
             engine.fire_event(IterationEvents.LOSS_COMPLETED)
             self.backward(batch, state.output)

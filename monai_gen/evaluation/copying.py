@@ -1,5 +1,6 @@
 """Is it a copy?"""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import MASK_SOURCES, RealScans, Split, Study
 from monai_gen.metrics.copies import CopyDetector, Match, copy_threshold
 from monai_gen.metrics.intervals import mean_of, share_of
+
+logger = logging.getLogger(__name__)
 
 _CLOSEST_PAIRS = 5
 
@@ -110,7 +113,12 @@ class CopyGuard:
 
     def ready(self) -> "CopyGuard":
         """Read the real scans and set the threshold. Every rank must call it."""
-        _ = self._search
+        count, threshold = len(self._search.held_out), self._search.threshold
+        logger.info("Samples that correlate with a training scan at over %.3f are withheld.", threshold)
+        if count * self.false_alarms < 1:
+            logger.warning("That threshold is from only %d held-out scan(s), and is unstable.", count)
+        for warning in self.real.split.warnings:
+            logger.warning(warning)
         return self
 
     @cached_property

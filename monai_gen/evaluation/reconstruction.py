@@ -52,7 +52,7 @@ class AutoencoderLoss:
         for label in sets[0].labels:
             titles |= {f"{key}_{label}": f"{titles[key]} in {study.label_name(label)}" for key in ("psnr", "ssim")}
         finding = Finding(
-            "Real scans against their reconstructions, for a range of 1. No sample is sharper than these.",
+            "Real scans against their reconstructions, for a range of 1. Samples pass through the same decoder.",
             columns=("Held-out scans", "Training scans" if study.split.is_training else "Other real scans"),
         )
         for key, title in titles.items():

@@ -130,7 +130,8 @@ class Study:
     def __init__(
         self, real: RealScans, samples: Path | None, *, max_scans: int = 200, seed: int = 0, strict: bool = True
     ) -> None:
-        if samples is None and (real.model is None or not (samples := real.model.path.parent / "samples").is_dir()):
+        samples = samples or (real.model.path.parent / "samples" if real.model else None)
+        if samples is None or not samples.exists():
             raise UserError("Set --samples to a folder or a data list of synthetic scans.")
         self.model, self.split, self.max_scans, self.seed = real.model, real.split, max_scans, seed
         self.held_out, self.real, self.label_names = self.split.held_out, self.split.other, self.split.label_names

@@ -39,11 +39,11 @@ def control_input(controlnet: Any, shape: Sequence[int]) -> Tensor:
 @torch.no_grad()
 def probe_output(network: Any) -> Tensor:
     """An autoencoder's reconstruction of a phantom, or any other network's output for fixed noise."""
-    network.eval()
+    architecture = network.eval().architecture
     with seeded("probe"):
         if isinstance(network, AutoencoderKL | VQVAE):
             phantom = make_phantom(numpy_generator("probe"), [max(32, 4 * compression(network))] * 3)[0].array
-            channels = network.architecture.encoder.arguments["in_channels"]  # type: ignore[union-attr]
+            channels = architecture.encoder.arguments["in_channels"]
             return reconstructed(
                 network, torch.from_numpy(phantom / 2000 + 0.5).float().expand(1, channels, -1, -1, -1)
             )
@@ -52,7 +52,7 @@ def probe_output(network: Any) -> Tensor:
             return network(torch.randint(network.num_tokens, (1, min(network.max_seq_len, 256))), context)
         if isinstance(network, CodeConditioner):
             return network.encoder(torch.randn(1, network.encoder.in_channels, 16, 16, 16))
-        shape = [2 * network.architecture.stride] * 3
+        shape = [2 * architecture.stride] * 3
         if isinstance(network, ControlNet):
             down, middle = network(**unet_inputs(network, shape), controlnet_cond=control_input(network, shape))
             return torch.cat([residual.flatten() for residual in (*down, middle)])

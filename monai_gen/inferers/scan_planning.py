@@ -129,7 +129,8 @@ class ScanPlanner:
                 f"{describe_labels(known, names)}."
             )
         hosts = label_ids(options.get("hosts") or (), names, setting="host_labels")
-        return Edit(**options | {"lesions": lesions, "hosts": hosts})
+        options |= {"lesions": lesions, "hosts": hosts}
+        return Edit(**options)
 
     def _given(self, case: Case, source: Volume, spacing: Sequence[float] | None, **options: Any) -> GivenScan:
         """On the grid of the case's image, or on one of this spacing over the same field of view."""

@@ -50,11 +50,12 @@ class VolumeMetric(Metric):
 
     def update(self, output: tuple[Tensor, Tensor, Tensor | None]) -> None:
         pred, image, label = output
+        # An autoencoder's `label` is its target image, as MONAI's metrics expect.
+        has_map = label is not None and not torch.equal(label.to(image), image)
         for index in range(len(pred)):
-            own = (
-                None if label is None or label.is_floating_point() and label is image else label[index, 0].cpu().long()
-            )
-            self._summaries.append(self.summarize(*(x[index, 0].detach().float().cpu() for x in (pred, image)), own))  # type: ignore[call-arg]
+            own, real = (volumes[index, 0].detach().float().cpu() for volumes in (pred, image))
+            labels = label[index, 0].cpu().long() if has_map and label is not None else None
+            self._summaries.append(self.summarize(own, real, labels))
 
     def compute(self) -> Any:
         summaries = [summary for share in distributed.gather(self._summaries) for summary in share]

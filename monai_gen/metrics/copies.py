@@ -36,7 +36,8 @@ class CommonGrid:
         """An (X, Y, Z) RAS image on this grid, with NaN where it has no voxels."""
         size = [max(round(n * own / new), 1) for n, own, new in zip(image.shape, spacing, self.spacing, strict=True)]
         image = image.float().cpu()[None, None]
-        image = F.adaptive_avg_pool3d(image, tuple(map(min, size, image.shape[2:])))
+        x, y, z = map(min, size, image.shape[2:])
+        image = F.adaptive_avg_pool3d(image, (x, y, z))
         image = F.interpolate(image, size, mode="trilinear")[0, 0]
         spare = [wanted - own for wanted, own in zip(self.shape, size, strict=True)]
         return F.pad(image, [side for n in reversed(spare) for side in (n // 2, n - n // 2)], value=math.nan)

@@ -76,7 +76,7 @@ class LightAutoencoder(AutoencoderKL):
     ) -> None:
         nn.Module.__init__(self)
         source = Architecture.model_validate(encoder)
-        whole = source.network_class(**source.arguments)
+        whole: Any = source.network_class(**source.arguments)
         self.encoder, self.quant_conv_mu, self.quant_conv_log_sigma = (
             getattr(whole, part) for part in ENCODER_PARTS[:3]
         )
@@ -84,9 +84,9 @@ class LightAutoencoder(AutoencoderKL):
             whole.post_quant_conv,
             whole.latent_channels,
             False,
-        )  # type: ignore[assignment]
+        )
         levels = int(math.log2(compression(whole)))
         channels = [*decoder_channels, *[decoder_channels[-1]] * levels][:levels]
-        self.decoder = LightDecoder(
+        self.decoder: Any = LightDecoder(
             self.latent_channels, source.arguments["out_channels"], channels, res_blocks, norm_eps
-        )  # type: ignore[assignment]
+        )

@@ -50,8 +50,8 @@ class LabelConditioner(Conditioner):
 class _Encoding(Conditioner):
     _codec: Codec | None = None
 
-    def connect(self, *, codec: Any, **_: Any) -> None:
-        self._codec = codec()
+    def connect(self, **outside: Any) -> None:
+        self._codec = outside["codec"]()
 
     @property
     def codec(self) -> Codec:

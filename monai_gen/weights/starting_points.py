@@ -49,9 +49,9 @@ def refuse_new_context(added: Sequence[Conditioner]) -> None:
 
 def new_student(teacher: Any, channels: Sequence[int], encoder_channels: Sequence[int] | None, seed: int) -> Any:
     """A ``LightAutoencoder`` for this teacher. Without ``encoder_channels`` it has the teacher's encoder, frozen."""
+    encoder: Architecture = teacher.architecture.encoder
     if not isinstance(teacher, AutoencoderKL):
         raise UserError("Distillation needs a KL autoencoder as its teacher, and base_model has a VQ one.")
-    encoder = teacher.architecture.encoder  # type: ignore[union-attr]
     # A large epsilon keeps a norm from depending on the patch that it sees.
     arguments = {"decoder_channels": list(channels), "norm_eps": max(encoder.arguments.get("norm_eps", 0), 1.0)}
     if encoder_channels is not None:

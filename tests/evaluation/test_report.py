@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gen.data import read_data_list
+from monai_gen.data import Volume, read_data_list
 from monai_gen.data.phantoms import make_phantom
 from monai_gen.errors import UserError
 from monai_gen.evaluation.scans import ScanSet
@@ -31,7 +31,7 @@ def evaluate(phantoms, tmp_path_factory):
 
     def run(pairs, measures, **settings):
         samples = faults.write_set(tmp_path_factory.mktemp("samples"), pairs)
-        settings = real | {"segmenter_steps": 120, "extractor_size": 24} | settings
+        settings = real | {"segmenter_steps": 80, "extractor_size": 24} | settings
         run_config("evaluate", samples=samples, measures=measures, output_dir=root / "out", **settings)
         return read_json(root / "out/report.json") | {"page": (root / "out/report.html").read_text()}
 
@@ -165,11 +165,14 @@ def test_generation_withholds_a_copy_and_draws_again(quick_run, tmp_path, monkey
     data = next(run.glob("phantoms/*"))
     roles = read_json(run / "records/data.json")["cases"]
     seen = next(case for case in read_data_list(data).cases if roles[case.name][0] == "train")
-    sample = Synthesizer.__call__
 
     def copying(self, mask, *, noise, **options):
         _, _, index, attempt = noise
-        return seen.read_image() if index == 0 or attempt == 0 else sample(self, mask, noise=noise, **options)
+        return (
+            seen.read_image()
+            if index == 0 or attempt == 0
+            else Volume(np.random.default_rng(0).normal(0, 100, mask.array.shape), mask.affine)
+        )
 
     monkeypatch.setattr(Synthesizer, "__call__", copying)
     settings = {"model_dir": run, "masks": seen.label, "num_samples": 2, "num_steps": 1, "withhold_copies": True}

@@ -21,11 +21,16 @@ _ORGANS = (
     (4, 700, (0.0, -0.62, 0.0), (0.17, 0.2, 9.0)),
 )
 _MR_SIGNAL = (0, 400, 550, 300, 80, 60, 700)
-_LARGE_LESION_VOXELS = 250
+_DESCRIBED_RADII = (2.5, 8.0)
 
 
-def make_phantom(rng: np.random.Generator, shape: Sequence[int] = (48, 48, 32)) -> tuple[Volume, Volume]:
-    """An image in HU and its labels: a torso with a fat layer, four organs and one to three dark liver lesions."""
+def make_phantom(
+    rng: np.random.Generator, shape: Sequence[int] = (48, 48, 32), *, lesion_radius: float | None = None
+) -> tuple[Volume, Volume]:
+    """An image in HU and its labels: a torso with a fat layer, four organs and one to three dark liver lesions.
+
+    With ``lesion_radius``, in voxels, there is one lesion, in the middle of the liver.
+    """
 
     def smooth_noise(width: float) -> np.ndarray:
         field = ndimage.gaussian_filter(rng.standard_normal(tuple(shape)), width)
@@ -47,9 +52,11 @@ def make_phantom(rng: np.random.Generator, shape: Sequence[int] = (48, 48, 32)) 
         inside = (distance < 1) & (radius < 0.94)
         label[inside], image[inside] = organ, mean + rng.normal(0, 15)
     core = np.argwhere(ndimage.binary_erosion(label == 2, iterations=2))
-    for centre_voxel in rng.choice(core, rng.integers(1, 4)) if len(core) else []:
+    for centre_voxel in (
+        [] if not len(core) else [core.mean(0)] if lesion_radius else rng.choice(core, rng.integers(1, 4))
+    ):
         distance = np.linalg.norm(voxels - centre_voxel[:, None, None, None], axis=0)
-        inside = (distance < rng.uniform(2, 4.5)) & (label == 2)
+        inside = (distance < (lesion_radius or rng.uniform(2, 4.5))) & (label == 2)
         label[inside], image[inside] = 6, rng.normal(-150, 15)
 
     image = ndimage.gaussian_filter(image, 0.5) + (label > 0) * (10 * smooth_noise(2) + 8 * smooth_noise(0.5))
@@ -68,38 +75,45 @@ def paired_mr(ct: Volume, label: Volume, rng: np.random.Generator) -> Volume:
     return Volume(np.abs(coarse.array + rng.normal(0, 15, coarse.array.shape)).round().astype(np.int16), coarse.affine)
 
 
-def _described(label: Volume) -> dict[str, object]:
-    """The columns of a phantom's row: its lesions' volume, as a number and in words."""
-    voxels = int((label.array == 6).sum())
-    size = "large" if voxels > _LARGE_LESION_VOXELS else "small"
-    return {
-        "lesion_ml": round(voxels * float(np.prod(label.spacing)) / 1000, 1),
-        "report": f"{size} lesion in the liver",
-    }
+def _description(radius: float) -> dict[str, object]:
+    size = "large" if radius > np.mean(_DESCRIBED_RADII) else "small"
+    return {"lesion_radius": round(radius, 1), "report": f"{size} lesion in the liver"}
 
 
 def write_phantoms(
-    folder: Path, *, count: int = 40, shape: Sequence[int] = (48, 48, 32), seed: int = 0, paired: bool = False
+    folder: Path,
+    *,
+    count: int = 40,
+    shape: Sequence[int] = (48, 48, 32),
+    seed: int = 0,
+    paired: bool = False,
+    described: bool = False,
 ) -> Path:
     """Write a Decathlon folder of phantoms under ``folder``, unless it is there, and return its path.
 
-    Each row has the columns ``report`` and ``lesion_ml``, and if ``paired``, an MR as ``source_image``.
+    If ``paired``, each row has an MR as ``source_image``. If ``described``, each phantom has one lesion, whose size
+    is in the columns ``report`` and ``lesion_radius``.
     """
-    folder = Path(folder) / f"{count}_of_{'x'.join(map(str, shape))}_seed_{seed}{'_paired' * paired}"
+    folder = (
+        Path(folder)
+        / f"{count}_of_{'x'.join(map(str, shape))}_seed_{seed}{'_paired' * paired}{'_described' * described}"
+    )
 
     def write() -> None:
         if (folder / "dataset.json").exists():
             return
         training = []
         for index in range(count):
-            image, label = make_phantom(rng := numpy_generator(seed, index), shape)
+            rng = numpy_generator(seed, index)
+            radius = rng.uniform(*_DESCRIBED_RADII) if described else None
+            image, label = make_phantom(rng, shape, lesion_radius=radius)
             volumes = {"image": image, "label": label} | (
                 {"source_image": paired_mr(image, label, rng)} if paired else {}
             )
             paths = {key: f"{key}sTr/phantom_{index:03d}.nii.gz" for key in volumes}
             for key, volume in volumes.items():
                 write_volume(folder / paths[key], volume, synthetic=True)
-            training.append({**paths, **_described(label)})
+            training.append({**paths, **(_description(radius) if radius else {})})
         write_json(folder / "dataset.json", {"modality": {"0": "CT"}, "labels": PHANTOM_LABELS, "training": training})
 
     distributed.on_main(write)

@@ -62,7 +62,11 @@ class AutoencoderTrainer(BaseTrainer):
         super().__init__(network=self._reconstruction, **options)
         self.input_key, self.target_key = input_key, target_key or input_key
         self.latent_dropout, self.encoder_freeze_step = latent_dropout, encoder_freeze_step
-        self.kl_weight, self.spectral_weight, self.spectral_loss = kl_weight, spectral_weight, SpectralLoss()
+        self.kl_weight, self.spectral_weight, self.spectral_loss = (
+            kl_weight,
+            spectral_weight,
+            SpectralLoss(correlated_only=True),
+        )
         self.adversarial_weight, self.adversarial_start = adversarial_weight, adversarial_start
         self.feature_matching_weight = feature_matching_weight
         self.adversarial_loss = PatchAdversarialLoss(

@@ -55,7 +55,7 @@ class DistillationTrainer(BaseTrainer):
     ) -> None:
         self.autoencoder, self.teacher = accelerate(student), accelerate(teacher)
         self.teacher_weight, self.latent_weight = teacher_weight, latent_weight
-        self.spectral_weight, self.spectral_loss = spectral_weight, SpectralLoss()
+        self.spectral_weight, self.spectral_loss = spectral_weight, SpectralLoss(correlated_only=True)
         super().__init__(network=_StudentPass(student, train_encoder), **options)
         freeze(teacher.to(self.state.device))
 

@@ -131,7 +131,10 @@ class CopyGuard:
     def __call__(self, image: Volume, modality: str) -> list[str]:
         """A sentence if the image, in output units, is flagged. It names no patient, since samples get shared."""
         search, ras = self._search, image.to_ras()
-        scaled = search.training.intensity.normalize(ras.array, modality)
+        try:
+            scaled = search.training.intensity.normalize(ras.array, modality)
+        except UserError:
+            return []  # A flat image is no copy.
         similarity = search.nearest(Scan(torch.from_numpy(scaled), None, ras.spacing)).similarity
         flagged = similarity > search.threshold
         return [f"it correlates with a training scan at {similarity:.3f}, over {search.threshold:.3f}"] * flagged

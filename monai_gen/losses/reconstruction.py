@@ -21,11 +21,22 @@ class SpectralLoss(nn.Module):
     """The mean squared difference of Fourier amplitudes, which penalises blur.
 
     It equals MONAI's ``JukeboxLoss`` on one channel, but its gradient is finite where an amplitude is zero.
+
+    Args:
+        correlated_only: give 0 for a prediction that does not correlate positively with its target. An image and its
+            negative have the same amplitudes, and a heavy weight would hold a new network at the negative.
     """
+
+    def __init__(self, *, correlated_only: bool = False) -> None:
+        super().__init__()
+        self.correlated_only = correlated_only
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         predicted, wanted = (torch.fft.fftn(x.float(), dim=(2, 3, 4), norm="ortho").abs() for x in (prediction, target))
-        return masked_mean((predicted - wanted).square())
+        loss = masked_mean((predicted - wanted).square())
+        if not self.correlated_only:
+            return loss
+        return loss * (masked_mean(prediction * (target - target.mean((2, 3, 4), keepdim=True))) > 0)
 
 
 class FeatureLoss(nn.Module):

@@ -15,7 +15,12 @@ from monai_gen.networks.conditioners import (
 )
 from monai_gen.networks.denoiser import Denoiser
 from monai_gen.networks.fast import accelerate
-from monai_gen.networks.field_conditioners import CovariateConditioner, TextConditioner, TextEncoder, field_conditioners
+from monai_gen.networks.field_conditioners import (
+    CovariateConditioner,
+    TextConditioner,
+    TextEncoder,
+    conditioners_for_fields,
+)
 from monai_gen.networks.token_model import TokenModel
 from monai_gen.networks.volume_conditioners import CodeConditioner, LabelConditioner, ScanConditioner
 
@@ -40,6 +45,6 @@ __all__ = [
     "TokenModel",
     "accelerate",
     "conditioners_for",
-    "field_conditioners",
+    "conditioners_for_fields",
     "register_network",
 ]

@@ -151,7 +151,7 @@ class CovariateConditioner(_FieldConditioner):
         return torch.tensor([z, *(wave(z * rate) for rate in (1, 2) for wave in (math.sin, math.cos))])
 
 
-def field_conditioners(data: TrainingData, text_encoder: TextEncoder | None = None) -> list[Conditioner]:
+def conditioners_for_fields(data: TrainingData, text_encoder: TextEncoder | None = None) -> list[Conditioner]:
     """For the data's ``text_column`` and ``covariates``, fitted to the training cases that have a value."""
 
     def values(column: str) -> list[str]:

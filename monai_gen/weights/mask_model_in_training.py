@@ -22,6 +22,11 @@ class MaskModelInTraining(ModelInTraining):
         self.label_names = self.image_model.manifest.labels.names if self.image_model else {}
         if self.result.exists and not self.exists:
             raise UserError(f"{self.result.path} is not from this run. Pass it as base_model, with a new output_dir.")
+        wanted = self.image_model.manifest.networks if self.image_model else {}
+        if self.result.exists and any(
+            self.result.manifest.networks.get(p) != wanted[p] for p in wanted if "mask_" not in p
+        ):
+            raise UserError(f"{self.result.path} was made from another base_model. Choose a new output_dir.")
 
     def save_unet(self, denoiser: Denoiser, data: Any, guidance: Any = None) -> None:
         super().save_unet(denoiser, data)

@@ -83,8 +83,14 @@ class ModelInTraining(ModelFolder):
 
     def _added(self, wanted: Sequence[Conditioner]) -> list[Conditioner]:
         """Those that the base model lacks."""
-        known = self.conditions(())
-        return [conditioner for conditioner in wanted if conditioner.name not in known]
+        known = dict(zip(self.conditions(()), self.base_manifest.conditioners, strict=False))
+        for item in wanted:
+            if item.channels and known.get(item.name, item.architecture) != item.architecture:
+                raise UserError(
+                    f"base_model reads its {item.name} as {known[item.name].arguments}, and this run would as "
+                    f"{item.architecture.arguments}. Use its settings, or a base_model that has no such input."
+                )
+        return [item for item in wanted if item.name not in known]
 
     def start_unet(self, declared: partial, extra: Sequence[Conditioner] = (), *, lora_rank: int = 0) -> nn.Module:
         """With room for the ``extra`` conditioners. A base model's U-Net starts with its output unchanged."""
@@ -92,6 +98,10 @@ class ModelInTraining(ModelFolder):
             if lora_rank:
                 raise UserError("lora_rank adapts a trained U-Net. Set --base_model to a model that has one.")
             return starting_points.new_unet(declared, extra, self.seed)
+        if lora_rank and (self.base_manifest.scan_task == "reconstruction" or any(item.state_dict() for item in extra)):
+            raise UserError(
+                "An adapter cannot hold a conditioner's own weights, such as a code's encoder. Unset lora_rank."
+            )
         unet = starting_points.adapted_unet(unet, self._added(extra))
         return add_lora(unet, lora_rank, seed=self.seed) if lora_rank else unet
 
@@ -135,15 +145,21 @@ class ModelInTraining(ModelFolder):
         added = [c.architecture.build(self.seed, c.name) if c.state_dict() else c for c in self._added(extra)]
         return self.connected([*own, *added], **outside)
 
-    def start_controlnet(self, declared: partial, unet: Any) -> nn.Module:
-        if (network := self._from_base("controlnet")) is None:
-            network = controlnet_architecture(declared, unet.architecture, self.factor()).build(self.seed, "controlnet")
-            copy_matching_weights(unet, network)
+    def start_controlnet(self, declared: partial, unet: Any, conditioner: Conditioner) -> nn.Module:
+        """The base model's, if it reads the same kind of input, or else a new one from the U-Net's weights."""
+        if self._continues_controlnet(conditioner):
+            return self._from_base("controlnet")
+        network = controlnet_architecture(declared, unet.architecture, self.factor()).build(self.seed, "controlnet")
+        copy_matching_weights(unet, network)
         return network
+
+    def _continues_controlnet(self, conditioner: Conditioner) -> bool:
+        base = self.base_manifest.mask_conditioner
+        return base is not None and base.name == conditioner.architecture.name
 
     def start_mask_conditioner(self, roi_labels: Sequence[int]) -> MaskConditioner:
         """Its lesions are the base model's and the ROI labels."""
-        base = self.base_manifest.mask_conditioner
+        base = self.base_manifest.conditioner("MaskConditioner")
         return MaskConditioner({**dict.fromkeys(roi_labels, ()), **(base.build().lesions if base else {})})
 
     def latent_scaling(self) -> Codec:
@@ -200,7 +216,7 @@ class ModelInTraining(ModelFolder):
     def save_controlnet(self, denoiser: Denoiser, data: TrainingData, guidance: float = 1.0) -> None:
         """``guidance`` becomes the default guidance of a new ControlNet, whose conditioner comes last."""
         sampling, control = self.manifest.sampling, list(denoiser.conditioners.values())[-1]
-        if "controlnet" not in self.base_manifest.networks:
+        if not self._continues_controlnet(control):
             sampling = sampling.model_copy(update={"guidance": sampling.guidance | {control.name: guidance}})
         self._store(
             data,

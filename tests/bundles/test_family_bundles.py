@@ -48,7 +48,7 @@ def family(name, base):
         ),
         "code": (["diffusion_autoencoder"], QUICK, "DiffusionTrainer"),
         "vq": (["autoregressive:pipeline"], TOKENS | {"encoder_freeze_step": 3}, "AutoencoderTrainer"),
-        "tokens": (["autoregressive:pipeline"], TOKENS | {"covariates": "lesion_ml"}, "TokenTrainer"),
+        "tokens": (["autoregressive:pipeline"], TOKENS | {"covariates": "lesion_radius"}, "TokenTrainer"),
         "student": (
             ["distillation"],
             DATA | {"base_model": base, "student_encoder_channels": [2, 2]},

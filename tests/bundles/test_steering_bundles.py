@@ -29,7 +29,7 @@ def inpainting(tmp_path_factory):
 @pytest.fixture
 def scan(inpainting, tmp_path):
     """A phantom with a lesion, stored as LPS with swapped axes and values beyond the CT window."""
-    case = next(c for c in read_data_list(next(inpainting.glob("phantoms/*"))).cases if c.fields["lesion_ml"])
+    case = next(c for c in read_data_list(next(inpainting.glob("phantoms/*"))).cases if 6 in read_label(c.label).array)
     paths = {}
     for key, path in (("scans", case.images[0]), ("label", case.label)):
         image = nib.load(path).as_reoriented(np.array([[1, -1], [0, -1], [2, 1]]))
@@ -100,8 +100,9 @@ def test_a_given_lesion_mask_and_wrong_requests(inpainting, quick_run, scan, tmp
 
 
 @pytest.mark.parametrize("overlays", [(), ("translation:overlays/controlnet",)])
-def test_translation_gives_a_mean_and_an_uncertainty(overlays, tmp_path):
-    run_config("translation:pipeline", *overlays, output_dir=tmp_path, **SHORT)
+def test_translation_gives_a_mean_and_an_uncertainty(overlays, quick_run, tmp_path):
+    stages = "controlnet,generate" if overlays else "diffusion,generate"
+    run_config("translation:pipeline", *overlays, base_model=quick_run, stages=stages, output_dir=tmp_path, **SHORT)
     ((case, files),) = read_json(tmp_path / "samples/dataset.json")["summaries"].items()
     samples = [nib.load(path).get_fdata() for path in tmp_path.glob("samples/imagesTr/*")]
     mean, spread = (nib.load(tmp_path / "samples" / file).get_fdata() for file in files.values())
@@ -141,6 +142,10 @@ def test_missing_or_distant_sources_are_named(inpainting, tmp_path):
     data = next(inpainting.glob("phantoms/*"))
     with pytest.raises(UserError, match="phantom_00.* have no source_image"):
         run_config("translation:pipeline", data=data, output_dir=tmp_path / "a", **SHORT)
+    with pytest.raises(UserError, match="base_model reads its scan as .*inpainting"):
+        run_config(
+            "translation:pipeline", base_model=inpainting, stages="diffusion", output_dir=tmp_path / "c", **SHORT
+        )
     far = save_nifti(tmp_path / "far.nii", np.random.rand(8, 8, 8), nib.affines.from_matvec(np.eye(3), (900, 0, 0)))
     rows = [{"image": str(next(data.glob("imagesTr/*"))), "source_image": far.name}]
     (tmp_path / "list.json").write_text(json.dumps({"modality": "CT", "training": rows}))
@@ -216,7 +221,6 @@ def test_text_and_covariates_each_steer_and_take_guidance(tmp_path):
     content = read_json(data)
     for index, row in enumerate(content["training"]):
         row |= {"Report": f"{('small', 'large')[index % 2]} lesion", "age": 30 + 9 * index, "sex": "FM"[index % 2]}
-        del row["report"]
     data.write_text(json.dumps(content))
     settings = QUICK | {"stages": "autoencoder,diffusion,controlnet", "image_loss_weight": 1, "image_loss_level": 0.9}
     run_config("pipeline", "overlays/text", data=data, covariates="Age,sex", output_dir=tmp_path / "run", **settings)

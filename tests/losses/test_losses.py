@@ -64,3 +64,15 @@ def test_perceptual_loss_works_from_a_local_file(tmp_path):
     torch.save({"other": torch.ones(1)}, tmp_path / "other.pth")
     with pytest.raises(UserError, match="other.pth"):
         FeatureLoss.from_medicalnet(tmp_path / "other.pth")
+
+
+def test_the_spectral_term_does_not_hold_a_network_at_the_negative_image():
+    image = torch.rand(1, 1, 8, 8, 8)
+    for loss, sign in ((SpectralLoss(), -1), (SpectralLoss(correlated_only=True), 1)):
+        gain = torch.tensor(-0.1, requires_grad=True)
+        optimizer = torch.optim.SGD([gain], 0.02)
+        for _ in range(200):
+            optimizer.zero_grad()
+            ((gain * image - image).abs().mean() + 20 * loss(gain * image, image)).backward()
+            optimizer.step()
+        assert float(gain) == pytest.approx(sign, abs=0.1)

@@ -64,11 +64,11 @@ def test_a_concatenated_mask_steers_a_lora_adapted_model(trained, demo, unseen):
     ("overlay", "column", "values"),
     [
         ("text", "report", ("small lesion in the liver", "large lesion in the liver")),
-        ("covariates", "lesion_ml", ("30", "160")),
+        ("covariates", "lesion_radius", ("3.5", "7")),
     ],
 )
 def test_the_lesions_size_follows_a_sentence_or_a_number(overlay, column, values, trained, unseen):
-    settings = {"stages": "autoencoder,diffusion", "num_phantoms": 200, "diffusion_steps": 1500, "num_previews": 0}
+    settings = {"stages": "autoencoder,diffusion", "num_phantoms": 100, "diffusion_steps": 1500, "num_previews": 0}
     model = ModelFolder.open(trained(overlay, "pipeline", f"overlays/{overlay}", **settings))
     synthesize = synthesizer_of(model, guidance={overlay.removesuffix("s"): 4})
     masks = [read_label(case.label) for case in unseen]

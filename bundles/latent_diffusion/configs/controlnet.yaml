@@ -24,7 +24,7 @@ controlnet_network:
   conditioning_embedding_num_channels: "@mask_embedding_channels"
 
 frozen_unet: $@model.network('unet')
-controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet)
+controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet, @mask_conditioner)
 mask_conditioner: $@model.start_mask_conditioner(@roi_ids)
 
 controlnet_denoiser:

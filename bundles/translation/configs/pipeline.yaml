@@ -23,7 +23,7 @@ run: [$monai_gen.runner.run_stages(@stages)]
 finalize: [$monai_gen.distributed.stop()]
 
 data_list:
-  source: $@data or monai_gen.data.write_phantoms(@output_dir / 'phantoms', count=@num_phantoms, shape=@phantom_size, paired=not @degradation)
+  source: $@data or monai_gen.data.write_phantoms(@output_dir / 'phantoms', count=@num_phantoms, shape=@phantom_size, paired=not @degradation, described=bool(@text_column or @covariates))
 
 degradation: $monai_gen.data.Degradation(@slice_thickness or 1, @slice_axis, @added_noise) if @slice_thickness or @added_noise else None
 translation_task: $'restoration' if @degradation else 'translation'

@@ -1,2 +1,2 @@
 # Steers by numbers and categories in the data list's columns. Name your own; this one is the phantoms'.
-covariates: [lesion_ml]
+covariates: [lesion_radius]

@@ -54,7 +54,7 @@ model:
 
 data_list:
   _target_: monai_gen.data.read_data_list
-  source: $@data or monai_gen.data.write_phantoms(@output_dir / 'phantoms', count=@num_phantoms, shape=@phantom_size)
+  source: $@data or monai_gen.data.write_phantoms(@output_dir / 'phantoms', count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
   modality: "@modality"
   channels: "@channels"
   data_root: "@data_root"

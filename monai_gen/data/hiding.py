@@ -42,7 +42,8 @@ class HiddenRegions:
     def __call__(self, patch: Patch, item: Item) -> Item:
         weights = np.array(list(self.shares.values()), dtype=float)
         kind = patch.rng.choice(list(self.shares), p=weights / weights.sum())
-        region = np.ones(patch.size, bool) if kind == "whole" else getattr(self, f"_{kind}")(patch, item)
+        draw = {"box": self._box, "label": self._label, "slab": self._slab}.get(kind)
+        region = draw(patch, item) if draw else np.ones(patch.size, bool)
         return {"source": patch.of(self.cache, "image"), "region": torch.from_numpy(region)[None]}
 
     def _box(self, patch: Patch, item: Item) -> np.ndarray:

@@ -127,6 +127,8 @@ class CovariateConditioner(_FieldConditioner):
         if len(numbers) == len(values):
             return cls(column, float(np.mean(numbers)), float(np.std(numbers)) or 1.0)
         words = sorted({value.casefold() for value in values if _number(value) is None})
+        if grouped := [word for word in words if re.fullmatch(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?", word)]:
+            raise UserError(f"The covariate '{column}' has {brief(grouped, 3)}. Write numbers without thousands marks.")
         if len(numbers) > len(values) / 2:
             raise UserError(f"The covariate '{column}' mixes numbers with {brief(words)}. Leave a missing value empty.")
         categories = sorted({value.casefold() for value in values})

@@ -19,6 +19,11 @@ from monai_gen.errors import UserError
 ABSENT = -1.0
 
 
+def size_context(sizes: Sequence[float]) -> list[float]:
+    """Sizes as the U-Net reads them: centred, and large enough for a short run to learn from."""
+    return [30 * (max(size, -0.5) - 0.5) for size in sizes]
+
+
 @dataclass(frozen=True)
 class LabelData(TrainingData):
     """As for MAISI's mask model, the autoencoder reads bit planes and gives a score for each of ``labels``.
@@ -66,7 +71,7 @@ class LabelData(TrainingData):
         return max(len(self.labels) - 1, 1).bit_length()
 
     def covariates(self, case: Case) -> dict[str, Any]:
-        return super().covariates(case) | {"context": [self.sizes[case.name]]}
+        return super().covariates(case) | {"context": [size_context(self.sizes[case.name])]}
 
     def network_input(self, case: Case) -> Volume:
         """The bit planes of each voxel's place in ``labels``. A label that training lacks counts as the first."""

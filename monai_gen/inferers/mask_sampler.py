@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from monai_gen.data import ct_labels
-from monai_gen.data.label_data import ABSENT
+from monai_gen.data.label_data import ABSENT, size_context
 from monai_gen.data.label_names import name_key
 from monai_gen.data.lesions import remove_islands
 from monai_gen.data.masks import centred_affine
@@ -102,7 +102,7 @@ class MaskSampler:
         denoiser, codec = self._networks
         shape = [size // codec.factor for size in round_up(self.description.shape, codec.factor * denoiser.stride)]
         noise = torch.randn(1, denoiser.latent_channels, *shape, generator=torch_generator(*key))
-        batch = {"context": torch.tensor([[list(sizes)]])}
+        batch = {"context": torch.tensor([[size_context(sizes) if self.description.size_labels else list(sizes)]])}
         latent = sample_latent(self.sampler, denoiser, batch, noise, precision=self.decoder.precision)
         channels = self.decoder(codec.denormalize(latent.cpu()), codec.autoencoder, argmax=True)
         table = np.array(

@@ -23,6 +23,8 @@ from monai_gen.networks.pretrained import load_pretrained
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _PROBE = "No acute finding."
 _MAX_CATEGORIES = 64
+# About the length of a sentence's token. With a length near 1, a short run hardly learns to use a covariate.
+_COVARIATE_GAIN = 10.0
 
 
 class TextEncoder:
@@ -146,11 +148,13 @@ class CovariateConditioner(_FieldConditioner):
                     f"The covariate '{self.column}' is '{value}'.{suggestion(value, self.categories)} "
                     f"The model knows: {brief(self.categories, _MAX_CATEGORIES)}."
                 )
-            return 2.0 * torch.tensor([category == value.casefold() for category in self.categories])
+            return _COVARIATE_GAIN * torch.tensor([category == value.casefold() for category in self.categories])
         if (number := _number(value)) is None:
             raise UserError(f"The covariate '{self.column}' is '{value}', and the model expects a number.")
         z = (number - self.mean) / self.deviation
-        return torch.tensor([z, *(wave(z * rate) for rate in (1, 2) for wave in (math.sin, math.cos))])
+        return _COVARIATE_GAIN * torch.tensor(
+            [z, *(wave(z * rate) for rate in (1, 2) for wave in (math.sin, math.cos))]
+        )
 
 
 def conditioners_for_fields(data: TrainingData, text_encoder: TextEncoder | None = None) -> list[Conditioner]:

@@ -9,7 +9,7 @@ from monai_gen.networks.conditioned import gathered
 def test_numbers_are_standardised_and_a_missing_one_is_the_null_value():
     conditioner = CovariateConditioner.fit("age", ["10", "30,0"])
     tokens = conditioner({"fields": {"age": ["40", "20", ""]}})["tokens"]
-    assert tokens[:, 0, :2].tolist() == [[1, 2], [1, 0], [0, 0]] and not tokens[2].any()
+    assert tokens[:, 0, :2].tolist() == [[1, 20], [1, 0], [0, 0]] and not tokens[2].any()
 
 
 @pytest.mark.parametrize(

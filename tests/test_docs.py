@@ -35,8 +35,7 @@ def test_commands_name_real_configs_and_valid_settings(words, monkeypatch):
     flags = {
         name.removeprefix("--"): DefaultParseValue(value) for name, value in zip(words[::2], words[1::2], strict=True)
     }
-    files = [str(ROOT / name) for name in re.findall(r"bundles/[\w/.]+", words[1])]
-    del flags["config_file"]
+    files = [str(ROOT / name) for name in re.findall(r"bundles/[\w/.]+", str(flags.pop("config_file")))]
     workflow = ConfigWorkflow(files, logging_file=False, **flags)
     workflow.initialize()
     assert set(flags) <= set(SETTING_TYPES)

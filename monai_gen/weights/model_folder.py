@@ -87,7 +87,7 @@ class ModelFolder:
     def stored(self, part: str) -> StoredNetwork:
         if not self.has(part):
             fix = (
-                f"Run {_MADE_BY[part]} first."
+                f"Run {_MADE_BY[part]} first, or train from a base_model that has one."
                 if part in _MADE_BY
                 else "Train one with mask_model.yaml, or import MAISI's with --mask_model true."
             )

@@ -106,16 +106,18 @@ def test_an_overlay_changes_the_run(swapped, quick_run, tmp_path):
 @pytest.mark.parametrize(
     "overlay", sorted((ROOT / "bundles/latent_diffusion/configs/overlays").iterdir()), ids=lambda path: path.stem
 )
-def test_shipped_overlays_and_training_options(overlay, tmp_path):
+def test_shipped_overlays_and_training_options(overlay, quick_run, tmp_path):
     options = {
         "contrastive_weight": 0.01,
         "activation_checkpointing": True,
         "accumulation_steps": 2,
         "optimizer": "adamw",
+        "base_model": quick_run if overlay.stem == "lora" else None,
     }
     run_config("pipeline", overlay, output_dir=tmp_path, **QUICK | options | {"precision": "bf16"})
     process = ModelFolder.open(tmp_path).process()
-    assert process.kind == "discrete" if overlay.stem == "ddpm" else process.base_voxels == 32**3
+    assert (process.kind == "discrete") == (overlay.stem == "ddpm")
+    assert overlay.stem != "maisi_flow" or process.base_voxels == 32**3
     assert read_json(tmp_path / "samples/dataset.json")["numTraining"] == 1
 
 

@@ -31,7 +31,7 @@ def evaluate(phantoms, tmp_path_factory):
 
     def run(pairs, measures, **settings):
         samples = faults.write_set(tmp_path_factory.mktemp("samples"), pairs)
-        settings = real | {"segmenter_steps": 80, "extractor_size": 24} | settings
+        settings = real | {"segmenter_steps": 160, "extractor_size": 24} | settings
         run_config("evaluate", samples=samples, measures=measures, output_dir=root / "out", **settings)
         return read_json(root / "out/report.json") | {"page": (root / "out/report.html").read_text()}
 

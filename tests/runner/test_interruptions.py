@@ -143,7 +143,7 @@ def test_two_ranks_match_one_and_a_run_resumes_on_fewer(tmp_path):
     settings, one, two = QUICK | {"num_samples": 3}, tmp_path / "one", tmp_path / "two"
     output = run_process(command(["pipeline", overlay], ranks=2, output_dir=two, batch_size=1, **settings)).stdout
     run_config("pipeline", overlay, output_dir=one, batch_size=2, **settings)
-    assert output.count("Contact sheet") == 1 and output.count("Validation at step 4") == 3
+    assert [output.count(text) for text in ("sample(s) are in", "Report:", "Validation at step 4")] == [1, 1, 3]
     errors = [
         relative_error(flat_weights(two, part), flat_weights(one, part))
         for part in ("autoencoder", "unet", "controlnet")

@@ -71,7 +71,8 @@ def test_every_wrong_value_is_listed(tmp_path):
 def test_every_flat_setting_has_a_type():
     def is_flat(key, value):
         component = isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@"))
-        return not component and not key.endswith("handlers") and value != {} and key not in ("include", "without")
+        lists_components = key.endswith("handlers") or key in ("patch_extras", "volume_conditioners")
+        return not component and not lists_components and value != {} and key not in ("include", "without")
 
     assert {key for key, values in shipped_values().items() if any(is_flat(key, value) for value in values)} <= set(
         SETTING_TYPES

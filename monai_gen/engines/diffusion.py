@@ -40,6 +40,7 @@ class DiffusionTrainer(BaseTrainer):
         dropout: by conditioner's name or kind, the share of samples that get its null value, which guidance needs.
         time_shift: above 1, training spends more of its samples at high noise, where layout is decided.
         roi: weights the loss over small structures of ``batch["label"]``.
+        hidden_weight: weights the loss over ``batch["region"]``, which is all that inpainting keeps of a sample.
         image_loss: a term on decoded predictions.
         options: see ``BaseTrainer``.
     """
@@ -53,12 +54,14 @@ class DiffusionTrainer(BaseTrainer):
         dropout: Mapping[str, float] | None = None,
         time_shift: float = 1.0,
         roi: RoiWeights | None = None,
+        hidden_weight: float = 1.0,
         image_loss: ImageSpaceLoss | None = None,
         **options: Any,
     ) -> None:
         self.denoiser, self.process, self.codec = denoiser, denoiser.process, codec or Codec()
         self.loss_function, self.time_shift = elementwise_loss(loss_function), time_shift
         self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss
+        self.hidden = None if hidden_weight == 1 else RoiWeights([1], hidden_weight)
         super().__init__(network=denoiser, **options)
 
     def sample_timesteps(self, latent: Tensor) -> Tensor:
@@ -71,9 +74,13 @@ class DiffusionTrainer(BaseTrainer):
 
     def loss_weights(self, batch: Batch, output: dict[str, Any]) -> Tensor | float:
         """A factor on the elementwise loss, in any shape that broadcasts to (B, C, X, Y, Z)."""
-        if self.roi is None or not self.roi.labels or "label" not in batch:
-            return 1.0
-        return self.roi(batch["label"], output["pred"].shape[2:])
+        shape = output["pred"].shape[2:]
+        weights = self.roi(batch["label"], shape) if self.roi and self.roi.labels and "label" in batch else 1.0
+        if self.hidden is None or "region" not in batch:
+            return weights
+        hidden = self.hidden(batch["region"], shape)
+        # With a mean of 1, a sample with a large region does not outweigh one with a lesion's.
+        return weights * hidden / hidden.mean((2, 3, 4), keepdim=True)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         clean = self.codec.normalize(batch["image"])

@@ -108,7 +108,7 @@ _NAMES_BY_TYPE: list[tuple[Any, str]] = [
         PositiveFloat,
         "autoencoder_learning_rate diffusion_learning_rate controlnet_learning_rate discriminator_learning_rate "
         "condition_scale autoencoder_norm_eps diffusion_time_shift controlnet_time_shift "
-        "distillation_learning_rate transformer_learning_rate temperature",
+        "distillation_learning_rate transformer_learning_rate temperature hidden_weight",
     ),
     (PositiveFloat | None, "learning_rate memory_limit_gb max_grad_norm checkpoint_seconds"),
     (

@@ -189,6 +189,16 @@ def test_the_roi_loss_matches_a_computation_by_hand():
     )
 
 
+def test_the_hidden_regions_weight_matches_a_computation_by_hand():
+    items = latent_items(1)
+    items[0]["region"] = torch.zeros(1, 16, 16, 16, dtype=torch.bool)
+    items[0]["region"][0, 5, 2, 15] = True
+    trainer = make("diffusion", steps=1, items=items, hidden_weight=30)
+    trainer.run()
+    error = (trainer.state.output["pred"] - trainer.state.output["target"]).square()[0].mean(0)
+    assert float(trainer.state.output["loss"]) == pytest.approx(float(error.sum() + 29 * error[1, 0, 3]) / (63 + 30))
+
+
 def test_the_contrastive_pass_sees_the_mask_without_its_lesions_and_the_unet_stays_frozen():
     items = latent_items(1)
     items[0]["label"].fill_(1)[0, 4:8, 4:8, 4:8] = 3

@@ -4,6 +4,7 @@ output_dir: output
 preset: tiny
 roi_labels: $[] if @data else ['lesion']   # the lesions that the model learns to draw; by default every label
 region_shares: {box: 0.3, label: 0.45, slab: 0.2, whole: 0.05}   # how often each kind of region is hidden
+hidden_weight: 30         # of the loss over the hidden region, beside 1 for what the model can copy
 edit: insert              # or remove, or extend
 host_labels: $[] if @data else ['liver']
 num_phantoms: 80
@@ -18,6 +19,7 @@ initialize: [$monai_gen.runner.prepare()]
 run: [$monai_gen.runner.run_stages(@stages)]
 finalize: [$monai_gen.distributed.stop()]
 
+roi_weight: 1
 # An empty mask means "no lesion here", so it must never stand for a lesion that was left out.
 mask_dropout: 0
 condition_dropout: 0

@@ -11,6 +11,7 @@ unet_norm_groups: <preset>
 unet_attention_levels: <preset>      # how many of the deepest levels have attention
 resblock_updown: <preset>
 condition_scale: <preset>            # multiplies spacing and regions; MAISI's is 100
+hidden_weight: 1                     # of the loss over the region that inpainting hides
 lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
 
 include: [shared/denoising.yaml]
@@ -143,6 +144,7 @@ diffusion_trainer:
   codec: $@model.latent_scaling()
   loss_function: "@diffusion_loss"
   roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
+  hidden_weight: "@hidden_weight"
   image_loss: "@image_loss"
   dropout: "@dropout"
   time_shift: "@diffusion_time_shift"

@@ -9,6 +9,7 @@ masks: "@held_out_cases"
 max_masks: <preset>
 measures: [intensity, spectrum, variety, masks, copies, autoencoder]   # the quick ones; evaluate.yaml has two more
 segmenter_steps: <preset>
+segmenter_patch_size: <preset>
 
 include: [autoencoder.yaml, diffusion.yaml, controlnet.yaml, generate.yaml, evaluate.yaml]
 without: [model_dir, samples, train_data]

@@ -12,6 +12,7 @@ presets:
   checkpoint_seconds: {tiny: 5, small: 60, maisi: 900}
   max_masks: {tiny: 8, small: 32, maisi: 16}
   segmenter_steps: {tiny: 150, small: 600, maisi: 5000}
+  segmenter_patch_size: {tiny: 32, small: 64, maisi: 64}
 
   autoencoder_steps: {tiny: 500, small: 2500, maisi: 200000}
   autoencoder_batch_size: {tiny: 1, small: 1, maisi: 1}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from monai_gen.inferers.activations import CACHED_VALUES, Activation
 from monai_gen.inferers.layers import Layer
+from monai_gen.networks.convolutions import convolve
 
 
 def _as_batch(slab: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ class SlabPass:
         window = self._window(start * stride - padding, (stop - 1) * stride - padding + conv.kernel_size[0])
         if edge:
             window = F.pad(window, (0, 0, 0, edge, 0, edge))
-        return F.conv3d(_as_batch(window), self.weight, self.bias, stride, (0, padding, padding))
+        return convolve(_as_batch(window), self.weight, self.bias, conv.stride, (0, padding, padding))
 
     def _transposed(self, start: int, stop: int) -> Tensor:
         conv = self.layer.conv

@@ -1,10 +1,21 @@
 """Drop-in variants of ``nn.Conv3d`` with the same parameters and the same result."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 _FEW_VOXELS = 256
+
+
+def convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
+) -> Tensor:
+    """``F.conv3d`` in the tensors' own type, through oneDNN even where a small float32 input would bypass it."""
+    if input.is_cpu and input.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.mkldnn_convolution(input, weight, bias, padding, stride, (1, 1, 1), 1)
+    return F.conv3d(input, weight, bias, stride, padding)
 
 
 class TunedConv3d(nn.Conv3d):
@@ -35,7 +46,7 @@ class TunedConv3d(nn.Conv3d):
         if input[:, 0].numel() <= min(_FEW_VOXELS, self.out_channels) * self.stride[0] ** 3:
             return self._as_product(input, float32)
         if float32:
-            return torch.mkldnn_convolution(input, self.weight, self.bias, self.padding, self.stride, self.dilation, 1)  # type: ignore[arg-type]
+            return convolve(input, self.weight, self.bias, self.stride, self.padding)  # type: ignore[arg-type]
         return self._conv_forward(input, self._kernel(), self.bias)
 
     def _as_product(self, input: Tensor, float32: bool) -> Tensor:

@@ -7,7 +7,7 @@ presets:
   num_workers: {tiny: 0, small: 0, maisi: 4}
   validation_interval: {tiny: 250, small: 1000, maisi: 2000}
   max_validation_cases: {tiny: 6, small: 8, maisi: 16}
-  preview_interval: {tiny: 250, small: 2000, maisi: 5000}
+  preview_interval: {tiny: 500, small: 2000, maisi: 5000}
   checkpoint_interval: {tiny: 250, small: 1000, maisi: 2000}
   checkpoint_seconds: {tiny: 5, small: 60, maisi: 900}
   max_masks: {tiny: 8, small: 32, maisi: 16}
@@ -31,7 +31,7 @@ presets:
   discriminator_layers: {tiny: 2, small: 2, maisi: 3}
   discriminator_learning_rate: {tiny: 5.0e-4, small: 5.0e-4, maisi: 1.0e-4}
 
-  diffusion_steps: {tiny: 800, small: 3500, maisi: 300000}
+  diffusion_steps: {tiny: 700, small: 3500, maisi: 300000}
   diffusion_batch_size: {tiny: 1, small: 2, maisi: 1}
   diffusion_learning_rate: {tiny: 0.003, small: 0.002, maisi: 1.0e-4}
   latent_patch_size: {tiny: 40, small: 40, maisi: null}
@@ -45,7 +45,7 @@ presets:
   resblock_updown: {tiny: false, small: false, maisi: true}
   condition_scale: {tiny: 1, small: 1, maisi: 100}
 
-  controlnet_steps: {tiny: 450, small: 1500, maisi: 100000}
+  controlnet_steps: {tiny: 400, small: 1500, maisi: 100000}
   controlnet_batch_size: {tiny: 1, small: 2, maisi: 1}
   controlnet_learning_rate: {tiny: 0.003, small: 0.002, maisi: 1.0e-5}
   controlnet_loss: {tiny: l1, small: l2, maisi: l1}

@@ -95,3 +95,12 @@ def test_scratch_files_are_closed_after_a_failure(tmp_path, monkeypatch, spills)
     with pytest.raises(ZeroDivisionError):
         StreamingDecoder(memory_limit_gb=1e-6, scratch_dir=tmp_path)(torch.randn(1, 2, 4, 4, 4), small_autoencoder())
     assert all(spill._file.closed for spill in spills)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_small_float32_volumes_avoid_the_slow_convolution():
+    network, latent = small_autoencoder(), torch.randn(1, 2, 6, 6, 6)
+    with torch.profiler.profile() as profile:
+        StreamingDecoder(precision="fp32")(latent, network)
+    called = {event.key for event in profile.key_averages()}
+    assert "aten::mkldnn_convolution" in called and "aten::slow_conv3d_forward" not in called

@@ -19,7 +19,6 @@ initialize: [$monai_gen.runner.prepare()]
 run: [$monai_gen.runner.run_stages(@stages)]
 finalize: [$monai_gen.distributed.stop()]
 
-roi_weight: 1
 # An empty mask means "no lesion here", so it must never stand for a lesion that was left out.
 mask_dropout: 0
 condition_dropout: 0

@@ -47,7 +47,7 @@ def adapter_state(unet: nn.Module) -> dict[str, Tensor]:
 def load_adapter_state(unet: nn.Module, state: Mapping[str, Tensor], *, source: object) -> None:
     if {key: x.shape for key, x in state.items()} != {key: x.shape for key, x in adapter_state(unet).items()}:
         raise UserError(f"{source} has other layers than an adapter of this U-Net. Copy the file again.")
-    unet.load_state_dict(state, strict=False)
+    unet.load_state_dict({**unet.state_dict(), **state})
 
 
 def merged(unet: Any) -> Any:

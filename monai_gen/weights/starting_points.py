@@ -71,7 +71,8 @@ def new_student(teacher: Any, channels: Sequence[int], encoder_channels: Sequenc
     ).build(seed, "student")
     open_bottleneck(student)
     if encoder_channels is None:
-        student.load_state_dict(state := encoder_state(teacher), strict=False)
+        state = encoder_state(teacher)
+        student.load_state_dict({**student.state_dict(), **state})
         for name in state:
             student.get_parameter(name).requires_grad_(False)
     return student

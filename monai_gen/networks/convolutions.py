@@ -1,21 +1,68 @@
 """Drop-in variants of ``nn.Conv3d`` with the same parameters and the same result."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 _FEW_VOXELS = 256
+_ONES = (1, 1, 1)
+_CHANNELS_LAST = torch.channels_last_3d
 
 
 def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
     """``F.conv3d`` in the tensors' own type, through oneDNN even where a small float32 input would bypass it."""
-    if input.is_cpu and input.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.mkldnn_convolution(input, weight, bias, padding, stride, (1, 1, 1), 1)
-    return F.conv3d(input, weight, bias, stride, padding)
+    if not (input.is_cpu and input.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return F.conv3d(input, weight, bias, stride, padding)
+    if len(input) == 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _SingleVolume.apply(input, weight, bias, tuple(stride), tuple(padding))
+    return torch.mkldnn_convolution(input, weight, bias, padding, stride, _ONES, 1)
+
+
+class _SingleVolume(torch.autograd.Function):
+    """PyTorch's float32 backward pass leaves oneDNN for a small batch of one, and is then up to 20 times as slow."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        ctx.stride, ctx.padding = stride, padding
+        return torch.mkldnn_convolution(input, weight, bias, padding, stride, _ONES, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        arguments = (*ctx.saved_tensors, gradient.contiguous(memory_format=_CHANNELS_LAST), ctx.stride, ctx.padding)
+        return (
+            _input_gradient(*arguments) if ctx.needs_input_grad[0] else None,
+            _weight_gradient(*arguments) if ctx.needs_input_grad[1] else None,
+            arguments[2].movedim(1, -1).flatten(0, 3).sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+        )
+
+
+def _input_gradient(input: Tensor, weight: Tensor, gradient: Tensor, stride: Any, padding: Any) -> Tensor:
+    """Without a stride, it is a forward convolution with the mirrored kernel."""
+    margins = [size - 1 - pad for size, pad in zip(weight.shape[2:], padding, strict=True)]
+    if stride != _ONES or min(margins) < 0:
+        return torch.nn.grad.conv3d_input(input.shape, weight, gradient, stride, padding)
+    mirrored = weight.transpose(0, 1).flip(2, 3, 4).contiguous(memory_format=_CHANNELS_LAST)
+    return torch.mkldnn_convolution(gradient, mirrored, None, margins, _ONES, _ONES, 1)
+
+
+def _weight_gradient(input: Tensor, weight: Tensor, gradient: Tensor, stride: Any, padding: Any) -> Tensor:
+    """From the volume's two halves, as a batch of two. An odd plane is matched by one of zeros."""
+    planes = -(-gradient.shape[2] // 2)
+    span, second = (planes - 1) * stride[0] + weight.shape[2], planes * stride[0]
+    padded = F.pad(input[0].movedim(0, -1), [0] * 6 + [padding[0], second + span - padding[0] - input.shape[2]])
+    halves = torch.stack([padded[:span], padded[second:]]).movedim(-1, 1)
+    gradient = gradient[0].movedim(0, -1)
+    gradient = F.pad(gradient, [0] * 7 + [1]) if len(gradient) % 2 else gradient
+    gradients = gradient.unflatten(0, (2, planes)).movedim(-1, 1)
+    return torch.nn.grad.conv3d_weight(halves, weight.shape, gradients, stride, (0, *padding[1:]))
 
 
 class TunedConv3d(nn.Conv3d):
@@ -68,6 +115,8 @@ class Float32Conv3d(nn.Conv3d):
 
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):
+            if input.ndim == 5 and len(input) == 1 and torch.is_grad_enabled() and _is_simple(self):
+                return convolve(input.float(), self.weight, self.bias, self.stride, self.padding)  # type: ignore[arg-type]
             return super().forward(input.float())
 
 
@@ -79,8 +128,10 @@ class Float32ConvTranspose3d(nn.ConvTranspose3d):
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether ``TunedConv3d`` can stand in for this layer."""
-    if type(layer) is not nn.Conv3d:
-        return False
+    return type(layer) is nn.Conv3d and _is_simple(layer)
+
+
+def _is_simple(layer: nn.Conv3d) -> bool:
     return (
         layer.groups == 1
         and layer.dilation == (1, 1, 1)

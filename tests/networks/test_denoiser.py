@@ -24,13 +24,14 @@ from tests.support import (
 TIMES = torch.tensor([300.0, 800.0])
 
 
-@pytest.mark.parametrize("size", [(2, 3, 2), (9, 8, 7)])
-@pytest.mark.parametrize("options", [(3, 1, 1), (3, 2, 1), (3, 2, 0), (1, 1, 0)])
-def test_tuned_convolution_has_the_stock_output_and_gradients(size, options):
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("size", [(3, 3, 3), (9, 8, 7), (10, 12, 11)])
+@pytest.mark.parametrize("options", [(3, 1, 1), (3, 2, 1), (3, 2, 0), (1, 1, 0), (4, 2, 1), (1, 1, 1)])
+def test_tuned_convolution_has_the_stock_output_and_gradients(count, size, options):
     stock = torch.nn.Conv3d(5, 64, *options)
     tuned = accelerate(copy.deepcopy(stock))
     assert type(tuned) is TunedConv3d
-    image = torch.randn(2, 5, *[length + 1 for length in size], requires_grad=True)
+    image = torch.randn(count, 5, *[length + 1 for length in size], requires_grad=True)
     results = []
     for layer in (tuned, stock):
         output = layer(image)
@@ -38,6 +39,16 @@ def test_tuned_convolution_has_the_stock_output_and_gradients(size, options):
     assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
     with torch.autocast("cpu", torch.bfloat16):
         assert relative_error(tuned(image), results[1][0]) < 0.02
+
+
+def test_a_float32_backward_pass_of_one_volume_stays_on_onednn():
+    def slow_kernels(network):
+        with torch.profiler.profile() as profile:
+            network(torch.randn(1, 1, 16, 16, 16, requires_grad=True))[0].sum().backward()
+        return sum("slow_conv3d" in event.name for event in profile.events())
+
+    layers = torch.nn.Sequential(torch.nn.Conv3d(1, 8, 3, padding=1), torch.nn.Conv3d(8, 8, 3))
+    assert slow_kernels(copy.deepcopy(layers)) and not slow_kernels(accelerate(layers))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -2,10 +2,15 @@
 
 import importlib
 import importlib.resources
+import sys
 from pathlib import Path
 from types import ModuleType
 
+from monai_gen.moved import MovedModules
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(MovedModules())
 
 _SUBPACKAGES = (
     "diffusion",
@@ -13,11 +18,14 @@ _SUBPACKAGES = (
     "losses",
     "networks",
     "weights",
+    "recipes",
     "exchange",
     "inferers",
+    "generation",
     "metrics",
     "engines",
     "handlers",
+    "segmentation",
     "evaluation",
     "runner",
 )

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from monai_gen.errors import UserError
+from monai_gen.internals import cpu_computes_in_bf16
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -43,8 +44,7 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 def _has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    # PyTorch's own mkldnn test also passes on CPUs that only emulate bf16, more slowly than float32.
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_computes_in_bf16()
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

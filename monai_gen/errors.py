@@ -1,7 +1,8 @@
 """Errors that the user can fix, worded for the user."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -12,6 +13,15 @@ def raise_problems(heading: str, problems: Sequence[str]) -> None:
     """Raise one error that lists every problem, if there is any."""
     if problems:
         raise UserError("\n  - ".join([heading, *problems]))
+
+
+@contextmanager
+def collected(problems: list[str], *, prefix: str = "") -> Iterator[None]:
+    """Add the block's ``UserError`` to ``problems``, and go on."""
+    try:
+        yield
+    except UserError as error:
+        problems.append(f"{prefix}{error}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -18,7 +18,8 @@ from monai.networks.nets import AutoencoderKL
 
 from monai_gen.diffusion import FlowProcess
 from monai_gen.errors import UserError
-from monai_gen.inferers import Sampler, Synthesizer
+from monai_gen.generation.synthesis import Synthesizer
+from monai_gen.inferers import Sampler
 from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
 from monai_gen.runner.messages import short_message
 

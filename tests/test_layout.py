@@ -10,11 +10,14 @@ LAYERS = [
     "losses",
     "networks",
     "weights",
+    "recipes",
     "exchange",
     "inferers",
+    "generation",
     "metrics",
     "engines",
     "handlers",
+    "segmentation",
     "evaluation",
     "runner",
 ]
@@ -32,6 +35,6 @@ def imported_modules(path):
 def test_a_layer_imports_only_those_before_it(layer):
     later = LAYERS[LAYERS.index(layer) + 1 :] if layer else LAYERS
     forbidden = [f"monai_gen.{name}." for name in later] + ["ignite.", "monai.engines."] * ("metrics" in later)
-    paths = list((ROOT / "monai_gen" / layer).glob("*.py"))
+    paths = list((ROOT / "monai_gen" / layer).glob("**/*.py" if layer else "*.py"))
     assert paths
     assert not [(p.name, m) for p in paths for m in imported_modules(p) if f"{m}.".startswith(tuple(forbidden))]

@@ -15,7 +15,7 @@ def test_an_installed_copy_runs_the_main_job(source, tmp_path):
     project = tmp_path / "project"
     for name in ("monai_gen", "bundles"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
     if source == "wheel":
         run_process([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, project])

@@ -1,21 +1,21 @@
 """Data lists, checks, caches, patches, masks and phantoms."""
 
-from monai_gen.data.cache import LatentCache, ScanCache
 from monai_gen.data.cases import Case, DataList
-from monai_gen.data.dataset import TrainingData, check_data
-from monai_gen.data.formats import read_image, read_label, write_volume
-from monai_gen.data.hiding import HiddenRegions
-from monai_gen.data.label_data import LabelData
-from monai_gen.data.label_mapping import LabelMapper, map_masks
-from monai_gen.data.loaders import TrainingLoader, validation_loader
-from monai_gen.data.masks import SampleRequest
+from monai_gen.data.io.formats import read_image, read_label, write_volume
+from monai_gen.data.io.sources import read_data_list
+from monai_gen.data.labels.mapping import LabelMapper, map_masks
 from monai_gen.data.modality import IntensityRule
-from monai_gen.data.pairs import Degradation, DegradedScans, PairedScans
-from monai_gen.data.patches import LatentPatches, ScanPatches
 from monai_gen.data.phantoms import write_phantoms
-from monai_gen.data.samples import SampleFolder
-from monai_gen.data.sources import read_data_list
+from monai_gen.data.training.cache import LatentCache, ScanCache
+from monai_gen.data.training.check import check_data
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.hidden_regions import HiddenRegions
+from monai_gen.data.training.label_data import LabelData
+from monai_gen.data.training.loaders import TrainingLoader, validation_loader
+from monai_gen.data.training.pairs import Degradation, DegradedScans, PairedScans
+from monai_gen.data.training.patches import LatentPatches, ScanPatches
 from monai_gen.data.volume import Volume
+from monai_gen.moved import moved_names
 
 __all__ = [
     "Case",
@@ -29,8 +29,6 @@ __all__ = [
     "LatentCache",
     "LatentPatches",
     "PairedScans",
-    "SampleFolder",
-    "SampleRequest",
     "ScanCache",
     "ScanPatches",
     "TrainingData",
@@ -45,3 +43,5 @@ __all__ = [
     "write_phantoms",
     "write_volume",
 ]
+__all__ += ["SampleFolder", "SampleRequest"]  # Moved.
+__getattr__ = moved_names(__name__)

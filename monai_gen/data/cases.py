@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_gen.data.formats import align_label, read_image, read_label, volume_stem
+from monai_gen.data.io.formats import align_label, read_image, read_label, volume_stem
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, raise_problems

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_gen import distributed
-from monai_gen.data.formats import write_volume
+from monai_gen.data.io.formats import write_volume
 from monai_gen.data.volume import Volume
 from monai_gen.files import write_json
 from monai_gen.seeding import numpy_generator

@@ -96,3 +96,15 @@ def pad_to(tensor: Tensor, shape: Sequence[int], *, repeat_edge: bool = True) ->
 def crop_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Undo ``pad_to``."""
     return tensor[..., : shape[0], : shape[1], : shape[2]]
+
+
+def present_labels(array: np.ndarray) -> list[int]:
+    counts = sum(np.bincount(plane.ravel(), minlength=int(array.max()) + 1) for plane in np.array_split(array, 8, 1))
+    return np.flatnonzero(counts).tolist()
+
+
+def centred_affine(shape: Sequence[int], spacing: Sequence[float]) -> np.ndarray:
+    """A RAS grid around the origin."""
+    affine = np.diag([*spacing, 1.0])
+    affine[:3, 3] = -np.multiply(np.subtract(shape, 1), spacing) / 2
+    return affine

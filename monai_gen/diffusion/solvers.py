@@ -1,10 +1,11 @@
-"""One sampling loop for every process.
+"""Solvers for every process.
 
 Divided by ``alpha + sigma``, any process is a straight flow ``y = (1 - tau)*x0 + tau*eps`` with
 ``tau = sigma / (alpha + sigma)``, so sampling integrates ``dy/dtau = eps - x0`` down to ``tau = 0``.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,36 +13,70 @@ from torch import Tensor
 from monai_gen.diffusion.process import Process
 from monai_gen.errors import UserError
 
-SOLVERS = ("euler", "multistep")
+# slope(position, index) is dy/dtau at taus[index], for one network call.
+Slope = Callable[[Tensor, int], Tensor]
+Solver = Callable[[Slope, Tensor, Sequence[float]], Tensor]
+
+
+def euler(slope: Slope, position: Tensor, taus: Sequence[float]) -> Tensor:
+    """First order: Euler's method for a flow, and DDIM for a discrete process."""
+    for index, (tau, following) in enumerate(pairwise(taus)):
+        position = position + (following - tau) * slope(position, index)
+    return position
+
+
+def multistep(slope: Slope, position: Tensor, taus: Sequence[float]) -> Tensor:
+    """Second order: Adams-Bashforth steps, each corrected to the trapezoid rule once the slope at its end is known."""
+    previous: tuple[Tensor, Tensor, float] | None = None
+    for index, (tau, following) in enumerate(pairwise(taus)):
+        direction = own = slope(position, index)
+        step = following - tau
+        if previous is not None:
+            last_position, last_slope, last_step = previous
+            position = last_position + last_step * (last_slope + own) / 2
+            direction = torch.lerp(own, last_slope, -step / (2 * last_step))
+        if step != 0:
+            previous = position, own, step
+        position = position + step * direction
+    return position
+
+
+_BY_NAME: dict[str, Solver] = {"euler": euler, "multistep": multistep}
+SOLVERS = tuple(_BY_NAME)
 
 
 def solve(
-    predict: Callable[[Tensor, Tensor], Tensor], process: Process, noise: Tensor, *, num_steps: int, solver: str
+    predict: Callable[[Tensor, Tensor], Tensor],
+    process: Process,
+    noise: Tensor,
+    *,
+    num_steps: int | None = None,
+    solver: str | Solver = "multistep",
+    timesteps: Tensor | None = None,
+    callback: Callable[[int, Tensor], None] | None = None,
 ) -> Tensor:
-    """Turn noise into a clean sample with ``num_steps`` calls of ``predict(noisy, timesteps)``.
+    """Turn (B, C, X, Y, Z) noise into a clean sample, with calls of ``predict(noisy, timesteps)``.
 
-    ``euler`` is first order: Euler's method for a flow and DDIM for a discrete process. ``multistep`` is second order:
-    an Adams-Bashforth step, corrected to the trapezoid rule once the next call has given the slope at its end.
+    Args:
+        num_steps: the number of calls, at the process's own timesteps.
+        solver: a name, or a function like ``euler``. One that draws noise brings its own generator.
+        timesteps: falling, one for each call, in place of ``num_steps``.
+        callback: is given each call's index and its estimate of the clean sample.
     """
-    if solver not in SOLVERS:
+    if isinstance(solver, str) and solver not in SOLVERS:
         raise UserError(f"solver is '{solver}'. Use {' or '.join(SOLVERS)}.")
-    timesteps = process.sampling_timesteps(num_steps, noise.shape[2:])
+    if timesteps is None:
+        if num_steps is None:
+            raise UserError("Give num_steps or timesteps.")
+        timesteps = process.sampling_timesteps(num_steps, noise.shape[2:])
     alpha, sigma = process.mixture(timesteps)
-    norms = (alpha + sigma).tolist()
-    taus = [*(sigma / (alpha + sigma)).tolist(), 0.0]
+    norms, taus, times = (alpha + sigma).tolist(), (sigma / (alpha + sigma)).tolist(), timesteps.to(noise.device)
 
-    position = noise.float() / norms[0]
-    previous: tuple[Tensor, Tensor, float] | None = None
-    for index, timestep in enumerate(timesteps.to(noise.device)):
-        noisy, batch_timesteps = position * norms[index], timestep.expand(len(noise))
+    def slope(position: Tensor, index: int) -> Tensor:
+        noisy, batch_timesteps = position * norms[index], times[index].expand(len(noise))
         clean, eps = process.split(predict(noisy, batch_timesteps), noisy, batch_timesteps)
-        slope, step = eps - clean, taus[index + 1] - taus[index]
-        direction = slope
-        if previous is not None:
-            last_position, last_slope, last_step = previous
-            position = last_position + last_step * (last_slope + slope) / 2
-            direction = torch.lerp(slope, last_slope, -step / (2 * last_step))
-        if solver == "multistep" and step != 0:
-            previous = position, slope, step
-        position = position + step * direction
-    return position
+        if callback is not None:
+            callback(index, clean)
+        return eps - clean
+
+    return (_BY_NAME[solver] if isinstance(solver, str) else solver)(slope, noise.float() / norms[0], [*taus, 0.0])

@@ -53,7 +53,8 @@ class Reconstruction(nn.Module):
         result = quantized(self.autoencoder, features)
         with torch.no_grad():
             if not book.ema_w.isfinite().all():
-                torch._foreach_copy_(state, before)
+                for tensor, saved in zip(state, before, strict=True):
+                    tensor.copy_(saved)
             elif learn:
                 _revive_dead_codes(*state)
         return result

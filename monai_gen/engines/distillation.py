@@ -10,7 +10,7 @@ from monai_gen.engines.batches import Batch
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.losses import SpectralLoss, masked_mean
 from monai_gen.networks import accelerate
-from monai_gen.networks.fast import freeze
+from monai_gen.networks.tuning.fast import freeze
 
 
 class _StudentPass(nn.Module):

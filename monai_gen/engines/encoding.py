@@ -7,9 +7,9 @@ import torch
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.data.cache import LatentCache
 from monai_gen.data.cases import Case
-from monai_gen.data.survey import MAISI_LATENT_FACTOR, read_latent
+from monai_gen.data.training.cache import LatentCache
+from monai_gen.data.training.survey import MAISI_LATENT_FACTOR, read_latent
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError
 from monai_gen.networks import Codec

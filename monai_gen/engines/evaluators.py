@@ -15,7 +15,7 @@ from monai_gen.engines.batches import Batch, batch_to_device, entry, prepared_ba
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
-from monai_gen.inferers.synthesis import sample_latent
+from monai_gen.inferers.sampler import sample_latent
 from monai_gen.losses import masked_mean
 from monai_gen.metrics.fidelity import dice, psnr, ssim
 from monai_gen.networks import Codec, Denoiser

@@ -9,17 +9,16 @@ import numpy as np
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.data.dataset import case_regions
-from monai_gen.data.given import GivenScan
-from monai_gen.data.label_names import label_ids
-from monai_gen.data.masks import SampleRequest
+from monai_gen.data.labels.names import label_ids
 from monai_gen.data.modality import is_ct, modality_name
-from monai_gen.data.samples import SampleFolder
-from monai_gen.data.survey import present_labels
-from monai_gen.data.volume import Volume
+from monai_gen.data.training.dataset import case_regions
+from monai_gen.data.volume import Volume, present_labels
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
-from monai_gen.inferers import Synthesizer
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics import intensity_faults
 from monai_gen.weights import Manifest
 
@@ -95,13 +94,14 @@ class SampleGenerator(JobEngine):
         if self.save_labels is not None:
             mask = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
         inferer = self.synthesizer.inferer
+        solver = getattr(inferer, "solver", type(inferer))
         record = {
             "modality": modality,
             "case": request.case.name,
             "labels": present_labels(mask.array),
             "seed": self.seed,
             "index": request.index,
-            "solver": getattr(inferer, "solver", type(inferer).__name__),
+            "solver": getattr(solver, "__name__", solver),
             "num_steps": getattr(inferer, "num_steps", None),
             "guidance": self.synthesizer.guidance,
             "attempts": attempts,
@@ -125,10 +125,10 @@ class SampleGenerator(JobEngine):
         self, request: SampleRequest, mask: Volume, modality: str, given: GivenScan | None
     ) -> tuple[Volume, int, list[str] | None, bool]:
         """The last image drawn, how many were drawn, its faults (None if unchecked), and whether it is rejected."""
-        limits, covariates = self.manifest.labels.intensity_limits, {}
+        limits, entries = self.manifest.labels.intensity_limits, {}
         if "region" in self.synthesizer.denoiser.conditioners:
-            covariates = case_regions(request.case, present_labels(mask.array), self.manifest.labels.names)
-            if not covariates:
+            entries = case_regions(request.case, present_labels(mask.array), self.manifest.labels.names)
+            if not entries:
                 raise UserError(
                     f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
                     "masks in a data list with top_region_index and bottom_region_index."
@@ -142,7 +142,7 @@ class SampleGenerator(JobEngine):
                 attempt,
             )
             image = self.synthesizer(
-                mask, modality=modality, noise=key, covariates=covariates, fields=request.fields, given=given
+                mask, modality=modality, noise=key, covariates=entries, fields=request.fields, given=given
             )
             faults = intensity_faults(image.array[0], mask.array[0], limits) if checked else None
             rejected = bool(faults) and self.quality_check == "reject"

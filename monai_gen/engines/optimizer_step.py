@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
+from monai_gen.internals import lerp_all, multiply_all
 
 
 class Outcome(Enum):
@@ -94,7 +95,7 @@ class OptimizerStep:
         """Update, unless any rank's loss or gradient is not finite. It waits for the device once."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if self._samples != self._expected_samples:
-            torch._foreach_mul_(gradients, self._expected_samples / self._samples)
+            multiply_all(gradients, self._expected_samples / self._samples)
         self._samples = 0
         self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.get_total_norm(gradients)
@@ -106,7 +107,7 @@ class OptimizerStep:
             return Outcome.OVERFLOW if overflow else Outcome.NOT_FINITE
         self.grad_norm = float(norm)
         if self.max_grad_norm and self.grad_norm > self.max_grad_norm:
-            torch._foreach_mul_(gradients, self.max_grad_norm / self.grad_norm)
+            multiply_all(gradients, self.max_grad_norm / self.grad_norm)
         if self.schedule is not None:
             for group, rate in zip(self.optimizer.param_groups, self._first_rates, strict=True):
                 group["lr"] = rate * self.schedule(self.updates)
@@ -116,7 +117,7 @@ class OptimizerStep:
         if self.average and self.ema_decay:
             with torch.no_grad():
                 decay = min(self.ema_decay, self.updates / (self.updates + 9))
-                torch._foreach_lerp_(self.average, self.parameters, 1 - decay)
+                lerp_all(self.average, self.parameters, 1 - decay)
         return Outcome.UPDATED
 
     @contextmanager

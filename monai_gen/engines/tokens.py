@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from monai.engines import Workflow
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from monai_gen.data.cases import Case
-from monai_gen.data.formats import read_image, write_volume
+from monai_gen.data.io.formats import read_image, write_volume
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import crop_to
 from monai_gen.devices import autocast
-from monai_gen.engines.batches import Batch
+from monai_gen.engines.batches import Batch, batch_to_device
 from monai_gen.engines.evaluators import BaseEvaluator
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.engines.workflow import JobEngine
@@ -104,8 +105,9 @@ class LikelihoodMapper(JobEngine):
         case, model = batchdata, self.token_model
         scan = case.normalize(case.read_image(), self.intensity)
         latent = self.codec.normalize(self.codec.encode(torch.from_numpy(scan.array)[None])[0])
-        columns = [conditioner.column for conditioner in model.conditioners.values()]
-        inputs = model.inputs({"fields": {column: [str(case.fields.get(column, ""))] for column in columns}})
+        fields = model.fields_of(case)
+        batch = default_collate([{"fields": fields, **model.read(fields)}])
+        inputs = model.inputs(batch_to_device(batch, model.codebook.device))
         try:
             tokens = model.tokens(latent.to(model.codebook.device))
         except UserError as error:

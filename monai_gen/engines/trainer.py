@@ -21,6 +21,7 @@ from monai_gen.engines.faults import FaultLog
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.errors import UserError
+from monai_gen.internals import restart_loader
 from monai_gen.seeding import seeded, torch_generator
 
 logger = logging.getLogger(__name__)
@@ -216,7 +217,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
             self.fire_event(Events.COMPLETED)
             return
         self._positioned = False
-        self._dataloader_iter = self._init_iter = None
+        restart_loader(self)
         self._move_to_step()
         # Added last, so that every handler sees the final iteration before the epoch is cut short.
         stop = self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_finished)

@@ -3,7 +3,7 @@
 from monai_gen.evaluation.copying import Copies, CopyGuard
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, Measure
 from monai_gen.evaluation.realism import FeatureDistances, LabelIntensities, PowerSpectrum
-from monai_gen.evaluation.reconstruction import AutoencoderLoss
+from monai_gen.evaluation.reconstruction import AutoencoderLoss, ReconstructionFidelity
 from monai_gen.evaluation.report import Report
 from monai_gen.evaluation.segmentation import MaskAgreement, Usefulness
 from monai_gen.evaluation.segmenter import Segmenter, SegmenterRecipe
@@ -23,6 +23,7 @@ __all__ = [
     "Measure",
     "PowerSpectrum",
     "RealScans",
+    "ReconstructionFidelity",
     "Report",
     "Segmenter",
     "SegmenterRecipe",

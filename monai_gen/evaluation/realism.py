@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from monai_gen.data import pictures
+from monai_gen.data.io import pictures
 from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError
 from monai_gen.evaluation.findings import Chart, Figure, Finding, LeftOut, require

@@ -17,7 +17,7 @@ from monai_gen.metrics.spectrum import fine_detail, radial_spectrum
 
 
 @dataclass(frozen=True)
-class AutoencoderLoss:
+class ReconstructionFidelity:
     """``encoder`` and ``decoder`` are inferers, such as the streaming ones. ``max_scans`` is for each real set."""
 
     encoder: Any = None
@@ -65,3 +65,6 @@ class AutoencoderLoss:
             ]
         )
         return finding
+
+
+AutoencoderLoss = ReconstructionFidelity  # Its released name.

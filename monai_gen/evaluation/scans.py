@@ -16,7 +16,7 @@ from tqdm import tqdm
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
 from monai_gen.data.modality import IntensityRule
-from monai_gen.data.survey import CaseFacts
+from monai_gen.data.training.survey import CaseFacts
 from monai_gen.files import content_checksum, write_bytes
 from monai_gen.metrics.copies import CommonGrid
 from monai_gen.seeding import derive_seed

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from monai_gen.data.cases import Case
-from monai_gen.data.dataset import TrainingData
+from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.modality import IntensityRule, is_ct
 from monai_gen.data.phantoms import write_phantoms
-from monai_gen.data.sources import read_data_list
-from monai_gen.data.survey import survey
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.survey import survey
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.files import array_checksum, content_checksum

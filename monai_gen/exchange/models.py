@@ -12,7 +12,7 @@ from monai_gen.errors import UserError
 from monai_gen.exchange.arrays import load_arrays, save_arrays
 from monai_gen.exchange.c_source import save_c_source
 from monai_gen.exchange.onnx_graphs import save_model_as_onnx
-from monai_gen.exchange.probes import output_error, probe_output
+from monai_gen.exchange.probes import PROBED, output_error, probe_output
 from monai_gen.exchange.tensors import named_arrays
 from monai_gen.files import atomic_path, path_inside, write_json
 from monai_gen.weights import ModelFolder
@@ -26,6 +26,11 @@ _DESCRIPTION = "model.json"
 def _refuse_existing(folder: Path, setting: str) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty, and nothing is overwritten. Choose a new {setting}.")
+
+
+def _has_probe(model: ModelFolder, part: str) -> bool:
+    """False for a network of the user's own, whose inputs are unknown."""
+    return issubclass(model.stored(part).architecture.network_class, PROBED)
 
 
 def _int8_error(model: ModelFolder, part: str) -> float:
@@ -60,7 +65,9 @@ def export_model(
                 (save_arrays if weight_format == "npy" else save_c_source)(
                     model.network(part), folder / part, int8=int8
                 )
-            errors = {part: _int8_error(model, part) for part in model.manifest.networks if int8}
+            errors = {
+                part: _int8_error(model, part) for part in model.manifest.networks if int8 and _has_probe(model, part)
+            }
         if errors:
             write_json(folder / "output_errors.json", errors)
     for name, error in errors.items():

@@ -64,6 +64,8 @@ def save_onnx(network: nn.Module, inputs: Mapping[str, Tensor], path: Path) -> f
 
 def save_model_as_onnx(model: ModelFolder, folder: Path, size: Sequence[int] | None) -> dict[str, float]:
     """``decoder.onnx``, and ``denoiser.onnx`` if there is a U-Net, for one image size. Returns each one's error."""
+    if model.manifest.control_conditioners:
+        raise UserError("A ControlNet with conditioners of its own has no ONNX graph. Use --weight_format npy.")
     scans, codec = model.manifest.scans, model.codec()
     multiple = codec.factor * (model.stored("unet").architecture.stride if model.has("unet") else 1)
     shape = [length // codec.factor for length in round_up(size or (scans.shape if scans else [64] * 3), multiple)]
@@ -75,9 +77,7 @@ def save_model_as_onnx(model: ModelFolder, folder: Path, size: Sequence[int] | N
             unet, controlnet = model.network("unet"), model.network("controlnet") if model.has("controlnet") else None
             inputs = unet_inputs(unet, shape) | ({"control": control_input(controlnet, shape)} if controlnet else {})
             if "context" in inputs:
-                tokens = sum(
-                    item.name in ("TextConditioner", "CovariateConditioner") for item in model.manifest.conditioners
-                )
+                tokens = sum(item.build().context_width > 0 for item in model.manifest.conditioners)
                 inputs["context"] = torch.randn(1, max(tokens, 1), inputs["context"].shape[2])
             graphs["denoiser"] = _Denoiser(unet, controlnet, list(inputs)), inputs
     return {name: save_onnx(network, inputs, folder / f"{name}.onnx") for name, (network, inputs) in graphs.items()}

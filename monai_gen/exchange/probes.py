@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet, DecoderOnlyTransformer
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
+from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet, DecoderOnlyTransformer, DiffusionModelUNet
 from torch import Tensor
 
 from monai_gen.data.phantoms import make_phantom
@@ -12,6 +13,11 @@ from monai_gen.networks import CodeConditioner
 from monai_gen.networks.architecture import compression
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import numpy_generator, seeded
+
+PROBED = (
+    AutoencoderKL, VQVAE, DecoderOnlyTransformer, CodeConditioner, ControlNet, DiffusionModelUNet,
+    DiffusionModelUNetMaisi,
+)  # fmt: skip
 
 
 def unet_inputs(unet: Any, shape: Sequence[int]) -> dict[str, Tensor]:

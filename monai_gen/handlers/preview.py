@@ -11,12 +11,12 @@ from PIL.Image import Image
 from torch import Tensor
 
 from monai_gen import distributed
-from monai_gen.data import pictures
-from monai_gen.data.label_data import LabelData
-from monai_gen.data.loaders import pad_collate
+from monai_gen.data.io import pictures
+from monai_gen.data.training.label_data import LabelData
+from monai_gen.data.training.loaders import pad_collate
 from monai_gen.engines import BaseTrainer
 from monai_gen.handlers.cadence import every_steps
-from monai_gen.inferers.synthesis import sample_latent
+from monai_gen.inferers.sampler import sample_latent
 from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import torch_generator

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gen.data import ct_labels
-from monai_gen.data.label_data import ABSENT, size_context
-from monai_gen.data.label_names import name_key
-from monai_gen.data.lesions import remove_islands
-from monai_gen.data.masks import centred_affine
-from monai_gen.data.volume import Volume, crop_to, round_up
+from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.lesions import remove_islands
+from monai_gen.data.labels.names import name_key
+from monai_gen.data.training.label_data import ABSENT, size_context
+from monai_gen.data.volume import Volume, centred_affine, crop_to, round_up
 from monai_gen.errors import UserError, suggestion
-from monai_gen.inferers.sampler import Sampler
-from monai_gen.inferers.streaming import StreamingDecoder
-from monai_gen.inferers.synthesis import sample_latent
+from monai_gen.inferers.sampler import Sampler, sample_latent
+from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.networks import Codec, Denoiser
 from monai_gen.seeding import numpy_generator, torch_generator
 from monai_gen.weights import ModelFolder

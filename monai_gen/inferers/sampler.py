@@ -1,13 +1,17 @@
 """The inferer that bundles declare."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from monai.inferers import Inferer
 from torch import Tensor
 
+from monai_gen.devices import autocast
 from monai_gen.diffusion import SOLVERS, solve
+from monai_gen.diffusion.solvers import Solver
 from monai_gen.errors import UserError
+from monai_gen.networks.conditioned import Conditioned
 
 
 class Sampler(Inferer):
@@ -15,19 +19,47 @@ class Sampler(Inferer):
 
     Args:
         num_steps: network calls, not counting guidance.
-        solver: ``euler`` (first order; DDIM for a DDPM model) or ``multistep`` (second order).
+        solver: ``euler`` (first order; DDIM for a DDPM model), ``multistep`` (second order), or a function like them.
+        timesteps: falling, one for each call, in place of the process's own ``num_steps``.
+        callback: is given each call's index and its estimate of the clean latent.
     """
 
-    def __init__(self, *, num_steps: int = 15, solver: str = "multistep") -> None:
-        if solver not in SOLVERS or num_steps < 1:
+    def __init__(
+        self,
+        *,
+        num_steps: int = 15,
+        solver: str | Solver = "multistep",
+        timesteps: Sequence[float] | None = None,
+        callback: Callable[[int, Tensor], None] | None = None,
+    ) -> None:
+        if not (solver in SOLVERS or callable(solver)) or num_steps < 1:
             raise UserError(
                 f"solver is '{solver}' and num_steps {num_steps}. Use {' or '.join(SOLVERS)}, and 1 or more."
             )
-        self.num_steps, self.solver = num_steps, solver
+        self.timesteps = None if timesteps is None else torch.as_tensor(timesteps)
+        self.num_steps, self.solver = num_steps if timesteps is None else len(timesteps), solver
+        self.callback = callback
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, network: Any, conditions: Any = None) -> Tensor:
         def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
             return network(noisy, timesteps, conditions)
 
-        return solve(predict, network.process, inputs, num_steps=self.num_steps, solver=self.solver)
+        options: dict[str, Any] = {"solver": self.solver, "timesteps": self.timesteps, "callback": self.callback}
+        return solve(predict, network.process, inputs, num_steps=self.num_steps, **options)
+
+
+def sample_latent(
+    inferer: Callable[..., Tensor],
+    denoiser: Conditioned,
+    batch: Mapping[str, Any],
+    noise: Tensor,
+    *,
+    guidance: Mapping[str, float] | None = None,
+    precision: str = "auto",
+) -> Tensor:
+    """Prepare a batch's conditions once, and run the inferer on the denoiser's device."""
+    device = next(denoiser.parameters()).device
+    batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    with torch.no_grad(), autocast(precision, device):
+        return inferer(noise.to(device), denoiser, denoiser.prepare(batch, guidance))

@@ -1,28 +1,29 @@
 """The codec, the conditioners and the denoiser, around MONAI's networks."""
 
+from monai_gen.moved import moved_names
 from monai_gen.networks.architecture import Architecture, register_network
 from monai_gen.networks.autoencoders import LightAutoencoder
 from monai_gen.networks.codec import Codec
 from monai_gen.networks.conditioned import Conditions
-from monai_gen.networks.conditioners import (
-    Conditioner,
-    ContextConditioner,
-    MaskConditioner,
-    ModalityConditioner,
-    RegionConditioner,
-    SpacingConditioner,
-    conditioners_for,
-)
-from monai_gen.networks.denoiser import Denoiser
-from monai_gen.networks.fast import accelerate
-from monai_gen.networks.field_conditioners import (
+from monai_gen.networks.conditioners.base import Conditioner
+from monai_gen.networks.conditioners.fields import (
     CovariateConditioner,
     TextConditioner,
     TextEncoder,
     conditioners_for_fields,
 )
+from monai_gen.networks.conditioners.masks import LabelConditioner, MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import (
+    ContextConditioner,
+    ModalityConditioner,
+    RegionConditioner,
+    SpacingConditioner,
+    conditioners_for,
+)
+from monai_gen.networks.conditioners.volumes import CodeConditioner, ScanConditioner
+from monai_gen.networks.denoiser import Denoiser
 from monai_gen.networks.token_model import TokenModel
-from monai_gen.networks.volume_conditioners import CodeConditioner, LabelConditioner, ScanConditioner
+from monai_gen.networks.tuning.fast import accelerate
 
 __all__ = [
     "Architecture",
@@ -48,3 +49,4 @@ __all__ = [
     "conditioners_for_fields",
     "register_network",
 ]
+__getattr__ = moved_names(__name__)

@@ -63,7 +63,7 @@ class Architecture(BaseModel):
         if self.name not in _KNOWN_CLASSES:
             raise UserError(
                 f"'{self.name}' is not a known network class ({brief(_KNOWN_CLASSES, 20)}). "
-                "Pass your own to monai_gen.networks.register_network first."
+                "Pass your own to monai_gen.networks.register_network, and install or import the package that does so."
             )
         return _KNOWN_CLASSES[self.name]
 

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from monai_gen.data.cases import Case
 from monai_gen.errors import UserError
-from monai_gen.networks.conditioners import Batch, Conditioner, Inputs
+from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
 _SHARED_KEYS = ("concat", "tokens")
@@ -32,6 +33,21 @@ class Conditioned(nn.Module):
 
     def set_conditioners(self, conditioners: Sequence[Conditioner]) -> None:
         self.conditioners = nn.ModuleDict({conditioner.name: conditioner for conditioner in conditioners})
+
+    def read(self, fields: Mapping[str, str]) -> dict[str, Tensor]:
+        """The entries of a batch, without its first axis, that the conditioners make of a case's columns."""
+        entries: dict[str, Any] = {}
+        for conditioner in self.conditioners.values():
+            entries |= conditioner.read({column: fields.get(column, "") for column in conditioner.columns})
+        return {key: torch.as_tensor(value) for key, value in entries.items()}
+
+    def fields_of(self, case: Case) -> dict[str, str]:
+        """The case's text in every column that a conditioner reads."""
+        return {key: text for item in self.conditioners.values() for key, text in item.fields_of(case).items()}
+
+    @property
+    def follows_masks(self) -> bool:
+        return any("mask" in (item.role, item.name) for item in self.conditioners.values())
 
     def by_name(self, values: Mapping[str, float]) -> dict[str, float]:
         """A value for each conditioner that ``values`` names, by its own name or by its kind."""

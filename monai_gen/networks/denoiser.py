@@ -8,11 +8,13 @@ from monai.networks.schedulers import Scheduler
 from torch import Tensor, nn
 
 from monai_gen.diffusion import Process, process_for
+from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import Conditioned, Conditions, gathered
-from monai_gen.networks.conditioners import Conditioner, Inputs, conditioners_for
-from monai_gen.networks.fast import accelerate, freeze
+from monai_gen.networks.conditioners.base import Conditioner, Inputs
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
-from monai_gen.networks.mask_embedding import EmbeddedControl
+from monai_gen.networks.tuning.fast import freeze, tuned
+from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, bit_planes
 
 _CONTROLNET_INPUTS = ("context", "class_labels")
 
@@ -23,7 +25,9 @@ class Denoiser(Conditioned):
     Args:
         scheduler: a MONAI scheduler, or a process.
         conditioners: by default, one for each optional input of the U-Net.
+        control_conditioners: those that only the ControlNet reads, and that train with it.
         activation_checkpointing: recompute each block in the backward pass, to save memory.
+        tune: run faster twins of the networks, which share their parameters. The networks given stay stock.
     """
 
     def __init__(
@@ -33,17 +37,30 @@ class Denoiser(Conditioned):
         *,
         conditioners: Sequence[Conditioner] | None = None,
         controlnet: nn.Module | None = None,
+        control_conditioners: Sequence[Conditioner] = (),
         activation_checkpointing: bool = False,
+        tune: bool = True,
     ) -> None:
         super().__init__()
         self.process = process_for(scheduler)
-        self.unet: Any = accelerate(unet, checkpointing=activation_checkpointing)
-        self.controlnet: Any = controlnet and accelerate(controlnet, checkpointing=activation_checkpointing)
-        self.set_conditioners(conditioners_for(unet) if conditioners is None else conditioners)
+        if activation_checkpointing and not tune:
+            raise UserError("activation_checkpointing needs tune=True.")
+        self.tune = tune
+        self.unet: Any = tuned(unet, checkpointing=activation_checkpointing) if tune else unet
+        self.controlnet: Any = (
+            tuned(controlnet, checkpointing=activation_checkpointing) if tune and controlnet else controlnet
+        )
+        shared = conditioners_for(unet) if conditioners is None else conditioners
+        own = [item for item in control_conditioners if item.name not in {other.name for other in shared}]
+        if clash := [item.name for item in control_conditioners if item not in own and item.role is None]:
+            raise UserError(f"The U-Net already reads {clash[0]}. Give it to one network, or under another name.")
+        self.control_names = [item.name for item in own]
+        self.set_conditioners([*shared, *own])
         if controlnet is not None:
             require_trained(unet)
-            freeze(unet)
-            self.conditioners.requires_grad_(False)
+            unet.eval()
+            freeze(self.unet)
+            nn.ModuleList(shared).requires_grad_(False)
 
     @property
     def stride(self) -> int:
@@ -57,11 +74,12 @@ class Denoiser(Conditioned):
     def train(self, mode: bool = True) -> "Denoiser":
         super().train(mode)
         if self.controlnet is not None:
-            self.unet.eval()
+            for frozen in (self.unet, *(x for name, x in self.conditioners.items() if name not in self.control_names)):
+                frozen.eval()
         return self
 
     def _embedded(self, inputs: Inputs) -> Inputs:
-        if "control" not in inputs:
+        if "control" not in inputs or not self.tune:
             return inputs
         return inputs | {"control": EmbeddedControl(self.controlnet.controlnet_cond_embedding(inputs["control"]))}
 
@@ -74,17 +92,33 @@ class Denoiser(Conditioned):
         return prediction
 
     def _predict(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        channels, inputs = gathered(inputs)
-        x = torch.cat([noisy, *channels], dim=1) if channels else noisy
-        return controlled_prediction(self.unet, self.controlnet, x, timesteps, inputs).float()
+        shared = {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}
+        x, arguments = _network_inputs(noisy, shared)
+        if "control" in inputs:
+            own_x, own = (x, arguments) if len(shared) == len(inputs) else _network_inputs(noisy, inputs)
+            if not self.tune and not own["control"].is_floating_point():
+                bits = self.controlnet.controlnet_cond_embedding.conv_in.in_channels
+                own = own | {"control": bit_planes(own["control"], bits)}
+            arguments = _with_residuals(arguments, self.controlnet, own_x, timesteps, own)
+        return self.unet(x, timesteps, **arguments).float()
+
+
+def _network_inputs(noisy: Tensor, inputs: Inputs) -> tuple[Tensor, Inputs]:
+    channels, arguments = gathered(inputs)
+    spread = [x[..., None, None, None].expand(-1, -1, *noisy.shape[2:]) if x.ndim == 2 else x for x in channels]
+    return torch.cat([noisy, *spread], dim=1) if channels else noisy, arguments
+
+
+def _with_residuals(arguments: Inputs, controlnet: Any, x: Tensor, timesteps: Tensor, inputs: Inputs) -> Inputs:
+    """The U-Net's ``arguments``, with the residuals of the ControlNet on ``inputs`` in place of ``control``."""
+    down, middle = controlnet(
+        x, timesteps, inputs["control"], **{key: inputs[key] for key in _CONTROLNET_INPUTS if key in inputs}
+    )
+    rest = {key: value for key, value in arguments.items() if key != "control"}
+    return rest | {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
 
 
 def controlled_prediction(unet: Any, controlnet: Any, x: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
     """The U-Net's output, with the ControlNet's residuals if ``inputs`` has ``control``. Both read all of ``x``."""
-    inputs = dict(inputs)
-    if (control := inputs.pop("control", None)) is not None:
-        down, middle = controlnet(
-            x, timesteps, control, **{key: inputs[key] for key in _CONTROLNET_INPUTS if key in inputs}
-        )
-        inputs |= {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
-    return unet(x, timesteps, **inputs)
+    arguments = _with_residuals(inputs, controlnet, x, timesteps, inputs) if "control" in inputs else inputs
+    return unet(x, timesteps, **arguments)

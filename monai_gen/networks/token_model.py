@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from monai_gen.data.volume import crop_to, pad_to
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import Conditioned, gathered
-from monai_gen.networks.conditioners import Conditioner, Inputs
-from monai_gen.networks.fast import accelerate
+from monai_gen.networks.conditioners.base import Conditioner, Inputs
+from monai_gen.networks.tuning.fast import tuned
 
 # The start token and the padding token come after the codes.
 SPECIAL_TOKENS = 2
@@ -44,7 +44,7 @@ class TokenModel(Conditioned):
             )
         if spatial := [conditioner.name for conditioner in conditioners if conditioner.channels]:
             raise UserError(f"A token model takes context only, and '{spatial[0]}' is a volume. Use a diffusion model.")
-        self.transformer, self.grid, self.latent_channels = accelerate(transformer), tuple(grid), codebook.shape[1]
+        self.transformer, self.grid, self.latent_channels = tuned(transformer), tuple(grid), codebook.shape[1]
         self.start, self.padding = len(codebook), len(codebook) + 1
         self.register_buffer("codebook", codebook.detach().float(), persistent=False)
         self.set_conditioners(conditioners)

@@ -12,13 +12,14 @@ from filelock import FileLock, Timeout
 from monai.bundle import ConfigParser
 
 from monai_gen import distributed
-from monai_gen.data import SampleFolder, TrainingData
+from monai_gen.data import TrainingData
 from monai_gen.errors import UserError
 from monai_gen.files import content_checksum, remove_partial_files, write_json
+from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.recipes.model_in_training import ModelInTraining
 from monai_gen.runner.config import running_workflow
 from monai_gen.runner.records import Record, data_changes, parameter_counts, plain, settings_behind
 from monai_gen.runner.settings import ENGINES
-from monai_gen.weights import ModelInTraining
 
 logger = logging.getLogger(__name__)
 
@@ -82,11 +83,8 @@ def run_stages(stages: Sequence[str]) -> None:
 def _why_no_controlnet(parser: ConfigParser, model: ModelInTraining) -> str | None:
     if parser.get("controlnet_patches::labelled") and not parser.get_parsed_content("dataset").labelled:
         return "The data has no labels"
-    manifest = model.manifest
-    own = {"LabelConditioner": "the mask", "ScanConditioner": "a scan", "CodeConditioner": "a code"}
-    return next(
-        (f"The U-Net itself reads {own[item.name]}" for item in manifest.conditioners if item.name in own), None
-    )
+    roles = [item.build().role for item in model.manifest.conditioners]
+    return next((f"The U-Net itself reads a {role}" for role in roles if role in ("mask", "scan", "code")), None)
 
 
 def _begin_training(parser: ConfigParser, model: ModelInTraining, dataset: TrainingData, output_dir: Path) -> None:

@@ -1,20 +1,21 @@
 """The JSON file that describes a model folder."""
 
 import secrets
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_serializer
 
-from monai_gen.data.dataset import TrainingData
-from monai_gen.data.label_names import name_key
+from monai_gen.data.labels.names import name_key
 from monai_gen.data.modality import IntensityRule
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.diffusion import DiscreteProcess, FlowProcess
 from monai_gen.files import content_checksum
-from monai_gen.networks import Architecture
+from monai_gen.networks import Architecture, MaskConditioner
+from monai_gen.networks.conditioners.base import Role
 
-MODEL_FORMAT_VERSION = 1
+MODEL_FORMAT_VERSION = 2
 
 AnyProcess = Annotated[FlowProcess | DiscreteProcess, Field(discriminator="kind")]
 Triple = tuple[float, float, float]
@@ -27,7 +28,8 @@ class _Section(BaseModel):
 class StoredNetwork(_Section):
     """``trained_on`` is the checksum of the network before it in the chain, when this one was trained.
 
-    An autoencoder that keeps an earlier one's latents has that one's checksum as ``stands_for``.
+    An autoencoder that keeps an earlier one's latents has that one's checksum as ``stands_for``. In a packaged bundle
+    all networks share one PyTorch file, whose checksum is ``shared_sha256``.
     """
 
     architecture: Architecture
@@ -35,6 +37,7 @@ class StoredNetwork(_Section):
     sha256: str
     trained_on: str | None = None
     stands_for: str | None = None
+    shared_sha256: str | None = None
 
     @property
     def identity(self) -> str:
@@ -148,13 +151,16 @@ class Origin(_Section):
 
 
 class Manifest(_Section):
-    format_version: int = MODEL_FORMAT_VERSION
+    """``mask_conditioner`` gives the ControlNet's ``control``, and ``control_conditioners`` its other own inputs."""
+
+    format_version: int = 1
     networks: dict[str, StoredNetwork] = {}
     intensity: IntensityRule | None = None
     latent: LatentStatistics | None = None
     process: AnyProcess | None = None
     conditioners: list[Architecture] = []
     mask_conditioner: Architecture | None = None
+    control_conditioners: list[Architecture] = []
     sampling: SamplingDefaults = SamplingDefaults()
     scans: Scans | None = None
     labels: Labels = Labels()
@@ -164,25 +170,46 @@ class Manifest(_Section):
     licence: str | None = None
     token_grid: tuple[int, int, int] | None = None
 
+    @model_serializer(mode="wrap")
+    def _in_oldest_format(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """Without the fields of version 2 unless they are used, so that more releases can open the model."""
+        content = serialize(self)
+        places = [
+            (content, "control_conditioners"),
+            *((item, "shared_sha256") for item in content["networks"].values()),
+        ]
+        if any(section[key] for section, key in places):
+            return content | {"format_version": 2}
+        for section, key in places:
+            del section[key]
+        return content | {"format_version": 1}
+
+    @property
+    def all_conditioners(self) -> list[Architecture]:
+        return [*self.conditioners, *self.control_conditioners, *filter(None, [self.mask_conditioner])]
+
     def conditioner(self, class_name: str) -> Architecture | None:
         """The U-Net's or the ControlNet's conditioner of this class."""
-        return next(
-            (item for item in (*self.conditioners, self.mask_conditioner) if item and item.name == class_name), None
-        )
+        return next((item for item in self.all_conditioners if item.name == class_name), None)
+
+    def with_role(self, role: Role) -> Any:
+        """The conditioner that has this role, without its trained weights, or None."""
+        found = (item for item in self.all_conditioners if getattr(item.network_class, "role", None) == role)
+        return next((item.build() for item in found), None)
 
     @property
     def follows_masks(self) -> bool:
-        return bool(self.conditioner("MaskConditioner") or self.conditioner("LabelConditioner"))
+        return self.with_role("mask") is not None
 
     @property
     def label_bits(self) -> int | None:
-        """The bit planes of a ControlNet that reads masks."""
-        if self.conditioner("MaskConditioner") is None:
+        """The bit planes of a ControlNet that reads masks as such."""
+        if self.mask_conditioner is None or not issubclass(self.mask_conditioner.network_class, MaskConditioner):
             return None
         return self.networks["controlnet"].architecture.arguments["conditioning_embedding_in_channels"]
 
     @property
     def scan_task(self) -> str | None:
         """What the model does with a given scan, if it takes one."""
-        scan = self.conditioner("ScanConditioner")
-        return scan.arguments["task"] if scan else "reconstruction" if self.conditioner("CodeConditioner") else None
+        scan = self.with_role("scan")
+        return scan.task if scan else "reconstruction" if self.with_role("code") else None

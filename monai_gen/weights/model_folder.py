@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from monai_gen.devices import resolve_device
 from monai_gen.diffusion import Process
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import (
@@ -26,9 +27,11 @@ from monai_gen.files import (
     write_json,
 )
 from monai_gen.networks import Codec, Conditioner, Denoiser, TextEncoder, TokenModel
+from monai_gen.networks.architecture import Architecture, load_exactly
 from monai_gen.networks.autoencoders import latent_channels
-from monai_gen.networks.fast import accelerate, freeze
+from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze
 from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
+from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +67,8 @@ class ModelFolder:
 
     @classmethod
     def open(cls, path: Path | str) -> "ModelFolder":
-        """A folder that must already hold a model. A training run's ``output_dir`` stands for its model."""
-        for folder in (cls(path), cls(Path(path) / "model")):
+        """A folder that must already hold a model. A run's ``output_dir`` or a packaged bundle stands for its model."""
+        for folder in (cls(path), cls(Path(path) / "model"), cls(Path(path) / "models")):
             if folder.exists:
                 return folder
         raise UserError(
@@ -99,8 +102,11 @@ class ModelFolder:
         stored = self.stored(part)
         path = path_inside(self.path, stored.file)
         try:
-            if file_checksum(path) == stored.sha256:
-                return load_file(path)
+            if file_checksum(path) == (stored.shared_sha256 or stored.sha256):
+                if stored.shared_sha256 is None:
+                    return load_file(path)
+                items = load_torch_file(path).items()
+                return {key.removeprefix(f"{part}."): value for key, value in items if key.startswith(f"{part}.")}
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path} cannot be read ({error}). Copy the model folder again.") from error
         raise UserError(f"{path} does not match its checksum in the manifest. Copy the model folder again.")
@@ -109,6 +115,9 @@ class ModelFolder:
         """A stock MONAI network on the CPU, with the stored weights."""
         stored = self.stored(part)
         return stored.architecture.load(self.tensors(part), source=self.path / stored.file)
+
+    def _frozen(self, part: str, device: torch.device | str) -> Any:
+        return self.network(part).to(resolve_device(device)).eval().requires_grad_(False)
 
     def factor(self) -> int:
         return self.stored("autoencoder").architecture.stride
@@ -136,10 +145,18 @@ class ModelFolder:
 
     def conditioners(self, **outside: Any) -> list[Conditioner]:
         """The U-Net's or the transformer's own conditioners. See ``connected`` for the arguments."""
-        built = [architecture.build() for architecture in self.manifest.conditioners]
-        return self.connected(
-            [self.network(f"{c.name}_conditioner") if c.state_dict() else c for c in built], **outside
-        )
+        return self.connected([self._conditioner(item) for item in self.manifest.conditioners], **outside)
+
+    def control_conditioners(self) -> list[Conditioner]:
+        """Those that only the ControlNet reads, not yet connected. The one that gives ``control`` is last."""
+        manifest = self.manifest
+        return [self._conditioner(item) for item in (*manifest.control_conditioners, manifest.mask_conditioner) if item]
+
+    def _conditioner(self, architecture: Architecture) -> Conditioner:
+        conditioner = architecture.build()
+        if not conditioner.state_dict():
+            return conditioner
+        return load_exactly(conditioner, self.tensors(f"{conditioner.name}_conditioner"), source=self.path)
 
     def connected(
         self,
@@ -164,24 +181,34 @@ class ModelFolder:
     def codec(self, device: torch.device | str = "cpu", *, encoder: Any = None, decoder: Any = None) -> Codec:
         """``encoder`` and ``decoder`` are inferers, such as ``StreamingEncoder`` and ``StreamingDecoder``."""
         latent = self.manifest.latent or LatentStatistics()
-        autoencoder = self.network("autoencoder").to(device)
+        autoencoder = self._frozen("autoencoder", device)
         return Codec(autoencoder, shift=latent.shift, scale=latent.scale, encoder=encoder, decoder=decoder)
+
+    def latent_scaling(self) -> Codec:
+        """The latent statistics without the autoencoder, which is all that training on cached latents needs."""
+        latent = self.latent_statistics()
+        return Codec(shift=latent.shift, scale=latent.scale)
 
     def denoiser(self, device: torch.device | str = "cpu", *, control: bool = True, **outside: Any) -> Denoiser:
         """The frozen denoiser, with the ControlNet if there is one and ``control`` asks for it."""
-        manifest, conditioners, controlnet = self.manifest, self.conditioners(device=device, **outside), None
-        if control and manifest.mask_conditioner is not None:
-            conditioners.append(manifest.mask_conditioner.build())
-            controlnet = self.network("controlnet")
-        self._warn_if_stale(*(("unet", "controlnet") if controlnet else ("unet",)))
-        denoiser = Denoiser(self.network("unet"), self.process(), conditioners=conditioners, controlnet=controlnet)
-        return denoiser.to(device).eval().requires_grad_(False)
+        own = self.connected(self.control_conditioners() if control else [], device=device, **outside)
+        self._warn_if_stale(*(("unet", "controlnet") if own else ("unet",)))
+        denoiser = Denoiser(
+            channels_last(self._frozen("unet", device)),
+            self.process(),
+            conditioners=self.conditioners(device=device, **outside),
+            controlnet=channels_last(self._frozen("controlnet", device)) if own else None,
+            control_conditioners=own,
+        )
+        freeze(denoiser)
+        return denoiser.to(resolve_device(device))
 
     def token_model(self, device: torch.device | str = "cpu", **outside: Any) -> TokenModel:
         """The frozen transformer, with its codebook."""
         self._warn_if_stale("transformer")
         parts = self.network("transformer"), self.codec().codebook, self.manifest.token_grid or ()
-        return TokenModel(*parts, conditioners=self.conditioners(**outside)).to(device).eval().requires_grad_(False)
+        model = TokenModel(*parts, conditioners=self.conditioners(**outside))
+        return model.to(resolve_device(device)).eval().requires_grad_(False)
 
     def _warn_if_stale(self, *parts: str) -> None:
         for part in parts:
@@ -220,7 +247,8 @@ class ModelFolder:
             if not path.exists() or file_checksum(path) != checksum:
                 write_bytes(path, content)
         dropped = {old.file for old in before.networks.values()} - {new.file for new in stored.values()}
-        if dropped and history is not None:
+        replaced = any(old.shared_sha256 and stored.get(part) != old for part, old in before.networks.items())
+        if (dropped or replaced) and history is not None:
             kept = history / f"model-{file_checksum(self.path / _MANIFEST)[:12]}"
             if not kept.exists():
                 self.copy_to(kept)
@@ -234,6 +262,6 @@ class ModelFolder:
         """Copy the model to a new folder, whole or not at all."""
         with atomic_path(destination) as partial:
             partial.mkdir()
-            for file in (*(stored.file for stored in self.manifest.networks.values()), _MANIFEST):
+            for file in (*{stored.file for stored in self.manifest.networks.values()}, _MANIFEST):
                 with atomic_path(path_inside(partial, file)) as copy:
                     shutil.copyfile(path_inside(self.path, file), copy)

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from monai_gen.data import Degradation, Volume, pictures, read_data_list, read_image, read_label, write_volume
-from monai_gen.data.hiding import grown
+from monai_gen.data import Degradation, Volume, read_data_list, read_image, read_label, write_volume
+from monai_gen.data.io import pictures
+from monai_gen.data.training.hidden_regions import grown
 from monai_gen.files import write_json
-from monai_gen.inferers import ScanPlanner
+from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.metrics import psnr, ssim
 from monai_gen.weights import ModelFolder
 from tests.benchmarks.baselines import linear_map

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from monai_gen.data import read_label
-from monai_gen.inferers import Sampler, StreamingDecoder, Synthesizer
+from monai_gen.generation.synthesis import Synthesizer
+from monai_gen.inferers import Sampler, StreamingDecoder
 from monai_gen.weights import ModelFolder
 from tests.support import relative_error
 

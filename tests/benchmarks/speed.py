@@ -23,8 +23,8 @@ import psutil
 import torch
 
 from monai_gen.devices import compute_dtype, resolve_device, resolve_precision
-from monai_gen.inferers.layers import decoder_layers
-from monai_gen.weights.maisi_variants import VARIANTS
+from monai_gen.inferers.streaming.layers import decoder_layers
+from monai_gen.weights.maisi.variants import VARIANTS
 from tests.benchmarks import workloads as work
 from tests.support import relative_error
 

@@ -14,11 +14,12 @@ from monai_gen.data import Volume
 from monai_gen.devices import autocast, compute_dtype, reusing_freed_memory
 from monai_gen.diffusion import FlowProcess
 from monai_gen.engines import ControlNetTrainer, make_optimizer
-from monai_gen.inferers import Sampler, StreamingDecoder, Synthesizer
+from monai_gen.generation.synthesis import Synthesizer
+from monai_gen.inferers import Sampler, StreamingDecoder
 from monai_gen.losses import RoiWeights
 from monai_gen.networks import Architecture, Codec, Denoiser, MaskConditioner, conditioners_for
-from monai_gen.networks.fast import cast_weights
-from monai_gen.weights.maisi_variants import VARIANTS
+from monai_gen.networks.tuning.fast import cast_weights
+from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import randomized
 
 TIME, ROI_LABEL, ROI_WEIGHT = 600.0, 26, 100

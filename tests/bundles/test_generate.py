@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from monai_gen.errors import UserError
-from monai_gen.inferers import Synthesizer
+from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.manifest import IntensityLimit
 from tests.support import read_json, run_config, save_nifti

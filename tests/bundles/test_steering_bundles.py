@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 
 from monai_gen.data import Volume, read_data_list, read_image, read_label, write_phantoms
-from monai_gen.data.pairs import Degradation, aligned
+from monai_gen.data.training.pairs import Degradation, aligned
 from monai_gen.errors import UserError
 from monai_gen.networks import Denoiser, LabelConditioner, ScanConditioner, TextEncoder
 from monai_gen.networks.adapters import add_lora, merged, widened

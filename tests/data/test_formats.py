@@ -11,7 +11,7 @@ from nibabel.affines import apply_affine
 from scipy.spatial.transform import Rotation
 
 from monai_gen.data import Case, IntensityRule, Volume, read_image, read_label, write_volume
-from monai_gen.data.formats import read_volume
+from monai_gen.data.io.formats import read_volume
 from monai_gen.data.volume import crop_to, pad_to, round_up
 from monai_gen.errors import UserError
 from tests.support import save_nifti, scan_pair

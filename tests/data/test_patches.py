@@ -13,7 +13,7 @@ from monai_gen.data import (
     check_data,
     read_data_list,
 )
-from monai_gen.data.loaders import pad_collate
+from monai_gen.data.training.loaders import pad_collate
 from monai_gen.errors import UserError
 from tests.support import save_nifti, scan_pair, write_dataset
 

@@ -10,7 +10,7 @@ from monai_gen.data import Volume, read_data_list
 from monai_gen.data.phantoms import make_phantom
 from monai_gen.errors import UserError
 from monai_gen.evaluation.scans import ScanSet
-from monai_gen.inferers import Synthesizer
+from monai_gen.generation.synthesis import Synthesizer
 from tests.evaluation import faults
 from tests.support import QUICK, random_extractor, read_json, run_config
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from monai_gen.errors import UserError
 from monai_gen.exchange import load_arrays, save_arrays, save_c_source
-from monai_gen.networks.mask_embedding import bit_planes
+from monai_gen.networks.tuning.mask_embedding import bit_planes
 from monai_gen.weights import ModelFolder
 from tests.support import read_json, relative_error, run_config, small_autoencoder, small_controlnet, small_unet
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from monai_gen.errors import UserError
-from monai_gen.inferers import StreamingDecoder, StreamingEncoder, streaming
-from monai_gen.inferers.slabs import SlabPass
+from monai_gen.inferers import StreamingDecoder, StreamingEncoder
+from monai_gen.inferers.streaming import inferers as streaming
+from monai_gen.inferers.streaming.slabs import SlabPass
 from tests.support import relative_error, small_autoencoder
 
 NETWORKS = [

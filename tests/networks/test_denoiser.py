@@ -7,10 +7,11 @@ from torch.utils.data import default_collate
 
 from monai_gen.diffusion import FlowProcess
 from monai_gen.errors import UserError
-from monai_gen.networks import Denoiser, accelerate, mask_embedding
-from monai_gen.networks.convolutions import TunedConv3d
-from monai_gen.networks.fast import cast_weights
-from monai_gen.networks.mask_embedding import bit_planes
+from monai_gen.networks import Denoiser, accelerate
+from monai_gen.networks.tuning import mask_embedding
+from monai_gen.networks.tuning.convolutions import TunedConv3d
+from monai_gen.networks.tuning.fast import cast_weights
+from monai_gen.networks.tuning.mask_embedding import bit_planes
 from tests.support import (
     SMALL_UNET,
     latent_items,

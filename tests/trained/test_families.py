@@ -8,8 +8,8 @@ import torch
 from scipy import stats
 
 from monai_gen.data import Volume, read_data_list, read_image, read_label, write_volume
-from monai_gen.data.hiding import ellipsoid
-from monai_gen.inferers import ScanPlanner
+from monai_gen.data.training.hidden_regions import ellipsoid
+from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.weights import ModelFolder
 from tests.support import read_json, run_config, synthesizer_of
 

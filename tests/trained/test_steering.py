@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from monai_gen.data import Volume, read_data_list, read_label
-from monai_gen.data.edits import Edit
-from monai_gen.data.lesions import remove_lesions
-from monai_gen.inferers import ScanPlanner
+from monai_gen.data.labels.lesions import remove_lesions
+from monai_gen.generation.edits import Edit
+from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.weights import ModelFolder
 from tests.benchmarks.baselines import linear_map
 from tests.support import read_json, run_config, synthesizer_of

@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 from monai.networks.nets import DiffusionModelUNet
 
 from monai_gen.networks import Architecture
-from monai_gen.weights import maisi_variants
+from monai_gen.weights.maisi import variants as maisi_variants
 from tests.support import randomized
 
 SCALE, MASK_SCALE = 1.25, 0.75

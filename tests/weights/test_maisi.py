@@ -11,7 +11,8 @@ from monai.bundle import ConfigParser
 from monai_gen.errors import UserError
 from monai_gen.inferers import MaskSampler, Sampler, StreamingDecoder, mask_sampler
 from monai_gen.networks import Denoiser
-from monai_gen.weights import ModelFolder, import_maisi, maisi_variants
+from monai_gen.weights import ModelFolder, import_maisi
+from monai_gen.weights.maisi import variants as maisi_variants
 from tests.support import read_json, relative_error, run_config, save_nifti
 from tests.weights.published import FILES, MASK_SCALE, SCALE, narrow_the_variants, stock_networks, write_published
 

@@ -1,0 +1,1 @@
+"""Files: volumes, tables, data lists and pictures."""

@@ -1,0 +1,1 @@
+"""Label tables, vocabularies and edits of label maps."""

@@ -1,0 +1,137 @@
+"""From the user's own label vocabulary to a model's, by name."""
+
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from monai_gen import distributed
+from monai_gen.data.cases import Case, DataList
+from monai_gen.data.io.formats import align_label, read_label, write_volume
+from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.names import embedded_label_names, label_ids, name_key, read_label_names
+from monai_gen.data.modality import IntensityRule
+from monai_gen.data.volume import Volume, present_labels
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import write_json
+
+logger = logging.getLogger(__name__)
+
+_BODY_HU = -800
+_TABLE_THICKNESS_MM = 6.0
+
+
+def body_mask(ct: Volume) -> np.ndarray:
+    """Voxels above -800 HU in a RAS CT, without the table, and with the lungs and other enclosed air."""
+    tissue = ct.array[0] > _BODY_HU
+    # Opening within each slice cuts thin things from the body: the table's shell, sheets and tubes.
+    size = [2 * max(round(_TABLE_THICKNESS_MM / spacing), 1) + 1 for spacing in ct.spacing[:2]] + [1]
+    pieces, count = ndimage.label(ndimage.maximum_filter(ndimage.minimum_filter(tissue, size), size))
+    if not count:
+        return np.zeros_like(tissue)
+    volumes = np.bincount(pieces.ravel())[1:]
+    # Arms and legs can be pieces of their own. They are thick, where what is left of a table is flat.
+    heights = np.array([box[1].stop - box[1].start for box in ndimage.find_objects(pieces)]) * ct.spacing[1]
+    widths = np.array([box[0].stop - box[0].start for box in ndimage.find_objects(pieces)]) * ct.spacing[0]
+    kept = (volumes == volumes.max()) | ((volumes > 0.02 * volumes.max()) & (widths < 3 * heights))
+    body = ndimage.maximum_filter(np.r_[False, kept][pieces], (3, 3, 1)) & tissue
+    return np.stack([ndimage.binary_fill_holes(plane) for plane in np.moveaxis(body, 2, 0)], axis=2)
+
+
+class LabelMapper:
+    """Renumbers masks into ``target``, matching names whatever their case, separators or word order.
+
+    Args:
+        target: names by id; by default, MAISI's CT labels.
+        aliases: own names, each with the target's name or id, for those that do not match by themselves.
+        keep_unmatched: give names that the target lacks its free ids, for fine-tuning. Otherwise they are dropped.
+    """
+
+    def __init__(
+        self,
+        target: Mapping[int, str] | None = None,
+        *,
+        aliases: Mapping[str, int | str] | None = None,
+        keep_unmatched: bool = False,
+    ) -> None:
+        target = target or ct_labels.LABEL_NAMES
+        self.names, self.keep_unmatched = dict(target), keep_unmatched
+        self.unmatched: set[str] = set()
+        self._ids = {name_key(name): label for label, name in target.items()}
+        aliases = aliases or {}
+        self._ids |= zip(map(name_key, aliases), label_ids(aliases.values(), target, setting="aliases"), strict=True)
+
+    def table(self, labels: Collection[int], names: Mapping[int, str]) -> np.ndarray:
+        """The new value of each old one."""
+        table = np.zeros(max(labels) + 1, np.int16)
+        for label in sorted(set(labels) - {0}):
+            name = names.get(label, f"label {label}")
+            if name_key(name) not in self._ids:
+                self.unmatched.add(name)
+                if self.keep_unmatched:
+                    free = next(value for value in range(1, len(self.names) + 2) if value not in self.names)
+                    self._ids[name_key(name)], self.names[free] = free, name
+            table[label] = self._ids.get(name_key(name), 0)
+        return table.astype(np.uint8) if table.max() < 256 else table
+
+
+def _mapped(case: Case, mapper: LabelMapper, names: Mapping[int, str], body: int | None) -> Volume:
+    if case.label is None:
+        raise UserError(f"{case.images[0]} has no label file.")
+    mask = read_label(case.label)
+    names = names or embedded_label_names(case.label)
+    if not names:
+        raise UserError(f"{case.label} does not name its labels. Give a JSON table with --label_names.")
+    array = mapper.table(present_labels(mask.array), names)[mask.array]
+    if body is not None:
+        if not case.images:
+            raise UserError(f"{case.label} has no CT to find the body in. List its image, or use --add_body false.")
+        ct = case.read_image()
+        case.normalize(ct, IntensityRule())
+        ras = mask.to_ras()
+        inside = Volume(body_mask(ct)[None].astype(np.uint8), ct.affine)
+        inside = mask.from_ras(align_label(inside, ras.shape, ras.affine, paths=(case.images[0], case.label)).array)
+        array[(array == 0) & (inside.array > 0)] = body
+    return Volume(array, mask.affine)
+
+
+def map_masks(
+    data_list: DataList,
+    mapper: LabelMapper,
+    output_dir: Path,
+    *,
+    label_names: Mapping[Any, Any] | Path | None = None,
+    add_body: bool = True,
+) -> None:
+    """Write the renumbered masks, and a ``dataset.json`` that serves as ``masks``, ``mask_library`` or ``data``."""
+    if not distributed.is_main():
+        return
+    names = {**data_list.label_names, **read_label_names(label_names)}
+    body = next((label for label, name in mapper.names.items() if add_body and name_key(name) == ("body",)), None)
+    entries, problems = [], list(data_list.problems)
+    for case in data_list.cases:
+        path = output_dir / "labelsTr" / f"{case.name}.nii.gz"
+        try:
+            mask = _mapped(case, mapper, names, body)
+            if path.exists() and not np.array_equal(read_label(path).array, mask.array):
+                raise UserError(f"{path} exists and holds another mask. Choose a new output_dir.")
+            if not path.exists():
+                write_volume(path, mask)
+        except UserError as error:
+            problems.append(str(error))
+        image = (
+            {"image": [str(file) for file in case.images] if len(case.images) > 1 else str(case.images[0])}
+            if case.images
+            else {}
+        )
+        entries.append({**case.fields, **image, "label": f"./labelsTr/{path.name}", "modality": case.modality})
+    raise_problems(f"{len(problems)} mask(s) cannot be mapped:", problems)
+    unmatched = sorted(mapper.unmatched)
+    write_json(output_dir / "dataset.json", {"labels": mapper.names, "unmatched": unmatched, "training": entries})
+    if unmatched:
+        fate = "were given free ids" if mapper.keep_unmatched else "were dropped; see aliases and keep_unmatched"
+        logger.warning("These labels did not map and %s: %s", fate, brief(unmatched, limit=200))
+    logger.info("%d mapped mask(s) are listed in %s", len(entries), output_dir / "dataset.json")

@@ -1,0 +1,114 @@
+"""Normalised scans and latents on disk, in files from which a patch can be read alone."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from scipy import ndimage
+from torch import Tensor
+
+from monai_gen.data.cases import Case
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.errors import UserError
+from monai_gen.files import check_format_version, content_checksum, write_bytes
+from monai_gen.seeding import numpy_generator
+
+CACHE_FORMAT_VERSION = 1
+_POINTS_PER_LABEL = 16
+
+
+class _TensorCache:
+    """A file for each case, named after all that went into it, so that a stale one is never read."""
+
+    def __init__(self, folder: Path, data: TrainingData, *maker: object) -> None:
+        self.data = data
+        self.folder = Path(folder) / content_checksum(data.intensity.model_dump(), *maker)[:12]
+
+    def path(self, case: Case) -> Path:
+        return self.folder / f"{case.name}-{self.data.facts[case.name].digest[:12]}.safetensors"
+
+    def has(self, case: Case) -> bool:
+        """False for a damaged file too, so that it is made again."""
+        try:
+            with safe_open(self.path(case), "pt") as file:
+                version = (file.metadata() or {}).get("format_version", "")
+        except (OSError, SafetensorError):
+            return False
+        check_format_version(self.path(case), int(version) if version.isdigit() else None, CACHE_FORMAT_VERSION)
+        return True
+
+    def read(self, case: Case, key: str, start: Sequence[int] = (), size: Sequence[int] = ()) -> Tensor:
+        """A whole tensor, or as much of a box as lies in its spatial axes."""
+        with safe_open(self.path(case), "pt") as file:
+            if not size:
+                return file.get_tensor(key).clone()
+            stored: Any = file.get_slice(key)
+            limits = zip(start, size, stored.get_shape()[1:], strict=True)
+            return stored[:, *(slice(low, min(low + span, end)) for low, span, end in limits)].clone()
+
+    def _write(self, case: Case, tensors: Mapping[str, Tensor]) -> None:
+        content = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        write_bytes(self.path(case), save(content, metadata={"format_version": str(CACHE_FORMAT_VERSION)}))
+
+
+class ScanCache(_TensorCache):
+    """Scans in RAS and about 0-1, under the key ``image``. Each is written when it is first needed."""
+
+    def prepare(self, case: Case) -> None:
+        if not case.images:
+            raise UserError(f"{case.latent} is a latent, and an autoencoder trains on scans. Leave that stage out.")
+        if not self.has(case):
+            self._write(case, {"image": torch.from_numpy(self.data.network_input(case).array)})
+
+
+class LatentCache(_TensorCache):
+    """Each case's posterior ``mean`` and ``deviation``, unscaled, with its ``label`` at full resolution.
+
+    Args:
+        autoencoder: the identity of the weights that make the latents.
+        factor: image voxels for each latent voxel, along an axis.
+    """
+
+    def __init__(self, folder: Path, data: TrainingData, *, autoencoder: str, factor: int) -> None:
+        super().__init__(folder, data, autoencoder)
+        self.factor = factor
+
+    def write(self, case: Case, mean: Tensor, deviation: Tensor, label: np.ndarray | None) -> None:
+        """``mean`` and ``deviation`` are (C, x, y, z); ``label`` is (1, X, Y, Z)."""
+        if not (mean.isfinite().all() and deviation.isfinite().all()):
+            raise UserError(f"The latent of {case.files[0]} is not finite. Use --precision fp32, or train again.")
+        flat = mean.double().flatten(1)
+        squares = (flat.square() + deviation.double().flatten(1).square()).sum(1)
+        moments = torch.stack([torch.full_like(squares, flat.shape[1]), flat.sum(1), squares])
+        tensors = {"mean": mean, "deviation": deviation, "moments": moments}
+        if label is not None:
+            tensors |= {"label": torch.from_numpy(label), "points": label_points(label[0], case.name)}
+        self._write(case, tensors)
+
+    def require(self, cases: Sequence[Case]) -> None:
+        if missing := [case.name for case in cases if not self.has(case)]:
+            raise UserError(
+                f"{len(missing)} case(s), such as {missing[0]}, have no latent from this autoencoder and intensity "
+                "rule. Run encode.yaml with the same data and output_dir."
+            )
+
+    def statistics(self) -> tuple[list[float], list[float]]:
+        """Each channel's mean, and one over its deviation, for posterior draws of all the training cases."""
+        count, total, squares = torch.stack([self.read(case, "moments") for case in self.data.train]).sum(0)
+        mean = total / count
+        return mean.tolist(), (squares / count - mean.square()).clamp(min=1e-12).rsqrt().tolist()
+
+
+def label_points(label: np.ndarray, name: str) -> Tensor:
+    """The same number of voxels from each label, as rows (label, x, y, z), to centre patches on."""
+    rng, rows = numpy_generator("points", name), []
+    for value, box in enumerate(ndimage.find_objects(label), start=1):
+        if box is not None:
+            inside = label[box] == value
+            chosen = np.unravel_index(rng.choice(np.flatnonzero(inside), _POINTS_PER_LABEL), inside.shape)
+            rows += [[value, *point] for point in np.stack(chosen, axis=1) + [axis.start for axis in box]]
+    return torch.tensor(np.array(rows, dtype=np.int64).reshape(-1, 4))

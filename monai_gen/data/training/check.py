@@ -1,0 +1,72 @@
+"""The data check: survey, validation and split, with every fault in one error."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_gen.data.cases import Case, DataList
+from monai_gen.data.io.tables import column_key
+from monai_gen.data.labels.names import embedded_label_names, label_ids, read_label_names
+from monai_gen.data.modality import IntensityRule
+from monai_gen.data.training import validation
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.split import GroupRule, held_out_names
+from monai_gen.data.training.survey import survey
+from monai_gen.errors import collected, raise_problems
+
+logger = logging.getLogger(__name__)
+
+
+def check_data(
+    data_list: DataList,
+    *,
+    intensity: IntensityRule | None = None,
+    label_names: Mapping[Any, Any] | Path | None = None,
+    base_label_names: Mapping[int, str] | None = None,
+    label_bits: int = 8,
+    roi_labels: Iterable[int | str] = (),
+    conditions: Sequence[str] = (),
+    text_column: str | None = None,
+    covariates: Sequence[str] = (),
+    val_fraction: float = 0.15,
+    fold: int | None = None,
+    group_by: GroupRule = None,
+    seed: int = 0,
+    memory: Path | None = None,
+) -> TrainingData:
+    """Read every case, raise one error that lists every fault, and split what is sound.
+
+    ``label_names`` is a table, or a file with one, that adds to the data's own. ``base_label_names`` are those of a
+    model being fine-tuned, which the data must not contradict. The other arguments are the settings of the same name.
+    """
+    cases, intensity = data_list.cases, intensity or IntensityRule()
+    facts, problems = survey(cases, intensity, memory=memory)
+    problems = [*data_list.problems, *problems, *validation.scan_problems(cases, facts)]
+    sound = [case for case in cases if case.name in facts]
+    names = _label_names(data_list, sound, label_names)
+    problems += validation.name_conflicts(facts, names, base_label_names or {})
+    names = {**names, **(base_label_names or {})}
+    for case in sound:
+        problems += validation.case_problems(case, facts[case.name], names, label_bits, "region" in conditions)
+    held_out, roi_ids = set(), []
+    with collected(problems):
+        held_out = held_out_names(cases, fraction=val_fraction, fold=fold, group_by=group_by, seed=seed)
+    with collected(problems):
+        roi_ids = label_ids(roi_labels, names, setting="roi_labels")
+    train, held = ([case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True))
+    text_column, covariates = text_column and column_key(text_column), [column_key(name) for name in covariates]
+    problems += validation.missing_columns(train, filter(None, (text_column, *covariates)))
+    raise_problems(f"The data has {len(problems)} problem(s):", problems)
+
+    data = TrainingData(train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates)
+    logger.info(data.summary())
+    for caution in validation.cautions(data):
+        logger.warning(caution)
+    return data
+
+
+def _label_names(data_list: DataList, sound: Sequence[Case], given: Mapping[Any, Any] | Path | None) -> dict[int, str]:
+    first_label = next((case.label for case in sound if case.label), None)
+    names = data_list.label_names or (embedded_label_names(first_label) if first_label else {})
+    return {**names, **read_label_names(given)}

@@ -1,0 +1,124 @@
+"""A checked training set: its cases, their split, and what a model should record of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from monai_gen.data.cases import Case
+from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.names import describe_labels, label_ids, name_key
+from monai_gen.data.modality import MODALITY_CODES, IntensityRule
+from monai_gen.data.training.survey import CaseFacts, number_list
+from monai_gen.data.volume import Volume
+
+REGION_KEYS = ("top_region_index", "bottom_region_index")
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """Made by ``check_data``."""
+
+    train: list[Case]
+    validation: list[Case]
+    facts: dict[str, CaseFacts]
+    label_names: dict[int, str]
+    intensity: IntensityRule
+    label_bits: int
+    roi_labels: list[int]
+    text_column: str | None = None
+    covariate_columns: Sequence[str] = ()
+
+    @property
+    def cases(self) -> list[Case]:
+        return self.train + self.validation
+
+    @property
+    def labelled(self) -> bool:
+        return any(case.label for case in self.train)
+
+    @property
+    def num_channels(self) -> int:
+        return self.facts[self.train[0].name].num_channels
+
+    @cached_property
+    def labels(self) -> list[int]:
+        """The labels that occur in training cases."""
+        return sorted({label for case in self.train for label in self.facts[case.name].labels})
+
+    @property
+    def modalities(self) -> list[str]:
+        """The commonest first."""
+        return [name for name, _ in Counter(case.modality or "unknown" for case in self.train).most_common()]
+
+    @property
+    def shapes(self) -> np.ndarray:
+        return np.array([self.facts[case.name].shape for case in self.train])
+
+    @property
+    def has_large_scans(self) -> bool:
+        """Whether the median scan has over 64**3 voxels, which the CPU presets treat differently."""
+        return bool(np.median(self.shapes.prod(axis=1)) > 64**3)
+
+    @property
+    def spacings(self) -> np.ndarray:
+        return np.array([self.facts[case.name].spacing for case in self.train])
+
+    def ids_of(self, labels: Iterable[int | str]) -> list[int]:
+        return label_ids(labels, self.label_names, setting="roi_labels")
+
+    def covariates(self, case: Case) -> dict[str, Any]:
+        """The released name of ``entries``. Training calls this one, so that a subclass may override either."""
+        return self.entries(case)
+
+    def entries(self, case: Case) -> dict[str, Any]:
+        """A case's numeric entries of the batch: its spacing, modality and body regions."""
+        facts = self.facts[case.name]
+        code = MODALITY_CODES[case.modality or "unknown"]
+        return {"spacing": list(facts.spacing), "modality": code, **case_regions(case, facts.labels, self.label_names)}
+
+    def fields(self, case: Case) -> dict[str, str]:
+        """The case's sentence and covariates, by column. A missing one is empty."""
+        return {
+            column: str(case.fields.get(column, "")) for column in (self.text_column, *self.covariate_columns) if column
+        }
+
+    def network_input(self, case: Case) -> Volume:
+        """What the autoencoder reads: the scan in RAS and about 0-1."""
+        return case.normalize(case.read_image(), self.intensity)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What must stay the same, case by case, for a run to continue."""
+        return {
+            case.name: [role, self.facts[case.name].digest[:16], self.covariates(case) | self.fields(case)]
+            for role, cases in (("train", self.train), ("validation", self.validation))
+            for case in cases
+        }
+
+    def summary(self) -> str:
+        def span(values: np.ndarray) -> str:
+            ends = zip(values.min(0), values.max(0), strict=True)
+            return " x ".join(
+                f"{low:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"{low:.4g}-{high:.4g}" for low, high in ends
+            )
+
+        return (
+            f"Data: {len(self.train)} training and {len(self.validation)} held-out cases, "
+            f"{sum(case.label is not None for case in self.cases)} with labels; {', '.join(self.modalities)}\n"
+            f"  size {span(self.shapes)} voxels; spacing {span(self.spacings)} mm\n"
+            f"  labels: {describe_labels(self.labels, self.label_names) or 'none'}"
+        )
+
+
+def case_regions(case: Case, labels: Sequence[int], names: Mapping[int, str]) -> dict[str, list[float]]:
+    """The data list's top and bottom regions, or else those that the mask shows in MAISI's labels."""
+    listed = {key: vector for key in REGION_KEYS if (vector := number_list(case, key, 4))}
+    if len(listed) == len(REGION_KEYS):
+        return listed
+    shared = [
+        label for label in labels if name_key(names.get(label, "")) == name_key(ct_labels.LABEL_NAMES.get(label, "?"))
+    ]
+    return ct_labels.region_vectors(ct_labels.regions_present(shared))

@@ -1,0 +1,199 @@
+"""Datasets of training patches. An item is a pure function of (seed, epoch, case)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+from monai.utils import convert_to_tensor
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from monai_gen.data.cases import Case
+from monai_gen.data.training.cache import LatentCache, ScanCache
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.volume import pad_to, round_up
+from monai_gen.errors import collected, raise_problems
+from monai_gen.seeding import derive_seed, numpy_generator
+
+Item = dict[str, Any]
+
+_TISSUE_LEVEL = 0.05
+_TISSUE_SHARE = 0.25
+_PATCH_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Where a training patch lies in its case, in image voxels, and its own random numbers."""
+
+    case: Case
+    start: Sequence[int]
+    size: tuple[int, ...]
+    rng: np.random.Generator
+
+    def of(self, cache: ScanCache, key: str) -> Tensor:
+        cache.prepare(self.case)
+        return pad_to(cache.read(self.case, key, self.start, self.size), self.size)
+
+
+class _Patches(Dataset):
+    """Indexed by a case's position, or by (epoch, position). ``valid`` is 1 outside the padding."""
+
+    def __init__(
+        self,
+        data: TrainingData,
+        cases: Sequence[Case],
+        patch_size: Sequence[int] | None,
+        multiple: int,
+        transform: Callable[[Item], Item] | None,
+        seed: int,
+    ) -> None:
+        self.data, self.cases, self.multiple, self.transform, self.seed = data, list(cases), multiple, transform, seed
+        self.patch_size = None
+        if patch_size is not None:
+            # One size for every case makes an item independent of its batch. It need not exceed most scans.
+            typical = np.maximum(np.median(data.shapes, axis=0).astype(int) // multiple * multiple, multiple)
+            self.patch_size = tuple(np.minimum(round_up(patch_size, multiple), typical).tolist())
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, key: int | tuple[int, int]) -> Item:
+        epoch, index = key if isinstance(key, tuple) else (0, key)
+        case = self.cases[index]
+        shape = self.data.facts[case.name].shape
+        size = self.patch_size or round_up(shape, self.multiple)
+        item = self._read(case, shape, size, numpy_generator(self.seed, "patch", epoch, case.name))
+        return {**augmented(item, self.transform, self.seed, "transform", epoch, case.name), "case": case.name}
+
+    def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
+        raise NotImplementedError
+
+
+def augmented(item: Item, transform: Callable[[Item], Item] | None, *key: object) -> Item:
+    """The item after a MONAI transform that ``key`` seeds, with plain tensors."""
+    if transform is None:
+        return item
+    if isinstance(transform, Randomizable):
+        transform.set_random_state(derive_seed(*key) % 2**32)
+    return {name: convert_to_tensor(x) if isinstance(x, Tensor) else x for name, x in transform(item).items()}
+
+
+def start_around(point: np.ndarray, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
+    """The start of a random patch that holds ``point``."""
+    last = np.maximum(np.subtract(shape, size), 0)
+    return rng.integers(np.clip(point - size + 1, 0, last), np.minimum(point, last) + 1).tolist()
+
+
+start_over = start_around  # Its released name.
+
+
+def random_start(shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
+    """Uniform starts would seldom show a volume's rim, so starts beyond it are drawn too, and moved inside."""
+    room = np.maximum(np.subtract(shape, size), 0)
+    beyond = np.minimum(room, size) // 2
+    return np.clip(rng.integers(-beyond, room + beyond + 1), 0, room).tolist()
+
+
+def _padded(image: Tensor, size: Sequence[int]) -> Item:
+    return {"image": pad_to(image, size), "valid": pad_to(torch.ones_like(image[:1]), size, repeat_edge=False)}
+
+
+class ScanPatches(_Patches):
+    """Random patches of scans that avoid empty air: ``image`` (C, X, Y, Z) and ``valid`` (1, X, Y, Z).
+
+    Args:
+        patch_size: in voxels, or None for whole scans.
+        multiple: what every axis must be a multiple of.
+        transform: a MONAI dictionary transform for augmentation. It is seeded for each item.
+    """
+
+    def __init__(
+        self,
+        cache: ScanCache,
+        cases: Sequence[Case],
+        *,
+        patch_size: Sequence[int] | None,
+        multiple: int,
+        transform: Callable[[Item], Item] | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(cache.data, cases, patch_size, multiple, transform, seed)
+        self.cache = cache
+
+    def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
+        self.cache.prepare(case)
+        tried = []
+        for _ in range(_PATCH_TRIES):
+            patch = self.cache.read(case, "image", random_start(shape, size, rng), size)
+            tried.append((float((patch > _TISSUE_LEVEL).float().mean()), patch))
+            if tried[-1][0] >= _TISSUE_SHARE:
+                break
+        return _padded(max(tried, key=lambda pair: pair[0])[1], size)
+
+
+class LatentPatches(_Patches):
+    """Random patches of fresh posterior draws, unscaled, with each case's spacing, modality and regions.
+
+    Args:
+        patch_size: in latent voxels, or None for whole volumes.
+        stride: what every latent axis must be a multiple of.
+        labelled: take the labelled cases only, add ``label`` at image resolution, and put half of the patches over a
+            label, an ROI label if there is one.
+        extras: each adds volumes that a conditioner reads, as ``extra(patch, item)``.
+        reader: the denoiser or token model, whose conditioners read each case's columns.
+    """
+
+    def __init__(
+        self,
+        cache: LatentCache,
+        cases: Sequence[Case],
+        *,
+        patch_size: Sequence[int] | None,
+        stride: int,
+        labelled: bool = False,
+        extras: Sequence[Callable[[Patch, Item], Item]] = (),
+        reader: Any = None,
+        transform: Callable[[Item], Item] | None = None,
+        seed: int = 0,
+    ) -> None:
+        cases = [case for case in cases if case.label or not labelled]
+        cache.require(cases)
+        patch_size = patch_size and [size * cache.factor for size in patch_size]
+        super().__init__(cache.data, cases, patch_size, stride * cache.factor, transform, seed)
+        self.cache, self.labelled, self.extras = cache, labelled, extras
+        self.reader, problems = reader, list[str]()
+        self.columns = {case.name: reader.fields_of(case) for case in cases} if reader else {}
+        for name, fields in self.columns.items():
+            with collected(problems, prefix=f"{name}: "):
+                reader.read(fields)
+        raise_problems("A conditioner cannot read these cases:", problems)
+
+    def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
+        factor = self.cache.factor
+        latent_shape, latent_size = [-(-length // factor) for length in shape], [length // factor for length in size]
+        start = random_start(latent_shape, latent_size, rng)
+        if self.labelled and rng.random() < 0.5:
+            start = self._start_around_label(case, latent_shape, latent_size, rng) or start
+        mean, deviation = (self.cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
+        item = _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
+        if self.labelled:
+            label = self.cache.read(case, "label", [low * factor for low in start], size)
+            item["label"] = pad_to(label, size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
+        for extra in self.extras:
+            item |= extra(Patch(case, [low * factor for low in start], tuple(size), rng), item)
+        if fields := self.data.fields(case) | self.columns.get(case.name, {}):
+            item["fields"] = fields
+        item |= self.reader.read(fields) if self.reader else {}
+        return item | {key: torch.tensor(value) for key, value in self.data.covariates(case).items()}
+
+    def _start_around_label(
+        self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator
+    ) -> list[int] | None:
+        points = self.cache.read(case, "points").numpy()
+        in_roi = np.isin(points[:, 0], self.data.roi_labels)
+        points = points[in_roi] if in_roi.any() else points
+        return start_around(rng.choice(points)[1:] // self.cache.factor, shape, size, rng) if len(points) else None

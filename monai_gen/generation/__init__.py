@@ -1,0 +1,19 @@
+"""From settings to requests, from a request to a sample, and the folder that samples go to."""
+
+from monai_gen.generation.fields import with_fields
+from monai_gen.generation.planning import plan_samples, with_varied_lesions
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
+from monai_gen.generation.synthesis import Synthesizer
+
+__all__ = [
+    "SampleFolder",
+    "SampleRequest",
+    "ScanPlanner",
+    "Synthesizer",
+    "plan_samples",
+    "scan_cases",
+    "with_fields",
+    "with_varied_lesions",
+]

@@ -1,0 +1,91 @@
+"""Edits of a real scan: where to draw anew, and the label map that results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import ndimage
+
+from monai_gen.data.cases import Case
+from monai_gen.data.io.formats import align_label, read_image, read_label
+from monai_gen.data.labels.lesions import remove_lesions
+from monai_gen.data.modality import IntensityRule
+from monai_gen.data.training.hidden_regions import ellipsoid, grown
+from monai_gen.data.volume import Volume
+from monai_gen.errors import UserError
+from monai_gen.generation.starting_scan import GivenScan
+
+# A lesion's blurred rim lies outside its label, and would give a removed one away.
+_RIM_VOXELS = 2
+_TISSUE_LEVEL = 0.1
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Inserts a lesion, removes lesions, or extends the field of view.
+
+    Args:
+        lesions: the labels to remove. The first is the one to insert.
+        hosts: the labels in which a random lesion may lie; by default, any tissue. A case's ``lesion_mask`` gives the
+            lesion itself.
+        radius_mm: the range of a random lesion's radii; by default, 3 to 5 of the smallest voxel side.
+        extension: voxels to add at the left, right, posterior, anterior, inferior and superior ends.
+        blend, context: see ``GivenScan``.
+    """
+
+    kind: Literal["insert", "remove", "extend"] = "insert"
+    lesions: Sequence[int] = ()
+    hosts: Sequence[int] = ()
+    radius_mm: Sequence[float] | None = None
+    extension: Sequence[int] = (0, 0, 0, 0, 0, 8)
+    blend: int = 2
+    context: int = 32
+
+    def __post_init__(self) -> None:
+        if self.kind != "extend" and not self.lesions:
+            raise UserError(f"edit is '{self.kind}', but the model was trained without labels. Use --edit extend.")
+        if self.kind == "extend" and not any(self.extension):
+            raise UserError("extend_voxels adds nothing. Give voxels for the left, right, back, front, bottom and top.")
+
+    def __call__(self, case: Case, rule: IntensityRule, rng: np.random.Generator) -> GivenScan:
+        native, scan = read_image(case.images[0], case.channels), case.read_image()
+        source, bounds = case.normalize(scan, rule).array, rule.bounds(scan.array, case.modality or "unknown")
+        own = case.read_label(scan.shape, scan.affine)
+        label, original = np.zeros(scan.shape, np.uint8) if own is None else own.array[0], scan.array
+        if self.kind == "extend":
+            sides = np.reshape(self.extension, (3, 2))
+            region = np.pad(np.zeros(scan.shape, bool), sides, constant_values=True)
+            source, original = (np.pad(array, [(0, 0), *sides]) for array in (source, original))
+            shift = np.eye(4)
+            shift[:3, 3] = -sides[:, 0]
+            mask = Volume(np.pad(label, sides)[None], scan.affine @ shift).oriented_like(native)
+        else:
+            if self.kind == "insert":
+                lesion = self._new_lesion(case, Volume(source, scan.affine), label, rng)
+                label = label.astype(np.int16 if self.lesions[0] > 255 else label.dtype)
+                label[lesion] = self.lesions[0]
+            else:
+                if not (lesion := np.isin(label, self.lesions)).any():
+                    raise UserError(f"{case.label or case.images[0]} has no label {list(self.lesions)} to remove.")
+                label = remove_lesions(label, dict.fromkeys(self.lesions, ()))
+            region, mask = grown(lesion, _RIM_VOXELS), native.from_ras(label[None])
+        return GivenScan(mask, source, region[None], bounds, original, self.blend, self.context)
+
+    def _new_lesion(self, case: Case, scan: Volume, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if (path := case.file("lesion_mask")) is not None:
+            lesion = align_label(read_label(path).to_ras(), scan.shape, scan.affine, paths=(path, case.images[0]))
+            if not lesion.array.any():
+                raise UserError(f"{path} is empty, so there is no lesion to insert.")
+            return lesion.array[0] > 0
+        host = np.isin(label, self.hosts) if self.hosts else scan.array[0] > _TISSUE_LEVEL
+        host &= ~np.isin(label, self.lesions)
+        if not host.any():
+            raise UserError(
+                f"{case.label or case.images[0]} has none of host_labels, {list(self.hosts)}, to put a lesion in."
+            )
+        low, high = self.radius_mm or np.multiply((3, 5), min(scan.spacing))
+        radii = np.maximum(rng.uniform(low, high, 3) / scan.spacing, 1)
+        core = ndimage.minimum_filter(host, (radii + 1).astype(int), mode="constant")
+        centre = np.unravel_index(rng.choice(np.flatnonzero(core if core.any() else host)), host.shape)
+        return ellipsoid(host.shape, centre, radii.tolist()) & host

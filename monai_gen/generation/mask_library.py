@@ -1,0 +1,147 @@
+"""Choosing masks from a library by body region and anatomy, and fitting them to a size and spacing."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from nibabel import affines
+
+from monai_gen.data.cases import Case
+from monai_gen.data.io.formats import read_label, volume_stem
+from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.names import describe_labels
+from monai_gen.data.volume import Volume, centred_affine, present_labels
+from monai_gen.errors import UserError
+from monai_gen.files import content_checksum, path_inside, read_json
+from monai_gen.generation.requests import SampleRequest, mask_cases
+from monai_gen.seeding import derive_seed
+
+logger = logging.getLogger(__name__)
+
+MAISI_INDEX_PATTERN = "candidate_masks_*.json"
+
+
+@dataclass(frozen=True)
+class LibraryMask:
+    path: Path
+    labels: frozenset[int]
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    regions: frozenset[int]
+
+
+def read_library(source: Path) -> list[LibraryMask]:
+    """MAISI's library, by its index or the folder that holds it, or any folder or list of masks."""
+    index = next(iter(sorted(source.glob(MAISI_INDEX_PATTERN))), None) if source.is_dir() else source
+    if index is not None and index.match(MAISI_INDEX_PATTERN):
+        return _read_maisi_index(index)
+    library = []
+    for path in (case.label for case in mask_cases(source) if case.label):
+        mask = read_label(path).to_ras()
+        labels = frozenset(present_labels(mask.array))
+        library.append(
+            LibraryMask(path, labels, mask.shape, mask.spacing, frozenset(ct_labels.regions_present(labels)))
+        )
+    return library
+
+
+def _read_maisi_index(index: Path) -> list[LibraryMask]:
+    # The archive unpacks beside its index, into a folder of its own or into none.
+    roots = [*sorted(path for path in index.parent.glob("all_masks_*") if path.is_dir()), index.parent]
+    library = []
+    try:
+        for entry in read_json(index):
+            paths = [path_inside(root, entry["pseudo_label_filename"]) for root in roots]
+            labels = frozenset(int(label) for label in entry["label_list"])
+            regions: Collection[int] = ct_labels.regions_present(labels)
+            if "top_region_index" in entry:
+                regions = range(
+                    int(np.argmax(entry["top_region_index"])), int(np.argmax(entry["bottom_region_index"])) + 1
+                )
+            path = next((path for path in paths if path.exists()), paths[0])
+            library.append(LibraryMask(path, labels, tuple(entry["dim"]), tuple(entry["spacing"]), frozenset(regions)))
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{index} is not an index of MAISI's masks: an entry lacks {error}.") from error
+    return library
+
+
+def fit_mask(mask: Volume, shape: Sequence[int], spacing: Sequence[float], keep: Collection[int] = ()) -> Volume:
+    """The mask on a RAS grid of this size and spacing. Where it must be cropped, the crop centres on ``keep``."""
+    mask = mask.to_ras()
+    if mask.shape == tuple(shape) and np.allclose(mask.spacing, spacing, rtol=1e-3):
+        return mask
+    centre = (np.array(mask.shape) - 1) / 2
+    wanted = np.isin(mask.array[0], list(keep))
+    if wanted.any():
+        ends = [np.flatnonzero(wanted.any(axis=tuple({0, 1, 2} - {axis})))[[0, -1]] for axis in range(3)]
+        slack = np.maximum(np.array(mask.shape) - np.multiply(shape, spacing) / mask.spacing, 0) / 2
+        centre = np.clip(np.mean(ends, axis=1), centre - slack, centre + slack)
+    affine = centred_affine(shape, spacing)
+    affine[:3, 3] += affines.apply_affine(mask.affine, centre)
+    return mask.resampled(shape, affine)
+
+
+def _fitted(mask: LibraryMask, shape: Sequence[int], spacing: Sequence[float], anatomy: Collection[int]) -> Volume:
+    return fit_mask(read_label(mask.path), shape, spacing, anatomy)
+
+
+def requests_from_library(
+    library: Sequence[LibraryMask],
+    *,
+    num_samples: int,
+    shape: Sequence[int],
+    spacing: Sequence[float],
+    anatomy: Collection[int] = (),
+    regions: Collection[int] = (),
+    tumors: Collection[int] = (),
+    label_names: Mapping[int, str] | None = None,
+    seed: int = 0,
+) -> list[SampleRequest]:
+    """Masks with all of ``anatomy`` and ``regions``, and none of ``tumors`` that was not asked for.
+
+    Those nearest to the requested field of view come first. A mask that loses any of ``anatomy`` when it is fitted to
+    the grid is passed over. If too few remain, they are used again with new noise, with a warning.
+    """
+
+    def distance(mask: LibraryMask) -> tuple[float, int]:
+        ratios = np.multiply(mask.shape, mask.spacing) / np.multiply(shape, spacing), np.divide(mask.spacing, spacing)
+        misfit = np.abs(np.log(ratios[0])).sum() + 0.25 * np.abs(np.log(ratios[1])).sum()
+        return round(float(misfit), 1), derive_seed(seed, "library", mask.path.name, mask.shape)
+
+    unwanted = set(tumors) - set(anatomy)
+    matching = [
+        m for m in library if m.labels >= set(anatomy) and m.regions >= set(regions) and not m.labels & unwanted
+    ]
+    chosen: list[tuple[LibraryMask, list[int]]] = []
+    for mask in sorted(matching, key=distance):
+        if len(chosen) < num_samples and set(
+            labels := present_labels(_fitted(mask, shape, spacing, anatomy).array)
+        ) >= set(anatomy):
+            chosen.append((mask, labels))
+    if not chosen:
+        raise UserError(
+            f"None of the library's {len(library)} masks shows [{describe_labels(anatomy, label_names or {})}] "
+            f"in the regions {[list(ct_labels.REGIONS)[region] for region in regions]}, with no other tumour, within "
+            f"{np.multiply(shape, spacing).round().tolist()} mm. Ask for less, or enlarge output_size or spacing."
+        )
+    if len(chosen) < num_samples:
+        logger.warning(
+            "Only %d library masks fit the request, so they are reused for %d samples.", len(chosen), num_samples
+        )
+    requests = []
+    for index in range(num_samples):
+        mask, labels = chosen[index % len(chosen)]
+        requests.append(
+            SampleRequest(
+                Case("sample"),
+                index,
+                partial(_fitted, mask, shape, spacing, anatomy),
+                labels=labels,
+                digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
+                notes={"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)},
+            )
+        )
+    return requests

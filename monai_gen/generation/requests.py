@@ -1,0 +1,82 @@
+"""What to generate: a request for each sample, with the mask that it should follow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_gen.data.cases import Case
+from monai_gen.data.io.formats import read_label
+from monai_gen.data.io.sources import read_data_list
+from monai_gen.data.volume import Volume, centred_affine, present_labels
+from monai_gen.errors import UserError, raise_problems
+from monai_gen.files import array_checksum, content_checksum
+from monai_gen.generation.starting_scan import GivenScan
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    """One volume to make. Its noise depends only on the seed, the case's name and ``index``.
+
+    Args:
+        load: returns the mask, whose grid the sample takes. Without ``has_mask`` it is only that grid.
+        labels: those in the mask, where they are known before it is loaded.
+        digest: changes when the mask does.
+        load_scan: returns the real scan that the sample starts from, with its mask.
+        fields: the sentence and covariates, by column.
+        noise_index: stands for ``index`` in the noise, so that samples can share theirs.
+    """
+
+    case: Case
+    index: int
+    load: Callable[[], Volume]
+    has_mask: bool = True
+    labels: Sequence[int] = ()
+    digest: str = ""
+    notes: dict[str, Any] = field(default_factory=dict)
+    load_scan: Callable[[], GivenScan] | None = None
+    fields: dict[str, str] = field(default_factory=dict)
+    noise_index: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.case.name}_{self.index:03d}"
+
+
+def mask_cases(masks: Path | str | Sequence[Case]) -> list[Case]:
+    """The cases of a label file, a folder or a data list."""
+    if not isinstance(masks, Path | str):
+        return [case for case in masks if case.label]
+    data_list = read_data_list(masks, masks_only=True)
+    raise_problems("The masks cannot be listed:", data_list.problems)
+    return data_list.cases
+
+
+def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleRequest]:
+    """``num_samples`` requests for each mask. Every mask is read first, so that all faults are named at once."""
+    requests, problems = [], []
+    for case in cases:
+        assert case.label is not None
+        try:
+            mask = read_label(case.label)
+        except UserError as error:
+            problems.append(str(error))
+            continue
+        digest = content_checksum(array_checksum(mask.array), mask.affine.round(4).tolist())
+        facts: dict[str, Any] = {"labels": present_labels(mask.array), "digest": digest}
+        requests += [
+            SampleRequest(case, index, partial(read_label, case.label), **facts) for index in range(num_samples)
+        ]
+    raise_problems(f"{len(problems)} mask(s) cannot be used:", problems)
+    return requests
+
+
+def requests_without_masks(num_samples: int, shape: Sequence[int], spacing: Sequence[float]) -> list[SampleRequest]:
+    def grid() -> Volume:
+        return Volume(np.zeros((1, *shape), np.uint8), centred_affine(shape, spacing))
+
+    digest = content_checksum(list(shape), list(spacing))
+    return [SampleRequest(Case("sample"), index, grid, has_mask=False, digest=digest) for index in range(num_samples)]

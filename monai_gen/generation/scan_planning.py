@@ -1,0 +1,175 @@
+"""Requests for samples that start from real scans."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_gen.data.cases import Case
+from monai_gen.data.io.formats import read_image
+from monai_gen.data.io.sources import read_data_list
+from monai_gen.data.labels.names import describe_labels, label_ids
+from monai_gen.data.modality import IntensityRule, is_ct
+from monai_gen.data.training.pairs import Degradation, aligned, read_source
+from monai_gen.data.volume import Volume
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import array_checksum, content_checksum
+from monai_gen.generation.edits import Edit
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.seeding import numpy_generator
+from monai_gen.weights import ModelFolder
+
+
+def scan_cases(
+    model: ModelFolder, scans: Path | Sequence[Case] | None, *, label: Path | None = None, modality: str | None = None
+) -> list[Case]:
+    """The ``scans`` setting as cases. Each gets ``modality``, else its own if the model knows it, else the model's."""
+    if scans is None:
+        raise UserError("Set --scans to a scan, a folder or a data list.")
+    if isinstance(scans, Path | str):
+        listed = read_data_list(scans, label=label)
+        raise_problems("The scans cannot be listed:", listed.problems)
+        scans = listed.cases
+    manifest = model.manifest
+    known = manifest.scans.modalities if manifest.scans else ["unknown"]
+    if manifest.scan_task != "translation":
+        kinds = {is_ct(name) for name in known}
+        foreign = [f"{c.files[0]} is {c.modality}." for c in scans if c.modality and is_ct(c.modality) not in kinds]
+        raise_problems(f"The model knows only {brief(known)}, but:", foreign)
+    return [replace(c, modality=modality or (c.modality if c.modality in known else known[0])) for c in scans]
+
+
+@dataclass(frozen=True)
+class ScanPlanner:
+    """Plans what the model was trained to do with a scan: edit, translate, restore or reconstruct it.
+
+    Args:
+        edit_options: arguments of ``Edit``, with ``lesions`` and ``hosts`` by id or name.
+        spacing: of translated scans. By default a restored scan gets the model's, and any other keeps its grid.
+        degradation: applied to each scan before it is restored, to see what restoration recovers.
+        interpolation_steps: for a diffusion autoencoder, samples on the way from each scan's code to the next one's.
+    """
+
+    model: ModelFolder
+    edit_options: Mapping[str, Any] | None = None
+    spacing: Sequence[float] | None = None
+    degradation: Degradation | None = None
+    interpolation_steps: int = 0
+    modality: str | None = None
+    seed: int = 0
+
+    def requests(
+        self,
+        scans: Path | Sequence[Case] | None,
+        *,
+        num_samples: int = 1,
+        label: Path | None = None,
+        lesion_mask: Path | None = None,
+    ) -> list[SampleRequest]:
+        """Every scan is read first, so that all faults are named at once. A model that takes no scan has none."""
+        task = self.model.manifest.scan_task
+        if task is None or not scans:
+            if task or scans:
+                fix = f"is for {task}, so it needs --scans" if task else "takes no scans. Unset scans"
+                raise UserError(f"The model in {self.model.path} {fix}.")
+            return []
+        cases = scan_cases(self.model, scans, label=label, modality=self.modality)
+        if lesion_mask is not None:
+            cases = [replace(case, fields={**case.fields, "lesion_mask": str(lesion_mask)}) for case in cases]
+        requests, problems = [], []
+        for case, following in zip(cases, [*cases[1:], cases[0]], strict=True):
+            load = self._loader(task, case, following)
+            try:
+                given = load(0)
+            except UserError as error:
+                problems.append(str(error))
+                continue
+            arrays = (given.source, given.region, given.mask.array, given.mask.affine.round(4), *given.entries.values())
+            digest = content_checksum([array_checksum(np.asarray(array)) for array in arrays])
+            for index in range(self.interpolation_steps or num_samples):
+                notes = {"from_scan": task} | ({"edit": self._edit().kind} if task == "inpainting" else {})
+                requests.append(
+                    SampleRequest(
+                        case, index, partial(_mask_of, load, index), has_mask=task == "inpainting" or bool(case.label),
+                        load_scan=partial(load, index), digest=digest, notes=notes,
+                        noise_index=0 if self.interpolation_steps else None,
+                    )
+                )  # fmt: skip
+        raise_problems(f"{len(problems)} scan(s) cannot be used:", problems)
+        return requests
+
+    @property
+    def _rule(self) -> IntensityRule:
+        return self.model.manifest.intensity or IntensityRule()
+
+    def _loader(self, task: str, case: Case, following: Case) -> Callable[[int], GivenScan]:
+        if task == "inpainting":
+            edit = self._edit()
+            return lambda index: edit(case, self._rule, numpy_generator(self.seed, "edit", case.name, index))
+        if task == "reconstruction":
+            return partial(self._coded, case, following)
+        if self.interpolation_steps:
+            raise UserError("interpolation_steps needs a diffusion autoencoder. Unset it.")
+        return lambda _: self._translated(case) if task == "translation" else self._restored(case)
+
+    def _edit(self) -> Edit:
+        manifest, options = self.model.manifest, dict(self.edit_options or {})
+        names, mask = manifest.labels.names, manifest.with_role("mask")
+        known = getattr(mask, "labels", [])
+        lesions = label_ids(options.get("lesions") or known, names, setting="edit_labels")
+        if unknown := set(lesions) - set(known):
+            raise UserError(
+                f"edit_labels has {describe_labels(unknown, names)}. The model can draw: "
+                f"{describe_labels(known, names)}."
+            )
+        hosts = label_ids(options.get("hosts") or (), names, setting="host_labels")
+        options |= {"lesions": lesions, "hosts": hosts}
+        return Edit(**options)
+
+    def _given(self, case: Case, source: Volume, spacing: Sequence[float] | None, **options: Any) -> GivenScan:
+        """On the grid of the case's image, or on one of this spacing over the same field of view."""
+        native = read_image(case.images[0], case.channels)
+        grid = native.to_ras()
+        shape, affine = grid.shape, grid.affine
+        if spacing is not None and not np.allclose(spacing, grid.spacing, rtol=0.01):
+            step = np.diag([*np.divide(spacing, grid.spacing), 1])
+            shape = tuple(np.maximum(np.rint(shape / step.diagonal()[:3]), 1).astype(int).tolist())
+            step[:3, 3] = (np.subtract(grid.shape, 1) - step.diagonal()[:3] * np.subtract(shape, 1)) / 2
+            affine = affine @ step
+        label = case.read_label(shape, affine) or Volume(np.zeros((1, *shape), np.uint8), affine)
+        mask = native.from_ras(label.array) if affine is grid.affine else label.oriented_like(native)
+        return GivenScan(mask, *aligned(source, shape, affine), **options)
+
+    def _translated(self, case: Case) -> GivenScan:
+        modality = getattr(self.model.manifest.with_role("scan"), "source_modality", None) or "unknown"
+        return self._given(case, read_source(case.source or case.images[0], self._rule, modality), self.spacing)
+
+    def _scaled(self, case: Case) -> tuple[Volume, tuple[Any, Any]]:
+        scan = case.read_image()
+        return case.normalize(scan, self._rule), self._rule.bounds(scan.array, case.modality or "unknown")
+
+    def _restored(self, case: Case) -> GivenScan:
+        (source, bounds), scans = self._scaled(case), self.model.manifest.scans
+        if self.degradation is None:
+            return self._given(case, source, self.spacing or (scans.spacing if scans else None), bounds=bounds)
+        return self._given(
+            case, self.degradation(source, numpy_generator(self.seed, case.name)), self.spacing, bounds=bounds
+        )
+
+    def _coded(self, case: Case, following: Case, index: int) -> GivenScan:
+        source, bounds = self._scaled(case)
+        entries = {}
+        if self.interpolation_steps:
+            entries = {
+                "towards": self._scaled(following)[0].array,
+                "share": index / max(self.interpolation_steps - 1, 1),
+            }
+        return self._given(case, source, None, bounds=bounds, entries=entries)
+
+
+def _mask_of(load: Callable[[int], GivenScan], index: int) -> Volume:
+    return load(index).mask

@@ -1,0 +1,63 @@
+"""A real scan that a sample starts from, and how the sample is put together with it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from monai_gen.data.labels.lesions import Box
+from monai_gen.data.volume import Volume
+
+
+@dataclass(frozen=True)
+class GivenScan:
+    """Arrays are (channels, X, Y, Z), laid out as ``mask.to_ras()``.
+
+    Args:
+        mask: the sample's grid and its label map.
+        source: what the model sees, in about 0-1, except where ``region`` hides it.
+        bounds: what 0 and 1 stand for, if the sample is to keep the scan's own units.
+        original: the scan in its own units, if only the region is to change.
+        blend: the width in voxels of the margin around the region, in which the sample fades into the original.
+        context: voxels around that margin which the model is shown. The rest of the scan is not processed.
+        entries: more entries of the batch.
+    """
+
+    mask: Volume
+    source: np.ndarray
+    region: np.ndarray
+    bounds: tuple[Any, Any] | None = None
+    original: np.ndarray | None = None
+    blend: int = 2
+    context: int = 32
+    entries: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def box(self) -> Box:
+        """The part of the scan to sample."""
+        if self.original is None:
+            return (slice(None),) * 3
+        (box,), margin = ndimage.find_objects(self.region[0].view(np.uint8)), self.blend + self.context
+        return tuple(slice(max(axis.start - margin, 0), axis.stop + margin) for axis in box)
+
+    def composed(self, sample: np.ndarray) -> np.ndarray:
+        """The result in the scan's own units, from a sample of ``box`` in about 0-1."""
+        assert self.bounds is not None
+        low, high = self.bounds
+        sample = (sample * (high - low) + low).astype(np.float32)
+        if self.original is None:
+            return sample
+        result, outside = self.original.copy(), ~self.region[0][self.box]
+        distance = ndimage.distance_transform_edt(outside)
+        weight, inner = 1 - distance / (self.blend + 1), result[:, *self.box]
+        np.copyto(inner, inner + weight * (sample - inner), casting="same_kind", where=distance <= self.blend)
+        inner[:, ~outside] = sample[:, ~outside]
+        return result
+
+    def companions(self) -> dict[str, Volume]:
+        """What is saved beside the sample: an edit's region, or else what the model was shown, from 0 to 1000."""
+        if self.original is not None:
+            return {"region": self.mask.from_ras(self.region.astype(np.uint8))}
+        return {"input": self.mask.from_ras(np.where(self.region, 0, 1000 * self.source).astype(np.float32))}

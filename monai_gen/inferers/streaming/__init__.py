@@ -1,0 +1,5 @@
+"""Exact encoding and decoding of volumes of any size, in bounded memory."""
+
+from monai_gen.inferers.streaming.inferers import StreamingDecoder, StreamingEncoder
+
+__all__ = ["StreamingDecoder", "StreamingEncoder"]

@@ -1,0 +1,62 @@
+"""How thick each layer's slabs are, and where its output is kept."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from monai_gen.inferers.streaming.layers import Layer
+
+# A slab in flight exists about this many times: read, upsampled, normalised, convolved, and as the allocator's slack.
+_SLAB_COPIES = 10
+_WORKSPACE_SHARE = 0.5
+# Beyond these sizes a thicker slab is no faster.
+_USEFUL_CPU_SLAB_BYTES = 2**26
+_USEFUL_ACCELERATOR_SLAB_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Step:
+    """``shape`` is the output's (X, Y, Z, channels). It goes to scratch file number ``file``, or else to memory.
+
+    With ``in_place``, it is written over its shortcut's input, each plane of which has been read by then.
+    """
+
+    layer: Layer
+    shape: tuple[int, ...]
+    size: int
+    thickness: int
+    file: int | None = None
+    in_place: bool = False
+
+
+def plan_steps(
+    layers: Sequence[Layer], shape: Sequence[int], device: torch.device, dtype: torch.dtype, limit: float
+) -> list[Step]:
+    """A step for each layer, for an input of this spatial size and a ``limit`` in bytes."""
+    useful = _USEFUL_CPU_SLAB_BYTES if device.type == "cpu" else _USEFUL_ACCELERATOR_SLAB_BYTES
+    slab_bytes = min(limit * _WORKSPACE_SHARE / _SLAB_COPIES, useful)
+    steps: list[Step] = []
+    for layer in layers:
+        last, conv, output = layer is layers[-1], layer.conv, layer.output_shape(shape)
+        read = math.prod(output[1:] if layer.upsample else shape[1:]) * conv.in_channels * conv.stride[0]
+        plane = max(read, math.prod(output[1:]) * conv.out_channels) * (4 if last else dtype.itemsize)
+        size = math.prod(output) * conv.out_channels * dtype.itemsize
+        live = steps[-1:] if layer.shortcut is None else steps[-2:]
+        held = sum(step.size for step in live if step.file is None)
+        fits, skip = held + size <= limit * (1 - _WORKSPACE_SHARE), live[0] if layer.shortcut is not None else None
+        file, in_place = None, False
+        if skip is not None and (size == skip.size or (size < skip.size and skip.file is not None and not fits)):
+            file, in_place = skip.file, True
+        elif not fits and not last:
+            # Files are used again, since overwriting pages is much faster than allocating them.
+            file = min({0, 1, 2} - {step.file for step in live})
+        steps.append(Step(layer, (*output, conv.out_channels), size, max(int(slab_bytes // plane), 2), file, in_place))
+        shape = output
+    return steps
+
+
+def scratch_bytes(steps: Sequence[Step]) -> int:
+    files = {step.file for step in steps} - {None}
+    return sum(max(step.size for step in steps if step.file == file) for file in files)

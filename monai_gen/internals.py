@@ -1,0 +1,57 @@
+"""Every use of a private part of PyTorch, Ignite or MONAI. Look here first when one of them is upgraded."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def cpu_computes_in_bf16() -> bool:
+    # PyTorch's public mkldnn test also passes on CPUs that only emulate bf16, more slowly than float32.
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+    """In place, with one kernel launch on a GPU."""
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def lerp_all(tensors: Sequence[Tensor], towards: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(list(tensors), list(towards), weight)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def twin_of(module: Module) -> Module:
+    """New layer objects with the very same parameters, buffers and hooks, also after either has moved to a device."""
+    twin = copy.copy(module)
+    twin._modules = {name: None if child is None else twin_of(child) for name, child in module._modules.items()}
+    return twin
+
+
+def restart_loader(engine: Any) -> None:
+    """Make an Ignite engine's next run take a new iterator from its loader."""
+    engine._dataloader_iter = engine._init_iter = None
+
+
+def mark_uninitialized(workflow: Any) -> None:
+    """As ``ConfigWorkflow``'s own constructor leaves it."""
+    workflow._is_initialized = False
+
+
+def callers(kind: type[T]) -> Iterator[T]:
+    """The objects of this class whose methods are running, innermost first. A config has no name for its parser."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), kind):
+            yield caller
+        frame = frame.f_back

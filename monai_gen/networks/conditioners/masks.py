@@ -1,0 +1,73 @@
+"""Conditioners on a label map."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monai_gen.data.labels.lesions import remove_lesions
+from monai_gen.errors import UserError
+from monai_gen.networks.architecture import register_network
+from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+
+
+@register_network
+class MaskConditioner(Conditioner):
+    """``label`` (B, 1, X, Y, Z) at image resolution, which the ControlNet reads as bit planes.
+
+    Args:
+        lesions: labels that the null mask lacks, each with the labels that may replace it; none means the commonest
+            one around it. Without lesions, the null mask is empty.
+    """
+
+    name = "mask"
+    role = "mask"
+
+    def __init__(self, lesions: Mapping[Any, Sequence[int]] | Sequence[int] = ()) -> None:
+        table = lesions if isinstance(lesions, Mapping) else dict.fromkeys(lesions, ())
+        super().__init__(lesions={str(label): list(hosts) for label, hosts in table.items()})
+        self.lesions = {int(label): tuple(hosts) for label, hosts in table.items()}
+
+    def forward(self, batch: Batch) -> Inputs:
+        label = self._take(batch, "label")
+        return {"control": label.round().to(torch.int16) if label.is_floating_point() else label}
+
+    def null(self, inputs: Inputs) -> Inputs:
+        if not self.lesions:
+            return super().null(inputs)
+        label = inputs["control"]
+        healthy = [torch.from_numpy(remove_lesions(item[0], self.lesions)) for item in label.cpu().numpy()]
+        return {"control": torch.stack(healthy)[:, None].to(label.device)}
+
+
+def share_by_block(mask: Tensor, factor: int) -> Tensor:
+    """The share of each block of ``factor``**3 voxels that a boolean (B, 1, X, Y, Z) mask covers."""
+    for axis in (2, 3, 4):
+        mask = mask.unflatten(axis, (-1, factor)).sum(axis + 1, dtype=torch.int16)
+    return mask.float() / factor**3
+
+
+@register_network
+class LabelConditioner(Conditioner):
+    """``label`` (B, 1, X, Y, Z), concatenated as each label's share of each latent voxel. The null mask is empty.
+
+    Args:
+        labels: those that get a channel. The others count as background.
+        factor: image voxels for each latent voxel, along an axis.
+    """
+
+    name = "mask"
+    role = "mask"
+
+    def __init__(self, labels: Sequence[int], factor: int) -> None:
+        self.labels, self.factor = [int(label) for label in labels if label], factor
+        super().__init__(labels=self.labels, factor=factor)
+        if not self.labels:
+            raise UserError("A label map cannot be concatenated, since no training case has labels.")
+        self.channels = len(self.labels)
+
+    def forward(self, batch: Batch) -> Inputs:
+        label = self._take(batch, "label")
+        label = label.short() if max(self.labels) > 255 else label
+        return {"concat": torch.cat([share_by_block(label == value, self.factor) for value in self.labels], dim=1)}

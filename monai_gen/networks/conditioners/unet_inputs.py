@@ -1,0 +1,66 @@
+"""A conditioner for each optional input of MONAI's U-Nets."""
+
+from typing import Any
+
+from monai_gen.networks.architecture import register_network
+from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+
+
+@register_network
+class SpacingConditioner(Conditioner):
+    """``spacing`` (B, 3) in mm, times ``scale``. MAISI's networks expect 100."""
+
+    name = "spacing"
+
+    def __init__(self, scale: float = 1.0) -> None:
+        super().__init__(scale=scale)
+        self.scale = scale
+
+    def forward(self, batch: Batch) -> Inputs:
+        return {"spacing_tensor": self._take(batch, "spacing").float() * self.scale}
+
+
+@register_network
+class ModalityConditioner(Conditioner):
+    """``modality`` (B,) as a class code. The null class is 0."""
+
+    name = "modality"
+
+    def forward(self, batch: Batch) -> Inputs:
+        return {"class_labels": self._take(batch, "modality").long().flatten()}
+
+
+@register_network
+class RegionConditioner(Conditioner):
+    """One-hot ``top_region_index`` and ``bottom_region_index`` (B, 4), times ``scale``."""
+
+    name = "region"
+
+    def __init__(self, scale: float = 1.0) -> None:
+        super().__init__(scale=scale)
+        self.scale = scale
+
+    def forward(self, batch: Batch) -> Inputs:
+        keys = ("top_region_index", "bottom_region_index")
+        return {f"{key}_tensor": self._take(batch, key).float() * self.scale for key in keys}
+
+
+@register_network
+class ContextConditioner(Conditioner):
+    """``context`` (B, tokens, width) for cross-attention."""
+
+    name = "context"
+
+    def forward(self, batch: Batch) -> Inputs:
+        return {"context": self._take(batch, "context").float()}
+
+
+def conditioners_for(unet: Any, *, scale: float = 1.0) -> list[Conditioner]:
+    """A conditioner for each optional input that a MONAI U-Net was built with."""
+    wanted = (
+        (getattr(unet, "include_spacing_input", False), SpacingConditioner(scale)),
+        (getattr(unet, "include_top_region_index_input", False), RegionConditioner(scale)),
+        (getattr(unet, "num_class_embeds", None), ModalityConditioner()),
+        (getattr(unet, "with_conditioning", False), ContextConditioner()),
+    )
+    return [conditioner for present, conditioner in wanted if present]

@@ -1,0 +1,115 @@
+"""Conditioners whose input is a given scan, or a code learned from it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from monai.networks.nets.autoencoderkl import Encoder
+from torch import Tensor
+
+from monai_gen.errors import UserError
+from monai_gen.networks.architecture import register_network
+from monai_gen.networks.codec import Codec
+from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.networks.conditioners.masks import share_by_block
+from monai_gen.networks.tuning.fast import accelerate
+
+
+class _Encoding(Conditioner):
+    _codec: Codec | None = None
+
+    def connect(self, **outside: Any) -> None:
+        self._codec = outside["codec"]()
+
+    @property
+    def codec(self) -> Codec:
+        if self._codec is None:
+            raise UserError(f"{type(self).__name__} needs the autoencoder. Call its connect(codec=...) first.")
+        return self._codec
+
+    def _latent(self, image: Tensor) -> Tensor:
+        return self.codec.normalize(self.codec.encode(image)[0])
+
+
+@register_network
+class ScanConditioner(_Encoding):
+    """``source`` (B, C, X, Y, Z), less what ``region`` (B, 1, X, Y, Z) hides. The null value hides all of it.
+
+    The region is blanked before encoding, so nothing in it can reach the network through neighbouring latents.
+
+    Args:
+        task: what generation does with a scan. ``restoration`` is translation from a degraded copy.
+        latent_channels: of the encoded scan that is concatenated. None gives the scan itself to a ControlNet.
+        source_modality: of the paired scan in ``translation``, which decides how it is scaled.
+    """
+
+    name = "scan"
+    role = "scan"
+
+    def __init__(
+        self,
+        task: Literal["inpainting", "translation", "restoration"],
+        latent_channels: int | None,
+        source_modality: str | None = None,
+    ) -> None:
+        super().__init__(task=task, latent_channels=latent_channels, source_modality=source_modality)
+        self.task, self.source_modality = task, source_modality
+        self.channels = 0 if latent_channels is None else latent_channels + 1
+
+    def forward(self, batch: Batch) -> Inputs:
+        region = self._take(batch, "region") > 0
+        visible = self._take(batch, "source").float().masked_fill(region, 0)
+        if not self.channels:
+            return {"control": torch.cat([visible, region.float()], dim=1)}
+        hidden = share_by_block(region, self.codec.factor)
+        return {"concat": torch.cat([self._latent(visible).to(hidden.device) * (hidden < 1), hidden], dim=1)}
+
+    def null(self, inputs: Inputs) -> Inputs:
+        return {key: torch.cat([0 * x[:, :-1], torch.ones_like(x[:, -1:])], dim=1) for key, x in inputs.items()}
+
+
+@register_network
+class CodeConditioner(_Encoding):
+    """The encoder of a diffusion autoencoder, which is trained with the U-Net that decodes its code.
+
+    The code has ``code_channels`` x ``code_grid``**3 numbers, whatever the scan's size. It is of the clean latent
+    ``image`` in training. In sampling it is ``code``, or else that of ``source``, moved by ``share`` towards that
+    of the scan ``towards``.
+    """
+
+    name = "code"
+    role = "code"
+
+    def __init__(
+        self, latent_channels: int, code_channels: int = 4, code_grid: int = 4, widths: Sequence[int] = (16, 32)
+    ) -> None:
+        super().__init__(
+            latent_channels=latent_channels, code_channels=code_channels, code_grid=code_grid, widths=list(widths)
+        )
+        self.channels, self.code_grid, levels = code_channels, code_grid, len(widths)
+        groups = math.gcd(4, *widths)
+        self.encoder = accelerate(
+            Encoder(3, latent_channels, widths, code_channels, [1] * levels, groups, 1e-6, [False] * levels, False)
+        )
+
+    def encode(self, image: Tensor) -> Tensor:
+        """The (B, code_channels, g, g, g) codes of RAS images in about 0-1."""
+        return self._code(self._latent(image))
+
+    def _code(self, latent: Tensor) -> Tensor:
+        features = self.encoder(latent.to(next(self.parameters()).device)).float()
+        return F.adaptive_avg_pool3d(features, self.code_grid)
+
+    def forward(self, batch: Batch) -> Inputs:
+        if "code" in batch:
+            code = batch["code"]
+        elif "image" in batch:
+            code = self._code(self.codec.normalize(batch["image"]))
+        else:
+            code = self.encode(self._take(batch, "source"))
+            if "towards" in batch:
+                code = code.lerp(self.encode(batch["towards"]), batch["share"].view(-1, 1, 1, 1, 1))
+        shape = batch["image"].shape[2:] if "image" in batch else self._take(batch, "latent_shape")[0].tolist()
+        return {"concat": F.interpolate(code, shape, mode="trilinear")}

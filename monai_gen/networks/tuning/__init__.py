@@ -1,0 +1,1 @@
+"""Faster execution of stock MONAI networks."""

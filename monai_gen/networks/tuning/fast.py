@@ -1,0 +1,108 @@
+"""Faster execution of stock MONAI networks. Parameters and their names stay as they are."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from monai.apps.generation.maisi.networks.autoencoderkl_maisi import MaisiGroupNorm3D, MaisiResBlock
+from monai.networks.blocks import CrossAttentionBlock, SABlock, SpatialAttentionBlock, Swish
+from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet
+from monai.networks.nets.autoencoderkl import AEKLResBlock
+from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
+from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, SpatialTransformer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from monai_gen.internals import twin_of
+from monai_gen.networks.initialization import last_convolution
+from monai_gen.networks.tuning.convolutions import Float32Conv3d, Float32ConvTranspose3d, TunedConv3d, is_plain
+from monai_gen.networks.tuning.group_norm import CentredGroupNorm
+from monai_gen.networks.tuning.mask_embedding import MaskEmbedding
+
+Network = TypeVar("Network", bound=nn.Module)
+
+_CHECKPOINTED = (
+    DiffusionUNetResnetBlock, SpatialAttentionBlock, SpatialTransformer, AEKLResBlock, MaisiResBlock,
+)  # fmt: skip
+
+
+def accelerate(network: Network, *, checkpointing: bool = False) -> Network:
+    """Tune a MONAI autoencoder, U-Net or ControlNet in place, for any device. It computes the same function."""
+    return channels_last(_with_tuned_layers(network, checkpointing))
+
+
+def tuned(network: Network, *, checkpointing: bool = False) -> Network:
+    """A tuned twin that shares the network's parameters, so that training one trains both. ``network`` stays stock."""
+    return _with_tuned_layers(twin_of(network), checkpointing)
+
+
+def _with_tuned_layers(network: Network, checkpointing: bool) -> Network:
+    for layer in _output_layers(network):
+        if type(layer) is nn.Conv3d:
+            layer.__class__ = Float32Conv3d
+        elif type(layer) is nn.ConvTranspose3d:
+            layer.__class__ = Float32ConvTranspose3d
+    for module in network.modules():
+        _tune(module, checkpointing)
+    return network
+
+
+def channels_last(network: Network) -> Network:
+    """Lay the kernels out in place as the tuned layers read them, which spares a copy in each call."""
+    for parameter in network.parameters():
+        if parameter.ndim == 5:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last_3d)
+    return network
+
+
+def _tune(module: Any, checkpointing: bool) -> None:
+    kind = type(module)
+    if is_plain(module):
+        module.__class__ = TunedConv3d
+    elif kind is Swish and module.alpha == 1:
+        module.__class__, module.inplace = nn.SiLU, False
+    elif kind in (nn.GroupNorm, MaisiGroupNorm3D):
+        module.__class__ = CentredGroupNorm
+    elif kind in (ControlNetConditioningEmbedding, MaskEmbedding):
+        module.__class__, module.checkpointing = MaskEmbedding, checkpointing
+    elif issubclass(kind, SABlock | CrossAttentionBlock):
+        module.use_flash_attention = True  # PyTorch's fused kernel, which keeps its softmax in float32.
+        module.attention_dtype = None
+    elif checkpointing and issubclass(kind, _CHECKPOINTED):
+        module.forward = partial(_recomputed, module)
+    for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
+        if hasattr(module, option):
+            setattr(module, option, value)
+
+
+def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return type(module).forward(module, *args, **kwargs)
+    return checkpoint(type(module).forward, module, *args, use_reentrant=False, **kwargs)
+
+
+def _output_layers(network: nn.Module) -> list[nn.Module]:
+    if isinstance(network, VQVAE):
+        return [last_convolution(part) for part in (network.decoder, network.encoder)]
+    if isinstance(network, AutoencoderKL):
+        parts = (network.decoder, network.encoder, network.quant_conv_mu, network.quant_conv_log_sigma)
+        return [last_convolution(part) for part in parts]
+    if isinstance(network, ControlNet) or not hasattr(network, "out"):
+        return []
+    return [last_convolution(network.get_submodule("out"))]
+
+
+def freeze(network: nn.Module) -> None:
+    """Stop training a network. On a CPU, its kernels are then cast to a reduced precision once, not on every call."""
+    network.eval().requires_grad_(False)
+    for module in network.modules():
+        if isinstance(module, TunedConv3d):
+            module.keeps_cast = True
+
+
+def cast_weights(network: Network, dtype: torch.dtype) -> Network:
+    """Store a frozen network's weights as autocast would cast them on every call. Output layers stay in float32."""
+    for module in network.modules():
+        if isinstance(module, nn.Conv3d | nn.Linear) and not isinstance(module, Float32Conv3d):
+            module.to(dtype)
+    return network

@@ -1,0 +1,6 @@
+"""For each model family, what its training starts from and what it leaves in the model folder."""
+
+from monai_gen.recipes.mask_model import MaskModelInTraining
+from monai_gen.recipes.model_in_training import ModelInTraining
+
+__all__ = ["MaskModelInTraining", "ModelInTraining"]

@@ -1,0 +1,36 @@
+"""Start and save of an autoencoder, and of the statistics of its latents."""
+
+from functools import partial
+
+import torch
+from monai.networks.nets import AutoencoderKL
+from torch import nn
+
+from monai_gen.data import TrainingData
+from monai_gen.networks import Architecture
+from monai_gen.networks.autoencoders import encoder_state
+from monai_gen.networks.initialization import open_bottleneck
+from monai_gen.weights import RunModel
+from monai_gen.weights.manifest import LatentStatistics
+
+
+def start_autoencoder(model: RunModel, declared: partial) -> nn.Module:
+    if (network := model.from_base("autoencoder")) is None:
+        network = Architecture.of(declared).build(model.seed, "autoencoder")
+        if isinstance(network, AutoencoderKL):
+            open_bottleneck(network)
+    return network
+
+
+def save_autoencoder(model: RunModel, autoencoder: nn.Module, data: TrainingData) -> None:
+    """If its encoder is the stored one's, latents and all that was trained on them stay valid."""
+    own, identity = encoder_state(autoencoder), None
+    if model.has("autoencoder"):
+        stored = model.tensors("autoencoder")
+        if all(key in stored and torch.equal(value.cpu(), stored[key]) for key, value in own.items()):
+            identity = model.stored("autoencoder").identity
+    model.store({"autoencoder": autoencoder}, data, stands_for=identity)
+
+
+def save_latent_statistics(model: RunModel, shift: list[float], scale: list[float]) -> None:
+    model.save(latent=model.base_manifest.latent or LatentStatistics(shift=shift, scale=scale))

@@ -1,0 +1,75 @@
+"""Start and save of a ControlNet with the conditioners that it alone reads."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from monai_gen.data import TrainingData
+from monai_gen.errors import UserError, brief
+from monai_gen.networks import Conditioner, Denoiser, MaskConditioner
+from monai_gen.networks.adapters import widened
+from monai_gen.networks.architecture import controlnet_architecture
+from monai_gen.networks.initialization import copy_matching_weights
+from monai_gen.networks.tuning.fast import channels_last
+from monai_gen.recipes.conditioning import learned_parts, with_seeded_weights
+from monai_gen.recipes.diffusion import with_room_for
+from monai_gen.weights import RunModel
+from monai_gen.weights.manifest import Labels, Scans
+
+
+def _continues_base(model: RunModel, conditioner: Conditioner) -> bool:
+    base = model.base_manifest.mask_conditioner
+    return base is not None and base.name == conditioner.architecture.name
+
+
+def start_mask_conditioner(model: RunModel, roi_labels: Sequence[int]) -> MaskConditioner:
+    """Its lesions are the base model's and the ROI labels."""
+    base = model.base_manifest.conditioner("MaskConditioner")
+    return MaskConditioner({**dict.fromkeys(roi_labels, ()), **(base.build().lesions if base else {})})
+
+
+def start_control_conditioners(
+    model: RunModel, conditioner: Conditioner, extra: Sequence[Conditioner] = (), **outside: Any
+) -> list[Conditioner]:
+    """The ``extra`` ones, or the base ControlNet's, and last the ``conditioner`` that gives ``control``."""
+    if model.base is None or not _continues_base(model, conditioner):
+        return model.connected(with_seeded_weights([*extra, conditioner], model.seed), **outside)
+    *own, learned = model.base.control_conditioners()
+    if new := {item.name for item in extra} - {item.name for item in own}:
+        raise UserError(
+            f"base_model's ControlNet has no input for {brief(new)}. Add the conditioner to the U-Net, or start from "
+            "a model without a ControlNet."
+        )
+    return model.connected([*own, learned if learned.state_dict() else conditioner], **outside)
+
+
+def start_controlnet(
+    model: RunModel, declared: partial, unet: Any, conditioner: Conditioner, extra: Sequence[Conditioner] = ()
+) -> nn.Module:
+    """The base model's, if it reads the same kind of input, or else a new one from the U-Net's weights."""
+    channels_last(unet)
+    if _continues_base(model, conditioner):
+        return channels_last(model.from_base("controlnet"))
+    architecture = with_room_for(controlnet_architecture(declared, unet.architecture, model.factor()), extra)
+    network, channels = architecture.build(model.seed, "controlnet"), sum(item.channels for item in extra)
+    copy_matching_weights(widened(unet, channels) if channels else unet, network)
+    return channels_last(network)
+
+
+def save_controlnet(model: RunModel, denoiser: Denoiser, data: TrainingData, guidance: float = 1.0) -> None:
+    """``guidance`` becomes the default guidance of a new ControlNet, whose ``control`` conditioner comes last."""
+    *others, control = denoiser.conditioners.values()
+    sampling, extra = model.manifest.sampling, [item for item in others if item.name in denoiser.control_names]
+    if not _continues_base(model, control):
+        sampling = sampling.model_copy(update={"guidance": sampling.guidance | {control.name: guidance}})
+    model.store(
+        {"controlnet": denoiser.controlnet, **learned_parts([*extra, control])},
+        data,
+        mask_conditioner=control.architecture,
+        control_conditioners=[item.architecture for item in extra],
+        sampling=sampling,
+        labels=Labels.of(data, model.base_manifest.labels),
+        scans=Scans.of(data, model.base_manifest.scans),
+    )

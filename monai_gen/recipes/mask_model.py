@@ -1,0 +1,53 @@
+"""The model folders of a run that trains a mask model."""
+
+from pathlib import Path
+from typing import Any
+
+from monai_gen.data.training.label_data import LabelData
+from monai_gen.errors import UserError
+from monai_gen.networks import Denoiser
+from monai_gen.recipes.model_in_training import ModelInTraining
+from monai_gen.weights.manifest import Labels, MaskModel
+from monai_gen.weights.model_folder import ModelFolder
+
+
+class MaskModelInTraining(ModelInTraining):
+    """The stages train an ordinary model on label maps, in ``OUTPUT_DIR/mask_model``. Once it has its U-Net,
+    ``OUTPUT_DIR/model`` is ``image_model`` with that as its mask model, so that new pairs need no real mask."""
+
+    def __init__(self, output_dir: Path, *, image_model: Path | None = None, seed: int = 0) -> None:
+        super().__init__(output_dir, seed=seed)
+        self.result, self.path = ModelFolder(self.path), Path(output_dir) / "mask_model"
+        self.image_model = None if image_model is None else ModelFolder.open(image_model)
+        self.label_names = self.image_model.manifest.labels.names if self.image_model else {}
+        if self.result.exists and not self.exists:
+            raise UserError(f"{self.result.path} is not from this run. Pass it as base_model, with a new output_dir.")
+        wanted = self.image_model.manifest.networks if self.image_model else {}
+        if self.result.exists and any(
+            self.result.manifest.networks.get(p) != wanted[p] for p in wanted if "mask_" not in p
+        ):
+            raise UserError(f"{self.result.path} was made from another base_model. Choose a new output_dir.")
+
+    def save_unet(self, denoiser: Denoiser, data: Any, guidance: Any = None) -> None:
+        super().save_unet(denoiser, data)
+        scans = self.manifest.scans
+        assert isinstance(data, LabelData) and scans is not None
+        if self.image_model is not None and not self.result.exists:
+            self.image_model.copy_to(self.result.path)
+        description = MaskModel(
+            process=self.process(),  # type: ignore[arg-type]
+            latent=self.latent_statistics(),
+            channel_labels=data.labels,
+            shape=scans.shape,
+            spacing=scans.spacing,
+            num_steps=self.manifest.sampling.num_steps,
+            size_labels=list(data.size_labels),
+            size_examples=sorted(data.sizes[case.name] for case in data.train),
+            one_piece=list(data.one_piece),
+        )
+        self.result.save(
+            {f"mask_{part}": self.network(part) for part in ("autoencoder", "unet")},
+            history=self.history,
+            mask_model=description,
+            labels=self.result.manifest.labels if self.image_model else Labels(names=data.label_names),
+        )

@@ -1,0 +1,29 @@
+"""The ``model`` of the bundles."""
+
+from monai_gen.recipes import autoencoder, controlnet, diffusion, distillation, tokens
+from monai_gen.weights import RunModel
+
+
+class ModelInTraining(RunModel):
+    """A run's model folder with every family's recipe as methods, so that a config can call ``@model.start_unet``."""
+
+    start_autoencoder = autoencoder.start_autoencoder
+    save_autoencoder = autoencoder.save_autoencoder
+    save_latent_statistics = autoencoder.save_latent_statistics
+
+    teacher = distillation.teacher
+    start_student = distillation.start_student
+    save_student = distillation.save_student
+
+    start_unet = diffusion.start_unet
+    start_process = diffusion.start_process
+    start_conditioners = diffusion.start_conditioners
+    save_unet = diffusion.save_unet
+
+    start_mask_conditioner = controlnet.start_mask_conditioner
+    start_control_conditioners = controlnet.start_control_conditioners
+    start_controlnet = controlnet.start_controlnet
+    save_controlnet = controlnet.save_controlnet
+
+    start_token_model = tokens.start_token_model
+    save_token_model = tokens.save_token_model

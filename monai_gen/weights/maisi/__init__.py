@@ -1,0 +1,1 @@
+"""MAISI's published files."""

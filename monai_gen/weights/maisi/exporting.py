@@ -1,0 +1,91 @@
+"""From a model folder to files in MAISI's layout, which stock MONAI networks load strictly."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monai_gen import distributed
+from monai_gen.errors import UserError, raise_problems
+from monai_gen.files import atomic_path, write_json
+from monai_gen.weights.maisi import variants as published
+from monai_gen.weights.manifest import LatentStatistics
+from monai_gen.weights.model_folder import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+_FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder")
+_INPUT_LAYERS = {
+    "spacing": ("spacing_layer",),
+    "region": ("top_region_index_layer", "bottom_region_index_layer"),
+}
+
+
+def _fold_statistics(state: dict[str, Tensor], latent: LatentStatistics) -> None:
+    """Move a shift and scale by channel, which MAISI lacks, into the 1x1 convolutions around the latent."""
+    channels = len(state["quant_conv_mu.conv.bias"])
+    shift, scale = (torch.tensor(values).expand(channels) for values in (latent.shift, latent.scale))
+    state["quant_conv_mu.conv.weight"] = state["quant_conv_mu.conv.weight"] * scale.view(-1, 1, 1, 1, 1)
+    state["quant_conv_mu.conv.bias"] = (state["quant_conv_mu.conv.bias"] - shift) * scale
+    state["quant_conv_log_sigma.conv.bias"] = state["quant_conv_log_sigma.conv.bias"] + 2 * scale.log()
+    weight = state["post_quant_conv.conv.weight"]
+    state["post_quant_conv.conv.bias"] = state["post_quant_conv.conv.bias"] + weight.flatten(1) @ shift
+    state["post_quant_conv.conv.weight"] = weight / scale.view(1, -1, 1, 1, 1)
+
+
+def _content(model: ModelFolder, part: str) -> dict[str, Any]:
+    manifest, state = model.manifest, model.tensors(part)
+    latent = (
+        manifest.mask_model.latent if manifest.mask_model and part.startswith("mask_") else model.latent_statistics()
+    )
+    folded = len(latent.scale) > 1 or any(latent.shift)
+    if part.endswith("autoencoder"):
+        if folded:
+            _fold_statistics(state, latent)
+        return state
+    if part == "controlnet":
+        return {"controlnet_state_dict": state}
+    for conditioner in (item.build() for item in manifest.conditioners if part == "unet"):
+        for layer in _INPUT_LAYERS.get(conditioner.name, ()):
+            factor = conditioner.scale / published.CONDITION_SCALE
+            state[f"{layer}.0.weight"] = state[f"{layer}.0.weight"] * factor
+    return {
+        "unet_state_dict": state,
+        "scale_factor": torch.tensor(1.0 if folded else latent.scale[0], dtype=torch.float32),
+    }
+
+
+def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
+    """Write ``models/*.pt`` under ``weights_dir``, with ``networks.json`` to build them and ``label_dict.json``."""
+    if weights_dir is None:
+        raise UserError("Set --weights_dir to the folder to write to.")
+    if not distributed.is_main():
+        return
+    model = ModelFolder.open(model_dir)
+    manifest = model.manifest
+    names_by_part = {part: item.architecture.name for part, item in manifest.networks.items()}
+    foreign = [name for part, name in names_by_part.items() if name in _FOREIGN or part.endswith("_conditioner")]
+    if foreign := foreign + [item.name for item in manifest.control_conditioners]:
+        raise UserError(
+            f"MAISI's layout has no place for a {foreign[0]}. Use the latent_diffusion bundle's exchange.yaml."
+        )
+    variant = published.VARIANTS.get(manifest.origin.variant) if manifest.origin else None
+    names = {part: item.file for part, item in (variant.networks | variant.mask_networks).items()} if variant else {}
+    paths = {part: weights_dir / "models" / names.get(part, f"{part}.pt") for part in manifest.networks}
+    raise_problems(
+        "Export never overwrites weights. Choose a new weights_dir:", [str(p) for p in paths.values() if p.exists()]
+    )
+    definitions = {}
+    for part, path in paths.items():
+        with atomic_path(path) as partial, partial.open("wb") as stream:
+            torch.save(_content(model, part), stream)
+        architecture = manifest.networks[part].architecture
+        target = f"{architecture.network_class.__module__}.{architecture.name}"
+        definitions[part] = {"file": f"models/{path.name}", "network": {"_target_": target, **architecture.arguments}}
+    write_json(weights_dir / "networks.json", definitions)
+    write_json(weights_dir / "label_dict.json", {name: label for label, name in manifest.labels.names.items()})
+    logger.info(
+        "The weights are in %s%s", weights_dir / "models", f", under the {manifest.licence}" if manifest.licence else ""
+    )

@@ -4,11 +4,16 @@ import importlib
 import importlib.resources
 import sys
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
+from monai_gen.errors import UserError
 from monai_gen.moved import MovedModules
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from monai_gen.api import Model, Sample, SyntheticDataset, load, train
+
+__all__ = ["load", "train", "Model", "Sample", "SyntheticDataset", "UserError", "bundles_dir"]
+__version__ = "0.2.0"
 
 sys.meta_path.append(MovedModules())
 
@@ -21,13 +26,16 @@ _SUBPACKAGES = (
     "recipes",
     "exchange",
     "inferers",
-    "generation",
     "metrics",
+    "generation",
     "engines",
     "handlers",
     "segmentation",
     "evaluation",
     "runner",
+    "sharing",
+    "api",
+    "distributed",
 )
 
 
@@ -36,8 +44,10 @@ def bundles_dir() -> Path:
     return Path(str(importlib.resources.files(f"{__name__}.bundles")))
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     # A config's single `$import monai_gen` reaches every subpackage, and the command line starts without PyTorch.
     if name in _SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

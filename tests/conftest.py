@@ -7,6 +7,8 @@ import torch
 
 from tests.support import QUICK, run_config
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes each")

@@ -18,9 +18,8 @@ from monai.networks.nets import AutoencoderKL
 
 from monai_gen.diffusion import FlowProcess
 from monai_gen.errors import UserError
-from monai_gen.generation.synthesis import Synthesizer
-from monai_gen.inferers import Sampler
 from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
+from monai_gen.runner import Workflow
 from monai_gen.runner.messages import short_message
 
 ROOT = Path(__file__).parents[1]
@@ -230,8 +229,9 @@ def random_extractor():
     )
 
 
-def synthesizer_of(model, guidance=None, **options):
-    denoiser = model.denoiser()
-    guidance = model.manifest.sampling.guidance_for(denoiser.conditioners, guidance or {})
-    parts = {"codec": model.whole_codec(), "inferer": Sampler(), "intensity": model.manifest.intensity}
-    return Synthesizer(denoiser=denoiser, guidance=guidance, **parts | options)
+def synthesizer_of(model, **settings):
+    """generate.yaml's own, with its ControlNet, for tests that bring their own masks, scans and noise."""
+    denoiser = "$@model.denoiser(@device, codec=@codec, text_encoder=@sentence_encoder)"
+    workflow = Workflow(config_path("generate"), model_dir=model.path, **settings, sampling_denoiser=denoiser)
+    workflow.initialize()
+    return workflow.parser.get_parsed_content("synthesizer")

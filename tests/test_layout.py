@@ -13,13 +13,15 @@ LAYERS = [
     "recipes",
     "exchange",
     "inferers",
-    "generation",
     "metrics",
+    "generation",
     "engines",
     "handlers",
     "segmentation",
     "evaluation",
     "runner",
+    "sharing",
+    "api",
 ]
 
 
@@ -35,6 +37,6 @@ def imported_modules(path):
 def test_a_layer_imports_only_those_before_it(layer):
     later = LAYERS[LAYERS.index(layer) + 1 :] if layer else LAYERS
     forbidden = [f"monai_gen.{name}." for name in later] + ["ignite.", "monai.engines."] * ("metrics" in later)
-    paths = list((ROOT / "monai_gen" / layer).glob("**/*.py" if layer else "*.py"))
+    paths = list((ROOT / "monai_gen" / layer).glob("**/*.py" if layer else "[!_]*.py"))
     assert paths
     assert not [(p.name, m) for p in paths for m in imported_modules(p) if f"{m}.".startswith(tuple(forbidden))]

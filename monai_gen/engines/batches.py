@@ -1,6 +1,7 @@
 """What goes into an iteration and what comes out, in the forms that MONAI's and Ignite's handlers expect."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -79,3 +80,14 @@ class Decollated(list):
 
     def items(self) -> Any:
         return self.batched.items()
+
+
+class SkipOnce:
+    """A loader whose first pass leaves out the batches that a resumed epoch has already had."""
+
+    def __init__(self, loader: Iterable, count: int) -> None:
+        self.loader, self.count = loader, count
+
+    def __iter__(self) -> Iterator:
+        count, self.count = self.count, 0
+        return itertools.islice(self.loader, count, None)

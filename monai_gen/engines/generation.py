@@ -3,42 +3,28 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-import numpy as np
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.data.labels.names import label_ids
-from monai_gen.data.modality import is_ct, modality_name
-from monai_gen.data.training.dataset import case_regions
-from monai_gen.data.volume import Volume, present_labels
+from monai_gen.data import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
+from monai_gen.generation import SampleMaker, Synthesizer
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
-from monai_gen.generation.starting_scan import GivenScan
-from monai_gen.generation.synthesis import Synthesizer
-from monai_gen.metrics import intensity_faults
 from monai_gen.weights import Manifest
 
 logger = logging.getLogger(__name__)
 
-# How far outside the training range a spacing or field of view may lie without a warning.
-_RANGE_TOLERANCE = 1.3
 
-
-class SampleGenerator(JobEngine):
-    """Generates the requests that ``folder`` lacks. A sample is written while the next one runs.
+class SampleGenerator(SampleMaker, JobEngine):
+    """Makes the samples that ``folder`` lacks. One is written while the next one runs.
 
     ``state.output`` has ``name``, ``image`` and ``label`` as volumes on the mask's grid, and the sample's ``record``.
-
-    Args:
-        modality: by default, the mask's own if the model knows it, else the model's commonest.
-        quality_check: ``reject``, ``warn`` or ``skip``; by default ``reject`` if the model has intensity limits.
-        max_attempts: draws of noise for a sample before it is rejected.
-        save_labels: the labels to keep in the saved mask, by id or name; by default all.
-        withhold: gives the reasons not to save an image of a modality, whatever ``quality_check`` is.
+    The other arguments are ``SampleMaker``'s.
     """
 
     def __init__(
@@ -56,19 +42,13 @@ class SampleGenerator(JobEngine):
         withhold: Callable[[Volume, str], list[str]] | None = None,
         handlers: Iterable | None = None,
     ) -> None:
-        self.requests, self.synthesizer, self.manifest, self.folder = requests, synthesizer, manifest, folder
-        self.seed, self.max_attempts, self.withhold = seed, max_attempts, withhold
-        self.modality = modality and modality_name(modality)
-        self.known_modalities = manifest.scans.modalities if manifest.scans else ["unknown"]
-        self.quality_check = quality_check or ("reject" if manifest.labels.intensity_limits else "skip")
-        if self.quality_check != "skip" and not manifest.labels.intensity_limits:
-            logger.warning("quality_check is '%s', but this model has no intensity limits to check.", quality_check)
-        self.save_labels = (
-            None if save_labels is None else label_ids(save_labels, manifest.labels.names, setting="save_labels")
-        )
-        self._warned: set[str] = set()
+        super().__init__(
+            synthesizer=synthesizer, manifest=manifest, seed=seed, modality=modality, quality_check=quality_check,
+            max_attempts=max_attempts, save_labels=save_labels, withhold=withhold,
+        )  # fmt: skip
+        self.requests, self.folder = requests, folder
         self._writer, self._writing = ThreadPoolExecutor(1), list[Future]()
-        super().__init__(requests, is_done=self._is_saved, handlers=handlers)
+        JobEngine.__init__(self, requests, is_done=self._is_saved, handlers=handlers)
 
     def _is_saved(self, request: SampleRequest) -> bool:
         record = self.folder.record(request.name)
@@ -81,92 +61,12 @@ class SampleGenerator(JobEngine):
         return record is not None and not (rejected and record["attempts"] < self.max_attempts)
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
-        request: SampleRequest = batchdata
-        given = request.load_scan() if request.load_scan else None
-        mask = given.mask if given else request.load()
-        self._warn_if_unfamiliar(request, mask.to_ras())
-        own = request.case.modality if request.case.modality in self.known_modalities else None
-        modality = self.modality or own or self.known_modalities[0]
-        image, attempts, faults, rejected = self._checked_image(request, mask, modality, given)
-        if faults:
-            verdict = "is rejected" if rejected else "is saved and marked as failed"
-            logger.warning("%s %s: %s.", request.name, verdict, "; ".join(faults))
-        if self.save_labels is not None:
-            mask = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
-        inferer = self.synthesizer.inferer
-        solver = getattr(inferer, "solver", type(inferer))
-        record = {
-            "modality": modality,
-            "case": request.case.name,
-            "labels": present_labels(mask.array),
-            "seed": self.seed,
-            "index": request.index,
-            "solver": getattr(solver, "__name__", solver),
-            "num_steps": getattr(inferer, "num_steps", None),
-            "guidance": self.synthesizer.guidance,
-            "attempts": attempts,
-            "quality": "unchecked" if faults is None else "failed" if faults else "passed",
-            "quality_faults": faults or [],
-            "mask_digest": request.digest,
-            **({"fields": request.fields} if request.fields else {}),
-            **request.notes,
-        }
-        kept = None if rejected else image
-        label = mask if request.has_mask else None
+        made = self.make(batchdata)
         self._wait_for_writer()
-        self._writing.append(
-            self._writer.submit(
-                self.folder.write, request.name, kept, label, record, **(given.companions() if given else {})
-            )
-        )
-        return {"name": request.name, "image": image, "label": label, "record": record}
-
-    def _checked_image(
-        self, request: SampleRequest, mask: Volume, modality: str, given: GivenScan | None
-    ) -> tuple[Volume, int, list[str] | None, bool]:
-        """The last image drawn, how many were drawn, its faults (None if unchecked), and whether it is rejected."""
-        limits, entries = self.manifest.labels.intensity_limits, {}
-        if "region" in self.synthesizer.denoiser.conditioners:
-            entries = case_regions(request.case, present_labels(mask.array), self.manifest.labels.names)
-            if not entries:
-                raise UserError(
-                    f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
-                    "masks in a data list with top_region_index and bottom_region_index."
-                )
-        checked = self.quality_check != "skip" and limits and request.has_mask and is_ct(modality) and given is None
-        for attempt in range(self.max_attempts):
-            key = (
-                self.seed,
-                request.case.name,
-                request.index if request.noise_index is None else request.noise_index,
-                attempt,
-            )
-            image = self.synthesizer(
-                mask, modality=modality, noise=key, covariates=entries, fields=request.fields, given=given
-            )
-            faults = intensity_faults(image.array[0], mask.array[0], limits) if checked else None
-            rejected = bool(faults) and self.quality_check == "reject"
-            if self.withhold is not None:
-                reasons = self.withhold(image, modality)
-                faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
-            if not rejected:
-                break
-        return image, attempt + 1, faults, rejected
-
-    def _warn_if_unfamiliar(self, request: SampleRequest, grid: Volume) -> None:
-        scans = self.manifest.scans
-        for name, values, limits in (
-            ("spacing", np.array(grid.spacing), scans and scans.spacing_range),
-            ("field of view", np.multiply(grid.spacing, grid.shape), scans and scans.field_of_view_range),
-        ):
-            if limits and name not in self._warned:
-                low, high = np.array(limits)
-                if (values * _RANGE_TOLERANCE < low).any() or (values > high * _RANGE_TOLERANCE).any():
-                    self._warned.add(name)
-                    logger.warning(
-                        "The %s of %s is %s mm, far outside the training range of %s to %s. Expect poor samples.",
-                        name, request.name, *(row.round(2).tolist() for row in (values, low, high)),
-                    )  # fmt: skip
+        image = None if made.rejected else made.image
+        write = partial(self.folder.write, made.name, image, made.label, made.record, **made.companions)
+        self._writing.append(self._writer.submit(write))
+        return {"name": made.name, "image": made.image, "label": made.label, "record": made.record}
 
     def _wait_for_writer(self) -> None:
         while self._writing:
@@ -175,8 +75,7 @@ class SampleGenerator(JobEngine):
     def finish(self) -> None:
         self._wait_for_writer()
         distributed.barrier()
-        names = self.manifest.labels.names if any(request.has_mask for request in self.requests) else {}
-        names = {label: name for label, name in names.items() if self.save_labels is None or label in self.save_labels}
+        names = self.label_names() if any(request.has_mask for request in self.requests) else {}
         index = distributed.on_main(lambda: self.folder.write_index(names))
         if rejected := index["rejected"]:
             message = (

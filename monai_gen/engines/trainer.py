@@ -1,10 +1,9 @@
 """The base trainer: it owns the iteration and the state to save."""
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch.optim import Optimizer
 
 from monai_gen import distributed
 from monai_gen.devices import autocast, resolve_device, resolve_precision, reusing_freed_memory
-from monai_gen.engines.batches import Batch, Decollated, batch_to_device, prepared_batch
+from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
 from monai_gen.engines.faults import FaultLog
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
@@ -41,6 +40,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         max_steps, max_epochs: the length of the run; give one of them.
         seed: of the training noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
         max_bad_steps: this many steps in a row with a loss or gradient that is not finite end the run.
+        loss_terms: more terms by name, each a function of (batch, output) that gives what ``losses`` gives for one.
         workflow_options: ``epoch_length``, ``iteration_update``, ``postprocessing``, ``decollate`` and the other
             arguments of MONAI's ``Workflow``.
     """
@@ -58,6 +58,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         seed: int | None = 0,
         max_bad_steps: int = 10,
         compile: bool = False,
+        loss_terms: Mapping[str, Callable[[Batch, dict[str, Any]], Tensor]] | None = None,
         prepare_batch: Callable = batch_to_device,
         key_train_metric: Mapping[str, Any] | None = None,
         additional_metrics: Mapping[str, Any] | None = None,
@@ -70,6 +71,10 @@ class BaseTrainer(HandlerFriendly, Trainer):
             raise UserError("A trainer needs one of max_steps and max_epochs, and a loader with a length above zero.")
         self.precision, self.seed, self.compile = resolve_precision(precision, device), seed, compile
         self.components: dict[str, Any] = {}
+        self.loss_terms = dict(loss_terms or {})
+        nn.ModuleList(term for term in self.loss_terms.values() if isinstance(term, nn.Module)).to(device)
+        self.chosen_weights: Mapping[str, Tensor] | None = None
+        self._kept_states: dict[str, Any] = {}
         self.optimizer_steps: list[OptimizerStep] = []
         self._parallel: list[DistributedDataParallel] = []
         self.network = network
@@ -98,6 +103,28 @@ class BaseTrainer(HandlerFriendly, Trainer):
             model = DistributedDataParallel(model, [device] if device.type == "cuda" else None, broadcast_buffers=False)
             self._parallel.append(model)
         return torch.compile(model) if self.compile else model, step
+
+    def keep_state(self, name: str, holder: Any) -> None:
+        """Have a handler's ``state_dict`` saved with the trainer's. A checkpoint without it still loads."""
+        self._kept_states[name] = holder
+
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """A copy of the network's state on the CPU, with the EMA's weights."""
+        with self.optimizer_step.averaged():
+            return {key: value.to("cpu", copy=True) for key, value in self.network.state_dict().items()}
+
+    @contextmanager
+    def final_weights(self) -> Iterator[None]:
+        """Within the block the network has the weights to store: ``chosen_weights`` if set, or else the EMA's."""
+        last = None if self.chosen_weights is None else self.averaged_weights()
+        with self.optimizer_step.averaged():
+            try:
+                if self.chosen_weights is not None:
+                    self.network.load_state_dict(self.chosen_weights)
+                yield
+            finally:
+                if last is not None:
+                    self.network.load_state_dict(last)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Run the network, under autocast. Returns ``state.output``, with ``image``, ``label`` and ``pred``."""
@@ -155,7 +182,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
             with self.autocast():
                 state.output = self.forward(batch)
             engine.fire_event(IterationEvents.FORWARD_COMPLETED)
-            terms = self.losses(batch, state.output)
+            terms = self._all_terms(batch, state.output)
             state.output["loss"] = sum(term.mean() for term in terms.values())
             state.output |= {f"{name}_loss": term.detach().mean() for name, term in terms.items()}
             zeros = state.output["loss"].new_zeros(len(state.output["image"]))
@@ -171,6 +198,17 @@ class BaseTrainer(HandlerFriendly, Trainer):
         }
         engine.fire_event(IterationEvents.MODEL_COMPLETED)
         return state.output
+
+    def _all_terms(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
+        terms = self.losses(batch, output)
+        for name, term in self.loss_terms.items():
+            value = term(batch, output)
+            if name in terms or value.shape not in ((), (len(output["image"]),)):
+                raise UserError(
+                    f"The loss term '{name}' needs a name of its own, and one value in all or for each sample."
+                )
+            terms[name] = value
+        return terms
 
     def _ends_step(self) -> bool:
         last_of_epoch = self.state.iteration % self.state.epoch_length == 0
@@ -207,7 +245,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
             if hasattr(self.data_loader, "seek"):
                 self.data_loader.seek(self.state.samples_seen + self.state.samples_in_step)
             elif skipped := self.state.iteration % self.state.epoch_length:
-                self.state.dataloader = _SkipOnce(self.data_loader, skipped)
+                self.state.dataloader = SkipOnce(self.data_loader, skipped)
         self._positioned = True
 
     def run(self) -> None:  # type: ignore[override]
@@ -221,11 +259,17 @@ class BaseTrainer(HandlerFriendly, Trainer):
         self._move_to_step()
         # Added last, so that every handler sees the final iteration before the epoch is cut short.
         stop = self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_finished)
-        with stop, reusing_freed_memory(self.state.device):
+        agree = self.add_event_handler(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, self._agree_on_stopping)
+        with stop, agree, reusing_freed_memory(self.state.device):
             try:
                 Workflow.run(self)  # Trainer.run would replace the scaler.
             finally:
                 getattr(self.data_loader, "close", lambda: None)()
+
+    def _agree_on_stopping(self) -> None:
+        """A handler on one rank stops them all."""
+        if distributed.highest(int(bool(self.should_terminate)), self.state.device) and not self.should_terminate:
+            self.terminate()
 
     def _stop_if_finished(self) -> None:
         if self.finished and self.state.iteration % self.state.epoch_length:
@@ -242,23 +286,15 @@ class BaseTrainer(HandlerFriendly, Trainer):
     def state_dict(self) -> Any:
         progress = {key: getattr(self.state, key) for key in (*_PROGRESS, *self.state_dict_user_keys)}
         parts = {name: component.state_dict() for name, component in self.components.items()}
-        return {"progress": progress, "bad_steps": self.faults.in_a_row, **parts}
+        kept = {name: holder.state_dict() for name, holder in self._kept_states.items()}
+        return {"progress": progress, "bad_steps": self.faults.in_a_row, **parts, **kept}
 
     def load_state_dict(self, state_dict: Mapping) -> None:
         for name, component in self.components.items():
             component.load_state_dict(state_dict[name])
+        for name in self._kept_states.keys() & state_dict.keys():
+            self._kept_states[name].load_state_dict(state_dict[name])
         for key, value in state_dict["progress"].items():
             setattr(self.state, key, value)
         self.faults.in_a_row = state_dict["bad_steps"]
         self._move_to_step()
-
-
-class _SkipOnce:
-    """A loader whose first pass leaves out the batches that a resumed epoch has already had."""
-
-    def __init__(self, loader: Iterable, count: int) -> None:
-        self.loader, self.count = loader, count
-
-    def __iter__(self) -> Iterator:
-        count, self.count = self.count, 0
-        return itertools.islice(self.loader, count, None)

@@ -16,6 +16,7 @@ from monai_gen.errors import UserError, suggestion
 from monai_gen.evaluation.findings import Finding, LeftOut, Measure
 from monai_gen.evaluation.page import render_page, written
 from monai_gen.evaluation.study import Study
+from monai_gen.evaluation.verdict import verdict
 from monai_gen.files import write_bytes, write_json
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class Report(HandlerFriendly):
         protocols = {name: finding.protocol for name, finding in self.findings.items() if finding.protocol}
         return {
             "format_version": REPORT_FORMAT_VERSION,
+            "verdict": verdict(self.findings, samples=len(self.study.samples), held_out=len(self.study.held_out)),
             "warnings": [*self.study.warnings, *(text for found in self.findings.values() for text in found.warnings)],
             "left_out": self.left_out,
             "measures": {

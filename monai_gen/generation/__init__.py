@@ -1,6 +1,7 @@
 """From settings to requests, from a request to a sample, and the folder that samples go to."""
 
 from monai_gen.generation.fields import with_fields
+from monai_gen.generation.maker import MadeSample, SampleMaker
 from monai_gen.generation.planning import plan_samples, with_varied_lesions
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
@@ -8,6 +9,8 @@ from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
 from monai_gen.generation.synthesis import Synthesizer
 
 __all__ = [
+    "MadeSample",
+    "SampleMaker",
     "SampleFolder",
     "SampleRequest",
     "ScanPlanner",

@@ -13,6 +13,7 @@ from monai_gen.data.io.formats import read_volume, write_volume
 from monai_gen.data.modality import is_ct
 from monai_gen.data.volume import Volume
 from monai_gen.files import path_inside, read_json, write_json
+from monai_gen.generation.sheet import sample_sheet
 
 _SHEET_SAMPLES = 12
 _PICTURED = ("image", "label", "input", "region")
@@ -26,6 +27,15 @@ class SampleFolder:
         self.path = Path(path)
         self.contact_sheet = self.path / "contact_sheet.png"
         self._records = self.path / "records" / "samples"
+
+    @property
+    def has_data(self) -> bool:
+        return any((self.path / name).exists() for name in ("dataset.json", "imagesTr", "labelsTr"))
+
+    @property
+    def takes_single_samples(self) -> bool:
+        """Not if it is someone's own data set, or a run's, whose samples all have that run's settings."""
+        return not (self.path / "records" / "generate.json").exists() and (self._records.exists() or not self.has_data)
 
     def record(self, name: str) -> dict[str, Any] | None:
         """None unless the sample is finished and its files are still there."""
@@ -72,7 +82,7 @@ class SampleFolder:
         if summaries := self._summarize([record for record in saved if record.get("from_scan") in _SUMMARIZED]):
             index["summaries"] = summaries
         if saved:
-            self._draw(saved[:_SHEET_SAMPLES])
+            self._draw(saved[:_SHEET_SAMPLES], label_names)
         write_json(self.path / "dataset.json", index)
         return index
 
@@ -98,29 +108,9 @@ class SampleFolder:
                     )
         return written
 
-    def _draw(self, records: Sequence[Mapping[str, Any]]) -> None:
-        panels = []
-        for record in records:
-            volumes = {key: read_volume(self.path / record[key]).to_ras() for key in _PICTURED if key in record}
-            image, arrays = volumes["image"], {key: volume.array[0] for key, volume in volumes.items()}
-            centre = pictures.slice_centre(image.shape, arrays.get("region", arrays.get("label")))
-            if "input" in arrays:
-                panels.append(("given", pictures.image_strip(arrays["input"], "unknown", centre, image.spacing)))
-            elif "label" in arrays:
-                panels.append(("mask", pictures.label_strip(arrays["label"], centre, image.spacing)))
-            panels.append(
-                (
-                    record["name"],
-                    pictures.image_strip(
-                        _displayed(arrays["image"], record), record["modality"], centre, image.spacing
-                    ),
-                )
-            )
-        pictures.write_picture(self.contact_sheet, pictures.contact_sheet(panels, columns=4))
-
-
-def _displayed(image: np.ndarray, record: Mapping[str, Any]) -> np.ndarray:
-    """An MR that keeps its scan's own units is brought to 0-1000."""
-    if "from_scan" not in record or is_ct(record["modality"]):
-        return image
-    return image * (1000 / max(float(np.percentile(image, 99.5)), 1e-12))
+    def _draw(self, records: Sequence[Mapping[str, Any]], label_names: Mapping[int, str]) -> None:
+        samples = (
+            (record, {key: read_volume(self.path / record[key]) for key in _PICTURED if key in record})
+            for record in records
+        )
+        pictures.write_picture(self.contact_sheet, sample_sheet(samples, label_names))

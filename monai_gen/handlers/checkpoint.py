@@ -20,13 +20,16 @@ logger = logging.getLogger(__name__)
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 # Ranks agree on the highest of these: nothing, save, or save and stop with this plus the signal's number.
 _CONTINUE, _SAVE, _STOP = 0, 1, 128
+_STOPPED = "stopped_short_of"
 
 
 class Checkpointer:
     """Restores a trainer from the newest sound checkpoint in ``folder``; saves it by steps, by time and at the end.
 
     SIGUSR1 saves and continues. SIGTERM and Ctrl-C save at the end of the current step and exit; a second Ctrl-C exits
-    at once. Attach it after handlers whose work for a step should be done before that step is saved.
+    at once. A stop by a handler is saved too, and holds until another number of steps is asked for.
+
+    Attach it after handlers whose work for a step should be done before that step is saved.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Checkpointer:
         self._restore(trainer)
         trainer.add_event_handler(Events.STARTED, self._listen)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._save_if_due)
+        trainer.add_event_handler(Events.TERMINATE, self._save_stop)
         trainer.add_event_handler(Events.COMPLETED, self._complete)
         trainer.add_event_handler(Events.EXCEPTION_RAISED, self._fail)
 
@@ -57,6 +61,12 @@ class Checkpointer:
                 f"{path} is at step {trainer.state.step}, past the {trainer.max_steps} steps now asked for. "
                 "Ask for at least that many, or choose a new output_dir."
             )
+        if state.get(_STOPPED) == trainer.max_steps and not trainer.finished:
+            logger.info(
+                "A handler stopped this stage at step %d of %d. To go on, ask for another number of steps.",
+                trainer.state.step, trainer.max_steps,
+            )  # fmt: skip
+            trainer.max_steps = trainer.state.step
         if not trainer.finished:
             logger.info("Resuming at step %d of %d from %s", trainer.state.step, trainer.max_steps, path)
 
@@ -85,13 +95,23 @@ class Checkpointer:
         if decision := distributed.highest(max(self._request, due), trainer.state.device):
             asked = self._request
             self._request = _CONTINUE if asked == _SAVE else asked
-            path = distributed.on_main(lambda: self.folder.save(step, trainer.state_dict()))
+            path = distributed.on_main(lambda: self._save(trainer))
             self._saved_at = time.monotonic()
             if asked == _SAVE:
                 logger.info("Saved %s", path)
             if decision > _STOP:
                 logger.warning("Stopped at step %d, which is saved. Run the same command to continue.", step)
                 raise SystemExit(decision)
+
+    def _save_stop(self, trainer: BaseTrainer) -> None:
+        if not trainer.finished:
+            distributed.on_main(lambda: self._save(trainer))
+            logger.info("A handler stopped training at step %d, which is saved.", trainer.state.step)
+        self._stop_listening()
+
+    def _save(self, trainer: BaseTrainer) -> Path:
+        stopped = {_STOPPED: trainer.max_steps} if trainer.should_terminate else {}
+        return self.folder.save(trainer.state.step, trainer.state_dict() | stopped)
 
     def _complete(self) -> None:
         self._stop_listening()

@@ -10,7 +10,7 @@ from monai_gen.engines import BaseTrainer
 
 
 class ModelExport:
-    """Calls ``save(network, data, **options)`` on rank 0 with the EMA weights in place, when the trainer has taken
+    """Calls ``save(network, data, **options)`` on rank 0 with the trainer's final weights in place, when it has taken
     all its steps or a handler has stopped it early."""
 
     def __init__(self, save: Callable[..., None], network: Any, data: Any, **options: Any) -> None:
@@ -20,5 +20,5 @@ class ModelExport:
         trainer.add_event_handler(Events.COMPLETED, self)
 
     def __call__(self, trainer: BaseTrainer) -> None:
-        with trainer.optimizer_step.averaged():
+        with trainer.final_weights():
             distributed.on_main(lambda: self.save(self.network, self.data, **self.options))

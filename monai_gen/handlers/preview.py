@@ -38,13 +38,17 @@ class _Preview:
 
     @torch.no_grad()
     def __call__(self, trainer: BaseTrainer) -> None:
-        rows = []
+        rows, shown = [], set[int]()
         trainer.network.eval()
         with trainer.optimizer_step.averaged():
             for index in range(self.count):
                 batch = pad_collate([self.dataset[index]])
                 rows.append(self._row(index, batch, self._images(trainer, batch)))
-        sheet = pictures.contact_sheet([panel for row in rows for panel in row], columns=len(rows[0]))
+                shown |= set(batch["label"].unique().tolist() if "label" in batch else ())
+        data = self.dataset.data
+        labels = set(data.labels) if isinstance(data, LabelData) else shown
+        legend = {int(label): data.label_names.get(label, "") for label in labels if label}
+        sheet = pictures.contact_sheet([panel for row in rows for panel in row], columns=len(rows[0]), legend=legend)
         pictures.write_picture(self.folder / f"step_{trainer.state.step:07d}.png", sheet)
 
     def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:

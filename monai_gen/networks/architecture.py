@@ -24,6 +24,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
 from monai_gen.errors import UserError, brief
+from monai_gen.extensions import load_extensions
 from monai_gen.seeding import seeded
 
 _KNOWN_CLASSES: dict[str, type[nn.Module]] = {}
@@ -60,6 +61,8 @@ class Architecture(BaseModel):
 
     @property
     def network_class(self) -> type[nn.Module]:
+        if self.name not in _KNOWN_CLASSES:
+            load_extensions()
         if self.name not in _KNOWN_CLASSES:
             raise UserError(
                 f"'{self.name}' is not a known network class ({brief(_KNOWN_CLASSES, 20)}). "

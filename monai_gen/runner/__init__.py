@@ -1,6 +1,23 @@
-"""What the bundles need of ``python -m monai.bundle run`` beyond what it does itself."""
+"""Configs, settings and stages: what the bundles need of MONAI's runner beyond what it does itself."""
 
-from monai_gen.runner.config import prepare
-from monai_gen.runner.stages import run_stages
+from monai_gen.moved import moved_names
+from monai_gen.runner import catalog  # noqa: F401  (It registers the shipped settings.)
+from monai_gen.runner.pipeline import Pipeline, run_stages
+from monai_gen.runner.resolution import flat_config, resolve
+from monai_gen.runner.settings import Setting, register_setting
+from monai_gen.runner.stages import Stage, register_stage
+from monai_gen.runner.workflow import Workflow, prepare
 
-__all__ = ["prepare", "run_stages"]
+__all__ = [
+    "Pipeline",
+    "Setting",
+    "Stage",
+    "Workflow",
+    "flat_config",
+    "prepare",
+    "register_setting",
+    "register_stage",
+    "resolve",
+    "run_stages",
+]
+__getattr__ = moved_names(__name__)

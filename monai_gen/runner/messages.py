@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import TracebackType
 
 import torch
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from monai_gen.errors import UserError
 
 _BAD_COMPONENT = ("unexpected keyword argument", "Cannot locate class or function path")
+_WRAPPERS = ("Failed to evaluate", "Failed to instantiate")
 _OUT_OF_MEMORY = (
     "Out of memory. In training, lower batch_size (and raise accumulation_steps), lower autoencoder_patch_size or "
     "latent_patch_size, or set --activation_checkpointing true. In encoding and generation, lower memory_limit_gb "
@@ -72,14 +73,34 @@ def _report(kind: type[BaseException], error: BaseException, traceback: Tracebac
         print(f"\nError: {message}", file=sys.stderr, flush=True)
 
 
-def install_messages() -> None:
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _report
+@contextmanager
+def unwrapped_errors() -> Iterator[None]:
+    """Raise what went wrong in a config, without the errors that MONAI wraps it in."""
+    try:
+        yield
+    except RuntimeError as error:
+        if (message := short_message(error)) is not None:
+            raise UserError(message) from (error if os.environ.get("MONAI_GEN_TRACEBACK") else None)
+        cause: BaseException = error
+        while cause.__cause__ is not None and str(cause).startswith(_WRAPPERS):
+            cause = cause.__cause__
+        raise cause from cause.__cause__
+
+
+def show_messages() -> None:
+    """Print this package's notes, above any progress bar."""
     logger = logging.getLogger("monai_gen")
     if not any(isinstance(handler, ConsoleHandler) for handler in logger.handlers):
         logger.addHandler(ConsoleHandler())
         logger.setLevel(logging.INFO)
         logger.propagate = False
+
+
+def install_messages() -> None:
+    """For the command line, whose process is ours: the notes, and short last messages in place of tracebacks."""
+    show_messages()
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _report
     # A cluster's warning of preemption asks for a checkpoint. Between trainers there is nothing to save.
     if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
         with suppress(ValueError):  # Only the main thread may set handlers.

@@ -13,48 +13,50 @@ from torch import nn
 from monai_gen import __version__, distributed
 from monai_gen.errors import brief, raise_problems
 from monai_gen.files import read_json, write_json
-from monai_gen.runner.config import references, shipped_values
-from monai_gen.runner.settings import SETTING_TYPES
+from monai_gen.runner.earlier_runs import is_equivalent
+from monai_gen.runner.expressions import behind, without_handlers
+from monai_gen.runner.settings import SETTINGS
 
 logger = logging.getLogger(__name__)
 
-# Where things are, how often they are reported, and how many are asked for. None changes a result.
-_IGNORED = {
-    "output_dir", "samples_dir", "model_dir", "model", "dataset", "data_list", "masks", "num_samples",
-    "mask_library", "scratch_dir", "num_workers", "max_bad_steps", "max_attempts", "converted", "base_model",
-    "real_scans", "held_out_cases", "connections", "scans", "text_encoder", "transformer_weights",
-}  # fmt: skip
-# These may change during a run, with a notice.
-_FLEXIBLE = (
-    "_steps",
-    "batch_size",
-    "device",
-    "precision",
-    "memory_limit_gb",
-    "activation_checkpointing",
-    "compile",
-    "encoder_freeze_step",
-)
-_FIXED = ("num_steps", "mask_steps", "warmup_steps", "interpolation_steps")
+# Where things are. What they hold is compared by its content.
+_BY_CONTENT = {
+    "samples_dir",
+    "model",
+    "dataset",
+    "data_list",
+    "converted",
+    "real_scans",
+    "held_out_cases",
+    "connections",
+}
+
+
+def _described(value: Any) -> str:
+    """The same in every process, unlike an address."""
+    if " at 0x" not in str(value):
+        return str(value)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
 
 
 def plain(value: Any) -> Any:
     """The value as it reads back from JSON."""
-    return json.loads(json.dumps(value, default=str))
+    return json.loads(json.dumps(value, default=_described))
 
 
 def settings_behind(config: Mapping[str, Any], root: str) -> dict[str, Any]:
-    """The settings that a component is built from. Of other components, only those that the user has replaced."""
-    found: dict[str, Any] = {}
-    waiting = [root]
-    while waiting:
-        key = waiting.pop()
-        if key in found or key not in config or (key != root and (key in _IGNORED or key.endswith("_handlers"))):
-            continue
-        is_ours = key not in SETTING_TYPES and config[key] in shipped_values().get(key, ())
-        found[key] = "as shipped" if is_ours else config[key]
-        waiting += references(config[key])
-    return plain(dict(sorted(found.items())))
+    """The settings and components that a component is built from, without its handlers."""
+    free = _BY_CONTENT | {name for name, setting in SETTINGS.items() if setting.change == "free"}
+    keys = behind(config, [root], stop_at=free, handlers=False)
+    return plain({key: without_handlers(config[key]) for key in sorted(keys)})
+
+
+def _difference(key: str, before: Any, now: Any) -> str:
+    if isinstance(before, dict) and isinstance(now, dict) and "_target_" in now:
+        names = [name for name in before | now if before.get(name) != now.get(name)]
+        return "; ".join(f"{key}::{name} was {before.get(name)}, and is now {now.get(name)}" for name in names)
+    return f"{key} was {before}, and is now {now}"
 
 
 def data_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -77,11 +79,14 @@ class Record:
 
     def refuse_changes(self, settings: Mapping[str, Any], others: list[str], *, accept: bool) -> None:
         """Raise if a setting that shapes the results differs from the record, or if ``others`` lists any change."""
-        refused, noted = list(others), list[str]()
-        for key, before in self.read().get("settings", {}).items():
-            if key in settings and settings[key] != before:
-                flexible = key.endswith(_FLEXIBLE) and key not in _FIXED
-                (noted if flexible else refused).append(f"{key} was {before}, and is now {settings[key]}")
+        refused, noted, record = list(others), list[str](), self.read()
+        upgraded = record.get("versions", {}).get("monai_gen") != __version__
+        for key, before in record.get("settings", {}).items():
+            if key not in settings or settings[key] == before:
+                continue
+            if key in SETTINGS or not (upgraded and is_equivalent(key, before, settings[key])):
+                flexible = key in SETTINGS and SETTINGS[key].change == "noted"
+                (noted if flexible else refused).append(_difference(key, before, settings[key]))
         if not accept:
             raise_problems(
                 f"{self.path.parent.parent} holds results from other data or settings. Restore them, choose a new "

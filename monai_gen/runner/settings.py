@@ -1,35 +1,93 @@
-"""The type of every flat setting of the bundles. ``docs/settings.md`` says what each one does."""
+"""Settings: the flat keys of a config, each with its type, its help, and what a change means for a run."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
-from monai_gen.data.modality import modality_name
 from monai_gen.errors import UserError
+from monai_gen.moved import moved_names
 
-# Each stage, in the order in which stages run, with the key of its engine.
-ENGINES = {
-    "autoencoder": "autoencoder_trainer",
-    "distillation": "distillation_trainer",
-    "encode": "latent_encoder",
-    "diffusion": "diffusion_trainer",
-    "controlnet": "controlnet_trainer",
-    "transformer": "transformer_trainer",
-    "generate": "sample_generator",
-    "likelihood": "likelihood_mapper",
-    "evaluate": "report",
-}
+
+class Setting(BaseModel):
+    """A top-level key of a config, and so a flag.
+
+    Args:
+        type: anything that pydantic validates.
+        change: what another value means for a stage that is built from it and has results. ``refused`` stops the
+            run, ``noted`` continues with a warning, and ``free`` continues.
+        default: for a config that refers to the setting without declaring it.
+        text: a flag's value is kept as it was typed, and not read as a number or a list.
+        literal: from a flag or from Python, ``$``, ``@`` and ``#`` in it are only characters.
+        must_exist: it names a file or folder that is read.
+        component: it may also be a component or an object.
+        section: its heading in the docs.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    type: Any
+    help: str
+    change: Literal["refused", "noted", "free"] = "refused"
+    default: Any = None
+    text: bool = False
+    literal: bool = False
+    must_exist: bool = False
+    component: bool = False
+    section: str = ""
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter:
+        return TypeAdapter(self.type)
+
+    def read(self, value: Any, *, literal: bool = False) -> Any:
+        """The value in its type. Unless it is ``literal``, a reference or an expression is left to MONAI."""
+        if isinstance(value, str):
+            if value.startswith(("$", "@", "%")) and not literal:
+                return value
+            value = None if value.lower() in ("null", "none", "") else value
+        if self.component and (callable(value) or isinstance(value, dict)):
+            return value
+        converted = self._validated(value)
+        if isinstance(value, bool) and not isinstance(converted, bool):
+            raise UserError(f"{self.name} needs a value, not true or false.")
+        if isinstance(converted, Path):
+            # MONAI has rewritten '#' in every string that it parsed.
+            return Path(value.replace("::", "#") if isinstance(value, str) and not literal else converted).expanduser()
+        return converted
+
+    def _validated(self, value: Any) -> Any:
+        reasons = []
+        for candidate in (None, list[Any]()) if value is None else (value,):
+            try:
+                return self._adapter.validate_python(candidate)
+            except ValidationError as error:
+                reasons.append(error.errors()[0]["msg"].removeprefix("Value error, ").rstrip("."))
+        raise UserError(f"{self.name} is {value!r}. {reasons[0]}.")
+
+    def require_file(self, value: Any) -> None:
+        if self.must_exist and isinstance(value, Path) and not value.exists():
+            raise UserError(f"{self.name} is {value}, which does not exist.")
+
+
+SETTINGS: dict[str, Setting] = {}
+SETTING_TYPES: dict[str, Any] = {}
+
+
+def register_setting(setting: Setting) -> Setting:
+    """Have every config that uses this key convert, check and record it."""
+    SETTINGS[setting.name], SETTING_TYPES[setting.name] = setting, setting.type
+    return setting
+
+
+def read_setting(name: str, value: Any, typed: str | None = None) -> Any:
+    """Convert and check one setting. ``typed`` is the flag's own text, if it came from the command line."""
+    setting = SETTINGS[name]
+    converted = setting.read(typed if typed == "None" or (typed is not None and setting.text) else value)
+    setting.require_file(converted)
+    return converted
 
 
 def _as_list(value: Any) -> Any:
@@ -49,142 +107,18 @@ def _ordered(pair: list[float]) -> list[float]:
     return pair
 
 
-def _list(item: Any, least: int = 0) -> Any:
-    return Annotated[list[item], BeforeValidator(_as_list), Field(min_length=least)]
+def list_of(item: Any, least: int = 0, most: int | None = None) -> Any:
+    """The type of a list that may also be given as one value, or with commas."""
+    return Annotated[list[item], BeforeValidator(_as_list), Field(min_length=least, max_length=most)]
 
 
-def _triple(item: Any) -> Any:
+def triple_of(item: Any) -> Any:
+    """The type of a value for each axis, or of one for all three."""
     return Annotated[list[item], BeforeValidator(_as_triple), Field(min_length=3, max_length=3)]
 
 
-def _range(item: Any) -> Any:
-    return Annotated[list[item], BeforeValidator(_as_list), Field(min_length=2, max_length=2), AfterValidator(_ordered)]
+def range_of(item: Any) -> Any:
+    return Annotated[list_of(item, 2, 2), AfterValidator(_ordered)]
 
 
-# The runner has already rewritten '#' in every string.
-_PATH = Annotated[Path, AfterValidator(lambda path: Path(str(path).replace("::", "#")).expanduser())]
-_SHARE = Annotated[float, Field(ge=0, lt=1)]
-_LABELS = _list(NonNegativeInt | str)
-_PATHS = "output_dir model_dir"
-_OPTIONAL_PATHS = (
-    "data data_root latents_dir label base_model masks mask_library scratch_dir perceptual_weights weights_dir "
-    "autoencoder_file library_dir samples train_data segmenter scans lesion_mask adapter transformer_weights"
-)
-_TEXT = "device preset variant input_key"
-_OPTIONAL_TEXT = "group_by extractor text text_column text_encoder target_key"
-_NAMES_BY_TYPE: list[tuple[Any, str]] = [
-    (_PATH, _PATHS),
-    (_PATH | None, _OPTIONAL_PATHS),
-    (str, _TEXT),
-    (str | None, _OPTIONAL_TEXT),
-    (
-        bool,
-        "accept_changes activation_checkpointing compile generate_masks mask_model library add_body keep_unmatched "
-        "resblock_updown withhold_copies int8",
-    ),
-    (
-        PositiveInt,
-        "autoencoder_steps diffusion_steps controlnet_steps autoencoder_batch_size diffusion_batch_size "
-        "controlnet_batch_size accumulation_steps latent_channels autoencoder_res_blocks autoencoder_norm_groups "
-        "unet_res_blocks unet_norm_groups discriminator_channels discriminator_layers num_samples max_attempts "
-        "num_phantoms keep_checkpoints max_bad_steps log_interval max_scans segmenter_steps code_channels "
-        "code_grid num_codes "
-        "distillation_steps distillation_batch_size transformer_steps transformer_batch_size transformer_width "
-        "transformer_depth transformer_heads",
-    ),
-    (
-        PositiveInt | None,
-        "max_steps batch_size num_steps mask_steps max_masks max_validation_cases validation_interval preview_interval "
-        "checkpoint_interval flow_base_voxels extractor_size top_k slice_thickness",
-    ),
-    (
-        NonNegativeInt,
-        "seed num_workers warmup_steps adversarial_start num_previews lora_rank blend_voxels context_voxels "
-        "interpolation_steps",
-    ),
-    (NonNegativeInt | None, "fold encoder_freeze_step"),
-    (Annotated[int, Field(ge=1, le=15)], "label_bits"),
-    (
-        PositiveFloat,
-        "autoencoder_learning_rate diffusion_learning_rate controlnet_learning_rate discriminator_learning_rate "
-        "condition_scale autoencoder_norm_eps diffusion_time_shift controlnet_time_shift "
-        "distillation_learning_rate transformer_learning_rate temperature hidden_weight",
-    ),
-    (PositiveFloat | None, "learning_rate memory_limit_gb max_grad_norm checkpoint_seconds"),
-    (
-        NonNegativeFloat,
-        "kl_weight spectral_weight adversarial_weight perceptual_weight roi_weight contrastive_weight lesion_shift_mm "
-        "default_mask_guidance feature_matching_weight image_loss_weight image_loss_level added_noise "
-        "teacher_weight latent_weight",
-    ),
-    (NonNegativeFloat | None, "modality_guidance mask_guidance scan_guidance text_guidance covariate_guidance"),
-    (_SHARE, "val_fraction ema_decay modality_dropout mask_dropout condition_dropout latent_dropout false_alarms"),
-    (_list(PositiveInt, 1), "autoencoder_channels unet_channels mask_embedding_channels student_channels"),
-    (NonNegativeInt, "unet_attention_levels"),
-    (_list(NonNegativeInt, 1) | None, "channels"),
-    (_list(NonNegativeFloat, 1), "preview_guidance"),
-    (_LABELS, "roi_labels anatomy edit_labels host_labels size_labels"),
-    (_LABELS | None, "save_labels"),
-    (_list(str), "body_region ignore_keys measures covariates"),
-    (_list(Literal["spacing", "modality", "region"]), "conditions"),
-    (_list(Literal[*ENGINES]), "stages"),
-    (_list(PositiveInt, 1) | None, "student_encoder_channels"),
-    (Annotated[_list(NonNegativeInt, 6), Field(max_length=6)], "extend_voxels"),
-    (Literal[0, 1, 2], "slice_axis"),
-    (Literal["insert", "remove", "extend"], "edit"),
-    (Literal["npy", "c", "onnx"], "weight_format"),
-    (dict[str, Any], "covariate_values"),
-    (_triple(Annotated[int, Field(ge=16)]), "phantom_size"),
-    (_triple(PositiveInt) | None, "autoencoder_patch_size latent_patch_size output_size"),
-    (_triple(PositiveInt), "segmenter_patch_size"),
-    (_triple(PositiveFloat) | None, "spacing"),
-    (_range(float), "ct_window"),
-    (_range(Annotated[float, Field(ge=0, le=100)]), "mr_percentiles"),
-    (_range(PositiveFloat) | None, "lesion_scale lesion_radius_mm"),
-    (Annotated[str, AfterValidator(modality_name)] | None, "modality source_modality"),
-    (dict[Any, Any] | _PATH | None, "label_names"),
-    (dict[str, int | str], "aliases"),
-    (dict[str, float], "anatomy_sizes region_shares"),
-    (Literal["auto", "fp32", "bf16", "fp16"], "precision"),
-    (Literal["muon", "adamw"], "optimizer"),
-    (Literal["l1", "l2"], "diffusion_loss controlnet_loss"),
-    (Literal["euler", "multistep"] | None, "solver"),
-    (Literal["reject", "warn", "skip"] | None, "quality_check"),
-]
-SETTING_TYPES = {name: kind for kind, names in _NAMES_BY_TYPE for name in names.split()}
-_MUST_EXIST = {*_OPTIONAL_PATHS.split(), "label_names"} - {"scratch_dir", "weights_dir", "library_dir"}
-_MAY_BE_COMPONENTS = ("group_by", "extractor", "segmenter")
-_TAKEN_AS_TYPED = set(f"{_PATHS} {_OPTIONAL_PATHS} {_TEXT} {_OPTIONAL_TEXT}".split())
-
-
-def read_setting(name: str, value: Any, typed: str | None = None) -> Any:
-    """Convert a setting to its type. ``typed`` is the flag's own text, if it came from the command line."""
-    if typed is not None and (typed == "None" or name in _TAKEN_AS_TYPED):
-        value = typed
-    if isinstance(value, str):
-        if value.startswith(("$", "@")):
-            return value
-        value = None if value.lower() in ("null", "none", "") else value
-    if name in _MAY_BE_COMPONENTS and (callable(value) or isinstance(value, dict)):
-        return value
-    adapter = TypeAdapter(SETTING_TYPES[name])
-    try:
-        converted = adapter.validate_python(value)
-        if isinstance(value, bool) and not isinstance(converted, bool):
-            raise UserError(f"{name} needs a value, not true or false.")
-        if name in _MUST_EXIST and isinstance(converted, Path) and not converted.exists():
-            raise UserError(f"{name} is {converted}, which does not exist.")
-        return converted
-    except ValidationError as error:
-        if value is None and _accepts(adapter, []):
-            return []
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ").rstrip(".")
-        raise UserError(f"{name} is {value!r}. {reason}.") from None
-
-
-def _accepts(adapter: TypeAdapter, value: Any) -> bool:
-    try:
-        adapter.validate_python(value)
-    except ValidationError:
-        return False
-    return True
+__getattr__ = moved_names(__name__)

@@ -6,10 +6,10 @@ import torch
 from filelock import FileLock
 
 from monai_gen.errors import UserError
-from monai_gen.runner import stages
-from monai_gen.runner.config import shipped_values
+from monai_gen.runner import pipeline
 from monai_gen.runner.messages import short_message
-from monai_gen.runner.settings import SETTING_TYPES, read_setting
+from monai_gen.runner.resolution import shipped_values
+from monai_gen.runner.settings import SETTING_TYPES, SETTINGS, read_setting
 from tests.support import QUICK, command, read_json, run_config, run_process
 
 
@@ -70,18 +70,17 @@ def test_every_wrong_value_is_listed(tmp_path):
 
 def test_every_flat_setting_has_a_type():
     def is_flat(key, value):
-        component = isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@"))
-        lists_components = key.endswith("handlers") or key in ("patch_extras", "volume_conditioners")
-        return not component and not lists_components and value != {} and key not in ("include", "without")
+        component = isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@", '["$'))
+        return not component and key not in ("include", "without", "imports", "patch_extras", "volume_conditioners")
 
     assert {key for key, values in shipped_values().items() if any(is_flat(key, value) for value in values)} <= set(
         SETTING_TYPES
     )
-    assert set(SETTING_TYPES) <= set(shipped_values())
+    assert {name for name, setting in SETTINGS.items() if setting.section != "Each trainer"} <= set(shipped_values())
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "_LOCK_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(pipeline, "_LOCK_WAIT_SECONDS", 0.1)
     with FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="Another run"):
         run_config("pipeline", output_dir=tmp_path, **QUICK)
 

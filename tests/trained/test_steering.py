@@ -70,7 +70,7 @@ def test_a_concatenated_mask_steers_a_lora_adapted_model(trained, demo, unseen):
 def test_the_lesions_size_follows_a_sentence_or_a_number(overlay, column, values, trained, unseen):
     settings = {"stages": "autoencoder,diffusion", "num_phantoms": 100, "diffusion_steps": 1500, "num_previews": 0}
     model = ModelFolder.open(trained(overlay, "pipeline", f"overlays/{overlay}", **settings))
-    synthesize = synthesizer_of(model, guidance={overlay.removesuffix("s"): 4})
+    synthesize = synthesizer_of(model, **{f"{overlay.removesuffix('s')}_guidance": 4})
     masks = [read_label(case.label) for case in unseen]
     mostly_liver = np.mean([np.isin(mask.array, (LIVER, LESION)) for mask in masks], axis=0) > 0.6
 

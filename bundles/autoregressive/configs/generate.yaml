@@ -5,9 +5,22 @@ num_samples: 1
 
 include: [shared/sampling.yaml, latent_diffusion/configs/generate.yaml]
 without: [num_steps, solver]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 sampling_denoiser: $@model.token_model(@device, text_encoder=@sentence_encoder)
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+anatomy_sizes: {...}
+covariate_values: {...}
+decoder: {...}
+encoder: {...}
+evaluator: {...}
+guidance: {...}
+inferer: {...}
+mask_requests: {...}
+planned_requests: {...}
+real_scans: {...}
+sample_generator: {...}
+scan_planner: {..., edit_options: {...}}
+synthesizer: {...}

@@ -22,11 +22,60 @@ include:
   - generate.yaml
   - likelihood.yaml
 without: [model_dir, num_steps, solver]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 samples_dir: $@output_dir / 'samples'
 held_out_cases: $(@dataset.validation or @dataset.train)[:@max_masks]
-likelihood_mapper: {cases: "@held_out_cases"}
+likelihood_mapper: {..., cases: "@held_out_cases"}
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+anatomy_sizes: {...}
+augmentation: {..., transforms: [{...}, {...}]}
+autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+autoencoder_best: {...}
+autoencoder_evaluator: {...}
+autoencoder_loader: {...}
+autoencoder_loss_terms: {...}
+autoencoder_network: {...}
+autoencoder_optimizer: {...}
+autoencoder_patches: {...}
+autoencoder_preview: {...}
+autoencoder_trainer: {...}
+autoencoder_validation: {...}
+autoencoder_validation_patches: {...}
+by_scan_size: {...}
+connections: {...}
+covariate_values: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+discriminator_network: {...}
+discriminator_optimizer: {...}
+dropout: {...}
+encoder: {...}
+evaluator: {...}
+guidance: {...}
+inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+mask_requests: {...}
+model: {...}
+planned_requests: {...}
+real_scans: {...}
+sample_generator: {...}
+scan_planner: {..., edit_options: {...}}
+synthesizer: {...}
+train: {..., trainer: {...}}
+transformer_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+transformer_best: {...}
+transformer_evaluator: {...}
+transformer_loader: {...}
+transformer_loss_terms: {...}
+transformer_network: {...}
+transformer_optimizer: {...}
+transformer_patches: {...}
+transformer_preview: {...}
+transformer_trainer: {...}
+transformer_validation: {...}
+transformer_validation_patches: {...}

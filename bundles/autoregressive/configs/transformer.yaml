@@ -1,4 +1,5 @@
 # A transformer that predicts each token of a VQ autoencoder's latent from those before it.
+output_dir: output
 transformer_steps: <preset>
 transformer_batch_size: <preset>
 transformer_learning_rate: <preset>
@@ -16,13 +17,11 @@ presets:
   transformer_depth: {tiny: 3, small: 4, maisi: 16}
   transformer_heads: {tiny: 3, small: 4, maisi: 8}
 
-include: [shared/sampling.yaml, latent_diffusion/configs/shared/denoising.yaml]
+include: [shared/sampling.yaml, latent_diffusion/configs/shared/denoising.yaml, {file: latent_diffusion/configs/shared/trainer.yaml, STAGE: transformer}]
 without: [latent_patch_size, roi_weight, image_loss_weight, image_loss_level, num_steps, solver]
 stages: [transformer]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # Its tokens, positions and cross-attention follow from the autoencoder and the data.
 transformer_network:
@@ -40,6 +39,7 @@ transformer_patches:
   cases: $@dataset.train
   patch_size: null
   stride: 1
+  reader: "@token_model"
   seed: "@seed"
 
 transformer_validation_patches:
@@ -48,24 +48,7 @@ transformer_validation_patches:
   cases: $@dataset.validation
   patch_size: null
   stride: 1
-  seed: "@seed"
-
-transformer_length: $@max_steps or @transformer_steps
-
-transformer_optimizer:
-  _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @token_model.parameters(), @learning_rate or @transformer_learning_rate)
-  schedule: $monai_gen.engines.WarmupDecay(@transformer_length, @warmup_steps)
-  accumulation_steps: "@accumulation_steps"
-  max_grad_norm: "@max_grad_norm"
-  ema_decay: "@ema_decay"
-
-transformer_loader:
-  _target_: monai_gen.data.TrainingLoader
-  dataset: "@transformer_patches"
-  batch_size: $@batch_size or @transformer_batch_size
-  accumulation_steps: "@accumulation_steps"
-  num_workers: "@num_workers"
+  reader: "@token_model"
   seed: "@seed"
 
 transformer_evaluator:
@@ -87,33 +70,34 @@ transformer_preview:
   interval: "@preview_interval"
   count: "@num_previews"
 
-transformer_handlers: []  # your own, for this trainer
+transformer_export: $monai_gen.handlers.ModelExport(@model.save_token_model, @token_model, @dataset)
 
-transformer_all_handlers:
-  - $monai_gen.handlers.ProgressBar('transformer')
-  - $monai_gen.handlers.Validation(@transformer_evaluator, interval=@validation_interval)
-  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/transformer', interval=@log_interval)
-  - "@transformer_preview"
-  - "@train_handlers"
-  - "@transformer_handlers"
-  - _target_: monai_gen.handlers.Checkpointer
-    folder: $@output_dir / 'checkpoints/transformer'
-    every_steps: "@checkpoint_interval"
-    every_seconds: "@checkpoint_seconds"
-    keep: "@keep_checkpoints"
-  - $monai_gen.handlers.ModelExport(@model.save_token_model, @token_model, @dataset)
+transformer_trained: "@token_model"
 
 transformer_trainer:
+  ...:
   _target_: monai_gen.engines.TokenTrainer
   token_model: "@token_model"
   codec: $@model.latent_scaling()
   dropout: "@dropout"
-  optimizer: "@transformer_optimizer"
-  train_data_loader: "@transformer_loader"
-  max_steps: "@transformer_length"
-  max_bad_steps: "@max_bad_steps"
-  device: "@device"
-  precision: "@precision"
-  compile: "@compile"
-  seed: "@seed"
-  train_handlers: "@transformer_all_handlers"
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+by_scan_size: {...}
+connections: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+dropout: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+model: {...}
+train: {..., trainer: {...}}
+transformer_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+transformer_best: {...}
+transformer_loader: {...}
+transformer_loss_terms: {...}
+transformer_optimizer: {...}
+transformer_validation: {...}

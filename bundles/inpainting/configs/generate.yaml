@@ -1,10 +1,24 @@
 # Edits real scans. latent_diffusion's generate.yaml, which this is, has the other settings.
+output_dir: samples
 model_dir: output/model
 scans: null               # a scan, a folder or a data list
 edit: insert              # or remove, or extend
 
 include: [latent_diffusion/configs/generate.yaml]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+anatomy_sizes: {...}
+covariate_values: {...}
+decoder: {...}
+encoder: {...}
+evaluator: {...}
+guidance: {...}
+inferer: {...}
+mask_requests: {...}
+planned_requests: {...}
+real_scans: {...}
+sample_generator: {...}
+scan_planner: {..., edit_options: {...}}
+synthesizer: {...}

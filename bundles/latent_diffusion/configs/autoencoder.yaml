@@ -1,4 +1,5 @@
 # Stage 1: an autoencoder, trained on random patches. The data's settings are in shared/training.yaml.
+output_dir: output
 autoencoder_steps: <preset>
 autoencoder_batch_size: <preset>
 autoencoder_learning_rate: <preset>
@@ -23,12 +24,10 @@ encoder_freeze_step: null            # from here only the decoder trains, and la
 input_key: image                     # of a patch, after its transforms
 target_key: null                     # null is the input
 
-include: [shared/training.yaml]
+include: [shared/training.yaml, {file: shared/trainer.yaml, STAGE: autoencoder}]
 stages: [autoencoder]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # `_mode_: callable` leaves the class and its arguments unbuilt, so that the manifest can record them.
 autoencoder_network:
@@ -88,24 +87,6 @@ autoencoder_validation_patches:
   multiple: $@autoencoder.architecture.stride
   seed: "@seed"
 
-autoencoder_length: $@max_steps or @autoencoder_steps
-
-autoencoder_optimizer:
-  _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @autoencoder.parameters(), @learning_rate or @autoencoder_learning_rate)
-  schedule: $monai_gen.engines.WarmupDecay(@autoencoder_length, @warmup_steps)
-  accumulation_steps: "@accumulation_steps"
-  max_grad_norm: "@max_grad_norm"
-  ema_decay: "@ema_decay"
-
-autoencoder_loader:
-  _target_: monai_gen.data.TrainingLoader
-  dataset: "@autoencoder_patches"
-  batch_size: $@batch_size or @autoencoder_batch_size
-  accumulation_steps: "@accumulation_steps"
-  num_workers: "@num_workers"
-  seed: "@seed"
-
 discriminator_optimizer:
   _target_: monai_gen.engines.OptimizerStep
   optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @discriminator_learning_rate)
@@ -128,23 +109,12 @@ autoencoder_preview:
   interval: "@preview_interval"
   count: "@num_previews"
 
-autoencoder_handlers: []  # your own, for this trainer
+autoencoder_export: $monai_gen.handlers.ModelExport(@model.save_autoencoder, @autoencoder, @dataset)
 
-autoencoder_all_handlers:
-  - $monai_gen.handlers.ProgressBar('autoencoder')
-  - $monai_gen.handlers.Validation(@autoencoder_evaluator, interval=@validation_interval)
-  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/autoencoder', interval=@log_interval)
-  - "@autoencoder_preview"
-  - "@train_handlers"
-  - "@autoencoder_handlers"
-  - _target_: monai_gen.handlers.Checkpointer
-    folder: $@output_dir / 'checkpoints/autoencoder'
-    every_steps: "@checkpoint_interval"
-    every_seconds: "@checkpoint_seconds"
-    keep: "@keep_checkpoints"
-  - $monai_gen.handlers.ModelExport(@model.save_autoencoder, @autoencoder, @dataset)
+autoencoder_trained: "@autoencoder"
 
 autoencoder_trainer:
+  ...:
   _target_: monai_gen.engines.AutoencoderTrainer
   autoencoder: "@autoencoder"
   input_key: "@input_key"
@@ -161,12 +131,20 @@ autoencoder_trainer:
   perceptual_loss: $monai_gen.losses.FeatureLoss.from_medicalnet(@perceptual_weights)
   perceptual_weight: "@perceptual_weight"
   activation_checkpointing: "@activation_checkpointing"
-  optimizer: "@autoencoder_optimizer"
-  train_data_loader: "@autoencoder_loader"
-  max_steps: "@autoencoder_length"
-  max_bad_steps: "@max_bad_steps"
-  device: "@device"
-  precision: "@precision"
-  compile: "@compile"
-  seed: "@seed"
-  train_handlers: "@autoencoder_all_handlers"
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+autoencoder_best: {...}
+autoencoder_loader: {...}
+autoencoder_loss_terms: {...}
+autoencoder_optimizer: {...}
+autoencoder_validation: {...}
+by_scan_size: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}
+model: {...}
+train: {..., trainer: {...}}

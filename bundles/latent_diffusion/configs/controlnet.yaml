@@ -1,4 +1,5 @@
 # Stage 4: a ControlNet that makes the frozen U-Net follow a mask. The data's settings are in shared/training.yaml.
+output_dir: output
 controlnet_steps: <preset>
 controlnet_batch_size: <preset>
 controlnet_learning_rate: <preset>
@@ -8,13 +9,10 @@ mask_embedding_channels: <preset>
 default_mask_guidance: <preset>      # stored in the model, for generation
 contrastive_weight: 0                # MAISI v2 uses 0.01; it needs roi_labels
 
-include: [shared/denoising.yaml]
+include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: controlnet}]
 stages: [controlnet]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
-inferer: {}  # declared in shared/common.yaml
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # Its other arguments are the U-Net's, from the manifest.
 controlnet_network:
@@ -24,15 +22,17 @@ controlnet_network:
   conditioning_embedding_num_channels: "@mask_embedding_channels"
 
 frozen_unet: $@model.network('unet')
-controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet, @mask_conditioner)
 mask_conditioner: $@model.start_mask_conditioner(@roi_ids)
+control_conditioners: []             # your own, which only the ControlNet reads
+controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet, @mask_conditioner, @control_conditioners)
 
 controlnet_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@frozen_unet"
   controlnet: "@controlnet"
   scheduler: $@model.process()
-  conditioners: $[*@model.conditioners(**@connections), @mask_conditioner]
+  conditioners: $@model.conditioners(**@connections)
+  control_conditioners: $@model.start_control_conditioners(@mask_conditioner, @control_conditioners, **@connections)
   activation_checkpointing: "@activation_checkpointing"
 
 controlnet_patches:
@@ -43,6 +43,7 @@ controlnet_patches:
   stride: $@controlnet_denoiser.stride
   labelled: true
   extras: "@patch_extras"
+  reader: "@controlnet_denoiser"
   seed: "@seed"
 
 controlnet_validation_patches:
@@ -53,24 +54,7 @@ controlnet_validation_patches:
   stride: $@controlnet_denoiser.stride
   labelled: true
   extras: "@patch_extras"
-  seed: "@seed"
-
-controlnet_length: $@max_steps or @controlnet_steps
-
-controlnet_optimizer:
-  _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @controlnet.parameters(), @learning_rate or @controlnet_learning_rate)
-  schedule: $monai_gen.engines.WarmupDecay(@controlnet_length, @warmup_steps)
-  accumulation_steps: "@accumulation_steps"
-  max_grad_norm: "@max_grad_norm"
-  ema_decay: "@ema_decay"
-
-controlnet_loader:
-  _target_: monai_gen.data.TrainingLoader
-  dataset: "@controlnet_patches"
-  batch_size: $@batch_size or @controlnet_batch_size
-  accumulation_steps: "@accumulation_steps"
-  num_workers: "@num_workers"
+  reader: "@controlnet_denoiser"
   seed: "@seed"
 
 controlnet_evaluator:
@@ -94,27 +78,17 @@ controlnet_preview:
   interval: "@preview_interval"
   count: "@num_previews"
 
-controlnet_handlers: []  # your own, for this trainer
+controlnet_export:
+  _target_: monai_gen.handlers.ModelExport
+  save: $@model.save_controlnet
+  network: "@controlnet_denoiser"
+  data: "@dataset"
+  guidance: $@default_mask_guidance if @mask_dropout else 1
 
-controlnet_all_handlers:
-  - $monai_gen.handlers.ProgressBar('controlnet')
-  - $monai_gen.handlers.Validation(@controlnet_evaluator, interval=@validation_interval)
-  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/controlnet', interval=@log_interval)
-  - "@controlnet_preview"
-  - "@train_handlers"
-  - "@controlnet_handlers"
-  - _target_: monai_gen.handlers.Checkpointer
-    folder: $@output_dir / 'checkpoints/controlnet'
-    every_steps: "@checkpoint_interval"
-    every_seconds: "@checkpoint_seconds"
-    keep: "@keep_checkpoints"
-  - _target_: monai_gen.handlers.ModelExport
-    save: $@model.save_controlnet
-    network: "@controlnet_denoiser"
-    data: "@dataset"
-    guidance: $@default_mask_guidance if @mask_dropout else 1
+controlnet_trained: "@controlnet_denoiser"
 
 controlnet_trainer:
+  ...:
   _target_: monai_gen.engines.ControlNetTrainer
   denoiser: "@controlnet_denoiser"
   codec: $@model.latent_scaling()
@@ -124,12 +98,24 @@ controlnet_trainer:
   image_loss: "@image_loss"
   dropout: "@dropout"
   time_shift: "@controlnet_time_shift"
-  optimizer: "@controlnet_optimizer"
-  train_data_loader: "@controlnet_loader"
-  max_steps: "@controlnet_length"
-  max_bad_steps: "@max_bad_steps"
-  device: "@device"
-  precision: "@precision"
-  compile: "@compile"
-  seed: "@seed"
-  train_handlers: "@controlnet_all_handlers"
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+by_scan_size: {...}
+connections: {...}
+controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+controlnet_best: {...}
+controlnet_loader: {...}
+controlnet_loss_terms: {...}
+controlnet_optimizer: {...}
+controlnet_validation: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+dropout: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+model: {...}
+train: {..., trainer: {...}}

@@ -1,4 +1,5 @@
 # Stage 3: a diffusion U-Net on the cached latents. The data's settings are in shared/training.yaml.
+output_dir: output
 diffusion_steps: <preset>
 diffusion_batch_size: <preset>
 diffusion_learning_rate: <preset>
@@ -14,13 +15,10 @@ condition_scale: <preset>            # multiplies spacing and regions; MAISI's i
 hidden_weight: 1                     # of the loss over the region that inpainting hides
 lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
 
-include: [shared/denoising.yaml]
+include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: diffusion}]
 stages: [diffusion]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
-inferer: {}  # declared in shared/common.yaml
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # It decides the target. overlays/ has DDPM and MAISI's own flow.
 scheduler:
@@ -51,8 +49,9 @@ unet_network:
 
 # The U-Net gets input channels or cross-attention for these. overlays/ and the other bundles declare some.
 volume_conditioners: $[]
+unet_conditioners: []                # your own
 default_guidance: $dict()            # stored in the model, by conditioner
-extra_conditioners: $[*@volume_conditioners, *@field_conditioners]
+extra_conditioners: $[*@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 
 unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
 
@@ -71,6 +70,7 @@ diffusion_patches:
   stride: $@diffusion_denoiser.stride
   labelled: $'mask' in @diffusion_denoiser.conditioners
   extras: "@patch_extras"
+  reader: "@diffusion_denoiser"
   seed: "@seed"
 
 diffusion_validation_patches:
@@ -81,24 +81,7 @@ diffusion_validation_patches:
   stride: $@diffusion_denoiser.stride
   labelled: $'mask' in @diffusion_denoiser.conditioners
   extras: "@patch_extras"
-  seed: "@seed"
-
-diffusion_length: $@max_steps or @diffusion_steps
-
-diffusion_optimizer:
-  _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @diffusion_denoiser.parameters(), @learning_rate or @diffusion_learning_rate)
-  schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @warmup_steps)
-  accumulation_steps: "@accumulation_steps"
-  max_grad_norm: "@max_grad_norm"
-  ema_decay: "@ema_decay"
-
-diffusion_loader:
-  _target_: monai_gen.data.TrainingLoader
-  dataset: "@diffusion_patches"
-  batch_size: $@batch_size or @diffusion_batch_size
-  accumulation_steps: "@accumulation_steps"
-  num_workers: "@num_workers"
+  reader: "@diffusion_denoiser"
   seed: "@seed"
 
 diffusion_evaluator:
@@ -122,23 +105,12 @@ diffusion_preview:
   interval: "@preview_interval"
   count: "@num_previews"
 
-diffusion_handlers: []  # your own, for this trainer
+diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance)
 
-diffusion_all_handlers:
-  - $monai_gen.handlers.ProgressBar('diffusion')
-  - $monai_gen.handlers.Validation(@diffusion_evaluator, interval=@validation_interval)
-  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/diffusion', interval=@log_interval)
-  - "@diffusion_preview"
-  - "@train_handlers"
-  - "@diffusion_handlers"
-  - _target_: monai_gen.handlers.Checkpointer
-    folder: $@output_dir / 'checkpoints/diffusion'
-    every_steps: "@checkpoint_interval"
-    every_seconds: "@checkpoint_seconds"
-    keep: "@keep_checkpoints"
-  - $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance)
+diffusion_trained: "@diffusion_denoiser"
 
 diffusion_trainer:
+  ...:
   _target_: monai_gen.engines.DiffusionTrainer
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
@@ -148,12 +120,24 @@ diffusion_trainer:
   image_loss: "@image_loss"
   dropout: "@dropout"
   time_shift: "@diffusion_time_shift"
-  optimizer: "@diffusion_optimizer"
-  train_data_loader: "@diffusion_loader"
-  max_steps: "@diffusion_length"
-  max_bad_steps: "@max_bad_steps"
-  device: "@device"
-  precision: "@precision"
-  compile: "@compile"
-  seed: "@seed"
-  train_handlers: "@diffusion_all_handlers"
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+by_scan_size: {...}
+connections: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+diffusion_best: {...}
+diffusion_loader: {...}
+diffusion_loss_terms: {...}
+diffusion_optimizer: {...}
+diffusion_validation: {...}
+dropout: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+model: {...}
+train: {..., trainer: {...}}

@@ -1,16 +1,88 @@
 # A diffusion autoencoder: an encoder of short codes, trained with the U-Net that decodes them. It ends by
 # reconstructing held-out scans. generate.yaml does that for any `scans`, and interpolates between them.
+output_dir: output
 code_channels: 4
 code_grid: 4              # a code has code_channels x code_grid**3 numbers
 num_phantoms: 100
 
 include: [pipeline.yaml]
 stages: [autoencoder, encode, diffusion, generate]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 latent_patch_size: null
 scans: "@held_out_cases"
 volume_conditioners: ["$monai_gen.networks.CodeConditioner(@model.latent_channels(), @code_channels, @code_grid)"]
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
+anatomy_sizes: {...}
+augmentation: {..., transforms: [{...}, {...}]}
+autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+autoencoder_best: {...}
+autoencoder_evaluator: {...}
+autoencoder_loader: {...}
+autoencoder_loss_terms: {...}
+autoencoder_network: {...}
+autoencoder_optimizer: {...}
+autoencoder_patches: {...}
+autoencoder_preview: {...}
+autoencoder_trainer: {...}
+autoencoder_validation: {...}
+autoencoder_validation_patches: {...}
+by_scan_size: {...}
+connections: {...}
+controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+controlnet_best: {...}
+controlnet_denoiser: {...}
+controlnet_evaluator: {...}
+controlnet_export: {...}
+controlnet_loader: {...}
+controlnet_loss_terms: {...}
+controlnet_network: {...}
+controlnet_optimizer: {...}
+controlnet_patches: {...}
+controlnet_preview: {...}
+controlnet_trainer: {...}
+controlnet_validation: {...}
+controlnet_validation_patches: {...}
+covariate_values: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+diffusion_best: {...}
+diffusion_denoiser: {...}
+diffusion_evaluator: {...}
+diffusion_loader: {...}
+diffusion_loss_terms: {...}
+diffusion_optimizer: {...}
+diffusion_patches: {...}
+diffusion_preview: {...}
+diffusion_trainer: {...}
+diffusion_validation: {...}
+diffusion_validation_patches: {...}
+discriminator_network: {...}
+discriminator_optimizer: {...}
+dropout: {...}
+encoder: {...}
+evaluator: {...}
+guidance: {...}
+inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+mask_requests: {...}
+model: {...}
+planned_requests: {...}
+real_scans: {...}
+report: {...}
+sample_generator: {...}
+scan_planner: {..., edit_options: {...}}
+scheduler: {...}
+segmenter_augmentation: {..., transforms: [{...}, {...}, {...}, {...}]}
+segmenter_network: {..., norm: [{...}, {...}]}
+segmenter_recipe: {...}
+study: {...}
+synthesizer: {...}
+train: {..., trainer: {...}}
+unet_network: {...}

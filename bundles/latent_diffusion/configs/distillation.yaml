@@ -1,4 +1,5 @@
 # A fast autoencoder in the latent space of base_model's. OUTPUT_DIR/model is that model with the student in its place.
+output_dir: output
 base_model: null
 student_channels: <preset>           # of the decoder, from the latent's level up
 student_encoder_channels: null       # null keeps the teacher's encoder, and trains the decoder alone
@@ -14,46 +15,26 @@ presets:
   distillation_batch_size: {tiny: 1, small: 1, maisi: 1}
   distillation_learning_rate: {tiny: 0.003, small: 0.003, maisi: 2.0e-4}
 
-include: [autoencoder.yaml]
+include: [autoencoder.yaml, {file: shared/trainer.yaml, STAGE: distillation}]
 stages: [distillation]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # The patches, the evaluator and the preview are the autoencoder stage's, turned to the student.
 autoencoder: $@model.start_student(@student_channels, @student_encoder_channels)
-autoencoder_loader: {batch_size: $@batch_size or @distillation_batch_size}
-autoencoder_evaluator: {weights: "@distillation_optimizer"}
-autoencoder_preview: {folder: $@output_dir / 'previews/distillation'}
+autoencoder_loader: {..., batch_size: $@batch_size or @distillation_batch_size}
+autoencoder_evaluator: {..., weights: "@distillation_optimizer"}
+autoencoder_preview: {..., folder: $@output_dir / 'previews/distillation'}
 
-distillation_length: $@max_steps or @distillation_steps
+distillation_loader: "@autoencoder_loader"
+distillation_evaluator: "@autoencoder_evaluator"
+distillation_preview: "@autoencoder_preview"
+distillation_export: $monai_gen.handlers.ModelExport(@model.save_student, @autoencoder, @dataset)
 
-distillation_optimizer:
-  _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@optimizer, @autoencoder.parameters(), @learning_rate or @distillation_learning_rate)
-  schedule: $monai_gen.engines.WarmupDecay(@distillation_length, @warmup_steps)
-  accumulation_steps: "@accumulation_steps"
-  max_grad_norm: "@max_grad_norm"
-  ema_decay: "@ema_decay"
-
-distillation_handlers: []  # your own, for this trainer
-
-distillation_all_handlers:
-  - $monai_gen.handlers.ProgressBar('distillation')
-  - $monai_gen.handlers.Validation(@autoencoder_evaluator, interval=@validation_interval)
-  - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/distillation', interval=@log_interval)
-  - "@autoencoder_preview"
-  - "@train_handlers"
-  - "@distillation_handlers"
-  - _target_: monai_gen.handlers.Checkpointer
-    folder: $@output_dir / 'checkpoints/distillation'
-    every_steps: "@checkpoint_interval"
-    every_seconds: "@checkpoint_seconds"
-    keep: "@keep_checkpoints"
-  - $monai_gen.handlers.ModelExport(@model.save_student, @autoencoder, @dataset)
+distillation_trained: "@autoencoder"
 
 distillation_trainer:
+  ...:
   _target_: monai_gen.engines.DistillationTrainer
   student: "@autoencoder"
   teacher: $@model.teacher()
@@ -61,12 +42,31 @@ distillation_trainer:
   teacher_weight: "@teacher_weight"
   latent_weight: "@latent_weight"
   spectral_weight: "@spectral_weight"
-  optimizer: "@distillation_optimizer"
-  train_data_loader: "@autoencoder_loader"
-  max_steps: "@distillation_length"
-  max_bad_steps: "@max_bad_steps"
-  device: "@device"
-  precision: "@precision"
-  compile: "@compile"
-  seed: "@seed"
-  train_handlers: "@distillation_all_handlers"
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+augmentation: {..., transforms: [{...}, {...}]}
+autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+autoencoder_best: {...}
+autoencoder_loss_terms: {...}
+autoencoder_network: {...}
+autoencoder_optimizer: {...}
+autoencoder_patches: {...}
+autoencoder_trainer: {...}
+autoencoder_validation: {...}
+autoencoder_validation_patches: {...}
+by_scan_size: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+discriminator_network: {...}
+discriminator_optimizer: {...}
+distillation_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+distillation_best: {...}
+distillation_loss_terms: {...}
+distillation_optimizer: {...}
+distillation_validation: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}
+model: {...}
+train: {..., trainer: {...}}

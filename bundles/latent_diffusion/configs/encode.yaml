@@ -1,10 +1,9 @@
 # Stage 2: every scan into the latent cache, and the latents' statistics into the model.
+output_dir: output
 include: [shared/training.yaml]
 stages: [encode]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 latent_cache:
   _target_: monai_gen.data.LatentCache
@@ -19,3 +18,14 @@ latent_encoder:
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
   handlers: [$monai_gen.handlers.ProgressBar('encode')]
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+by_scan_size: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}
+model: {...}
+train: {..., trainer: {...}}

@@ -17,10 +17,8 @@ segmenter_patch_size: 64
 
 include: [shared/common.yaml]
 stages: [evaluate]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 model: $@model_dir and monai_gen.weights.ModelFolder.open(@model_dir)
 
@@ -87,7 +85,7 @@ all_measures:
   masks: {_target_: monai_gen.evaluation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
   copies: {_target_: monai_gen.evaluation.Copies, false_alarms: "@false_alarms"}
   usefulness: {_target_: monai_gen.evaluation.Usefulness, recipe: "@segmenter_recipe"}
-  autoencoder: {_target_: monai_gen.evaluation.AutoencoderLoss, encoder: "@encoder", decoder: "@decoder", device: "@device"}
+  autoencoder: {_target_: monai_gen.evaluation.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
 
 evaluate_handlers: []  # your own
 
@@ -98,3 +96,9 @@ report:
   chosen: "@measures"
   output_dir: "@output_dir"
   handlers: "@evaluate_handlers"
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+decoder: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}

@@ -5,8 +5,8 @@ weight_format: npy        # npy, c or onnx
 int8: false               # for npy and c: a quarter of the storage, and no faster
 output_size: null         # the image size that ONNX graphs are for; null is the model's default
 
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["@exported"]
 
 exported:

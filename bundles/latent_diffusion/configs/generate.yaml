@@ -46,17 +46,14 @@ interpolation_steps: 0    # for a diffusion autoencoder: from each scan to the n
 
 include: [shared/common.yaml]
 stages: [generate]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
-inferer: {}  # declared in shared/common.yaml
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 samples_dir: "@output_dir"
 
 planned_requests:
-  _target_: monai_gen.inferers.plan_samples
+  _target_: monai_gen.generation.plan_samples
   model: "@model"
   masks: "@masks"
   mask_library: "@mask_library"
@@ -73,7 +70,7 @@ planned_requests:
   seed: "@seed"
 
 mask_requests:
-  _target_: monai_gen.inferers.with_varied_lesions
+  _target_: monai_gen.generation.with_varied_lesions
   requests: "@planned_requests"
   model: "@model"
   scale: "@lesion_scale"
@@ -81,7 +78,7 @@ mask_requests:
   seed: "@seed"
 
 scan_planner:
-  _target_: monai_gen.inferers.ScanPlanner
+  _target_: monai_gen.generation.ScanPlanner
   model: "@model"
   edit_options:
     kind: "@edit"
@@ -97,7 +94,7 @@ scan_planner:
   seed: "@seed"
 
 scan_requests: $@scan_planner.requests(@scans, num_samples=@num_samples, label=@label, lesion_mask=@lesion_mask)
-requests: $monai_gen.inferers.with_fields(@scan_requests or @mask_requests, @model, text=@text, covariates=@covariate_values)
+requests: $monai_gen.generation.with_fields(@scan_requests or @mask_requests, @model, text=@text, covariates=@covariate_values)
 
 sampling_denoiser: $@model.denoiser(@device, control=@requests[0].has_mask or bool(@scans), codec=@codec, text_encoder=@sentence_encoder)
 
@@ -109,7 +106,7 @@ guidance:
   covariate: "@covariate_guidance"
 
 synthesizer:
-  _target_: monai_gen.inferers.Synthesizer
+  _target_: monai_gen.generation.Synthesizer
   denoiser: "@sampling_denoiser"
   codec: "@codec"
   inferer: "@inferer"
@@ -117,6 +114,7 @@ synthesizer:
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
   precision: "@precision"
+  cast: true
 
 real_scans:
   _target_: monai_gen.evaluation.RealScans
@@ -136,10 +134,16 @@ sample_generator:
   modality: $@model.known_modality(@modality)
   synthesizer: "@synthesizer"
   manifest: $@model.manifest
-  folder: $monai_gen.data.SampleFolder(@samples_dir)
+  folder: $monai_gen.generation.SampleFolder(@samples_dir)
   seed: "@seed"
   quality_check: "@quality_check"
   max_attempts: "@max_attempts"
   save_labels: "@save_labels"
   withhold: $@copy_guard.ready() if @withhold_copies else None
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+decoder: {...}
+encoder: {...}
+evaluator: {...}
+inferer: {...}

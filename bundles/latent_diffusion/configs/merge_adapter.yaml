@@ -3,6 +3,6 @@ base_model: null
 adapter: null             # OUTPUT_DIR/adapter.safetensors of the run
 model_dir: merged
 
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["$monai_gen.weights.merge_adapter(@base_model, @adapter, @model_dir)"]

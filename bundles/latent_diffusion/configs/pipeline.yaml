@@ -13,33 +13,80 @@ segmenter_patch_size: <preset>
 
 include: [autoencoder.yaml, diffusion.yaml, controlnet.yaml, generate.yaml, evaluate.yaml]
 without: [model_dir, samples, train_data]
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
-run: [$monai_gen.runner.run_stages(@stages)]
-finalize: [$monai_gen.distributed.stop()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 held_out_cases: $(@dataset.validation or @dataset.train)[:@max_masks]
 samples_dir: $@output_dir / 'samples'
-real_scans: {data: "@dataset", train_data: null, cache: $@output_dir / 'cache/report'}
-study: {samples: "@samples_dir", strict: false}
-segmenter_recipe: {steps: $@max_steps or @segmenter_steps}
+real_scans: {..., data: "@dataset", train_data: null, cache: $@output_dir / 'cache/report'}
+study: {..., samples: "@samples_dir", strict: false}
+segmenter_recipe: {..., steps: $@max_steps or @segmenter_steps}
 
-# The included files declare these. They are named here so that `name::argument` in a flag or overlay can reach them.
-dataset: {}
-augmentation: {}
-autoencoder_network: {}
-discriminator_network: {}
-autoencoder_optimizer: {}
-discriminator_optimizer: {}
-autoencoder_preview: {}
-autoencoder_trainer: {}
-scheduler: {}
-unet_network: {}
-diffusion_optimizer: {}
-diffusion_preview: {}
-diffusion_trainer: {}
-controlnet_network: {}
-controlnet_optimizer: {}
-controlnet_preview: {}
-controlnet_trainer: {}
-inferer: {}
-sample_generator: {}
+# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
+anatomy_sizes: {...}
+augmentation: {..., transforms: [{...}, {...}]}
+autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+autoencoder_best: {...}
+autoencoder_evaluator: {...}
+autoencoder_loader: {...}
+autoencoder_loss_terms: {...}
+autoencoder_network: {...}
+autoencoder_optimizer: {...}
+autoencoder_patches: {...}
+autoencoder_preview: {...}
+autoencoder_trainer: {...}
+autoencoder_validation: {...}
+autoencoder_validation_patches: {...}
+by_scan_size: {...}
+connections: {...}
+controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+controlnet_best: {...}
+controlnet_denoiser: {...}
+controlnet_evaluator: {...}
+controlnet_export: {...}
+controlnet_loader: {...}
+controlnet_loss_terms: {...}
+controlnet_network: {...}
+controlnet_optimizer: {...}
+controlnet_patches: {...}
+controlnet_preview: {...}
+controlnet_trainer: {...}
+controlnet_validation: {...}
+controlnet_validation_patches: {...}
+covariate_values: {...}
+data_list: {...}
+dataset: {...}
+decoder: {...}
+diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+diffusion_best: {...}
+diffusion_denoiser: {...}
+diffusion_evaluator: {...}
+diffusion_loader: {...}
+diffusion_loss_terms: {...}
+diffusion_optimizer: {...}
+diffusion_patches: {...}
+diffusion_preview: {...}
+diffusion_trainer: {...}
+diffusion_validation: {...}
+diffusion_validation_patches: {...}
+discriminator_network: {...}
+discriminator_optimizer: {...}
+dropout: {...}
+encoder: {...}
+evaluator: {...}
+guidance: {...}
+inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+mask_requests: {...}
+model: {...}
+planned_requests: {...}
+report: {...}
+sample_generator: {...}
+scan_planner: {..., edit_options: {...}}
+scheduler: {...}
+segmenter_augmentation: {..., transforms: [{...}, {...}, {...}, {...}]}
+segmenter_network: {..., norm: [{...}, {...}]}
+synthesizer: {...}
+train: {..., trainer: {...}}
+unet_network: {...}

@@ -2,6 +2,6 @@
 weights_dir: exported
 model_dir: restored
 
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["$monai_gen.exchange.restore_model(@weights_dir, @model_dir)"]

@@ -2,6 +2,6 @@
 model_dir: output/model
 weights_dir: exported
 
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["$monai_gen.weights.export_maisi(@model_dir, @weights_dir)"]

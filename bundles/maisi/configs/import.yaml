@@ -8,8 +8,8 @@ library: false            # also the mask library (CT)
 library_dir: null         # where to unpack it; null is MODEL_DIR_masks
 ignore_keys: []           # surplus tensors to leave out, by name or with *
 
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["@converted"]
 
 converted:

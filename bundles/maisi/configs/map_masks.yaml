@@ -9,8 +9,8 @@ keep_unmatched: false     # give other names free ids, for fine-tuning, rather t
 add_body: true
 base_model: null          # map to this model's labels; null is MAISI's CT vocabulary
 
-imports: [$import monai_gen]
-initialize: [$monai_gen.runner.prepare()]
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["@mapped"]
 
 data_list: $monai_gen.data.read_data_list(@data, label=@label, data_root=@data_root, modality='ct')

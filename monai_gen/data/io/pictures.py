@@ -1,7 +1,7 @@
-"""Contact sheets: three orthogonal slices of each volume, beside its mask."""
+"""Contact sheets: three orthogonal slices of each volume, beside its mask. The patient's left is on the left."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,8 @@ from monai_gen.files import atomic_path
 _TILE = 144
 _CAPTION = 16
 _CT_DISPLAY = (-400.0, 500.0)
+_HUES = [colorsys.hsv_to_rgb(value * 0.618 % 1, 0.6, 0.9 if value else 0.1) for value in range(255)]
+_LABEL_COLOURS = (np.array(_HUES) * 255).astype(np.uint8)
 
 
 def slice_centre(shape: Sequence[int], label: np.ndarray | None) -> tuple[int, ...]:
@@ -35,6 +37,9 @@ def _strip(
         pixels = (plane.clip(0, 1) * 255).astype(np.uint8) if colours is None else colours[plane % len(colours)]
         tile = Image.fromarray(pixels).resize((size[0], size[1]), Image.Resampling.NEAREST)
         strip.paste(tile, (column * _TILE + (_TILE - size[0]) // 2, (_TILE - size[1]) // 2))
+        for text, left, anchor in zip("LR" if axis else "PA", (2, _TILE - 3), ("lm", "rm"), strict=True):
+            place = column * _TILE + left, _TILE // 2
+            ImageDraw.Draw(strip).text(place, text, fill="yellow", anchor=anchor, stroke_width=1, stroke_fill="black")
     return strip
 
 
@@ -45,14 +50,30 @@ def image_strip(image: np.ndarray, modality: str, centre: Sequence[int], spacing
 
 
 def label_strip(label: np.ndarray, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
-    hues = [colorsys.hsv_to_rgb(value * 0.618 % 1, 0.6, 0.9 if value else 0.1) for value in range(255)]
-    return _strip(label, centre, spacing, (np.array(hues) * 255).astype(np.uint8))
+    return _strip(label, centre, spacing, _LABEL_COLOURS)
 
 
-def contact_sheet(panels: Sequence[tuple[str, Image.Image]], *, columns: int) -> Image.Image:
-    """Captioned strips, laid out row by row."""
+def labels_in_slices(label: np.ndarray, centre: Sequence[int]) -> set[int]:
+    """Those that ``label_strip`` shows, without the background."""
+    return {int(value) for axis in range(3) for value in np.unique(label.take(centre[axis], axis)) if value}
+
+
+def contact_sheet(
+    panels: Sequence[tuple[str, Image.Image]], *, columns: int, legend: Mapping[int, str] | None = None
+) -> Image.Image:
+    """Captioned strips, laid out row by row. Below them, each label of ``legend`` has its colour and its name."""
     width, height = 3 * _TILE + 8, _TILE + _CAPTION
-    sheet = Image.new("RGB", (min(columns, len(panels)) * width, -(-len(panels) // columns) * height))
+    across, bottom, entries = (
+        min(columns, len(panels)),
+        -(-len(panels) // columns) * height,
+        sorted((legend or {}).items()),
+    )
+    in_row = 3 * across
+    sheet = Image.new("RGB", (across * width, bottom + -(-len(entries) // in_row) * _CAPTION))
+    for index, (label, name) in enumerate(entries):
+        left, top = index % in_row * width // 3 + 2, bottom + index // in_row * _CAPTION + 2
+        sheet.paste(tuple(_LABEL_COLOURS[label % len(_LABEL_COLOURS)].tolist()), (left, top, left + 11, top + 11))
+        ImageDraw.Draw(sheet).text((left + 15, top), f"{label} {' '.join(name.split())}"[:26], fill="white")
     for index, (caption, strip) in enumerate(panels):
         left, top = index % columns * width, index // columns * height
         ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, fill="white")

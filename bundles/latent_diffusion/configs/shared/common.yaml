@@ -11,6 +11,9 @@ scratch_dir: null         # takes what does not fit that limit; null is the syst
 text_encoder: null        # a Hugging Face model or its folder; null is sentence-transformers/all-MiniLM-L6-v2
 accept_changes: false     # continue in an output_dir although data or settings have changed
 
+run: [$monai_gen.runner.run_stages(@stages)]
+finalize: [$monai_gen.distributed.stop()]
+
 inferer:
   _target_: monai_gen.inferers.Sampler
   num_steps: $@num_steps or @model.manifest.sampling.num_steps

@@ -17,11 +17,11 @@ presets:
   autoencoder_steps: {tiny: 500, small: 2500, maisi: 200000}
   autoencoder_batch_size: {tiny: 1, small: 1, maisi: 1}
   autoencoder_learning_rate: {tiny: 0.003, small: 0.003, maisi: 1.0e-4}
-  autoencoder_patch_size: {tiny: "@light::autoencoder_patch_size", small: "@light::autoencoder_patch_size", maisi: 64}
-  autoencoder_channels: {tiny: "@light::autoencoder_channels", small: "@light::autoencoder_channels", maisi: [64, 128, 256]}
+  autoencoder_patch_size: {tiny: "@by_scan_size::autoencoder_patch_size", small: "@by_scan_size::autoencoder_patch_size", maisi: 64}
+  autoencoder_channels: {tiny: "@by_scan_size::autoencoder_channels", small: "@by_scan_size::autoencoder_channels", maisi: [64, 128, 256]}
   autoencoder_res_blocks: {tiny: 1, small: 1, maisi: 2}
   autoencoder_norm_groups: {tiny: 1, small: 1, maisi: 32}
-  autoencoder_norm_eps: {tiny: "@light::autoencoder_norm_eps", small: "@light::autoencoder_norm_eps", maisi: 1.0e-6}
+  autoencoder_norm_eps: {tiny: "@by_scan_size::autoencoder_norm_eps", small: "@by_scan_size::autoencoder_norm_eps", maisi: 1.0e-6}
   latent_channels: {tiny: 4, small: 4, maisi: 4}
   kl_weight: {tiny: 1.0e-5, small: 1.0e-5, maisi: 1.0e-4}
   spectral_weight: {tiny: 1.0, small: 20.0, maisi: 1.0}
@@ -36,8 +36,8 @@ presets:
   diffusion_learning_rate: {tiny: 0.003, small: 0.002, maisi: 1.0e-4}
   latent_patch_size: {tiny: 40, small: 40, maisi: null}
   diffusion_loss: {tiny: l2, small: l2, maisi: l1}
-  diffusion_time_shift: {tiny: "@light::diffusion_time_shift", small: "@light::diffusion_time_shift", maisi: 1.0}
-  flow_base_voxels: {tiny: "@light::flow_base_voxels", small: "@light::flow_base_voxels", maisi: 32768}
+  diffusion_time_shift: {tiny: "@by_scan_size::diffusion_time_shift", small: "@by_scan_size::diffusion_time_shift", maisi: 1.0}
+  flow_base_voxels: {tiny: "@by_scan_size::flow_base_voxels", small: "@by_scan_size::flow_base_voxels", maisi: 32768}
   unet_channels: {tiny: [16, 32, 32], small: [32, 64, 64], maisi: [64, 128, 256, 512]}
   unet_res_blocks: {tiny: 1, small: 1, maisi: 2}
   unet_norm_groups: {tiny: 4, small: 8, maisi: 32}
@@ -49,12 +49,12 @@ presets:
   controlnet_batch_size: {tiny: 1, small: 2, maisi: 1}
   controlnet_learning_rate: {tiny: 0.003, small: 0.002, maisi: 1.0e-5}
   controlnet_loss: {tiny: l1, small: l2, maisi: l1}
-  controlnet_time_shift: {tiny: "@light::controlnet_time_shift", small: "@light::controlnet_time_shift", maisi: 1.0}
+  controlnet_time_shift: {tiny: "@by_scan_size::controlnet_time_shift", small: "@by_scan_size::controlnet_time_shift", maisi: 1.0}
   mask_embedding_channels: {tiny: [8, 16, 16], small: [8, 16, 32], maisi: [8, 32, 64]}
   default_mask_guidance: {tiny: 1.25, small: 1.5, maisi: 1}
 
 # For a CPU's budget, scans over 64x64x64 are compressed by 4, not 2. docs/architecture.md has the reasons.
-light:
+by_scan_size:
   autoencoder_channels: $[16, 16, 32] if @dataset.has_large_scans else [16, 16]
   autoencoder_patch_size: $[32] * 3 if @dataset.has_large_scans else [24] * 3
   autoencoder_norm_eps: $1e4 if @dataset.has_large_scans else 1.0

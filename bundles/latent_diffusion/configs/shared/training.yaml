@@ -37,6 +37,8 @@ num_workers: <preset>
 
 validation_interval: <preset>
 max_validation_cases: <preset>
+keep_best: false          # store the best validated weights, not the last
+patience: null            # stop a stage after this many validations in a row without a better score
 preview_interval: <preset>
 num_previews: 2
 preview_guidance: [1, 2, 4]
@@ -47,7 +49,7 @@ keep_checkpoints: 2
 train_handlers: []        # your own, for every trainer
 
 model:
-  _target_: monai_gen.weights.ModelInTraining
+  _target_: monai_gen.recipes.ModelInTraining
   output_dir: "@output_dir"
   base_model: "@base_model"
   seed: "@seed"

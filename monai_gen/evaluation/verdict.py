@@ -1,0 +1,52 @@
+"""The report's opening: what its figures say, in a few plain sentences."""
+
+from collections.abc import Mapping
+
+from monai_gen.evaluation.findings import Figure, Finding
+
+# In dB. A smaller gap in fine detail is hard to see.
+_VISIBLE_DETAIL = 1.0
+_WEAK_DICE = 0.5
+_FEW_SCANS = 20
+
+
+def verdict(findings: Mapping[str, Finding], *, samples: int, held_out: int) -> list[str]:
+    """A sentence for each question that was measured. It names no scan."""
+
+    def figure(measure: str, *keys: str) -> tuple[float, float] | None:
+        """The first of these figures that both the samples and the real scans have."""
+        figures: Mapping[str, Figure] = findings[measure].figures if measure in findings else {}
+        both = (figures[key] for key in keys if key in figures)
+        return next(((item.value.value, item.real.value) for item in both if item.value and item.real), None)
+
+    sentences = []
+    if (found := figure("features", "frechet_mean")) and found[1] > 0:
+        sentences.append(
+            f"To a pretrained network, the samples are {found[0] / found[1]:.1f} times as far from real scans as "
+            "other real scans are."
+        )
+    if found := figure("spectrum", "fine_detail"):
+        gap = found[0]
+        look = "about as sharp as" if abs(gap) < _VISIBLE_DETAIL else "smoother than" if gap < 0 else "grainier than"
+        sentences.append(f"The samples are {look} real scans ({gap:+.1f} dB of fine detail).")
+    if found := figure("masks", "dice_held_out_masks", "dice_other_masks", "dice_training_masks"):
+        sentences.append(
+            "The segmenter is too weak to tell whether the samples follow their masks."
+            if found[1] < _WEAK_DICE
+            else f"A segmenter finds the samples' masks at a Dice of {found[0]:.2f}, and real ones at {found[1]:.2f}."
+        )
+    if found := figure("copies", "flagged"):
+        sentences.append(
+            f"{found[0]:.0%} of the samples are flagged as copies of a training scan, as are {found[1]:.0%} of real "
+            "scans that the model never saw."
+        )
+    if found := figure("usefulness", "dice_training_masks", "dice_other_masks", "dice_held_out_masks"):
+        sentences.append(
+            f"A segmenter trained only on samples has a Dice of {found[0]:.2f} on real scans, and one trained on real "
+            f"pairs {found[1]:.2f}."
+        )
+    if not sentences:
+        return ["None of the measures that give a verdict could run."]
+    if min(samples, held_out) < _FEW_SCANS:
+        sentences.append(f"With {samples} sample(s) and {held_out} held-out scan(s), none of this is firm.")
+    return sentences

@@ -1,0 +1,133 @@
+"""Runs a config's stages in order, in an output folder that no other run is using."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from monai.bundle import ConfigParser
+
+from monai_gen import distributed
+from monai_gen.engines.workflow import flatten_handlers
+from monai_gen.errors import UserError
+from monai_gen.files import remove_partial_files
+from monai_gen.generation import SampleFolder
+from monai_gen.internals import callers
+from monai_gen.runner.continuation import StageResults, begin_training
+from monai_gen.runner.monai_names import pipeline_handlers
+from monai_gen.runner.preflight import check_stages
+from monai_gen.runner.records import parameter_counts, settings_behind
+from monai_gen.runner.resolution import LATE_HANDLERS
+from monai_gen.runner.settings import SETTINGS
+from monai_gen.runner.stages import STAGES, Stage, known_stage
+from monai_gen.weights import RunModel
+
+logger = logging.getLogger(__name__)
+
+# The loader workers of a killed run hold its lock for up to five seconds more.
+_LOCK_WAIT_SECONDS = 7
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def acquire() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / ".lock", timeout=_LOCK_WAIT_SECONDS))
+            except Timeout:
+                raise UserError(f"Another run is using {folder}. Wait for it, or choose a new output_dir.") from None
+            remove_partial_files(folder)
+
+        distributed.on_main(acquire)
+        yield
+
+
+class Pipeline:
+    """The stages of the config that declares it. To MONAI's tools it is that config's trainer and evaluator.
+
+    Args:
+        max_epochs: MONAI requires the name. Stages count steps, so it must stay unset.
+        train_handlers, val_handlers: for every trainer, and for every other engine. They are built anew from the
+            config for each stage.
+    """
+
+    def __init__(
+        self, stages: Sequence[str], *, max_epochs: None = None, train_handlers: Any = None, val_handlers: Any = None
+    ) -> None:
+        if max_epochs is not None:
+            raise UserError("max_epochs is set, but stages count steps. Set max_steps, or a stage's own steps.")
+        if (parser := next(callers(ConfigParser), None)) is None:
+            raise RuntimeError("A Pipeline must be declared in a config. From Python, use monai_gen.train.")
+        self.parser, self.named = parser, [known_stage(name) for name in stages]
+        wanted = {*stages, *(other for name in stages for other in STAGES[name].needs)}
+        self.stages = [stage for name, stage in STAGES.items() if name in wanted]
+        if absent := [stage.name for stage in self.stages if stage.engine not in parser]:
+            raise UserError(f"This config does not declare the stage '{absent[0]}'. Use pipeline.yaml.")
+
+    def run(self) -> None:
+        """Check every stage's config, and then build and run each one's engine."""
+        parser = self.parser
+        output_dir = Path(parser.get_parsed_content("output_dir"))
+        with _locked(output_dir):
+            model = parser.get_parsed_content("model")
+            dataset = parser.get_parsed_content("dataset") if isinstance(model, RunModel) else None
+            shared = dict(parser.ref_resolver.resolved_content)
+            check_stages(parser, self.stages)
+            if dataset is not None and self.stages:
+                distributed.on_main(lambda: begin_training(model, dataset, output_dir, parser["accept_changes"]))
+            for number, stage in enumerate(self.stages):
+                if number:
+                    # Frees the last stage's networks, and lets this one read what that one wrote.
+                    parser.parse(reset=True)
+                    parser.ref_resolver.resolved_content.update(shared)
+                    gc.collect()
+                if stage.skip is None or not (reason := stage.skip(parser)):
+                    self._run_stage(stage, output_dir)
+                elif len(self.named) == 1:
+                    raise UserError(f"{reason}, so the {stage.name} stage cannot run.")
+                else:
+                    logger.info("%s, so there is no %s stage.", reason, stage.name)
+            if {"generate", "evaluate"} <= set(self.named):
+                samples = SampleFolder(parser.get_parsed_content("samples_dir"))
+                logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
+
+    def _run_stage(self, stage: Stage, output_dir: Path) -> None:
+        logger.info("\n== %s", stage.name)
+        if stage.results == "fresh":
+            self._engine(stage).run()
+            return
+        started, results = time.monotonic(), StageResults(stage, self.parser, output_dir)
+        distributed.on_main(results.check)
+        with _locked(results.folder) if results.folder != output_dir else ExitStack():
+            engine = self._engine(stage)
+            distributed.on_main(lambda: results.record_start(engine))
+            if (counts := parameter_counts(engine))["trainable"]:
+                logger.info("Parameters: %s", ", ".join(f"{count:,} {kind}" for kind, count in counts.items()))
+            engine.run()
+        if stage.results == "checkpoints":
+            seconds = time.monotonic() - started
+            logger.info("%s took %.0f s. The model is in %s", stage.name, seconds, output_dir / "model")
+
+    def _engine(self, stage: Stage) -> Any:
+        parser, built = self.parser, self.parser.ref_resolver.resolved_content
+        settings = {key: value for key, value in settings_behind(parser.get(), stage.engine).items() if key in SETTINGS}
+        built |= {"current_stage": stage.name, "current_settings": settings}
+        engine = built["current_trainer"] = parser.get_parsed_content(stage.engine)
+        places = [f"{LATE_HANDLERS}::{stage.engine}"]
+        if hasattr(engine, "add_event_handler"):
+            places += pipeline_handlers(parser, for_trainer=hasattr(engine, "optimizer"))
+        for handler in flatten_handlers(parser.get_parsed_content(place) for place in places if place in parser):
+            handler.attach(engine)
+        return engine
+
+
+def run_stages(stages: Sequence[str]) -> None:
+    """The ``run`` of a config. Encoding is added where it is needed, and a ControlNet needs labels."""
+    max_epochs = next(callers(ConfigParser)).get("train::trainer::max_epochs")
+    Pipeline(stages, max_epochs=max_epochs).run()

@@ -1,0 +1,30 @@
+"""Models on Hugging Face."""
+
+from pathlib import Path
+
+from monai.utils import optional_import
+
+from monai_gen.errors import UserError
+from monai_gen.weights import ModelFolder
+
+# Of a packaged bundle or a model folder. A config could run code, so none is taken.
+_MODEL_FILES = ["models/manifest.json", "models/model.pt", "manifest.json", "*.safetensors"]
+
+
+def download_model(name: str, *, revision: str | None = None) -> ModelFolder:
+    """The model in the repository ``OWNER/NAME``, from Hugging Face's cache on this machine once it is there."""
+    hub, installed = optional_import("huggingface_hub")
+    if not installed:
+        raise UserError(
+            f"{name} is no folder, and a Hugging Face name needs the 'hub' extra: pip install huggingface_hub"
+        )
+    # A model folder may not link out of itself, as the hub's own cache does.
+    folder = Path(hub.cached_assets_path("monai_gen", name, revision or "main"))
+    try:
+        hub.snapshot_download(name, revision=revision, local_dir=folder, allow_patterns=_MODEL_FILES)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UserError(f"{name} is no folder here, and cannot be had from Hugging Face ({cause}).") from error
+    if not any(folder.glob("**/manifest.json")):
+        raise UserError(f"The Hugging Face repository {name} holds no monai_gen model. package.yaml writes one.")
+    return ModelFolder.open(folder)

@@ -1,63 +1,233 @@
-"""The examples in the README and the docs."""
+"""The examples in the README and the docs. A block with a title is a file; the others are run in order."""
 
+import contextlib
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
+import monai.bundle
+import nibabel as nib
+import numpy as np
+import PIL.Image
 import pytest
+import torch
 from fire.parser import DefaultParseValue
-from monai.bundle import ConfigWorkflow
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from monai_gen.runner import settings
-from monai_gen.runner.settings import SETTING_TYPES
-from tests.support import QUICK, ROOT, run_config
+import monai_gen
+from monai_gen import __main__ as command_line
+from monai_gen.runner import resolve
+from monai_gen.weights import ModelFolder
+from scripts.refresh import made_files
+from tests.support import QUICK, ROOT, environment, read_json, results, run_config, run_process
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = ["README", "configs", "notebook", "own_conditioner", "own_trainer", "sharing", "tracking"]
+WITH_SNIPPETS = ["evaluation", "exchange", "families"]
 
 
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+def blocks(page):
+    return re.findall(r'```(\w+)(?: title="(.+?)")?\n(.*?)```', page.read_text(), re.DOTALL)
 
 
-def commands():
-    for line in "\n".join(blocks("bash")).replace("\\\n", " ").splitlines():
+def commands(source):
+    for line in source.replace("\\\n", " ").splitlines():
         line = line.replace(
             "./demo.sh", "monai.bundle run --config_file bundles/latent_diffusion/configs/pipeline.yaml"
         )
-        if "monai.bundle run" in line:
-            yield shlex.split(line.partition("monai.bundle run")[2], comments=True)
+        yield shlex.split(line, comments=True)
 
 
-@pytest.mark.parametrize("words", list(commands()), ids=lambda words: Path(words[1]).stem)
-def test_commands_name_real_configs_and_valid_settings(words, monkeypatch):
-    monkeypatch.setattr(settings, "_MUST_EXIST", ())
-    flags = {
-        name.removeprefix("--"): DefaultParseValue(value) for name, value in zip(words[::2], words[1::2], strict=True)
+def flags_of(words):
+    words = words[words.index("run") + 1 :]
+    return {
+        name.removeprefix("--"): DefaultParseValue(text) for name, text in zip(words[::2], words[1::2], strict=True)
     }
-    files = [str(ROOT / name) for name in re.findall(r"bundles/[\w/.]+", str(flags.pop("config_file")))]
-    workflow = ConfigWorkflow(files, logging_file=False, **flags)
-    workflow.initialize()
-    assert set(flags) <= set(SETTING_TYPES)
 
 
-@pytest.mark.parametrize("source", blocks("python"))
-def test_python_examples_run(source, quick_run, tmp_path, monkeypatch):
-    shutil.copytree(quick_run, tmp_path / "output")
+def shortened(flags):
+    """With those of the quick settings that the config has."""
+    known = resolve(flags["config_file"]) if "inference" not in str(flags["config_file"]) else {"precision": 0}
+    return {key: value for key, value in QUICK.items() if key in known} | flags
+
+
+def run_here(words):
+    if words[0] == "monai-gen":
+        command_line.main(words[1:])
+    elif "monai.bundle" in words:
+        monai.bundle.run(**shortened(flags_of(words)))
+
+
+def follow(name, run=run_here):
+    """Do what a guide says, in the working directory, and return its Python's variables."""
+    variables = {"__name__": "example"}
+    for language, title, source in blocks(next(page for page in PAGES if page.stem == name)):
+        if title:
+            Path(title).parent.mkdir(exist_ok=True)
+            Path(title).write_text(source)
+        elif language == "python":
+            exec(source, variables)
+        elif language == "bash" and run:
+            for words in commands(source):
+                run(words)
+    return variables
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    (tmp_path / "bundles").symlink_to(ROOT / "bundles")
     monkeypatch.chdir(tmp_path)
-    exec(source, {"__name__": "example"})
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    sys.modules.pop("mine", None)
 
 
-@pytest.mark.parametrize("source", blocks("yaml"))
-def test_overlay_examples_run(source, tmp_path):
-    (tmp_path / "mine.yaml").write_text(source)
-    run_config("pipeline", tmp_path / "mine.yaml", output_dir=tmp_path / "run", **QUICK)
-    assert (tmp_path / "run/samples/dataset.json").exists()
+def voxels(path):
+    return nib.load(path).get_fdata(dtype=np.float32)
 
 
-def test_every_setting_is_documented_and_every_link_leads_somewhere():
-    assert set(SETTING_TYPES) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text()))
-    links = [
-        page.parent / target for page in PAGES for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    ]
-    assert links and not [link for link in links if not link.exists()]
+def test_the_readme(here, quick_run):
+    shutil.copytree(quick_run / "model", "output/model")
+    shutil.copy(next(quick_run.glob("samples/labelsTr/*")), "mask.nii.gz")
+    follow("README", run=None)
+    run_config("generate", masks="mask.nii.gz", seed=3)
+    assert np.array_equal(voxels("out/imagesTr/mask_000.nii.gz"), voxels("samples/imagesTr/mask_000.nii.gz"))
+
+
+def test_the_notebook(here, quick_run, monkeypatch):
+    shown, train = [], monai_gen.train
+    monkeypatch.setattr(monai_gen, "train", lambda **settings: train(**settings, **QUICK), raising=False)
+    monkeypatch.setattr(PIL.Image.Image, "show", lambda picture: shown.append(picture))
+    found = follow("notebook")
+    assert results(here / "run") == results(quick_run) and len(shown) == 1
+    assert torch.equal(found["again"].image, found["sample"].image) and 2 not in found["edited"].label
+    assert np.array_equal(voxels("out/imagesTr/phantom_000_000.nii.gz"), found["sample"].image[0])
+    (first,), (second,) = found["epochs"]
+    assert first.shape == (2, 1, 16, 16, 16) and 0 <= first.min() < first.max() <= 1 and not torch.equal(first, second)
+
+
+def test_configs_and_overlays(here):
+    found = follow("configs")
+    assert ModelFolder.open("output").process().prediction == "v_prediction"
+    assert read_json("output/samples/dataset.json")["training"][0]["solver"] == "euler"
+    assert list(here.glob("output/stock_checkpoints/*.pt"))
+    assert type(found["scheduler"]).__name__ == "DDIMScheduler" and found["steps"] == 3500
+    assert set(ModelFolder.open("no_report").manifest.networks) == {"autoencoder", "unet"}
+    optimizer = read_json("no_report/records/autoencoder.json")["settings"]["autoencoder_optimizer"]
+    assert optimizer["max_grad_norm"] == 0.5 and optimizer["ema_decay"] == "@ema_decay"
+    with pytest.raises(monai_gen.UserError, match="'lora_rank' is not a setting"):
+        resolve("no_report.yaml", {"lora_rank": 2})
+
+
+def test_your_own_trainer(here, quick_run, log):
+    found = follow("own_trainer")
+    assert len(found["losses"]) == 6 and found["unet"].out[-1].conv.weight.any()
+    assert "train/smoothness_loss" in EventAccumulator("output/logs/diffusion").Reload().Tags()["scalars"]
+    settings = read_json("output/records/diffusion.json")["settings"]
+    assert settings["diffusion_trainer"]["_target_"] == "mine.HighNoiseTrainer" and settings["smoothness_weight"] == 0.1
+    assert ModelFolder.open("output").stored("unet") != ModelFolder.open(quick_run).stored("unet")
+    assert "A handler stopped training at step 2" in log.text and (here / "output/report.html").exists()
+    again = ["pipeline", here / "mine.yaml"]
+    run_config(*again, smoothness_weight=0.1, **QUICK)
+    assert "A handler stopped this stage at step 2 of 4" in log.text and not (here / "output/superseded").exists()
+    with pytest.raises(monai_gen.UserError, match="smoothness_weight was 0.1, and is now 0.05"):
+        run_config(*again, **QUICK)
+
+
+def test_a_package_of_your_own_trains_and_generates_from_the_command_line(here):
+    env, ran = environment() | {"PYTHONPATH": f"{ROOT}:{here / 'installed'}"}, []
+
+    def run(words, **options):
+        if words[0] == "pip":
+            words = ["python", "-m", *words, "--no-deps", "--no-build-isolation", "--target", "installed"]
+        elif "pipeline" in str(words):
+            words = words + [
+                word for key, value in (QUICK | {"roi_labels": 2}).items() for word in (f"--{key}", str(value))
+            ]
+        ran.append(words)
+        return run_process([sys.executable, *words[1:]], env=env, **options).stdout
+
+    follow("own_conditioner", run)
+    manifest = read_json("output/model/manifest.json")
+    assert {"site_conditioner", "site_classifier"} <= set(manifest["networks"])
+    assert manifest["conditioners"][-1]["arguments"] == {"sites": ["north", "south"], "channels": 3}
+    assert list(here.glob("output/checkpoints/site/*.pt"))
+    rows = read_json("samples/dataset.json")["training"]
+    assert len(rows) == 8 and all(row["fields"] == {"site": "south"} and row["guidance"]["site"] == 2 for row in rows)
+
+    run([*ran[-1][:6], "--masks", "cases.csv", "--guidance::site", "2", "--output_dir", "own"])
+    same = [np.array_equal(*(voxels(Path(folder, row["image"])) for folder in ("samples", "own"))) for row in rows]
+    assert same == [False, True] * 4
+    with pytest.raises(monai_gen.UserError, match="install or import the package"):
+        monai_gen.load("output")
+
+
+def test_tracking(here):
+    runs = follow("tracking")["runs"]
+    assert set(runs) == {"autoencoder", "encode", "diffusion", "controlnet", "generate", "evaluate"}
+    assert runs["diffusion"].params["unet_channels"] == "[4, 8]" and runs["generate"].params["num_steps"] == "2"
+    curve = EventAccumulator("output/logs/controlnet").Reload().Scalars("validation/loss")
+    assert runs["controlnet"].metrics["val_loss"] == pytest.approx(curve[-1].value)
+    assert {"loss", "train_loss"} & set(runs["autoencoder"].metrics)
+    figure = read_json("output/report.json")["measures"]["autoencoder"]["figures"]["psnr"]["value"]["value"]
+    assert runs["evaluate"].metrics["autoencoder/psnr"] == pytest.approx(figure)
+
+
+def test_sharing(here, quick_run):
+    shutil.copytree(quick_run, "output")
+    found = follow("sharing")
+    stored = ModelFolder.open(quick_run).tensors("unet")
+    assert all(torch.equal(value, stored[key]) for key, value in found["unet"].state_dict().items())
+    (mask,), (image,) = here.glob("output/samples/labelsTr/*"), here.glob("pairs/imagesTr/*")
+    packaged, original = (
+        model.generate(mask, precision="fp32").image for model in (found["model"], monai_gen.load("output"))
+    )
+    assert np.array_equal(voxels(image), packaged[0]) and (packaged - original).abs().max() < 0.002
+
+
+def test_snippets(here, quick_run):
+    shutil.copytree(quick_run / "model", "output/model")
+    found = [follow(name, run=None) for name in WITH_SNIPPETS][1]
+    assert torch.equal(found["same"].conv_in.conv.weight, found["unet"].conv_in.conv.weight)
+    assert list(here.glob("firmware/unet*"))
+    overlays = here / "fine_detail.yaml", here / "denoising.yaml"
+    run = run_config("pipeline", *overlays, output_dir="run", stages="autoencoder", **QUICK)
+    state = run.parser.get_parsed_content("autoencoder_trainer").state
+    assert "val_fine_detail" in state.metrics
+    assert float((state.output["image"] - state.output["label"]).std()) == pytest.approx(0.03, abs=0.03)
+    assert not torch.equal(state.output["image"], state.output["label"])
+
+
+def test_every_page_with_code_is_followed_above():
+    assert sorted(
+        page.stem for page in PAGES if any(kind in ("python", "yaml") for kind, _, _ in blocks(page))
+    ) == sorted(GUIDES + WITH_SNIPPETS)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.stem not in GUIDES[1:]], ids=lambda page: page.stem)
+def test_other_commands_name_real_configs_and_valid_settings(page):
+    with contextlib.chdir(ROOT):
+        for words in (words for _, _, source in blocks(page) for words in commands(source) if "monai.bundle" in words):
+            flags = flags_of(words)
+            assert set(flags) - {"config_file"} <= set(resolve(flags.pop("config_file"), flags))
+
+
+def test_what_is_made_from_other_sources_is_fresh():
+    assert not [path for path, text in made_files().items() if path.read_text() != text], "python -m scripts.refresh"
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        return {
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        }
+
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
+    for page, link in links:
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)
+    assert len(links) > 50

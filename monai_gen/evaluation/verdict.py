@@ -26,7 +26,7 @@ def verdict(findings: Mapping[str, Finding], *, samples: int, held_out: int) -> 
             "other real scans are."
         )
     if found := figure("spectrum", "fine_detail"):
-        gap = found[0]
+        gap = min(found[0], found[0] - found[1], key=abs)  # To the nearer of the two real sets.
         look = "about as sharp as" if abs(gap) < _VISIBLE_DETAIL else "smoother than" if gap < 0 else "grainier than"
         sentences.append(f"The samples are {look} real scans ({gap:+.1f} dB of fine detail).")
     if found := figure("masks", "dice_held_out_masks", "dice_other_masks", "dice_training_masks"):

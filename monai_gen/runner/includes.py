@@ -1,6 +1,7 @@
 """``include``, ``without`` and ``...``: how config files build on each other. ``docs/configs.md`` explains them."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,15 @@ REST = "..."
 _NOT_INHERITED = ("_meta_", "include", "without", "initialize", "bundle_root")
 
 
+@lru_cache(64)
+def _parsed(path: Path, _content: bytes) -> Any:
+    """A pipeline includes some files many times."""
+    return ConfigParser.load_config_file(path)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = ConfigParser.load_config_file(path)
+        content = mapped(_parsed(path, path.read_bytes()))
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read as a YAML or JSON config: {error}") from error
     if not isinstance(content, dict):

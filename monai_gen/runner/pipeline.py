@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 # The loader workers of a killed run hold its lock for up to five seconds more.
 _LOCK_WAIT_SECONDS = 7
+# Engines are reference cycles. Collecting them takes longer than building a small one.
+_MANY_PARAMETERS = 10**6
 
 
 @contextmanager
@@ -81,14 +83,16 @@ class Pipeline:
             check_stages(parser, self.stages)
             if dataset is not None and self.stages:
                 distributed.on_main(lambda: begin_training(model, dataset, output_dir, parser["accept_changes"]))
+            held = 0
             for number, stage in enumerate(self.stages):
                 if number:
                     # Frees the last stage's networks, and lets this one read what that one wrote.
                     parser.parse(reset=True)
                     parser.ref_resolver.resolved_content.update(shared)
-                    gc.collect()
+                    if held > _MANY_PARAMETERS:
+                        gc.collect()
                 if stage.skip is None or not (reason := stage.skip(parser)):
-                    self._run_stage(stage, output_dir)
+                    held = self._run_stage(stage, output_dir)
                 elif len(self.named) == 1:
                     raise UserError(f"{reason}, so the {stage.name} stage cannot run.")
                 else:
@@ -97,11 +101,12 @@ class Pipeline:
                 samples = SampleFolder(parser.get_parsed_content("samples_dir"))
                 logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
 
-    def _run_stage(self, stage: Stage, output_dir: Path) -> None:
+    def _run_stage(self, stage: Stage, output_dir: Path) -> int:
+        """Returns the number of parameters that its engine held."""
         logger.info("\n== %s", stage.name)
         if stage.results == "fresh":
             self._engine(stage).run()
-            return
+            return 0
         started, results = time.monotonic(), StageResults(stage, self.parser, output_dir)
         distributed.on_main(results.check)
         with _locked(results.folder) if results.folder != output_dir else ExitStack():
@@ -113,6 +118,7 @@ class Pipeline:
         if stage.results == "checkpoints":
             seconds = time.monotonic() - started
             logger.info("%s took %.0f s. The model is in %s", stage.name, seconds, output_dir / "model")
+        return counts["total"]
 
     def _engine(self, stage: Stage) -> Any:
         parser, built = self.parser, self.parser.ref_resolver.resolved_content

@@ -2,7 +2,7 @@ import pytest
 import torch
 from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, RFlowScheduler
 
-from monai_gen.diffusion import process_for, solve
+from monai_gen.diffusion import FlowProcess, process_for, solve
 from monai_gen.errors import UserError
 from tests.support import relative_error
 
@@ -75,3 +75,18 @@ def test_discrete_times_fall_strictly_and_too_many_are_refused():
 def test_bf16_input_is_noised_in_float32():
     clean = torch.randn(1, 1, 2, 2, 2).bfloat16()
     assert process_for(DDPMScheduler()).add_noise(clean, clean, torch.tensor([3])).dtype == torch.float32
+
+
+def test_a_solver_takes_explicit_times_and_reports_each_estimate():
+    # With the prediction x0 - eps = -noisy, each Euler step multiplies by one less its length.
+    seen = []
+    result = solve(
+        lambda noisy, _: -noisy,
+        FlowProcess(),
+        torch.ones(1, 1, 1, 1, 1),
+        solver="euler",
+        timesteps=torch.tensor([1000.0, 750, 250]),
+        callback=lambda index, clean: seen.append(float(clean)),
+    )
+    assert float(result) == pytest.approx(0.75 * 0.5 * 0.75)
+    assert seen == pytest.approx([0, 0.75 * 0.25, 0.375 * 0.75])

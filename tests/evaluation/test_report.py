@@ -63,6 +63,8 @@ def test_blur_is_caught_and_fresh_scans_pass(extractor, evaluate, phantoms):
     for name in ("spectrum fine_detail", "intensity label_4", "features frechet_mean", "features kernel_mean"):
         assert overlap(*figure(good, *name.split())) and not overlap(*figure(bad, *name.split())), name
     assert figure(bad, "spectrum", "fine_detail")[0]["high"] < -5
+    assert "about as sharp as real" in good["verdict"][1] and "smoother than real" in bad["verdict"][1]
+    assert bad["page"].index(bad["verdict"][0]) < bad["page"].index("<table>")
 
 
 def test_one_image_repeated_is_caught(evaluate, phantoms):

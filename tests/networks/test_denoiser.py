@@ -7,7 +7,9 @@ from torch.utils.data import default_collate
 
 from monai_gen.diffusion import FlowProcess
 from monai_gen.errors import UserError
-from monai_gen.networks import Denoiser, accelerate
+from monai_gen.generation import Synthesizer
+from monai_gen.inferers import Sampler
+from monai_gen.networks import Codec, Denoiser, MaskConditioner, accelerate, conditioners_for
 from monai_gen.networks.tuning import mask_embedding
 from monai_gen.networks.tuning.convolutions import TunedConv3d
 from monai_gen.networks.tuning.fast import cast_weights
@@ -73,6 +75,28 @@ def test_accelerated_networks_keep_their_keys_outputs_and_gradients(checkpointin
         for ours, theirs in zip(fast.parameters(), stock.parameters(), strict=True):
             if theirs.ndim > 1 and theirs.grad is not None and theirs.numel() > 4:
                 assert relative_error(ours.grad, theirs.grad) < 1e-3
+
+
+@pytest.mark.parametrize("tune", [True, False])
+def test_a_denoiser_trains_its_callers_networks_and_leaves_them_stock(tune):
+    unet, controlnet, batch = small_unet(), small_controlnet(), default_collate(latent_items(2))
+    stock, conditioners = copy.deepcopy(controlnet), [*conditioners_for(unet), MaskConditioner()]
+    reference = Denoiser(copy.deepcopy(unet), FlowProcess(), conditioners=conditioners, controlnet=copy.deepcopy(stock))
+    denoiser = Denoiser(unet, FlowProcess(), conditioners=conditioners, controlnet=controlnet, tune=tune)
+    assert [type(layer) for layer in controlnet.modules()] == [type(layer) for layer in stock.modules()]
+    assert all(parameter.is_contiguous() for parameter in (*unet.parameters(), *controlnet.parameters()))
+    assert any(type(layer) is TunedConv3d for layer in denoiser.modules()) == tune
+    predictions = [network(batch["image"], TIMES, network.prepare(batch)) for network in (denoiser, reference)]
+    assert relative_error(*predictions) < 1e-4
+    predictions[0].square().sum().backward()
+    assert controlnet.conv_in.conv.weight.grad.any()
+
+
+def test_a_synthesizer_casts_weights_only_when_asked():
+    for options, dtype in (({}, torch.float32), ({"cast": True}, torch.bfloat16)):
+        denoiser = small_denoiser()
+        Synthesizer(denoiser=denoiser, codec=Codec(), inferer=Sampler(), precision="bf16", **options)
+        assert denoiser.unet.conv_in.conv.weight.dtype == dtype
 
 
 def test_cast_weights_run_in_bf16_with_a_float32_output_layer():

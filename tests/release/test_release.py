@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from monai_gen.runner.messages import short_message
 from monai_gen.weights import ModelFolder
+from scripts.refresh import EARLIER_RUNS, shipped_digests
 from tests.release import record
 from tests.support import ROOT, environment, read_json, relative_error, run_config, run_process
 
@@ -90,6 +92,38 @@ def test_an_interrupted_run_continues_to_the_releases_weights(family, bundles, s
     record.train(bundles, family, stored, run)
     assert "Resuming at step 2" in log.text and "with a change" not in log.text and "starts again" not in log.text
     assert relative_error(weights(run), weights(stored / family / "whole")) < 1e-3
+
+
+def test_a_run_keeps_its_preset_and_sees_a_changed_component_after_an_upgrade(stored, tmp_path, log):
+    bundles, run = (
+        shutil.copytree(TODAY, tmp_path / "bundles"),
+        shutil.copytree(stored / "masks/stopped", tmp_path / "run"),
+    )
+
+    def edit(name, old, new):
+        path = bundles / "latent_diffusion/configs" / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    edit("controlnet.yaml", "labelled: true", "labelled: $True")
+    with pytest.raises(RuntimeError) as caught:
+        record.train(bundles, "masks", stored, run)
+    assert "controlnet_patches was" in short_message(caught.value)
+    edit("controlnet.yaml", "labelled: $True", "labelled: true")
+    edit("shared/presets.yaml", "controlnet_learning_rate: {tiny: 0.003", "controlnet_learning_rate: {tiny: 0.03")
+    edit("shared/presets.yaml", "latent_channels: {tiny: 4", "latent_channels: {tiny: 8")
+    for _ in range(2):  # The second time, the records are today's.
+        record.train(bundles, "masks", stored, run)
+        assert relative_error(weights(run), weights(stored / "masks/whole")) < 1e-3
+    assert log.text.count("latent_channels stays 4") == 2
+    with pytest.raises(RuntimeError) as caught:
+        record.train(bundles, "masks", stored, run, preset="small")
+    assert "was 1.0, and is now 20.0" in short_message(caught.value)
+
+
+def test_every_shipped_component_is_declared_equivalent_to_the_releases():
+    declared = set(read_json(EARLIER_RUNS)["equivalent_definitions"].split())
+    assert shipped_digests() <= declared, "See 'Changing a bundle' in docs/architecture.md."
 
 
 def test_a_finished_run_is_left_as_it_is(bundles, stored, tmp_path):

@@ -44,6 +44,19 @@ def test_every_released_format_still_gives_its_output(version, tmp_path, log):
     assert "3 of 3 are already done" in log.text and "Resuming at step 4" in log.text
 
 
+def test_a_packaged_bundle_of_format_2_still_runs_by_its_own_config(tmp_path):
+    (expected,) = FIXTURES.glob("format_1/run/samples/imagesTr/*")
+    mask = next(FIXTURES.glob(f"format_1/run/phantoms/*/labelsTr/{expected.name.replace('_000.', '.')}"))
+    config = FIXTURES / "format_2/bundle/configs/inference.json"
+    run_config(config, masks=mask, output_dir=tmp_path, num_steps=2, precision="fp32", device="cpu")
+    assert relative_error(*(nib.load(p).get_fdata() for p in (tmp_path / "imagesTr" / expected.name, expected))) < 1e-4
+
+
+def test_a_model_that_needs_nothing_new_is_written_as_format_1(quick_run):
+    released, today = (read_json(run / "model/manifest.json") for run in (FIXTURES / "format_1/run", quick_run))
+    assert today["format_version"] == 1 and set(today) - set(released) <= {"token_grid"}
+
+
 def edit(model, change):
     manifest = read_json(model / "manifest.json")
     change(manifest)

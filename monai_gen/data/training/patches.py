@@ -144,7 +144,7 @@ class LatentPatches(_Patches):
         labelled: take the labelled cases only, add ``label`` at image resolution, and put half of the patches over a
             label, an ROI label if there is one.
         extras: each adds volumes that a conditioner reads, as ``extra(patch, item)``.
-        reader: the denoiser or token model, whose conditioners read each case's columns.
+        reader: a conditioner, or a denoiser or token model with its own, to read each case's columns.
     """
 
     def __init__(
@@ -187,8 +187,8 @@ class LatentPatches(_Patches):
             item |= extra(Patch(case, [low * factor for low in start], tuple(size), rng), item)
         if fields := self.data.fields(case) | self.columns.get(case.name, {}):
             item["fields"] = fields
-        item |= self.reader.read(fields) if self.reader else {}
-        return item | {key: torch.tensor(value) for key, value in self.data.covariates(case).items()}
+        entries = {**self.data.covariates(case), **(self.reader.read(fields) if self.reader else {})}
+        return item | {key: torch.as_tensor(value) for key, value in entries.items()}
 
     def _start_around_label(
         self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator

@@ -1,0 +1,130 @@
+"""The packaged bundle under MONAI's own tools, and on a hub that the test serves."""
+
+import hashlib
+import json
+import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from monai.bundle import ConfigParser, create_workflow, verify_net_in_out
+
+import monai_gen
+from monai_gen.errors import UserError
+from monai_gen.weights import ModelFolder
+from tests.release.record import DATA, TOKENS
+from tests.support import QUICK, ROOT, environment, read_json, run_config, run_process
+
+
+@pytest.fixture(scope="module")
+def bundle(quick_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zoo") / "phantoms_ct"
+    run_config("package", model_dir=quick_run, bundle_dir=folder, licence="MIT", authors="<b>Lab</b> #2")
+    return folder
+
+
+def check_zoo_rules(bundle):
+    assert all((bundle / name).is_file() for name in ("LICENSE", "models/model.pt", "docs/README.md"))
+    config, meta = (str(bundle / "configs" / name) for name in ("inference.json", "metadata.json"))
+    metadata = read_json(meta)
+    required = "schema monai_version pytorch_version numpy_version required_packages_version task description authors"
+    assert {*required.split(), "copyright"} <= set(metadata) and metadata["version"] in metadata["changelog"]
+    assert {"bundle_root", "device", "network_def", "inferer", "output_dir"} <= set(read_json(config))
+    verify_net_in_out("network_def", meta, config, device="cpu", bundle_root=str(bundle))
+    assert create_workflow(config_file=config, workflow_type="inference").check_properties() == []
+
+
+def test_it_meets_the_zoos_rules_and_a_plain_parser_builds_it(bundle, quick_run, tmp_path):
+    check_zoo_rules(bundle)
+    parser = ConfigParser()
+    parser.read_config(bundle / "configs/inference.json")
+    parser.update({"bundle_root": str(bundle), "output_dir": tmp_path, "num_steps": 2})
+    parser.get_parsed_content("network_def").load_state_dict(torch.load(bundle / "models/model.pt", weights_only=True))
+    parser.get_parsed_content("evaluator").run()
+    assert read_json(tmp_path / "dataset.json")["numTraining"] == 1
+
+
+def test_other_families_package_too(tmp_path):
+    monai_gen.train("autoregressive", output_dir=tmp_path / "run", stages="autoencoder,transformer", **DATA, **TOKENS)
+    run_config("package", model_dir=tmp_path / "run", bundle_dir=tmp_path / "tokens")
+    check_zoo_rules(tmp_path / "tokens")
+    run_config(tmp_path / "tokens/configs/inference.json", output_dir=tmp_path / "out")
+    assert "has not been evaluated" in (tmp_path / "tokens/README.md").read_text()
+
+
+def test_the_card_has_the_figures_and_nothing_of_a_patient(bundle, quick_run):
+    card, report = (bundle / "README.md").read_text(), read_json(quick_run / "report.json")
+    psnr = report["measures"]["autoencoder"]["figures"]["psnr"]["value"]["value"]
+    assert f"| PSNR, dB | {psnr:.1f}" in card and "| Scans | 5 |" in card and "license: mit" in card
+    assert r"\<b\>Lab\</b\>" in card and "not for diagnosis" in card
+    files = [path for path in bundle.rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} == {"", ".md", ".json", ".conf", ".pt"}
+    private = ["phantom_0", str(quick_run), str(ROOT), *ModelFolder.open(quick_run).manifest.training_cases.hashes]
+    assert "phantom_0" in json.dumps(report)
+    assert not [(path.name, text) for path in files for text in private if text.encode() in path.read_bytes()]
+
+
+def test_another_models_report_a_taken_folder_and_changed_weights_are_refused(bundle, quick_run, tmp_path):
+    other = {"model_dir": ROOT / "tests/fixtures/format_1/run", "bundle_dir": tmp_path / "new"}
+    with pytest.raises(UserError, match="not a report on the model"):
+        run_config("package", report_file=quick_run / "report.json", **other)
+    with pytest.raises(UserError, match="not empty"):
+        run_config("package", model_dir=quick_run, bundle_dir=bundle)
+    torch.save({}, shutil.copytree(bundle, tmp_path / "copy") / "models/model.pt")
+    with pytest.raises(UserError, match="checksum"):
+        monai_gen.load(tmp_path / "copy").generate()
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_bundle_can_be_fine_tuned(bundle, tmp_path):
+    model = monai_gen.train(base_model=bundle, output_dir=tmp_path, stages="controlnet", **QUICK).folder
+    for part, same in (("unet", True), ("controlnet", False)):
+        before, after = (folder.tensors(part)["conv_in.conv.weight"] for folder in (ModelFolder.open(bundle), model))
+        assert torch.equal(before, after) == same
+
+
+def test_a_model_loads_by_its_hugging_face_name(bundle, tmp_path):
+    files = {str(path.relative_to(bundle)): path.read_bytes() for path in bundle.rglob("*") if path.is_file()}
+    fetched, commit = set(), "a" * 40
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            name = self.path.partition(f"/resolve/{commit}/")[2]
+            tree = [
+                {"type": "file", "path": key, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for key, x in files.items()
+            ]
+            about = {"id": "lab/ct", "sha": commit, "siblings": [{"rfilename": key} for key in files]}
+            body = files[name] if name else json.dumps(tree if "/tree/" in self.path else about).encode()
+            fetched.update([name] * bool(name))
+            self.send_response(200 if "lab/ct" in self.path else 404)
+            for key, value in {
+                "Content-Length": len(body),
+                "ETag": hashlib.sha1(body).hexdigest(),
+                "X-Repo-Commit": commit,
+            }.items():
+                self.send_header(key, value)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    script = """import monai_gen, torch
+torch.save(monai_gen.load('lab/ct').generate(num_steps=2, precision='fp32').image.as_tensor(), 'image.pt')
+monai_gen.load('lab/other')"""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {key: value for key, value in environment().items() if not key.startswith("HF_")}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "NO_PROXY": "127.0.0.1",
+        }
+        output = run_process([sys.executable, "-c", script], env=env, cwd=tmp_path, check=False).stdout
+        server.shutdown()
+    assert "UserError: lab/other is no folder here" in output and fetched == {"models/manifest.json", "models/model.pt"}
+    expected = monai_gen.load(bundle).generate(num_steps=2, precision="fp32").image
+    assert (torch.load(tmp_path / "image.pt") - expected).abs().max() < 0.002

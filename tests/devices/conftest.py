@@ -1,0 +1,10 @@
+import pytest
+
+from tests.devices.process import sim_process
+
+
+@pytest.fixture(scope="module")
+def on_sim():
+    """``on_sim(function, *args)`` runs a top-level function beside the `sim` device, in one process for the module."""
+    with sim_process() as call:
+        yield call

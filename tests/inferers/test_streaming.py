@@ -6,7 +6,7 @@ import torch
 
 from monai_gen.errors import UserError
 from monai_gen.inferers import StreamingDecoder, StreamingEncoder
-from monai_gen.inferers.streaming import inferers as streaming
+from monai_gen.inferers.streaming import cpu_run as streaming
 from monai_gen.inferers.streaming.slabs import SlabPass
 from tests.support import relative_error, small_autoencoder
 

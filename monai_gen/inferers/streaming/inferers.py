@@ -1,10 +1,10 @@
 """The streaming encoder and decoder."""
 
+import gc
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,123 +13,155 @@ from monai.inferers import Inferer
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
-from monai_gen.devices import (
-    autocast,
-    compute_dtype,
-    free_memory_gb,
-    release_freed_memory,
-    resident_bytes,
-    reusing_freed_memory,
-)
+from monai_gen.device_memory import default_device_memory_gb, is_out_of_host_memory, is_out_of_memory
+from monai_gen.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
 from monai_gen.errors import UserError
-from monai_gen.inferers.streaming.activations import Activation, SpilledActivation
+from monai_gen.inferers.streaming.budget import GIB, StreamingCost, geometry_of, plan_within, weight_bytes
+from monai_gen.inferers.streaming.cpu_run import run_on_cpu
+from monai_gen.inferers.streaming.device_plan import DevicePlan
+from monai_gen.inferers.streaming.device_run import run_on_device
+from monai_gen.inferers.streaming.geometry import Geometry
 from monai_gen.inferers.streaming.layers import Layer, NotStreamableError, decoder_layers, encoder_layers
-from monai_gen.inferers.streaming.memory_plan import Step, plan_steps, scratch_bytes
-from monai_gen.inferers.streaming.slabs import SlabPass
+from monai_gen.inferers.streaming.memory_plan import Step
+from monai_gen.inferers.streaming.slabs import as_batch, as_slab
 
 logger = logging.getLogger(__name__)
 
-_GIB = 2**30
+
+def _device_of(network: Any) -> torch.device:
+    return next(network.parameters()).device
+
+
+def _can_stream(inputs: Tensor, network: Any, flatten: Callable[[Any], list[Layer]]) -> bool:
+    try:
+        channels = flatten(network)[0].conv.in_channels
+    except NotStreamableError as reason:
+        logger.warning("The autoencoder runs whole, outside memory_limit_gb: %s cannot be streamed.", reason)
+        return False
+    if inputs.ndim != 5 or inputs.shape[1] != channels:
+        raise UserError(f"Expected (batch, {channels}, X, Y, Z), not {tuple(inputs.shape)}.")
+    return True
 
 
 class _StreamingInferer(Inferer):
-    """Runs a layer at a time over slabs with a halo, with each GroupNorm's statistics from the whole volume.
+    """Runs the layers over slabs with a halo, with each GroupNorm's statistics from the whole volume.
 
-    Only slabs are on the network's device. Results are float32, on the input's device.
+    Activations stay on the network's device as far as they fit. The rest go to host memory and then to disk, or are
+    computed again where that is estimated to be quicker. Results are float32, on the input's device.
 
     Args:
         precision: of the inner layers. Statistics and the output layer are float32.
-        memory_limit_gb: GiB for slabs and activations, not counting weights, input and output. Activations that do not
-            fit go to disk. By default, half of the memory that is free.
-        scratch_dir: where they go; by default, the system's temporary folder.
+        memory_limit_gb: GiB of host memory for slabs and activations, not counting weights, input and output. By
+            default, half of the memory that is free.
+        scratch_dir: for activations beyond that; by default, the system's temporary folder.
+        device_memory_gb: GiB on the accelerator, counting the autoencoder's weights but not an input and output that
+            the caller keeps there. By default, 80% of what is free at each call. Ignored on a CPU.
     """
 
     def __init__(
-        self, *, precision: str = "auto", memory_limit_gb: float | None = None, scratch_dir: Path | str | None = None
+        self,
+        *,
+        precision: str = "auto",
+        memory_limit_gb: float | None = None,
+        scratch_dir: Path | str | None = None,
+        device_memory_gb: float | None = None,
     ) -> None:
-        if memory_limit_gb is not None and memory_limit_gb <= 0:
-            raise UserError(f"memory_limit_gb is {memory_limit_gb}. Give a positive number.")
+        for name, value in (("memory_limit_gb", memory_limit_gb), ("device_memory_gb", device_memory_gb)):
+            if value is not None and not value > 0:
+                raise UserError(f"{name} is {value}. Give a positive number.")
         self.precision = precision
         self.memory_limit_gb = free_memory_gb() / 2 if memory_limit_gb is None else memory_limit_gb
         self.scratch_dir = Path(scratch_dir or tempfile.gettempdir())
+        self.device_memory_gb = device_memory_gb
+        # Bytes. Lowered when memory runs out, and kept, so that the next volume does not fail in the same way.
+        self._device_ceiling = self._host_ceiling = 2.0**62
 
-    def _stream(
-        self,
-        inputs: Tensor,
-        network: Any,
-        flatten: Callable[[Any], list[Layer]],
-        finish: Callable[[Tensor], Tensor] = lambda slab: slab,
-    ) -> Tensor | None:
-        """The layers' output, with ``finish`` applied to each slab; None if the network cannot be streamed."""
-        try:
-            layers = flatten(network)
-        except NotStreamableError as reason:
-            logger.warning("The autoencoder runs whole, outside memory_limit_gb: %s cannot be streamed.", reason)
+    def _stream(self, inputs: Tensor, network: Any, finish: Callable[[Tensor], Tensor], **task: bool) -> Tensor:
+        """The layers' output, with ``finish`` applied to each slab."""
+        device, weights = _device_of(network), weight_bytes(network)
+        geometry = geometry_of(network, inputs.shape[2:], compute_dtype(self.precision, device), **task)
+        plan, cost = self._plan(geometry, weights, device)
+        while True:
+            self._check_disk(cost.scratch_bytes)
+            try:
+                return self._run(plan, geometry, inputs, device, finish)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                on_host = device.type == "cpu" or is_out_of_host_memory(error)
+                if (smaller := self._step_down(geometry, weights, device, cost, on_host)) is None:
+                    raise
+                plan, cost = smaller
+            gc.collect()  # The failed attempt's tensors are free only now that its traceback has gone.
+
+    def _plan(
+        self, geometry: Geometry, weights: int, device: torch.device
+    ) -> tuple[DevicePlan | list[Step], StreamingCost]:
+        if device.type == "cpu":
+            room = None
+        elif self.device_memory_gb is None:
+            room = min(default_device_memory_gb(device) * GIB, self._device_ceiling)  # The weights are already there.
+        else:
+            room = min(self.device_memory_gb * GIB - weights, self._device_ceiling)
+        return plan_within(geometry, weights, room, self._host_room)
+
+    @property
+    def _host_room(self) -> float:
+        return min(self.memory_limit_gb * GIB, self._host_ceiling)
+
+    def _step_down(
+        self, geometry: Geometry, weights: int, device: torch.device, failed: StreamingCost, on_host: bool
+    ) -> tuple[DevicePlan | list[Step], StreamingCost] | None:
+        """A plan for half of the memory that ran out; None if there is no smaller one."""
+        if on_host:
+            self._host_ceiling = min(failed.host_bytes, self._host_room) / 2
+        else:
+            self._device_ceiling = (failed.device_bytes - weights) / 2
+        plan, cost = self._plan(geometry, weights, device)
+        before, now = (found.host_bytes if on_host else found.device_bytes for found in (failed, cost))
+        if now >= before:
             return None
-        if inputs.ndim != 5 or inputs.shape[1] != layers[0].conv.in_channels:
-            raise UserError(f"Expected (batch, {layers[0].conv.in_channels}, X, Y, Z), not {tuple(inputs.shape)}.")
-        device = layers[0].conv.weight.device
-        dtype = compute_dtype(self.precision, device)
-        steps = plan_steps(layers, inputs.shape[2:], device, dtype, self.memory_limit_gb * _GIB)
-        self._check_disk(scratch_bytes(steps))
-        with torch.autocast(device.type, enabled=False), reusing_freed_memory(device):
-            volumes = [self._run(steps, item, device, dtype, finish) for item in convert_to_tensor(inputs)]
-        return (volumes[0][None] if len(volumes) == 1 else torch.stack(volumes)).movedim(-1, 1).to(inputs.device)
+        logger.warning(
+            "The %s ran out of memory with a plan for %.3g GiB. Starting this volume again within %.3g GiB, with more "
+            "of it %s. The result is the same. Lower %s to avoid the wait.",
+            "host" if on_host else f"device {device}",
+            before / GIB,
+            now / GIB,
+            "on disk" if on_host else "in host memory or computed again",
+            "memory_limit_gb" if on_host else "device_memory_gb",
+        )
+        return plan, cost
 
     def _check_disk(self, needed: int) -> None:
         if needed:
             self.scratch_dir.mkdir(parents=True, exist_ok=True)
             if needed > (free := shutil.disk_usage(self.scratch_dir).free):
                 raise UserError(
-                    f"This volume needs {needed / _GIB:.1f} GiB of scratch space, and {self.scratch_dir} has "
-                    f"{free / _GIB:.1f} free. Set scratch_dir to a larger disk, or raise memory_limit_gb."
+                    f"This volume needs {needed / GIB:.1f} GiB of scratch space, and {self.scratch_dir} has "
+                    f"{free / GIB:.1f} free. Set scratch_dir to a larger disk, or raise memory_limit_gb."
                 )
 
     def _run(
         self,
-        steps: Sequence[Step],
-        volume: Tensor,
+        plan: DevicePlan | list[Step],
+        geometry: Geometry,
+        inputs: Tensor,
         device: torch.device,
-        dtype: torch.dtype,
         finish: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        values = volume.movedim(0, -1).float().contiguous()
-        source, skip = Activation(values.shape, values.dtype, values), None
-        output: Activation
-        # Freed slabs fragment the heap, which would otherwise grow far past what is live.
-        ceiling = resident_bytes() + 0.8 * self.memory_limit_gb * _GIB
-        with ExitStack() as cleanup:
-            # They have no names, so the system removes them even if the process is killed.
-            numbers = {step.file for step in steps} - {None}
-            files = {number: cleanup.enter_context(tempfile.TemporaryFile(dir=self.scratch_dir)) for number in numbers}
-            for step, following in zip(steps[:-1], steps[1:], strict=True):
-                if step.file is not None:
-                    output = SpilledActivation(step.shape, dtype, files[step.file])
-                else:
-                    output = skip.reused() if step.in_place and skip is not None else Activation(step.shape, dtype)
-                # The first layer has few channels, and reduced precision would round the input itself.
-                layer_dtype = torch.float32 if step is steps[0] else dtype
-                for start, slab in SlabPass(step.layer, source, skip, device, layer_dtype).slabs(step.thickness):
-                    if following.layer.norm is not None:
-                        output.measure(slab)
-                    output.write(start, slab)
-                    del slab
-                    release_freed_memory(above=ceiling)
-                source, skip = output, source if following.layer.shortcut is not None else None
-            result = None
-            for start, slab in SlabPass(steps[-1].layer, source, skip, device, torch.float32).slabs(
-                steps[-1].thickness
-            ):
-                slab = finish(slab)
-                if result is None:
-                    result = torch.empty((steps[-1].shape[0], *slab.shape[1:]), dtype=slab.dtype)
-                result[start : start + len(slab)] = slab
-                release_freed_memory(above=ceiling + result.nbytes)
-        assert result is not None
-        return result
+        def one(volume: Tensor) -> Tensor:
+            if isinstance(plan, DevicePlan):
+                volume = volume if volume.device == device else volume.cpu()
+                return run_on_device(plan, volume, finish, geometry=geometry, scratch_dir=self.scratch_dir)
+            options = {"dtype": geometry.dtype, "limit": self._host_room, "scratch_dir": self.scratch_dir}
+            return run_on_cpu(plan, volume.cpu(), finish, **options)  # type: ignore[arg-type]
+
+        with torch.autocast(device.type, enabled=False), reusing_freed_memory(device):
+            volumes = [one(volume) for volume in convert_to_tensor(inputs)]
+        return (volumes[0][None] if len(volumes) == 1 else torch.stack(volumes)).movedim(-1, 1)
 
     def _whole(self, method: Callable[[Tensor], Any], inputs: Tensor, network: Any) -> Any:
-        device = next(network.parameters()).device
+        device = _device_of(network)
         with autocast(self.precision, device):
             return method(inputs.to(device))
 
@@ -145,8 +177,9 @@ class StreamingDecoder(_StreamingInferer):
         def finish(values: Tensor) -> Tensor:
             return values.argmax(-1, keepdim=True).short() if argmax else values.float()
 
-        image = self._stream(inputs, network, decoder_layers, finish)
-        if image is None:
+        if _can_stream(inputs, network, decoder_layers):
+            image = self._stream(inputs, network, finish, encode=False, argmax=argmax)
+        else:
             image = finish(self._whole(network.decode, inputs, network).movedim(1, -1)).movedim(-1, 1)
         return image.to(inputs.device)
 
@@ -156,12 +189,19 @@ class StreamingEncoder(_StreamingInferer):
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, network: Any) -> tuple[Tensor, Tensor]:
-        features = self._stream(inputs, network, encoder_layers)
-        if features is None:
-            mean, deviation = self._whole(network.encode, inputs, network)
-        else:
-            features = features.to(next(network.parameters()).device)
+        def posterior(features: Tensor) -> tuple[Tensor, Tensor]:
             with torch.autocast(features.device.type, enabled=False):
-                mean = network.quant_conv_mu(features)
-                deviation = (network.quant_conv_log_sigma(features).clamp(-30, 20) / 2).exp()
+                spread = network.quant_conv_log_sigma(features).clamp(-30, 20)
+                return network.quant_conv_mu(features), (spread / 2).exp()
+
+        def finish(slab: Tensor) -> Tensor:
+            return as_slab(torch.cat(posterior(as_batch(slab)), dim=1))
+
+        if not _can_stream(inputs, network, encoder_layers):
+            mean, deviation = self._whole(network.encode, inputs, network)
+        elif _device_of(network).type == "cpu":
+            mean, deviation = posterior(self._stream(inputs, network, lambda slab: slab, encode=True, argmax=False))
+        else:  # Slab by slab, so that the features need not cross the bus and come back.
+            both = self._stream(inputs, network, finish, encode=True, argmax=False)
+            mean, deviation = (half.contiguous() for half in both.chunk(2, dim=1))
         return mean.float().to(inputs.device), deviation.float().to(inputs.device)

@@ -34,6 +34,13 @@ class Layer:
         scale = 2 if self.upsample else 1
         return tuple((size * scale + 2 * padding + self.end_padding - kernel) // stride + 1 for size in shape)
 
+    def window(self, start: int, stop: int) -> tuple[int, int]:
+        """The planes of the convolution's input that give these output planes. They may lie beyond the volume."""
+        kernel, stride, padding = self.conv.kernel_size[0], self.conv.stride[0], int(self.conv.padding[0])
+        if self.conv.transposed:
+            return (start + padding - kernel + 1) // stride, (stop - 1 + padding) // stride + 1
+        return start * stride - padding, (stop - 1) * stride - padding + kernel
+
 
 def _convolution(block: Any) -> Any:
     """The one convolution inside MONAI's wrappers."""

@@ -1,8 +1,8 @@
-"""How thick each layer's slabs are, and where its output is kept."""
+"""How thick each layer's slabs are on a CPU, and where its output is kept."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,6 +21,7 @@ class Step:
     """``shape`` is the output's (X, Y, Z, channels). It goes to scratch file number ``file``, or else to memory.
 
     With ``in_place``, it is written over its shortcut's input, each plane of which has been read by then.
+    ``workspace`` is the bytes that its slabs take while it runs.
     """
 
     layer: Layer
@@ -29,6 +30,7 @@ class Step:
     thickness: int
     file: int | None = None
     in_place: bool = False
+    workspace: int = 0
 
 
 def plan_steps(
@@ -37,24 +39,46 @@ def plan_steps(
     """A step for each layer, for an input of this spatial size and a ``limit`` in bytes."""
     useful = _USEFUL_CPU_SLAB_BYTES if device.type == "cpu" else _USEFUL_ACCELERATOR_SLAB_BYTES
     slab_bytes = min(limit * _WORKSPACE_SHARE / _SLAB_COPIES, useful)
+    sized = _sized_steps(layers, shape, dtype, slab_bytes)
+    room = limit - min(limit * _WORKSPACE_SHARE, max(step.workspace for step in sized))
     steps: list[Step] = []
-    for layer in layers:
-        last, conv, output = layer is layers[-1], layer.conv, layer.output_shape(shape)
-        read = math.prod(output[1:] if layer.upsample else shape[1:]) * conv.in_channels * conv.stride[0]
-        plane = max(read, math.prod(output[1:]) * conv.out_channels) * (4 if last else dtype.itemsize)
-        size = math.prod(output) * conv.out_channels * dtype.itemsize
+    for step in sized:
+        layer, size, last = step.layer, step.size, step is sized[-1]
         live = steps[-1:] if layer.shortcut is None else steps[-2:]
-        held = sum(step.size for step in live if step.file is None)
-        fits, skip = held + size <= limit * (1 - _WORKSPACE_SHARE), live[0] if layer.shortcut is not None else None
+        held = sum(kept.size for kept in live if kept.file is None)
+        fits, skip = held + size <= room, live[0] if layer.shortcut is not None else None
         file, in_place = None, False
         if skip is not None and (size == skip.size or (size < skip.size and skip.file is not None and not fits)):
             file, in_place = skip.file, True
         elif not fits and not last:
             # Files are used again, since overwriting pages is much faster than allocating them.
-            file = min({0, 1, 2} - {step.file for step in live})
-        steps.append(Step(layer, (*output, conv.out_channels), size, max(int(slab_bytes // plane), 2), file, in_place))
+            file = min({0, 1, 2} - {kept.file for kept in live})
+        steps.append(replace(step, file=file, in_place=in_place))
+    return steps
+
+
+def _sized_steps(layers: Sequence[Layer], shape: Sequence[int], dtype: torch.dtype, slab_bytes: float) -> list[Step]:
+    steps = []
+    for layer in layers:
+        last, conv, output = layer is layers[-1], layer.conv, layer.output_shape(shape)
+        read = math.prod(output[1:] if layer.upsample else shape[1:]) * conv.in_channels * conv.stride[0]
+        plane = max(read, math.prod(output[1:]) * conv.out_channels) * (4 if last else dtype.itemsize)
+        size = math.prod(output) * conv.out_channels * dtype.itemsize
+        thickness = max(int(slab_bytes // plane), 2)
+        workspace = _SLAB_COPIES * min(thickness, output[0]) * plane
+        steps.append(Step(layer, (*output, conv.out_channels), size, thickness, workspace=workspace))
         shape = output
     return steps
+
+
+def host_bytes(steps: Sequence[Step]) -> int:
+    """The peak of activations and slabs, without the input and the output."""
+    peak = 0
+    for index, step in enumerate(steps):
+        read = steps[max(index - (1 if step.layer.shortcut is None else 2), 0) : index]
+        written = [] if step.in_place or step is steps[-1] else [step]
+        peak = max(peak, step.workspace + sum(held.size for held in (*read, *written) if held.file is None))
+    return peak
 
 
 def scratch_bytes(steps: Sequence[Step]) -> int:

@@ -1,4 +1,4 @@
-"""One layer over a whole volume, a slab of planes at a time."""
+"""One layer over a whole volume on a CPU, a slab of planes at a time."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ from monai_gen.inferers.streaming.layers import Layer
 from monai_gen.networks.tuning.convolutions import convolve
 
 
-def _as_batch(slab: Tensor) -> Tensor:
+def as_batch(slab: Tensor) -> Tensor:
     """(planes, Y, Z, C) as a channels-last (1, C, planes, Y, Z), without a copy."""
     return slab[None].movedim(-1, 1)
 
 
-def _as_slab(batch: Tensor) -> Tensor:
+def as_slab(batch: Tensor) -> Tensor:
     return batch.movedim(1, -1)[0]
 
 
@@ -45,7 +45,7 @@ class SlabPass:
         depth = self.layer.output_shape(self.source.shape[:1])[0]
         for start in range(0, depth, thickness):
             stop = min(start + thickness, depth)
-            slab = _as_slab(self._transposed(start, stop) if self.layer.conv.transposed else self._forward(start, stop))
+            slab = as_slab(self._transposed(start, stop) if self.layer.conv.transposed else self._forward(start, stop))
             if self.skip is not None:
                 skipped = self.skip.read(start, stop).to(self.device)
                 slab += (
@@ -57,17 +57,17 @@ class SlabPass:
 
     def _forward(self, start: int, stop: int) -> Tensor:
         conv, edge = self.layer.conv, self.layer.end_padding
-        stride, padding = conv.stride[0], int(conv.padding[0])
-        window = self._window(start * stride - padding, (stop - 1) * stride - padding + conv.kernel_size[0])
+        padding = int(conv.padding[0])
+        window = self._window(*self.layer.window(start, stop))
         if edge:
             window = F.pad(window, (0, 0, 0, edge, 0, edge))
-        return convolve(_as_batch(window), self.weight, self.bias, conv.stride, (0, padding, padding))
+        return convolve(as_batch(window), self.weight, self.bias, conv.stride, (0, padding, padding))
 
     def _transposed(self, start: int, stop: int) -> Tensor:
         conv = self.layer.conv
         stride, padding, extra = conv.stride[0], int(conv.padding[0]), conv.output_padding[0]
-        low, high = (start + padding - conv.kernel_size[0] + 1) // stride, (stop - 1 + padding) // stride + 1
-        window = _as_batch(self._window(low, high))
+        low, high = self.layer.window(start, stop)
+        window = as_batch(self._window(low, high))
         full = F.conv_transpose3d(window, self.weight, self.bias, stride, (0, padding, padding), (0, extra, extra))
         first = start + padding - low * stride
         return full[:, :, first : first + stop - start]
@@ -79,8 +79,8 @@ class SlabPass:
         start, stop = max(low, 0), min(high, depth * scale)
         if mode := self.layer.upsample:
             first, last = max((start - 1) // 2, 0), min(stop // 2 + 1, depth)
-            coarse = _as_batch(self.source.read(first, last).to(self.device, self.dtype))
-            planes = _as_slab(F.interpolate(coarse, scale_factor=2.0, mode=mode))[start - 2 * first : stop - 2 * first]
+            coarse = as_batch(self.source.read(first, last).to(self.device, self.dtype))
+            planes = as_slab(F.interpolate(coarse, scale_factor=2.0, mode=mode))[start - 2 * first : stop - 2 * first]
         else:
             planes = self.source.read(start, stop).to(self.device)
         if self.affine is None and (start, stop) == (low, high):

@@ -68,8 +68,8 @@ def latent_shape(task, side, size):
 def timed(call, device):
     start = time.perf_counter()
     result = call()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
+    if device.type in ("cuda", "mps"):
+        torch.accelerator.synchronize(device)
     return time.perf_counter() - start, result
 
 
@@ -78,25 +78,33 @@ def anonymous_memory():
     return info.rss - getattr(info, "shared", 0)
 
 
-def measure(task, side, size, device, result_file):
-    workload, precision = TASKS[task][side]
-    call = workload(latent_shape(task, side, size), device, precision)
-    output = call().clone() if task in WARM_CALLS else None
+def measured(call, device, *, warm_calls=0, interval=0.02):
+    """The median seconds and the GiB of a call, and its first output. With ``warm_calls``, that call is not timed."""
+    output = call().clone() if warm_calls else None
     on_gpu, finished = device.type == "cuda", threading.Event()
     if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    readings = [torch.cuda.memory_allocated() if on_gpu else anonymous_memory()]
+        torch.cuda.reset_peak_memory_stats(device)
+    readings = [torch.cuda.memory_allocated(device) if on_gpu else anonymous_memory()]
 
     def watch():
-        while not on_gpu and not finished.wait(0.002 if task == "activations" else 0.02):
+        while not on_gpu and not finished.wait(interval):
             readings.append(anonymous_memory())
 
     threading.Thread(target=watch, daemon=True).start()
-    calls = [timed(call, device) for _ in range(WARM_CALLS.get(task, 1))]
+    calls = [timed(call, device) for _ in range(warm_calls or 1)]
     finished.set()
-    peak = (torch.cuda.max_memory_allocated() if on_gpu else max(readings)) - readings[0]
-    torch.save((calls[0][1] if output is None else output).float().cpu(), result_file)
-    print(json.dumps({"seconds": statistics.median(seconds for seconds, _ in calls), "memory": peak / 2**30}))
+    peak = (torch.cuda.max_memory_allocated(device) if on_gpu else max(readings)) - readings[0]
+    figures = {"seconds": statistics.median(seconds for seconds, _ in calls), "memory": peak / 2**30}
+    return figures, (calls[0][1] if output is None else output).float().cpu()
+
+
+def measure(task, side, size, device, result_file):
+    workload, precision = TASKS[task][side]
+    call = workload(latent_shape(task, side, size), device, precision)
+    interval = 0.002 if task == "activations" else 0.02
+    figures, output = measured(call, device, warm_calls=WARM_CALLS.get(task, 0), interval=interval)
+    torch.save(output, result_file)
+    print(json.dumps(figures))
 
 
 @torch.no_grad()

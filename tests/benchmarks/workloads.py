@@ -1,4 +1,4 @@
-"""The work that speed.py times: MAISI-size networks with the same random weights, driven as MAISI does or by us.
+"""The work that is timed: MAISI-size networks with the same random weights, driven as MAISI does or by us.
 
 Each function prepares its side and returns the call to time, which returns a tensor to compare.
 """
@@ -29,6 +29,14 @@ def network(part, device, **changes):
     published = VARIANTS["rflow-ct"].networks[part].architecture
     torch.manual_seed(0)
     return randomized(Architecture(name=published.name, arguments=published.arguments | changes).build()).to(device)
+
+
+def laid_out(module, layout):
+    """With its kernels in this memory format. None leaves the choice to the package."""
+    for parameter in module.parameters():
+        if layout is not None and parameter.ndim == 5:
+            parameter.data = parameter.data.clone(memory_format=layout)
+    return module
 
 
 def inputs(shape, device):
@@ -66,18 +74,21 @@ def stock_predictor(batch, device):
     return predict, controlnet
 
 
-def our_denoiser(device, **options):
+def our_denoiser(device, layout=None, **options):
     unet, controlnet = network("unet", device), network("controlnet", device)
     conditioners = [*conditioners_for(unet, scale=100), MaskConditioner()]
-    return Denoiser(unet, FlowProcess(base_voxels=32**3), conditioners=conditioners, controlnet=controlnet, **options)
+    process = FlowProcess(base_voxels=32**3)
+    return laid_out(Denoiser(unet, process, conditioners=conditioners, controlnet=controlnet, **options), layout)
 
 
 def stock_decoder(shape, device, precision, windows=True):
     half = device.type == "cuda" and precision == "auto"
     autoencoder = network("autoencoder", device, num_splits=4 if windows else 1, dim_split=1, norm_float16=half).eval()
     # MAISI's setting for 16 GB; at half scale for a 32**3 latent.
-    size = (24, 24, 32) if max(shape) <= 32 else (48, 48, 64)
-    inferer = SlidingWindowInferer(size, overlap=0.6666, mode="gaussian", sw_device=device, device="cpu")
+    size, overlap = (24, 24, 32) if max(shape) <= 32 else (48, 48, 64), 0.6666
+    if max(shape) > 64:
+        size, overlap = (64, 64, 48), 0.4  # The 36 windows of its 512-cube in 24 GB.
+    inferer = SlidingWindowInferer(size, overlap=overlap, mode="gaussian", sw_device=device, device="cpu")
 
     @torch.no_grad()
     def decode(latent):
@@ -92,8 +103,8 @@ def stock_decode(shape, device, precision, windows=True):
     return lambda: decode(latent)
 
 
-def our_decode(shape, device, precision, limit):
-    autoencoder, latent = network("autoencoder", device), inputs(shape, "cpu")["image"]
+def our_decode(shape, device, precision, limit=None, layout=None):
+    autoencoder, latent = laid_out(network("autoencoder", device), layout), inputs(shape, "cpu")["image"]
     return lambda: StreamingDecoder(precision=precision, memory_limit_gb=limit)(latent, autoencoder)
 
 
@@ -109,8 +120,9 @@ def stock_step(shape, device, precision):
     return step
 
 
-def our_step(shape, device, precision):
-    batch, denoiser = inputs(shape, device), cast_weights(our_denoiser(device).eval(), compute_dtype(precision, device))
+def our_step(shape, device, precision, layout=None):
+    batch = inputs(shape, device)
+    denoiser = cast_weights(our_denoiser(device, layout).eval(), compute_dtype(precision, device))
     with autocast(precision, device):
         conditions = denoiser.prepare(batch)
 
@@ -142,8 +154,8 @@ def stock_training(shape, device, precision, keep_gradients=False):
     return step
 
 
-def our_training(shape, device, precision, keep_gradients=False, checkpointing=False):
-    batch, denoiser = inputs(shape, device), our_denoiser(device, activation_checkpointing=checkpointing)
+def our_training(shape, device, precision, keep_gradients=False, checkpointing=False, layout=None):
+    batch, denoiser = inputs(shape, device), our_denoiser(device, layout, activation_checkpointing=checkpointing)
 
     class FixedDraws(ControlNetTrainer):
         def sample_noise(self, latent):

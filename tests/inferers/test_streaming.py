@@ -1,3 +1,4 @@
+import math
 import shutil
 from types import SimpleNamespace
 
@@ -7,7 +8,10 @@ import torch
 from monai_gen.errors import UserError
 from monai_gen.inferers import StreamingDecoder, StreamingEncoder
 from monai_gen.inferers.streaming import cpu_run as streaming
+from monai_gen.inferers.streaming import streaming_cost
+from monai_gen.inferers.streaming.activations import Activation
 from monai_gen.inferers.streaming.slabs import SlabPass
+from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import relative_error, small_autoencoder
 
 NETWORKS = [
@@ -105,3 +109,35 @@ def test_small_float32_volumes_avoid_the_slow_convolution():
         StreamingDecoder(precision="fp32")(latent, network)
     called = {event.key for event in profile.key_averages()}
     assert "aten::mkldnn_convolution" in called and "aten::slow_conv3d_forward" not in called
+
+
+def test_activations_may_use_most_of_the_host_limit():
+    network = VARIANTS["rflow-ct"].networks["autoencoder"].architecture.skeleton()
+    roomy, tight = (
+        streaming_cost(network, (128,) * 3, dtype=torch.bfloat16, device_memory_gb=None, memory_limit_gb=limit)
+        for limit in (70, 40)
+    )
+    assert not roomy.scratch_bytes and 64 * 2**30 < roomy.host_bytes <= 70 * 2**30
+    assert tight.scratch_bytes and tight.host_bytes <= 40 * 2**30 and not tight.device_bytes
+
+
+@torch.no_grad()
+def test_a_host_that_runs_out_steps_down_to_disk(tmp_path, monkeypatch, spills, log):
+    write = Activation.write
+
+    def write_if_small(activation, start, slab):
+        if math.prod(activation.shape) > 20_000:
+            raise MemoryError
+        write(activation, start, slab)
+
+    monkeypatch.setattr(Activation, "write", write_if_small)
+    network, latent = small_autoencoder(), torch.randn(1, 2, 7, 3, 5)
+    image = StreamingDecoder(precision="fp32", scratch_dir=tmp_path)(latent, network)
+    assert relative_error(image, network.decode(latent)) < 1e-5
+    assert spills and "The host ran out of memory" in log.text
+
+
+@pytest.mark.parametrize("name", ["memory_limit_gb", "device_memory_gb"])
+def test_a_budget_must_be_positive(name):
+    with pytest.raises(UserError, match=name):
+        StreamingEncoder(**{name: 0})

@@ -27,6 +27,8 @@ from monai_gen.inferers.streaming.slabs import as_batch, as_slab
 
 logger = logging.getLogger(__name__)
 
+_UNLIMITED, _NO_ROOM = 2.0**62, 2.0**10  # Bytes.
+
 
 def _device_of(network: Any) -> torch.device:
     return next(network.parameters()).device
@@ -73,8 +75,8 @@ class _StreamingInferer(Inferer):
         self.memory_limit_gb = free_memory_gb() / 2 if memory_limit_gb is None else memory_limit_gb
         self.scratch_dir = Path(scratch_dir or tempfile.gettempdir())
         self.device_memory_gb = device_memory_gb
-        # Bytes. Lowered when memory runs out, and kept, so that the next volume does not fail in the same way.
-        self._device_ceiling = self._host_ceiling = 2.0**62
+        # Lowered when memory runs out, and kept, so that the next volume does not fail in the same way.
+        self._device_ceiling = self._host_ceiling = _UNLIMITED
 
     def _stream(self, inputs: Tensor, network: Any, finish: Callable[[Tensor], Tensor], **task: bool) -> Tensor:
         """The layers' output, with ``finish`` applied to each slab."""
@@ -112,15 +114,19 @@ class _StreamingInferer(Inferer):
     def _step_down(
         self, geometry: Geometry, weights: int, device: torch.device, failed: StreamingCost, on_host: bool
     ) -> tuple[DevicePlan | list[Step], StreamingCost] | None:
-        """A plan for half of the memory that ran out; None if there is no smaller one."""
-        if on_host:
-            self._host_ceiling = min(failed.host_bytes, self._host_room) / 2
-        else:
-            self._device_ceiling = (failed.device_bytes - weights) / 2
-        plan, cost = self._plan(geometry, weights, device)
-        before, now = (found.host_bytes if on_host else found.device_bytes for found in (failed, cost))
-        if now >= before:
-            return None
+        """A plan for half of the memory that ran out, or for less if that changes nothing. None if there is none."""
+        before = now = failed.host_bytes if on_host else failed.device_bytes
+        ceiling = min(before, self._host_room) if on_host else before - weights
+        while now >= before:
+            if (ceiling := ceiling / 2) < _NO_ROOM:
+                self._device_ceiling = self._host_ceiling = _UNLIMITED  # A smaller volume may yet fit well.
+                return None
+            if on_host:
+                self._host_ceiling = ceiling
+            else:
+                self._device_ceiling = ceiling
+            plan, cost = self._plan(geometry, weights, device)
+            now = cost.host_bytes if on_host else cost.device_bytes
         logger.warning(
             "The %s ran out of memory with a plan for %.3g GiB. Starting this volume again within %.3g GiB, with more "
             "of it %s. The result is the same. Lower %s to avoid the wait.",
@@ -153,8 +159,8 @@ class _StreamingInferer(Inferer):
             if isinstance(plan, DevicePlan):
                 volume = volume if volume.device == device else volume.cpu()
                 return run_on_device(plan, volume, finish, geometry=geometry, scratch_dir=self.scratch_dir)
-            options = {"dtype": geometry.dtype, "limit": self._host_room, "scratch_dir": self.scratch_dir}
-            return run_on_cpu(plan, volume.cpu(), finish, **options)  # type: ignore[arg-type]
+            dtype, limit = geometry.dtype, self._host_room
+            return run_on_cpu(plan, volume.cpu(), finish, dtype=dtype, limit=limit, scratch_dir=self.scratch_dir)
 
         with torch.autocast(device.type, enabled=False), reusing_freed_memory(device):
             volumes = [one(volume) for volume in convert_to_tensor(inputs)]

@@ -33,6 +33,7 @@ _SUBPACKAGES = (
     "segmentation",
     "evaluation",
     "runner",
+    "planning",
     "sharing",
     "api",
     "distributed",

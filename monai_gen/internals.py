@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=nn.Module)
@@ -24,6 +26,10 @@ def multiply_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
 
 def lerp_all(tensors: Sequence[Tensor], towards: Sequence[Tensor], weight: float) -> None:
     torch._foreach_lerp_(list(tensors), list(towards), weight)
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def version_of(tensor: Tensor) -> int:

@@ -8,7 +8,9 @@ use_environment() {
   [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv"
-    "$venv/bin/python" -m pip install --quiet "torch==2.13.0" --editable "$root${extras:+[$extras]}"
+    # Where the tested PyTorch has no wheel, pip takes another that setup.cfg allows.
+    "$venv/bin/python" -m pip install --quiet "torch==2.13.0" || true
+    "$venv/bin/python" -m pip install --quiet --editable "$root${extras:+[$extras]}"
     echo "$wanted" >"$stamp"
   fi
   export PATH="$venv/bin:$PATH"

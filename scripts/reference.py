@@ -27,7 +27,7 @@ run. The last column says what another value means for a stage that
 [already has results](long_runs.md#changing-something).
 """
 _PACKAGES = ("engines", "handlers", "networks", "diffusion", "inferers", "generation", "data", "losses", "metrics")
-_PACKAGES += ("weights", "recipes", "segmentation", "evaluation", "exchange", "sharing", "runner")
+_PACKAGES += ("weights", "recipes", "segmentation", "evaluation", "exchange", "sharing", "runner", "planning")
 
 
 def _defaults() -> dict[str, Any]:

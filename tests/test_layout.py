@@ -20,6 +20,7 @@ LAYERS = [
     "segmentation",
     "evaluation",
     "runner",
+    "planning",
     "sharing",
     "api",
 ]

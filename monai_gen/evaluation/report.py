@@ -54,7 +54,10 @@ class Report(HandlerFriendly):
         self._attach(None, None, handlers)
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
-        name: str = batchdata
+        return self.measure(batchdata)
+
+    def measure(self, name: str) -> dict[str, Any]:
+        """Run one measure, and keep its finding or the reason that it is left out."""
         try:
             if name not in self.chosen:
                 raise LeftOut("It is not among the measures asked for. evaluate.yaml runs them all by default.")
@@ -62,7 +65,7 @@ class Report(HandlerFriendly):
         except LeftOut as reason:
             self.left_out[name] = str(reason)
             return {"measure": name, "finding": None}
-        engine.state.metrics |= {f"{name}/{key}": f.value.value for key, f in finding.figures.items() if f.value}
+        self.state.metrics |= {f"{name}/{key}": f.value.value for key, f in finding.figures.items() if f.value}
         for figure in list(finding.figures.values())[:1]:
             logger.info(
                 "%s: %s; %s: %s", figure.title, written(figure.value), finding.columns[1].lower(), written(figure.real)

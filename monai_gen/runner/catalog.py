@@ -32,12 +32,13 @@ add = _section("Everywhere")
 add("output_dir", Path, "Where results go", _LITERAL, _FREE)
 add("seed", NonNegativeInt, "Of weights, the split, training noise and samples")
 add("device", str, "`auto` is CUDA, then MPS, then the CPU", _TEXT, _NOTED)
-add("precision", Literal["auto", "fp32", "bf16", "fp16"], "`auto` is bf16 where the hardware computes in it", _NOTED)
+add("precision", Literal["auto", "fp32", "bf16", "fp16"], "See [precision](planning.md#precision)", _NOTED)
 add("stages", list_of(Annotated[str, AfterValidator(known_stage)]), "Which [stages](#stages) run", _FREE)
 add("modality", _MODALITY, "Unset, it is the data's or the model's. See [modalities](data.md#modality-and-intensity).")
 add("num_steps", _COUNT | None, "Of sampling; unset, the model's")
 add("solver", Literal["euler", "multistep"] | None, "`euler` or `multistep`; unset, the model's")
-add("memory_limit_gb", PositiveFloat | None, "Host GiB for encoding and decoding; unset, half of what is free", _NOTED)
+add("device_memory_gb", PositiveFloat | None, "GPU GiB for encoding and decoding; unset, 80% of what is free", _NOTED)
+add("memory_limit_gb", PositiveFloat | None, "Host GiB for the same; unset, half of what is free", _NOTED)
 add("scratch_dir", Path | None, "Takes what does not fit that limit; unset, the temporary folder", _LITERAL, _FREE)
 add("text_encoder", str | None, "A Hugging Face name or a folder; unset, all-MiniLM-L6-v2", _TEXT, _FREE)
 add("accept_changes", bool, "Continue although data or settings have changed", _FREE)
@@ -62,7 +63,7 @@ add("num_phantoms", _COUNT, "Of the built-in data")
 add("phantom_size", triple_of(Annotated[int, Field(ge=16)]), "In voxels")
 
 add = _section("Training")
-add("preset", str, "`tiny`: minutes on a CPU. `small`: small volumes. `maisi`: the published sizes.", _TEXT)
+add("preset", str, "`tiny`, `small`, `medium` or `maisi`: see [which preset](planning.md#which-preset)", _TEXT)
 add("base_model", Path | None, "A model folder to [fine-tune](data.md#fine-tuning)", _INPUT, _FREE)
 add("max_steps", _COUNT | None, "Replaces every stage's own steps", _NOTED)
 add("batch_size", _COUNT | None, "Replaces every stage's own batch size", _NOTED)
@@ -209,6 +210,14 @@ add("segmenter", Path | None, "Your own; unset, one is trained on the real scans
 add("segmenter_steps", _COUNT, "Of each segmenter's training", _FREE)
 add("segmenter_patch_size", triple_of(_COUNT), "Of its patches", _FREE)
 add("evaluate_handlers", Any, "Your own", _FREE)
+
+add = _section("Planning")
+add(
+    "gpu_memory_gb",
+    PositiveFloat | None,
+    "[Count](planning.md#a-gpu-that-is-not-here) the memory for a GPU of this size",
+)
+add("gpu_precision", Literal["fp32", "bf16", "fp16"], "That GPU's precision")
 
 add = _section("Sharing and exchange")
 add("bundle_dir", Path, "The [bundle](sharing.md) to write. Its last part is the bundle's name.", _LITERAL)

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
 
-import torch
 from tqdm import tqdm
 
+from monai_gen.device_memory import is_out_of_memory
 from monai_gen.errors import UserError
 
 _BAD_COMPONENT = ("unexpected keyword argument", "Cannot locate class or function path")
 _WRAPPERS = ("Failed to evaluate", "Failed to instantiate")
 _OUT_OF_MEMORY = (
     "Out of memory. In training, lower batch_size (and raise accumulation_steps), lower autoencoder_patch_size or "
-    "latent_patch_size, or set --activation_checkpointing true. In encoding and generation, lower memory_limit_gb "
-    "or output_size. Then run the command again."
+    "latent_patch_size, or set --activation_checkpointing true. In encoding and generation, lower device_memory_gb, "
+    "memory_limit_gb or output_size. plan.yaml shows what each stage takes. Then run the command again."
 )
 _OUT_OF_DISK = (
     "The disk is full. Free some space, lower keep_checkpoints, or move output_dir or scratch_dir to a larger disk. "
@@ -35,7 +35,7 @@ class ConsoleHandler(logging.Handler):
         sys.stdout.flush()
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
@@ -43,10 +43,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def short_message(error: BaseException) -> str | None:
     """The message for an error that the user can fix, however the runner or a loader worker has wrapped it."""
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, UserError):
             return str(cause).rpartition(f"{UserError.__module__}.{UserError.__name__}: ")[2].strip()
-        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
+        if is_out_of_memory(cause):
             return _OUT_OF_MEMORY
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return _OUT_OF_DISK

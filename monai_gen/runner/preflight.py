@@ -23,7 +23,7 @@ from monai_gen.runner.stages import Stage
 
 _HEADING = "The config has faults, so nothing was run:"
 _REFERENCE = "_reference_"
-_LATENT_CHANNELS = "$@model.latent_channels()"
+LATENT_CHANNELS = "$@model.latent_channels()"
 
 
 def check_stages(parser: ConfigParser, stages: Sequence[Stage]) -> None:
@@ -111,7 +111,7 @@ def _building_faults(parser: ConfigParser, stages: Sequence[Stage]) -> list[str]
     if not stages:
         return []
     # Any number of latent channels shows whether a network's other arguments fit together.
-    config = mapped(parser.get(), lambda value: 4 if isinstance(value, str) and value == _LATENT_CHANNELS else value)
+    config = mapped(parser.get(), lambda value: 4 if isinstance(value, str) and value == LATENT_CHANNELS else value)
     trial = ConfigParser(config)
     trial.locator, trial.globals = parser.locator, parser.globals
     trial.parse()

@@ -7,11 +7,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from monai.bundle import BundleWorkflow, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import DEFAULT_EXP_MGMT_SETTINGS
 from monai.utils import ensure_tuple
 
 from monai_gen import distributed
+from monai_gen.device_memory import default_device_memory_gb, free_device_memory_gb
 from monai_gen.devices import free_memory_gb, resolve_device, resolve_precision
 from monai_gen.errors import collected, raise_problems
 from monai_gen.internals import callers, mark_uninitialized
@@ -91,8 +93,7 @@ def prepare() -> None:
         config["device"] = parser.get_parsed_content("device")
         _join_ranks(config)
         config |= distributed.on_main(lambda: keep_earlier_presets(config, output_dir))
-        if config.get("memory_limit_gb", 0) is None:
-            config["memory_limit_gb"] = distributed.on_main(lambda: _memory_limit(output_dir))
+        config |= distributed.on_main(lambda: _memory_limits(config, output_dir))
     parser.set(config)
     parser.parse(reset=True)
 
@@ -140,7 +141,15 @@ def _join_ranks(config: dict[str, Any]) -> None:
             logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def _memory_limit(output_dir: Path) -> float:
-    """The limit that this run had before, if that much is still free, or else half of the free memory."""
-    free, recorded = free_memory_gb(), Record(output_dir, "config").read().get("memory_limit_gb")
-    return recorded if isinstance(recorded, float) and recorded <= free else free / 2
+def _memory_limits(config: dict[str, Any], output_dir: Path) -> dict[str, float]:
+    """For each that is unset, the limit that this run had before if that much is still free, or else the default."""
+    device, recorded, host = torch.device(config["device"]), Record(output_dir, "config").read(), free_memory_gb()
+    free_and_default = {"memory_limit_gb": (host, host / 2)}
+    if device.type != "cpu":
+        default = default_device_memory_gb(device)
+        free_and_default["device_memory_gb"] = free_device_memory_gb(device) or default, default
+    return {
+        key: recorded[key] if isinstance(recorded.get(key), float) and recorded[key] <= free else default
+        for key, (free, default) in free_and_default.items()
+        if config.get(key, 0) is None
+    }

@@ -8,12 +8,12 @@ stages: [autoencoder, encode, transformer, generate, likelihood]
 
 # A transformer's work grows with the square of its tokens, so scans are compressed more than for diffusion.
 presets:
-  autoencoder_channels: {tiny: [1, 16, 32], small: [1, 32, 64], maisi: [1, 64, 128, 256, 256]}
-  autoencoder_patch_size: {tiny: 32, small: 32, maisi: 128}
-  autoencoder_steps: {tiny: 1500, small: 6000, maisi: 200000}
-  adversarial_weight: {tiny: 0, small: 0, maisi: 0.02}
-  latent_channels: {tiny: 8, small: 8, maisi: 16}
-  preview_interval: {tiny: 600, small: 2000, maisi: 5000}
+  autoencoder_channels: {tiny: [1, 16, 32], small: [1, 32, 64], medium: [1, 32, 64, 128, 128], maisi: [1, 64, 128, 256, 256]}
+  autoencoder_patch_size: {tiny: 32, small: 32, medium: 96, maisi: 128}
+  autoencoder_steps: {tiny: 1500, small: 6000, medium: 30000, maisi: 200000}
+  adversarial_weight: {tiny: 0, small: 0, medium: 0.02, maisi: 0.02}
+  latent_channels: {tiny: 8, small: 8, medium: 16, maisi: 16}
+  preview_interval: {tiny: 600, small: 2000, medium: 5000, maisi: 5000}
 
 include:
   - transformer.yaml

@@ -10,12 +10,12 @@ transformer_weights: null            # a state dictionary to start from; base_mo
 num_phantoms: 240
 
 presets:
-  transformer_steps: {tiny: 1200, small: 6000, maisi: 200000}
-  transformer_batch_size: {tiny: 1, small: 2, maisi: 4}
-  transformer_learning_rate: {tiny: 0.003, small: 0.002, maisi: 3.0e-4}
-  transformer_width: {tiny: 96, small: 128, maisi: 512}
-  transformer_depth: {tiny: 3, small: 4, maisi: 16}
-  transformer_heads: {tiny: 3, small: 4, maisi: 8}
+  transformer_steps: {tiny: 1200, small: 6000, medium: 50000, maisi: 200000}
+  transformer_batch_size: {tiny: 1, small: 2, medium: 2, maisi: 4}
+  transformer_learning_rate: {tiny: 0.003, small: 0.002, medium: 1.0e-3, maisi: 3.0e-4}
+  transformer_width: {tiny: 96, small: 128, medium: 256, maisi: 512}
+  transformer_depth: {tiny: 3, small: 4, medium: 8, maisi: 16}
+  transformer_heads: {tiny: 3, small: 4, medium: 8, maisi: 8}
 
 include: [shared/sampling.yaml, latent_diffusion/configs/shared/denoising.yaml, {file: latent_diffusion/configs/shared/trainer.yaml, STAGE: transformer}]
 without: [latent_patch_size, roi_weight, image_loss_weight, image_loss_level, num_steps, solver]

@@ -10,10 +10,10 @@ teacher_weight: 0.5                  # of matching the teacher's images, beside 
 latent_weight: 1                     # of matching its latents
 
 presets:
-  student_channels: {tiny: [16], small: [16], maisi: [128, 64]}
-  distillation_steps: {tiny: 500, small: 3000, maisi: 100000}
-  distillation_batch_size: {tiny: 1, small: 1, maisi: 1}
-  distillation_learning_rate: {tiny: 0.003, small: 0.003, maisi: 2.0e-4}
+  student_channels: {tiny: [16], small: [16], medium: [64, 32], maisi: [128, 64]}
+  distillation_steps: {tiny: 500, small: 3000, medium: 20000, maisi: 100000}
+  distillation_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 1}
+  distillation_learning_rate: {tiny: 0.003, small: 0.003, medium: 1.0e-3, maisi: 2.0e-4}
 
 include: [autoencoder.yaml, {file: shared/trainer.yaml, STAGE: distillation}]
 stages: [distillation]

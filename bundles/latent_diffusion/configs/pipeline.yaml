@@ -1,7 +1,7 @@
 # From scans to synthetic image/label pairs and a report on them. Every setting of the included files works here too.
 data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms
 output_dir: output
-preset: tiny              # tiny, small or maisi
+preset: tiny              # tiny, small, medium or maisi
 seed: 0
 base_model: null          # a model folder to fine-tune
 stages: [autoencoder, encode, diffusion, controlnet, generate, evaluate]

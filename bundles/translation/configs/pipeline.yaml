@@ -12,8 +12,8 @@ added_noise: 0            # a standard deviation, on the 0-1 scale
 slice_axis: 2             # of RAS
 
 presets:
-  diffusion_steps: {tiny: 1000, small: 3500, maisi: 300000}
-  max_masks: {tiny: 4, small: 32, maisi: 16}
+  diffusion_steps: {tiny: 1000, small: 3500, medium: 60000, maisi: 300000}
+  max_masks: {tiny: 4, small: 32, medium: 16, maisi: 16}
 
 include: [latent_diffusion/configs/pipeline.yaml]
 stages: [autoencoder, encode, diffusion, generate]

@@ -39,6 +39,12 @@ class Patch:
         return pad_to(cache.read(self.case, key, self.start, self.size), self.size)
 
 
+def fitted_patch_size(data: TrainingData, size: Sequence[int], multiple: int) -> tuple[int, ...]:
+    """One size for every case makes an item independent of its batch. It need not exceed most scans."""
+    typical = np.maximum(np.median(data.shapes, axis=0).astype(int) // multiple * multiple, multiple)
+    return tuple(np.minimum(round_up(size, multiple), typical).tolist())
+
+
 class _Patches(Dataset):
     """Indexed by a case's position, or by (epoch, position). ``valid`` is 1 outside the padding."""
 
@@ -52,11 +58,7 @@ class _Patches(Dataset):
         seed: int,
     ) -> None:
         self.data, self.cases, self.multiple, self.transform, self.seed = data, list(cases), multiple, transform, seed
-        self.patch_size = None
-        if patch_size is not None:
-            # One size for every case makes an item independent of its batch. It need not exceed most scans.
-            typical = np.maximum(np.median(data.shapes, axis=0).astype(int) // multiple * multiple, multiple)
-            self.patch_size = tuple(np.minimum(round_up(patch_size, multiple), typical).tolist())
+        self.patch_size = None if patch_size is None else fitted_patch_size(data, patch_size, multiple)
 
     def __len__(self) -> int:
         return len(self.cases)

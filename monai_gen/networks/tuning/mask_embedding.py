@@ -58,5 +58,6 @@ class MaskEmbedding(ControlNetConditioningEmbedding):
 
     def _embed(self, label: Tensor) -> Tensor:
         device = label.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        reduced = not label.is_meta and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if reduced else torch.float32
         return super().forward(bit_planes(label, self.conv_in.in_channels, dtype))

@@ -1,7 +1,7 @@
 # The data, and what every trainer shares. <preset> takes its value from presets.yaml.
 include: [common.yaml, presets.yaml]
 
-preset: tiny              # tiny, small or maisi
+preset: tiny              # tiny, small, medium or maisi
 base_model: null          # a model folder to fine-tune
 
 data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms

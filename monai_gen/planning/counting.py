@@ -1,0 +1,154 @@
+"""The memory of each stage on a GPU that is not here. Nothing is computed, so any size takes seconds."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+from torch import Tensor, nn
+
+from monai_gen.data import TrainingData
+from monai_gen.data.training.patches import fitted_patch_size
+from monai_gen.data.volume import round_up
+from monai_gen.exchange.probes import unet_inputs
+from monai_gen.inferers.streaming import streaming_cost
+from monai_gen.inferers.streaming.budget import weight_bytes
+from monai_gen.inferers.streaming.layers import NotStreamableError
+from monai_gen.networks import Architecture, accelerate
+from monai_gen.networks.architecture import controlnet_architecture
+from monai_gen.networks.autoencoders import latent_channels
+from monai_gen.networks.denoiser import controlled_prediction
+from monai_gen.networks.tuning.convolutions import Float32Conv3d, Float32ConvTranspose3d
+from monai_gen.planning.costs import StageCost
+from monai_gen.planning.meta_memory import peak_bytes
+from monai_gen.runner import Stage
+from monai_gen.runner.expressions import mapped
+from monai_gen.runner.preflight import LATENT_CHANNELS
+
+# Of what is free, as `device_memory_gb` takes by default.
+_STREAMING_SHARE = 0.8
+
+
+class GpuCount:
+    """Counts PyTorch's tensors, without the CUDA context, cuDNN's workspace and the allocator's slack."""
+
+    def __init__(self, parser: ConfigParser, *, gpu_memory_gb: float, dtype: torch.dtype) -> None:
+        self.setting, self.gpu_memory_gb, self.dtype = parser.get_parsed_content, gpu_memory_gb, dtype
+        self.data: TrainingData = self.setting("dataset")
+        self.stored = self.setting("model").base_manifest.networks
+        self.autoencoder = self._architecture("autoencoder", parser)
+        self.factor, self.parser = self.autoencoder.stride, parser
+        self.largest = max(self.data.shapes.tolist(), key=math.prod)
+
+    def _architecture(self, part: str, parser: ConfigParser) -> Architecture:
+        if part in self.stored:
+            return self.stored[part].architecture
+        return Architecture.of(parser.get_parsed_content(f"{part}_network"))
+
+    @cached_property
+    def _unet(self) -> Architecture:
+        channels = latent_channels(self.autoencoder.skeleton())
+        config = mapped(self.parser.get(), lambda x: channels if isinstance(x, str) and x == LATENT_CHANNELS else x)
+        return self._architecture("unet", ConfigParser(config | {"dataset": self.data}))
+
+    @cached_property
+    def _controlnet(self) -> Architecture:
+        own = self._architecture("controlnet", self.parser)
+        return own if "controlnet" in self.stored else controlnet_architecture(own, self._unet, self.factor)
+
+    def costs(self, stages: Sequence[Stage]) -> list[StageCost]:
+        names = [stage.name for stage in stages if stage.name != "controlnet" or self.data.labelled]
+        counts = {
+            "autoencoder": self._autoencoder_training,
+            "encode": lambda cost: self._streaming(cost, self.largest, encode=True),
+            "diffusion": lambda cost: self._denoiser_training(cost, control=False),
+            "controlnet": lambda cost: self._denoiser_training(cost, control=True),
+            "generate": lambda cost: self._generation(cost, control="controlnet" in (*names, *self.stored)),
+        }
+        costs = [StageCost(name, "not counted") for name in names]
+        # A VQ codebook's update and a token model depend on values, which a count does not have.
+        for cost in (cost for cost in costs if cost.name in counts and self.autoencoder.name != "VQVAE"):
+            counts[cost.name](cost)
+        return costs
+
+    def _network(self, architecture: Architecture) -> Any:
+        network = accelerate(architecture.skeleton(), checkpointing=self.setting("activation_checkpointing"))
+        for layer in network.modules():
+            if isinstance(layer, Float32Conv3d | Float32ConvTranspose3d):
+                layer.__class__ = type(layer).__base__  # type: ignore[assignment]  # Meta has no autocast to leave.
+        return network
+
+    def _state_bytes(self, network: nn.Module) -> int:
+        """The weights, the optimiser's moments and the EMA. Muon has one moment, and AdamW two."""
+        copies = 1 + (1 if self.setting("optimizer") == "muon" else 2) + bool(self.setting("ema_decay"))
+        return (copies + (self.setting("accumulation_steps") > 1)) * weight_bytes(network)
+
+    def _batch(self, stage: str, size: Sequence[int] | None, multiple: int) -> tuple[int, tuple[int, ...]]:
+        shape = fitted_patch_size(self.data, size, multiple) if size else round_up(self.largest, multiple)
+        return self.setting("batch_size") or self.setting(f"{stage}_batch_size"), shape
+
+    def _autoencoder_training(self, cost: StageCost) -> None:
+        network, size = self._network(self.autoencoder), self.setting("autoencoder_patch_size")
+        critic = self._network(self._architecture("discriminator", self.parser))
+        count, shape = self._batch("autoencoder", size, self.factor)
+
+        def forward(count: int, shape: Sequence[int]) -> Tensor:
+            image = network.decode(sum(network.encode(torch.empty(count, self.data.num_channels, *shape))))
+            return critic(image)[-1] if self.setting("adversarial_weight") else image
+
+        larger = self._batch("autoencoder", size and [2 * length for length in size], self.factor)[1]
+        training = peak_bytes(lambda: forward(count, shape), self.dtype, backward=True)
+        validation = peak_bytes(lambda: forward(1, larger), self.dtype, backward=False) + weight_bytes(network)
+        cost.work = f"{count} x {_written(shape)}"
+        cost.device_bytes = self._state_bytes(network) + 3 * weight_bytes(critic) + max(training, validation)
+
+    def _prediction(self, unet: Any, controlnet: Any, count: int, shape: Sequence[int]) -> Tensor:
+        inputs = unet_inputs(unet, [length // self.factor for length in shape])
+        if controlnet is not None:
+            inputs["control"] = torch.empty(1, 1, *shape, dtype=torch.uint8)
+            if self.data.label_bits != 8:
+                inputs["control"] = torch.empty(1, self.data.label_bits, *shape, dtype=self.dtype)
+        inputs = {key: value.expand(count, *value.shape[1:]) for key, value in inputs.items()}
+        return controlled_prediction(unet, controlnet, inputs.pop("x"), inputs.pop("timesteps"), inputs)
+
+    def _denoiser_training(self, cost: StageCost, *, control: bool) -> None:
+        unet = self._network(self._unet).requires_grad_(not control)
+        controlnet = self._network(self._controlnet) if control else None
+        size = (latent := self.setting("latent_patch_size")) and [length * self.factor for length in latent]
+        count, shape = self._batch(cost.name, size, self.factor * self._unet.stride)
+        held = self._state_bytes(controlnet or unet) + control * weight_bytes(unet)
+        held += weight_bytes(self.autoencoder.skeleton())  # For previews.
+        cost.work = f"{count} x {_written(shape)}"
+        cost.device_bytes = held + peak_bytes(
+            lambda: self._prediction(unet, controlnet, count, shape), self.dtype, backward=True
+        )
+
+    def _generation(self, cost: StageCost, *, control: bool) -> None:
+        unet, controlnet = self._network(self._unet), self._network(self._controlnet) if control else None
+        shape = round_up(self.setting("output_size") or self.largest, self.factor * self._unet.stride)
+        held = sum(map(weight_bytes, filter(None, (unet, controlnet)))) * self.dtype.itemsize // 4
+        sampling = peak_bytes(lambda: self._prediction(unet, controlnet, 1, shape), self.dtype, backward=False)
+        self._streaming(cost, shape, encode=False)
+        cost.device_bytes = held + max(sampling + weight_bytes(self.autoencoder.skeleton()), cost.device_bytes or 0)
+
+    def _streaming(self, cost: StageCost, shape: Sequence[int], *, encode: bool) -> None:
+        shape = round_up(shape, self.factor)
+        try:
+            streamed = streaming_cost(
+                self.autoencoder.skeleton(),
+                shape if encode else [length // self.factor for length in shape],
+                dtype=self.dtype,
+                device_memory_gb=self.setting("device_memory_gb") or _STREAMING_SHARE * self.gpu_memory_gb,
+                memory_limit_gb=self.setting("memory_limit_gb"),
+                encode=encode,
+            )
+        except NotStreamableError:
+            return
+        cost.work, cost.device_bytes, cost.disk_bytes = _written(shape), streamed.device_bytes, streamed.scratch_bytes
+        cost.host_bytes = streamed.host_bytes + streamed.input_bytes + streamed.output_bytes
+
+
+def _written(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

@@ -1,7 +1,9 @@
 """All of a model's networks as one module."""
 
+import torch
 from torch import Tensor, nn
 
+from monai_gen.networks.architecture import compression
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.weights import ModelFolder
 
@@ -21,3 +23,10 @@ class Networks(nn.ModuleDict):
 
     def forward(self, image: Tensor) -> Tensor:
         return reconstructed(self["autoencoder"], image)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """MONAI's diffusion networks cannot be scripted, so TorchScript gets a trace of the call alone."""
+        autoencoder = self["autoencoder"]
+        first = next(layer for layer in autoencoder.modules() if isinstance(layer, nn.Conv3d))
+        image = first.weight.new_zeros(1, first.in_channels, *[4 * compression(autoencoder)] * 3)
+        return nn.Sequential(torch.jit.trace(Networks(autoencoder=autoencoder).eval(), image))

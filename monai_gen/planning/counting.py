@@ -41,6 +41,7 @@ class GpuCount:
         self.autoencoder = self._architecture("autoencoder", parser)
         self.factor, self.parser = self.autoencoder.stride, parser
         self.largest = max(self.data.shapes.tolist(), key=math.prod)
+        self._voxels = sum(math.prod(facts.shape) for facts in self.data.facts.values())
 
     def _architecture(self, part: str, parser: ConfigParser) -> Architecture:
         if part in self.stored:
@@ -62,7 +63,7 @@ class GpuCount:
         names = [stage.name for stage in stages if stage.name != "controlnet" or self.data.labelled]
         counts = {
             "autoencoder": self._autoencoder_training,
-            "encode": lambda cost: self._streaming(cost, self.largest, encode=True),
+            "encode": self._encoding,
             "diffusion": lambda cost: self._denoiser_training(cost, control=False),
             "controlnet": lambda cost: self._denoiser_training(cost, control=True),
             "generate": lambda cost: self._generation(cost, control="controlnet" in (*names, *self.stored)),
@@ -85,6 +86,19 @@ class GpuCount:
         copies = 1 + (1 if self.setting("optimizer") == "muon" else 2) + bool(self.setting("ema_decay"))
         return (copies + (self.setting("accumulation_steps") > 1)) * weight_bytes(network)
 
+    @property
+    def _kept(self) -> int:
+        return self.setting("keep_checkpoints")
+
+    def _stored_bytes(self, network: nn.Module) -> int:
+        return self._kept * self._state_bytes(network) + weight_bytes(network)
+
+    def _encoding(self, cost: StageCost) -> None:
+        self._streaming(cost, self.largest, encode=True)
+        # A latent's mean and deviation in float32, and a byte for each voxel's label.
+        latents = 8 * latent_channels(self.autoencoder.skeleton()) * self._voxels // self.factor**3
+        cost.disk_bytes = (cost.disk_bytes or 0) + latents + self.data.labelled * self._voxels
+
     def _batch(self, stage: str, size: Sequence[int] | None, multiple: int) -> tuple[int, tuple[int, ...]]:
         shape = fitted_patch_size(self.data, size, multiple) if size else round_up(self.largest, multiple)
         return self.setting("batch_size") or self.setting(f"{stage}_batch_size"), shape
@@ -103,6 +117,7 @@ class GpuCount:
         validation = peak_bytes(lambda: forward(1, larger), self.dtype, backward=False) + weight_bytes(network)
         cost.work = f"{count} x {_written(shape)}"
         cost.device_bytes = self._state_bytes(network) + 3 * weight_bytes(critic) + max(training, validation)
+        cost.disk_bytes = self._stored_bytes(network) + 4 * self.data.num_channels * self._voxels
 
     def _prediction(self, unet: Any, controlnet: Any, count: int, shape: Sequence[int]) -> Tensor:
         inputs = unet_inputs(unet, [length // self.factor for length in shape])
@@ -121,6 +136,7 @@ class GpuCount:
         held = self._state_bytes(controlnet or unet) + control * weight_bytes(unet)
         held += weight_bytes(self.autoencoder.skeleton())  # For previews.
         cost.work = f"{count} x {_written(shape)}"
+        cost.disk_bytes = self._stored_bytes(controlnet or unet) + control * self._kept * weight_bytes(unet)
         cost.device_bytes = held + peak_bytes(
             lambda: self._prediction(unet, controlnet, count, shape), self.dtype, backward=True
         )

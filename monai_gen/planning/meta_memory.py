@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from monai_gen.internals import TorchDispatchMode, tensors_in
@@ -56,5 +57,6 @@ def peak_bytes(forward: Callable[[], Tensor], dtype: torch.dtype, *, backward: b
     with torch.device("meta"), torch.set_grad_enabled(backward), _Allocations() as counted, _CudaAutocast(dtype):
         loss = forward().float().square().mean()
         if backward:
-            torch.autograd.backward(loss)
+            # Given a tensor, backward would leave the autocast mode, which checkpointed blocks need to run again.
+            torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
     return counted.peak

@@ -27,13 +27,14 @@ from monai_gen.runner.settings import SETTINGS
 class Workflow(ConfigWorkflow):
     """A ``ConfigWorkflow`` whose parser holds ``resolve(config_file, override)``. Its errors are not wrapped.
 
-    It takes the stock arguments, and overlays may be dictionaries. It configures no logging but this package's own.
+    It takes the stock arguments, and overlays may be dictionaries. It applies no ``logging.conf`` unless it is named.
     """
 
     def __init__(
         self,
         config_file: Source | Sequence[Source],
         meta_file: str | None = None,
+        logging_file: str | bool | None = None,
         init_id: str = "initialize",
         run_id: str = "run",
         final_id: str = "finalize",
@@ -48,7 +49,9 @@ class Workflow(ConfigWorkflow):
         folder = next((Path(file).parent for file in files if not isinstance(file, dict)), Path())
         meta_file = meta_file or next(map(str, folder.glob("metadata.json")), None)
         # The stock constructor would apply `name::argument` before the includes.
-        BundleWorkflow.__init__(self, workflow_type, properties_path, meta_file)
+        BundleWorkflow.__init__(
+            self, workflow_type, properties_path, meta_file, str(logging_file) if logging_file else None
+        )
         self.config_root_path, self.init_id, self.run_id, self.final_id = folder, init_id, run_id, final_id
         _reach_scripts(folder)
         config = resolve(files, override, flags=_typed_flags(), run_ids=(init_id, run_id, final_id))

@@ -7,8 +7,8 @@ from monai.utils import optional_import
 from monai_gen.errors import UserError
 from monai_gen.weights import ModelFolder
 
-# Of a packaged bundle or a model folder. A config could run code, so none is taken.
-_MODEL_FILES = ["models/manifest.json", "models/model.pt", "manifest.json", "*.safetensors"]
+# Of a packaged bundle, and of a model folder. A config could run code, so only these and their weights are taken.
+_MANIFESTS = ["models/manifest.json", "manifest.json"]
 
 
 def download_model(name: str, *, revision: str | None = None) -> ModelFolder:
@@ -20,11 +20,17 @@ def download_model(name: str, *, revision: str | None = None) -> ModelFolder:
         )
     # A model folder may not link out of itself, as the hub's own cache does.
     folder = Path(hub.cached_assets_path("monai_gen", name, revision or "main"))
-    try:
-        hub.snapshot_download(name, revision=revision, local_dir=folder, allow_patterns=_MODEL_FILES)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise UserError(f"{name} is no folder here, and cannot be had from Hugging Face ({cause}).") from error
-    if not any(folder.glob("**/manifest.json")):
+
+    def fetch(names: list[str]) -> None:
+        try:
+            hub.snapshot_download(name, revision=revision, local_dir=folder, allow_patterns=names)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise UserError(f"{name} is no folder here, and cannot be had from Hugging Face ({cause}).") from error
+
+    fetch(_MANIFESTS)
+    if not any((folder / file).is_file() for file in _MANIFESTS):
         raise UserError(f"The Hugging Face repository {name} holds no monai_gen model. package.yaml writes one.")
-    return ModelFolder.open(folder)
+    model = ModelFolder.open(folder)
+    fetch([(model.path / stored.file).relative_to(folder).as_posix() for stored in model.manifest.networks.values()])
+    return model

@@ -9,10 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from monai.bundle import ConfigParser, create_workflow, verify_net_in_out
+from monai.bundle import ConfigParser, ckpt_export, create_workflow, verify_net_in_out
 
 import monai_gen
 from monai_gen.errors import UserError
+from monai_gen.exchange import Networks
 from monai_gen.weights import ModelFolder
 from tests.release.record import DATA, TOKENS
 from tests.support import QUICK, ROOT, environment, read_json, run_config, run_process
@@ -33,6 +34,10 @@ def check_zoo_rules(bundle):
     assert {*required.split(), "copyright"} <= set(metadata) and metadata["version"] in metadata["changelog"]
     assert {"bundle_root", "device", "network_def", "inferer", "output_dir"} <= set(read_json(config))
     verify_net_in_out("network_def", meta, config, device="cpu", bundle_root=str(bundle))
+    script = str(bundle.parent / "model.ts")
+    ckpt_export("network_def", script, str(bundle / "models/model.pt"), meta, config, bundle_root=str(bundle))
+    image = torch.rand(1, 1, 8, 24, 16)
+    assert torch.allclose(torch.jit.load(script)(image), Networks.of(ModelFolder.open(bundle)).eval()(image), atol=1e-5)
     assert create_workflow(config_file=config, workflow_type="inference").check_properties() == []
 
 

@@ -25,7 +25,7 @@ from tests.support import QUICK, ROOT, environment, read_json, results, run_conf
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GUIDES = ["README", "configs", "notebook", "own_conditioner", "own_trainer", "sharing", "tracking"]
-WITH_SNIPPETS = ["evaluation", "exchange", "families"]
+WITH_SNIPPETS = ["evaluation", "exchange", "families", "generation"]
 
 
 def blocks(page):
@@ -189,7 +189,8 @@ def test_sharing(here, quick_run):
 
 def test_snippets(here, quick_run):
     shutil.copytree(quick_run / "model", "output/model")
-    found = [follow(name, run=None) for name in WITH_SNIPPETS][1]
+    _, found, _, streaming = (follow(name, run=None) for name in WITH_SNIPPETS)
+    assert 0 < streaming["cost"].device_bytes <= 20 * 2**30 and not streaming["cost"].scratch_bytes
     assert torch.equal(found["same"].conv_in.conv.weight, found["unet"].conv_in.conv.weight)
     assert list(here.glob("firmware/unet*"))
     overlays = here / "fine_detail.yaml", here / "denoising.yaml"

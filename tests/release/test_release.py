@@ -117,7 +117,7 @@ def test_a_run_keeps_its_preset_and_sees_a_changed_component_after_an_upgrade(st
         assert relative_error(weights(run), weights(stored / "masks/whole")) < 1e-3
     assert log.text.count("latent_channels stays 4") == 2
     with pytest.raises(RuntimeError) as caught:
-        record.train(bundles, "masks", stored, run, preset="small")
+        record.train(bundles, "masks", stored, run, preset="small", unet_norm_groups=4)
     assert "was 1.0, and is now 20.0" in short_message(caught.value)
 
 

@@ -2,18 +2,26 @@
 
 import gc
 import os
+import threading
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from monai_gen.internals import default_store
+
 T = TypeVar("T")
 
-# Ranks wait for each other while one encodes or samples its last large volume.
+# Ranks wait for each other while one validates or checks its last large volume.
 _TIMEOUT = timedelta(hours=3)
+_BEAT_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 0.5
 
 
 def is_active() -> bool:
@@ -81,3 +89,71 @@ def highest(value: int, device: torch.device) -> int:
     tensor = torch.tensor(value, device=device)
     dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
     return int(tensor)
+
+
+class Counters:
+    """Counts by name, which ranks change without waiting for each other. Without a ``store`` they are this rank's."""
+
+    def __init__(self, store: Any = None) -> None:
+        self._store, self._own = store, Counter[str]()
+
+    def add(self, name: str, amount: int = 1) -> int:
+        """The count after adding."""
+        if self._store is not None:
+            return self._store.add(name, amount)
+        self._own[name] += amount
+        return self._own[name]
+
+
+@contextmanager
+def at_own_pace() -> Iterator[Counters]:
+    """A block that all ranks enter and leave together, and in which they share only the counters that it yields.
+
+    A rank waits at its end for as long as another is alive in it, where a barrier would time out.
+    """
+    if not is_active():
+        yield Counters()
+        return
+    counters = Counters(dist.PrefixStore(on_main(lambda: f"monai_gen/{uuid.uuid4().hex}"), default_store()))
+    left = threading.Event()
+
+    def beat() -> None:
+        while not left.wait(_BEAT_SECONDS):
+            counters.add("beats")
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield counters
+    finally:
+        left.set()
+        heart.join()
+    counters.add("left")
+    _wait_for_the_others(counters)
+    barrier()  # The rank that serves the store must not exit while another still reads it.
+
+
+def _wait_for_the_others(counters: Counters) -> None:
+    beats, heard_at, pause = 0, time.monotonic(), 0.005
+    while missing := world_size() - counters.add("left", 0):
+        if (now := counters.add("beats", 0)) != beats:
+            beats, heard_at = now, time.monotonic()
+        elif time.monotonic() - heard_at > _TIMEOUT.total_seconds():
+            raise RuntimeError(f"{missing} rank(s) have given no sign of life for {_TIMEOUT}. See their logs.")
+        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+
+
+def on_main_at_length(action: Callable[[], T]) -> T:
+    """``on_main`` for an action that may take longer than ranks wait in a collective call."""
+    with at_own_pace():
+        result: Any = action() if is_main() else None
+    return on_main(lambda: result)
+
+
+def enlist(name: str) -> Callable[[], bool]:
+    """Note that this rank takes part in ``name``. Returns a test, for after the next collective call, that all do."""
+    if not is_active():
+        return lambda: True
+    store, keys = default_store(), [f"monai_gen/enlisted/{name}/{other}" for other in range(world_size())]
+    store.set(keys[rank()], "")
+    return lambda: store.check(keys)

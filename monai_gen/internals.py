@@ -61,3 +61,8 @@ def callers(kind: type[T]) -> Iterator[T]:
         if isinstance(caller := frame.f_locals.get("self"), kind):
             yield caller
         frame = frame.f_back
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()

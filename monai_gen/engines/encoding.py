@@ -1,22 +1,30 @@
 """The encoding stage: every case into the latent cache."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from monai.engines import Workflow
 
 from monai_gen import distributed
+from monai_gen.background import Prefetcher
 from monai_gen.data.cases import Case
 from monai_gen.data.training.cache import LatentCache
 from monai_gen.data.training.survey import MAISI_LATENT_FACTOR, read_latent
+from monai_gen.data.volume import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError
 from monai_gen.networks import Codec
 
+# Reading and normalising a large scan can take longer than encoding it.
+_READ_AHEAD = 2
+
 
 class LatentEncoder(JobEngine):
     """Encodes the cases that the cache lacks. ``state.output`` has ``case``, ``mean`` and ``deviation``.
+
+    While one is encoded, the next two are read and the last is written.
 
     Args:
         save_statistics: called on rank 0 with the shift and scale of the training cases' latents.
@@ -31,26 +39,37 @@ class LatentEncoder(JobEngine):
         handlers: Iterable | None = None,
     ) -> None:
         self.cache, self.codec, self.save_statistics = cache, codec, save_statistics
+        self._reader = Prefetcher(self._read, threads=_READ_AHEAD)
         super().__init__(cache.data.cases, is_done=cache.has, handlers=handlers)
 
-    def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
-        case: Case = batchdata
+    def _read(self, case: Case) -> tuple[Volume, Volume | None]:
+        """The network's input, or the latent that the case brings, and the label map."""
         if case.latent is not None:
             scan, shape = read_latent(case.latent)
-            mean, deviation = torch.from_numpy(scan.array), torch.zeros(scan.array.shape)
-            if (self.codec.factor, self.codec.autoencoder.latent_channels) != (MAISI_LATENT_FACTOR, len(mean)):  # type: ignore[union-attr]
+            if (self.codec.factor, self.codec.autoencoder.latent_channels) != (MAISI_LATENT_FACTOR, len(scan.array)):  # type: ignore[union-attr]
                 raise UserError(
                     f"{case.latent} does not fit this autoencoder. Set base_model to the model that made it."
                 )
         else:
             scan = self.cache.data.network_input(case)
             shape = scan.shape
+        return scan, case.read_label(shape, scan.affine)
+
+    def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
+        case: Case = batchdata
+        scan, label = self._reader.take(case, following=self._next_jobs(_READ_AHEAD))
+        if case.latent is not None:
+            mean, deviation = torch.from_numpy(scan.array), torch.zeros(scan.array.shape)
+        else:
             mean, deviation = (value[0].cpu() for value in self.codec.encode(torch.from_numpy(scan.array)[None]))
-        label = case.read_label(shape, scan.affine)
-        self.cache.write(case, mean, deviation, None if label is None else label.array)
+        # Copies, since handlers may change the output while it is written.
+        stored = mean.clone(), deviation.clone(), None if label is None else label.array
+        self._writers.submit(partial(self.cache.write, case, *stored))
         return {"case": case.name, "mean": mean, "deviation": deviation}
 
+    def _stop_preparing(self) -> None:
+        self._reader.close()
+
     def finish(self) -> None:
-        distributed.barrier()
         if (save := self.save_statistics) is not None:
-            distributed.on_main(lambda: save(*self.cache.statistics()))
+            distributed.on_main_at_length(lambda: save(*self.cache.statistics()))

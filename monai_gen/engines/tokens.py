@@ -12,10 +12,11 @@ from monai.engines import Workflow
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from monai_gen.background import Prefetcher
 from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, write_volume
 from monai_gen.data.modality import IntensityRule
-from monai_gen.data.volume import crop_to
+from monai_gen.data.volume import Volume, crop_to
 from monai_gen.devices import autocast
 from monai_gen.engines.batches import Batch, batch_to_device
 from monai_gen.engines.evaluators import BaseEvaluator
@@ -98,12 +99,19 @@ class LikelihoodMapper(JobEngine):
         handlers: Iterable | None = None,
     ) -> None:
         self.token_model, self.codec, self.intensity, self.folder = token_model, codec, intensity, Path(folder)
+        self._reader = Prefetcher(self._read)
         super().__init__(cases, is_done=lambda _: False, handlers=handlers)
+
+    def _read(self, case: Case) -> Volume:
+        return case.normalize(case.read_image(), self.intensity)
+
+    def _stop_preparing(self) -> None:
+        self._reader.close()
 
     @torch.no_grad()
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
         case, model = batchdata, self.token_model
-        scan = case.normalize(case.read_image(), self.intensity)
+        scan = self._reader.take(case, following=self._next_jobs(1))
         latent = self.codec.normalize(self.codec.encode(torch.from_numpy(scan.array)[None])[0])
         fields = model.fields_of(case)
         batch = default_collate([{"fields": fields, **model.read(fields)}])

@@ -41,7 +41,8 @@ class ProgressBar:
         if time.monotonic() - self._shown_at > 1 and hasattr(output, "keys") and "loss" in output:
             self._shown_at = time.monotonic()
             self._bar.set_postfix(loss=f"{float(output['loss']):.4f}", refresh=False)
-        self._bar.update(getattr(engine.state, "step", engine.state.iteration) - self._bar.n)
+        done = getattr(engine.state, "jobs_done", engine.state.iteration)
+        self._bar.update(getattr(engine.state, "step", done) - self._bar.n)
 
     def _close(self) -> None:
         if self._bar is not None:

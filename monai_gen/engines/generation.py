@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -13,15 +12,19 @@ from monai_gen.data import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
 from monai_gen.generation import SampleMaker, Synthesizer
+from monai_gen.generation.line import SampleLine
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.weights import Manifest
 
 logger = logging.getLogger(__name__)
 
+# Compressing a large sample can take longer than sampling it.
+_WRITERS = 3
+
 
 class SampleGenerator(SampleMaker, JobEngine):
-    """Makes the samples that ``folder`` lacks. One is written while the next one runs.
+    """Makes the samples that ``folder`` lacks. Loading, checking and writing run beside the sampling.
 
     ``state.output`` has ``name``, ``image`` and ``label`` as volumes on the mask's grid, and the sample's ``record``.
     The other arguments are ``SampleMaker``'s.
@@ -47,8 +50,10 @@ class SampleGenerator(SampleMaker, JobEngine):
             max_attempts=max_attempts, save_labels=save_labels, withhold=withhold,
         )  # fmt: skip
         self.requests, self.folder = requests, folder
-        self._writer, self._writing = ThreadPoolExecutor(1), list[Future]()
-        JobEngine.__init__(self, requests, is_done=self._is_saved, handlers=handlers)
+        groups = self.plan_batches(requests)
+        batches = [[requests[index] for index in group] for group in groups]
+        JobEngine.__init__(self, requests, is_done=self._is_saved, handlers=handlers, groups=groups, writers=_WRITERS)
+        self._line = SampleLine(self, batches, self._queue.upcoming)
 
     def _is_saved(self, request: SampleRequest) -> bool:
         record = self.folder.record(request.name)
@@ -61,22 +66,19 @@ class SampleGenerator(SampleMaker, JobEngine):
         return record is not None and not (rejected and record["attempts"] < self.max_attempts)
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
-        made = self.make(batchdata)
-        self._wait_for_writer()
+        group, own_make = self._queue.current, type(self).make is not SampleMaker.make
+        made = self.make(batchdata) if own_make else self._line.make(batchdata, group)
         image = None if made.rejected else made.image
         write = partial(self.folder.write, made.name, image, made.label, made.record, **made.companions)
-        self._writing.append(self._writer.submit(write))
+        self._writers.submit(write, batch_size=max(len(group), 1))
         return {"name": made.name, "image": made.image, "label": made.label, "record": made.record}
 
-    def _wait_for_writer(self) -> None:
-        while self._writing:
-            self._writing.pop().result()
+    def _stop_preparing(self) -> None:
+        self._line.close()
 
     def finish(self) -> None:
-        self._wait_for_writer()
-        distributed.barrier()
         names = self.label_names() if any(request.has_mask for request in self.requests) else {}
-        index = distributed.on_main(lambda: self.folder.write_index(names))
+        index = distributed.on_main_at_length(lambda: self.folder.write_index(names))
         if rejected := index["rejected"]:
             message = (
                 f"{len(rejected)} sample(s) failed the quality check or were withheld as copies, and were not saved: "

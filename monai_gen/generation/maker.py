@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,26 @@ class MadeSample:
     record: dict[str, Any]
     rejected: bool = False
     companions: dict[str, Volume] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadedRequest:
+    """What every attempt at a request starts from. ``kept`` is the mask with only the labels to save: ``labels``."""
+
+    request: SampleRequest
+    mask: Volume
+    given: GivenScan | None
+    modality: str
+    entries: dict[str, Any]
+    kept: Volume
+    labels: Sequence[int]
+
+
+class Verdict(NamedTuple):
+    """``faults`` is None for an image that was not checked."""
+
+    faults: list[str] | None
+    rejected: bool
 
 
 class SampleMaker:
@@ -72,23 +92,109 @@ class SampleMaker:
         self._warned: set[str] = set()
 
     def make(self, request: SampleRequest) -> MadeSample:
+        loaded = self.load_request(request)
+        image = self.draw_image(loaded)
+        return self.settle_sample(loaded, image, self.check_image(loaded, image), check=self.check_image)
+
+    def plan_batches(self, requests: Sequence[SampleRequest]) -> list[list[int]]:
+        """The requests' positions, in the lists that are sampled together. On a CPU each is alone."""
+        batches, filling = list[list[int]](), dict[tuple[int, ...], list[int]]()
+        size_for = getattr(self.synthesizer, "batch_size", lambda _: 1)
+        for index, request in enumerate(requests):
+            if request.shape is None or (size := size_for(request.shape)) == 1:
+                batches.append([index])
+                continue
+            shape = self.synthesizer.latent_shape(request.shape)
+            if shape not in filling or len(filling[shape]) == size:
+                filling[shape] = []
+                batches.append(filling[shape])
+            filling[shape].append(index)
+        return batches
+
+    def load_request(self, request: SampleRequest) -> LoadedRequest:
         given = request.load_scan() if request.load_scan else None
         mask = given.mask if given else request.load()
         self._warn_if_unfamiliar(request, mask.to_ras())
         own = request.case.modality if request.case.modality in self.known_modalities else None
-        modality = self.modality or own or self.known_modalities[0]
-        image, attempts, faults, rejected = self._checked_image(request, mask, modality, given)
-        if faults:
-            verdict = "is rejected" if rejected else "is saved and marked as failed"
-            logger.warning("%s %s: %s.", request.name, verdict, "; ".join(faults))
+        kept, labels, entries = mask, present_labels(mask.array), {}
+        if "region" in self.synthesizer.denoiser.conditioners:
+            entries = case_regions(request.case, labels, self.manifest.labels.names)
+            if not entries:
+                raise UserError(
+                    f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
+                    "masks in a data list with top_region_index and bottom_region_index."
+                )
         if self.save_labels is not None:
-            mask = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
-        inferer = self.synthesizer.inferer
+            kept = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
+            labels = present_labels(kept.array)
+        modality = self.modality or own or self.known_modalities[0]
+        return LoadedRequest(request, mask, given, modality, entries, kept, labels)
+
+    def draw_image(self, loaded: LoadedRequest, *, attempt: int = 0) -> Volume:
+        return self.synthesizer(loaded.mask, **self._options(loaded, attempt))
+
+    def draw_batch(self, batch: Sequence[LoadedRequest]) -> list[Volume]:
+        """The first attempt at each request of one of ``plan_batches``."""
+        if len(batch) == 1:
+            return [self.draw_image(batch[0])]
+        return self.synthesizer.together([{"mask": loaded.mask, **self._options(loaded, 0)} for loaded in batch])
+
+    def _options(self, loaded: LoadedRequest, attempt: int) -> dict[str, Any]:
+        request = loaded.request
+        index = request.index if request.noise_index is None else request.noise_index
+        return {
+            "modality": loaded.modality,
+            "noise": (self.seed, request.case.name, index, attempt),
+            "covariates": loaded.entries,
+            "fields": request.fields,
+            "given": loaded.given,
+        }
+
+    def has_checks(self, loaded: LoadedRequest) -> bool:
+        """Whether ``check_image`` has anything to do."""
+        return self.withhold is not None or self._checks_intensities(loaded)
+
+    def _checks_intensities(self, loaded: LoadedRequest) -> bool:
+        wanted = self.quality_check != "skip" and bool(self.manifest.labels.intensity_limits)
+        return wanted and loaded.request.has_mask and is_ct(loaded.modality) and loaded.given is None
+
+    def check_image(self, loaded: LoadedRequest, image: Volume) -> Verdict:
+        faults = None
+        if self._checks_intensities(loaded):
+            faults = intensity_faults(image.array[0], loaded.mask.array[0], self.manifest.labels.intensity_limits)
+        rejected = bool(faults) and self.quality_check == "reject"
+        if self.withhold is None:
+            return Verdict(faults, rejected)
+        reasons = self.withhold(image, loaded.modality)
+        return Verdict([*(faults or []), *reasons], rejected or bool(reasons))
+
+    def settle_sample(
+        self,
+        loaded: LoadedRequest,
+        image: Volume,
+        verdict: Verdict,
+        *,
+        check: Callable[[LoadedRequest, Volume], Verdict],
+    ) -> MadeSample:
+        """The sample, from its first image and that image's verdict. A rejected one is drawn again."""
+        request, attempts = loaded.request, 1
+        while verdict.rejected and attempts < self.max_attempts:
+            image = self.draw_image(loaded, attempt=attempts)
+            verdict, attempts = check(loaded, image), attempts + 1
+        if verdict.faults:
+            outcome = "is rejected" if verdict.rejected else "is saved and marked as failed"
+            logger.warning("%s %s: %s.", request.name, outcome, "; ".join(verdict.faults))
+        record = self._record(loaded, attempts, verdict.faults)
+        label, companions = loaded.kept if request.has_mask else None, loaded.given.companions() if loaded.given else {}
+        return MadeSample(request.name, image, label, record, verdict.rejected, companions)
+
+    def _record(self, loaded: LoadedRequest, attempts: int, faults: list[str] | None) -> dict[str, Any]:
+        request, inferer = loaded.request, self.synthesizer.inferer
         solver = getattr(inferer, "solver", type(inferer))
-        record = {
-            "modality": modality,
+        return {
+            "modality": loaded.modality,
             "case": request.case.name,
-            "labels": present_labels(mask.array),
+            "labels": loaded.labels,
             "seed": self.seed,
             "index": request.index,
             "solver": getattr(solver, "__name__", solver),
@@ -101,45 +207,11 @@ class SampleMaker:
             **({"fields": request.fields} if request.fields else {}),
             **request.notes,
         }
-        label, companions = mask if request.has_mask else None, given.companions() if given else {}
-        return MadeSample(request.name, image, label, record, rejected, companions)
 
     def label_names(self) -> dict[int, str]:
         """Of the labels that samples keep."""
         names = self.manifest.labels.names
         return {label: name for label, name in names.items() if self.save_labels is None or label in self.save_labels}
-
-    def _checked_image(
-        self, request: SampleRequest, mask: Volume, modality: str, given: GivenScan | None
-    ) -> tuple[Volume, int, list[str] | None, bool]:
-        """The last image drawn, how many were drawn, its faults (None if unchecked), and whether it is rejected."""
-        limits, entries = self.manifest.labels.intensity_limits, {}
-        if "region" in self.synthesizer.denoiser.conditioners:
-            entries = case_regions(request.case, present_labels(mask.array), self.manifest.labels.names)
-            if not entries:
-                raise UserError(
-                    f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
-                    "masks in a data list with top_region_index and bottom_region_index."
-                )
-        checked = self.quality_check != "skip" and limits and request.has_mask and is_ct(modality) and given is None
-        for attempt in range(self.max_attempts):
-            key = (
-                self.seed,
-                request.case.name,
-                request.index if request.noise_index is None else request.noise_index,
-                attempt,
-            )
-            image = self.synthesizer(
-                mask, modality=modality, noise=key, covariates=entries, fields=request.fields, given=given
-            )
-            faults = intensity_faults(image.array[0], mask.array[0], limits) if checked else None
-            rejected = bool(faults) and self.quality_check == "reject"
-            if self.withhold is not None:
-                reasons = self.withhold(image, modality)
-                faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
-            if not rejected:
-                break
-        return image, attempt + 1, faults, rejected
 
     def _warn_if_unfamiliar(self, request: SampleRequest, grid: Volume) -> None:
         scans = self.manifest.scans

@@ -142,6 +142,8 @@ def requests_from_library(
                 labels=labels,
                 digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
                 notes={"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)},
+                shape=tuple(shape),
+                prefetch=True,
             )
         )
     return requests

@@ -81,7 +81,8 @@ def plan_samples(
             sizes = fixed or sampler.drawn_sizes(anatomy_sizes or {}, seed, "sizes", index)
             draw = partial(_drawn_mask, partial(sampler, sizes, seed, "mask"), shape, voxel, wanted, names, index)
             digest = content_checksum(sizes, wanted, list(shape), list(voxel), sampler.sampler.num_steps)
-            requests.append(SampleRequest(Case("sample"), index, draw, digest=digest, notes={"anatomy_sizes": sizes}))
+            notes = {"anatomy_sizes": sizes}
+            requests.append(SampleRequest(Case("sample"), index, draw, digest=digest, notes=notes, shape=tuple(shape)))
     elif mask_library:
         tumors = [
             label

@@ -28,6 +28,9 @@ class SampleRequest:
         load_scan: returns the real scan that the sample starts from, with its mask.
         fields: the sentence and covariates, by column.
         noise_index: stands for ``index`` in the noise, so that samples can share theirs.
+        shape: the size in RAS of the volume to sample, if it is known before loading. Small ones can then be batched.
+        prefetch: loading may run in another thread, beside sampling. It must then run no network, and draw on no
+            global random generator.
     """
 
     case: Case
@@ -40,6 +43,8 @@ class SampleRequest:
     load_scan: Callable[[], GivenScan] | None = None
     fields: dict[str, str] = field(default_factory=dict)
     noise_index: int | None = None
+    shape: Sequence[int] | None = None
+    prefetch: bool = False
 
     @property
     def name(self) -> str:
@@ -67,6 +72,7 @@ def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleR
             continue
         digest = content_checksum(array_checksum(mask.array), mask.affine.round(4).tolist())
         facts: dict[str, Any] = {"labels": present_labels(mask.array), "digest": digest}
+        facts |= {"shape": mask.to_ras().shape, "prefetch": True}
         requests += [
             SampleRequest(case, index, partial(read_label, case.label), **facts) for index in range(num_samples)
         ]
@@ -79,4 +85,5 @@ def requests_without_masks(num_samples: int, shape: Sequence[int], spacing: Sequ
         return Volume(np.zeros((1, *shape), np.uint8), centred_affine(shape, spacing))
 
     digest = content_checksum(list(shape), list(spacing))
-    return [SampleRequest(Case("sample"), index, grid, has_mask=False, digest=digest) for index in range(num_samples)]
+    facts: dict[str, Any] = {"has_mask": False, "digest": digest, "shape": tuple(shape), "prefetch": True}
+    return [SampleRequest(Case("sample"), index, grid, **facts) for index in range(num_samples)]

@@ -96,7 +96,8 @@ class ScanPlanner:
                     SampleRequest(
                         case, index, partial(_mask_of, load, index), has_mask=task == "inpainting" or bool(case.label),
                         load_scan=partial(load, index), digest=digest, notes=notes,
-                        noise_index=0 if self.interpolation_steps else None,
+                        noise_index=0 if self.interpolation_steps else None, prefetch=True,
+                        shape=given.source.shape[1:] if given.original is None else None,  # An edit's box varies.
                     )
                 )  # fmt: skip
         raise_problems(f"{len(problems)} scan(s) cannot be used:", problems)

@@ -1,5 +1,7 @@
 """From a mask to an image on the mask's own grid."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +11,18 @@ from torch import Tensor
 
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
+from monai_gen.device_memory import is_out_of_memory
 from monai_gen.devices import compute_dtype
 from monai_gen.errors import UserError
+from monai_gen.generation.batching import batch_size_for, sample_latents
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.inferers.sampler import sample_latent
 from monai_gen.networks import Codec
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.tuning.fast import cast_weights
 from monai_gen.seeding import torch_generator
+
+logger = logging.getLogger(__name__)
 
 _AIR_HU = -1000.0
 
@@ -30,6 +36,8 @@ class Synthesizer:
         body_label: if the model has one, CT outside the mask is set to air.
         cast: store the denoiser's weights in ``precision``, in place. That halves their memory and spares casts.
     """
+
+    _too_many_voxels = math.inf  # In the smallest batch that has run out of memory.
 
     def __init__(
         self,
@@ -75,7 +83,53 @@ class Synthesizer:
             given: the real scan that the sample starts from.
             covariates: the released name of ``entries``.
         """
-        ras, controlled = mask.to_ras(), self.denoiser.follows_masks
+        batch, start = self._start(
+            mask, modality=modality, noise=noise, covariates=entries or covariates, fields=fields, given=given
+        )
+        latent = sample_latent(
+            self.inferer, self.denoiser, batch, start, guidance=self.guidance, precision=self.precision
+        )
+        return self._image(latent, mask, modality, given)
+
+    def batch_size(self, shape: Sequence[int]) -> int:
+        """How many RAS images of this size ``together`` should be given. 1 where each must be a call of its own."""
+        if type(self).__call__ is not Synthesizer.__call__:
+            return 1
+        return batch_size_for(self.inferer, self.denoiser, self.latent_shape(shape)[1:])
+
+    def together(self, calls: Sequence[Mapping[str, Any]]) -> list[Volume]:
+        """A sample for each set of a call's keyword arguments, ``mask`` included, from one batch if memory allows."""
+        starts = [self._start(**call) for call in calls]
+        if (voxels := sum(noise.numel() for _, noise in starts)) < self._too_many_voxels:
+            try:
+                latents = sample_latents(
+                    self.inferer, self.denoiser, starts, guidance=self.guidance, precision=self.precision
+                )
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._too_many_voxels = voxels
+                logger.warning("A batch of %d samples ran out of memory. They now run one at a time.", len(calls))
+            else:
+                return [
+                    self._image(latent, call["mask"], call["modality"], call.get("given"))
+                    for latent, call in zip(latents, calls, strict=True)
+                ]
+        return [self(**call) for call in calls]
+
+    def _start(
+        self,
+        mask: Volume,
+        *,
+        modality: str,
+        noise: Tensor | Sequence[object],
+        entries: Mapping[str, Any] | None = None,
+        fields: Mapping[str, str] | None = None,
+        given: GivenScan | None = None,
+        covariates: Mapping[str, Any] | None = None,
+    ) -> tuple[dict[str, Any], Tensor]:
+        """The batch of one sample, and its noise."""
+        ras = mask.to_ras()
         values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(entries or covariates or {})}
         values |= self.denoiser.read(fields or {})
         volumes = {"label": ras.array}
@@ -86,33 +140,23 @@ class Synthesizer:
             }
         batch: dict[str, Any] = {key: torch.as_tensor(value)[None] for key, value in values.items()}
         batch["fields"] = {column: [value] for column, value in (fields or {}).items()}
-        decoded = self._decoded(batch, volumes, noise)
+        shape = self.latent_shape(volumes["label"].shape[1:])
+        if not isinstance(noise, Tensor):
+            noise = torch.randn(shape, generator=torch_generator(*noise))
+        padded = [length * self.codec.factor for length in shape[1:]]
+        batch |= {key: pad_to(torch.from_numpy(array), padded)[None] for key, array in volumes.items()}
+        batch["latent_shape"] = torch.tensor([shape[1:]])
+        return batch, noise.reshape(1, *shape)
+
+    def _image(self, latent: Tensor, mask: Volume, modality: str, given: GivenScan | None) -> Volume:
+        ras, controlled = mask.to_ras(), self.denoiser.follows_masks
+        size = ras.shape if given is None else ras.array[0][given.box].shape
+        decoded = crop_to(self.codec.decode(latent.cpu())[0], size).float().cpu().numpy()
+        if not np.isfinite(decoded).all():
+            raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
         if given is not None and given.bounds is not None:
             return mask.from_ras(given.composed(decoded.clip(0, 1 if is_ct(modality) else None)))
         image = self.intensity.restore(decoded, modality)
         if controlled and is_ct(modality) and self.body_label is not None and (ras.array == self.body_label).any():
             image[:, ras.array[0] == 0] = _AIR_HU
         return mask.from_ras(image)
-
-    def _decoded(
-        self, batch: dict[str, Any], volumes: Mapping[str, np.ndarray], noise: Tensor | Sequence[object]
-    ) -> np.ndarray:
-        size = volumes["label"].shape[1:]
-        shape = self.latent_shape(size)
-        if not isinstance(noise, Tensor):
-            noise = torch.randn(shape, generator=torch_generator(*noise))
-        padded = [length * self.codec.factor for length in shape[1:]]
-        batch = batch | {key: pad_to(torch.from_numpy(array), padded)[None] for key, array in volumes.items()}
-        batch["latent_shape"] = torch.tensor([shape[1:]])
-        latent = sample_latent(
-            self.inferer,
-            self.denoiser,
-            batch,
-            noise.reshape(1, *shape),
-            guidance=self.guidance,
-            precision=self.precision,
-        )
-        decoded = crop_to(self.codec.decode(latent.cpu())[0], size).float().cpu().numpy()
-        if not np.isfinite(decoded).all():
-            raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
-        return decoded

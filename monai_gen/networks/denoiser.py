@@ -1,5 +1,6 @@
 """The U-Net, its conditioners and an optional ControlNet: the one network that training and sampling call."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,18 @@ import torch
 from monai.networks.schedulers import Scheduler
 from torch import Tensor, nn
 
+from monai_gen.device_memory import is_out_of_memory
 from monai_gen.diffusion import Process, process_for
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import Conditioned, Conditions, gathered
 from monai_gen.networks.conditioners.base import Conditioner, Inputs
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
+from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
 from monai_gen.networks.tuning.fast import freeze, tuned
 from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, bit_planes
+
+logger = logging.getLogger(__name__)
 
 _CONTROLNET_INPUTS = ("context", "class_labels")
 
@@ -29,6 +34,8 @@ class Denoiser(Conditioned):
         activation_checkpointing: recompute each block in the backward pass, to save memory.
         tune: run faster twins of the networks, which share their parameters. The networks given stay stock.
     """
+
+    _max_stacked_voxels = MAX_STACKED_VOXELS
 
     def __init__(
         self,
@@ -86,10 +93,32 @@ class Denoiser(Conditioned):
     def forward(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions | Inputs | None = None) -> Tensor:
         """The prediction in float32. Each guide adds ``(scale - 1) * (conditional - unconditional)``."""
         conditions = conditions if isinstance(conditions, Conditions) else Conditions(conditions or {})
-        prediction = conditional = self._predict(noisy, timesteps, conditions.inputs)
-        for scale, inputs in conditions.guides:
-            prediction = prediction + (scale - 1) * (conditional - self._predict(noisy, timesteps, inputs))
+        together = self._predict_together(noisy, timesteps, conditions) if conditions.guides else None
+        prediction = conditional = together[0] if together else self._predict(noisy, timesteps, conditions.inputs)
+        for place, (scale, inputs) in enumerate(conditions.guides, start=1):
+            unconditional = together[place] if together else self._predict(noisy, timesteps, inputs)
+            prediction = prediction + (scale - 1) * (conditional - unconditional)
         return prediction
+
+    def _predict_together(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions) -> Sequence[Tensor] | None:
+        """The conditional prediction and each guide's from one call, or None where they take a call each."""
+        parts = [conditions.inputs, *(inputs for _, inputs in conditions.guides)]
+        count, voxels = len(parts), len(parts) * len(noisy) * noisy.shape[2:].numel()
+        # A CPU gains nothing from a batch, and would round differently.
+        if noisy.device.type == "cpu" or voxels > self._max_stacked_voxels:
+            return None
+        layouts = {layout(inputs, len(noisy)) for inputs in parts}
+        if len(layouts) > 1 or None in layouts:
+            return None
+        try:
+            times = timesteps.expand(len(noisy)).repeat(count)
+            return self._predict(torch.cat([noisy] * count), times, stacked(parts)).chunk(count)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        self._max_stacked_voxels = voxels - 1
+        logger.warning("The device %s ran out of memory. Guidance at this size now takes separate calls.", noisy.device)
+        return None
 
     def _predict(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         shared = {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}

@@ -1,6 +1,8 @@
 """Pictures of how training is going, from the EMA weights and fixed noise."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,17 @@ from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import torch_generator
 
+Panel = tuple[str, Image]
+
+_MAX_IMAGE_VOXELS = 256**3
+_MAX_LATENT_VOXELS = 64**3
+
 
 class _Preview:
-    """Writes ``folder/step_N.png`` on rank 0 for the first items of the first dataset that has any."""
+    """Writes ``folder/step_N.png`` on rank 0 for the first items of the first dataset that has any.
+
+    Attached on every rank, it divides the pictures among them. Called directly, it draws them all.
+    """
 
     def __init__(
         self, folder: Path | str, datasets: Sequence[Any], *, interval: int | None = None, count: int = 2
@@ -33,66 +43,116 @@ class _Preview:
         self.count = min(count, len(self.dataset))
 
     def attach(self, trainer: BaseTrainer) -> None:
-        if distributed.is_main() and self.count:
-            trainer.add_event_handler(every_steps(self.interval), self)
+        if self.count:
+            trainer.add_event_handler(every_steps(self.interval), self._when_due, distributed.enlist(str(self.folder)))
+
+    def _when_due(self, trainer: BaseTrainer, on_every_rank: Callable[[], bool]) -> None:
+        if type(self).__call__ is _Preview.__call__ and on_every_rank():
+            shares = distributed.gather(self._panels(trainer, distributed.rank(), distributed.world_size()))
+            if distributed.is_main():
+                self._write(
+                    trainer, {place: own for panels, _ in shares for place, own in panels.items()}, shares[0][1]
+                )
+        elif distributed.is_main():
+            self(trainer)
+
+    def __call__(self, trainer: BaseTrainer) -> None:
+        self._write(trainer, *self._panels(trainer, 0, 1))
 
     @torch.no_grad()
-    def __call__(self, trainer: BaseTrainer) -> None:
-        rows, shown = [], set[int]()
+    def _panels(self, trainer: BaseTrainer, rank: int, ranks: int) -> tuple[dict[tuple[int, int], Panel], set[int]]:
+        """A rank's panels by row and column, and from rank 0 the labels that the masks show."""
+        panels, shown, turn = {}, set[int](), 0
         trainer.network.eval()
         with trainer.optimizer_step.averaged():
             for index in range(self.count):
-                batch = pad_collate([self.dataset[index]])
-                rows.append(self._row(index, batch, self._images(trainer, batch)))
-                shown |= set(batch["label"].unique().tolist() if "label" in batch else ())
+                whole = pad_collate([self.dataset[index]])
+                batch = _cropped(whole, *self._bounds(trainer))
+                label = batch["label"][0, 0].numpy() if "label" in batch else None
+                centre = None if label is None else pictures.slice_centre(label.shape, label)
+                for column, (caption, draw) in enumerate(self._images(trainer, batch).items()):
+                    # A row's first picture is cheap, and does not use up a rank's turn.
+                    owner, turn = turn % ranks, turn + bool(column)
+                    if owner == rank:
+                        caption += "" if batch is whole else ", cropped"
+                        panels[index, column] = caption, self._strip(index, draw(), centre)
+                if rank == 0:
+                    inputs = self._inputs(index, batch, centre)
+                    panels |= {(index, column): panel for column, panel in enumerate(inputs, start=-len(inputs))}
+                    shown |= set(batch["label"].unique().tolist() if "label" in batch else ())
+        return panels, shown
+
+    def _write(self, trainer: BaseTrainer, panels: dict[tuple[int, int], Panel], shown: set[int]) -> None:
         data = self.dataset.data
         labels = set(data.labels) if isinstance(data, LabelData) else shown
         legend = {int(label): data.label_names.get(label, "") for label in labels if label}
-        sheet = pictures.contact_sheet([panel for row in rows for panel in row], columns=len(rows[0]), legend=legend)
+        columns = sum(row == 0 for row, _ in panels)
+        sheet = pictures.contact_sheet([panels[place] for place in sorted(panels)], columns=columns, legend=legend)
         pictures.write_picture(self.folder / f"step_{trainer.state.step:07d}.png", sheet)
 
-    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
-        """Normalised (1, C, X, Y, Z) images by caption."""
+    def _bounds(self, trainer: Any) -> tuple[int, int]:
+        """The most voxels of ``batch["image"]`` to preview, and what each axis must be a multiple of."""
+        return _MAX_IMAGE_VOXELS, getattr(self.dataset, "multiple", 16)
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
+        """By caption, what computes a normalised (1, C, X, Y, Z) image."""
         raise NotImplementedError
 
-    def _row(self, index: int, batch: dict[str, Any], images: dict[str, Tensor]) -> list[tuple[str, Image]]:
-        data, case = self.dataset.data, self.dataset.cases[index]
-        spacing, modality = data.facts[case.name].spacing, case.modality or "unknown"
-        label = batch["label"][0, 0].numpy() if "label" in batch else None
-        centre = pictures.slice_centre(next(iter(images.values())).shape[2:], label)
-        row = [] if label is None else [("mask", pictures.label_strip(label, centre, spacing))]
+    def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:
+        spacing, row = self.dataset.data.facts[self.dataset.cases[index].name].spacing, []
+        if centre is not None:
+            row.append(("mask", pictures.label_strip(batch["label"][0, 0].numpy(), centre, spacing)))
         if "source" in batch:
             seen = 1000 * batch["source"].masked_fill(batch["region"], 0)[0, 0].numpy()
+            centre = centre or pictures.slice_centre(seen.shape, None)
             row.append(("given", pictures.image_strip(seen, "unknown", centre, spacing)))
-        for caption, image in images.items():
-            array = np.nan_to_num(convert_to_tensor(image)[0].float().cpu().numpy())
-            if isinstance(data, LabelData):
-                row.append((caption, pictures.label_strip(data.label_map(array), centre, spacing)))
-            else:
-                row.append(
-                    (
-                        caption,
-                        pictures.image_strip(data.intensity.restore(array[0], modality), modality, centre, spacing),
-                    )
-                )
         return row
+
+    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None) -> Image:
+        data, case = self.dataset.data, self.dataset.cases[index]
+        spacing, modality = data.facts[case.name].spacing, case.modality or "unknown"
+        centre = centre or pictures.slice_centre(image.shape[2:], None)
+        array = np.nan_to_num(convert_to_tensor(image)[0].float().cpu().numpy())
+        if isinstance(data, LabelData):
+            return pictures.label_strip(data.label_map(array), centre, spacing)
+        return pictures.image_strip(data.intensity.restore(array[0], modality), modality, centre, spacing)
+
+
+def _cropped(batch: dict[str, Any], max_voxels: int, multiple: int) -> dict[str, Any]:
+    """The batch itself if ``image`` is small. Otherwise a box of every volume, around the rarest label."""
+    shape = np.array(batch["image"].shape[2:])
+    size = shape.copy()
+    while math.prod(size) > max_voxels and size.max() > multiple:
+        size[size.argmax()] = (size.max() - 1) // multiple * multiple
+    if (size == shape).all():
+        return batch
+    volumes = {key: x for key, x in batch.items() if isinstance(x, Tensor) and x.ndim == 5}
+    factors = {key: x.shape[2:] // shape for key, x in volumes.items() if not (x.shape[2:] % shape).any()}
+    centre = shape // 2
+    if "label" in factors:
+        label = batch["label"][0, 0].numpy()
+        centre = np.array(pictures.slice_centre(label.shape, label)) // factors["label"]
+    start = np.clip(centre - size // 2, 0, shape - size)
+    boxes = {key: map(slice, start * factor, (start + size) * factor) for key, factor in factors.items()}
+    return batch | {key: batch[key][:, :, *box].contiguous() for key, box in boxes.items()}
 
 
 class ReconstructionPreview(_Preview):
-    """Real patches beside the autoencoder's reconstructions."""
+    """Real patches beside the autoencoder's reconstructions. One of over 256³ voxels is cropped to that many."""
 
-    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
         image = batch[getattr(trainer, "input_key", "image")]
-        with trainer.autocast():
-            return {
-                "input": image,
-                "reconstruction": reconstructed(trainer.autoencoder, image.to(trainer.state.device)),
-            }
+
+        def reconstruction() -> Tensor:
+            with trainer.autocast():
+                return reconstructed(trainer.autoencoder, image.to(trainer.state.device))
+
+        return {"input": lambda: image, "reconstruction": reconstruction}
 
 
 class SamplePreview(_Preview):
     """The mask, the decoded real latent, and a sample at each guidance scale of a conditioner: the one named
-    ``guided``, or else the last."""
+    ``guided``, or else the last. A latent is cropped to 64³ voxels, and its image to 256³."""
 
     def __init__(
         self,
@@ -108,14 +168,21 @@ class SamplePreview(_Preview):
         super().__init__(folder, datasets, **options)
         self.inferer, self.codec, self.guided, self.scales = inferer, codec, guided, scales
 
-    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def _bounds(self, trainer: Any) -> tuple[int, int]:
+        return min(_MAX_LATENT_VOXELS, _MAX_IMAGE_VOXELS // self.codec.factor**3), trainer.network.stride
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
         real = self.codec.normalize(batch["image"])
         noise = torch.randn(real.shape, generator=torch_generator(trainer.seed, "preview", batch["case"]))
-        latents = {"real, decoded": real}
         names = list(trainer.network.conditioners)
         guided = self.guided or (names[-1] if names else "no")
-        for scale in self.scales if trainer.dropout.get(guided) else (1.0,):
-            latents[f"{guided} guidance {scale:g}"] = sample_latent(
+
+        def sample(scale: float) -> Tensor:
+            latent = sample_latent(
                 self.inferer, trainer.network, batch, noise, guidance={guided: scale}, precision=trainer.precision
             )
-        return {caption: self.codec.decode(latent) for caption, latent in latents.items()}
+            return self.codec.decode(latent)
+
+        scales = self.scales if trainer.dropout.get(guided) else (1.0,)
+        samples = {f"{guided} guidance {scale:g}": partial(sample, scale) for scale in scales}
+        return {"real, decoded": partial(self.codec.decode, real), **samples}

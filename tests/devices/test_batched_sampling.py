@@ -124,6 +124,7 @@ def test_small_volumes_of_one_latent_shape_are_a_batch(options, calls, on_cpu, o
     assert max(relative_error(images[index], on_cpu[index]) for index in images) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_samples_the_same_batches(on_sim, quick_run, tmp_path):
     whole, calls = on_sim(generated, "sim", quick_run / "model", tmp_path / "whole")
     first, _ = on_sim(generated, "sim", quick_run / "model", tmp_path / "broken", stop_after=1)

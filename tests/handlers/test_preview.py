@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from monai_gen.data.io import pictures
@@ -18,6 +19,7 @@ def test_a_crop_is_around_the_rarest_label_and_the_same_box_in_every_volume():
     assert crop["code"] is batch["code"] and preview._cropped(batch, latent[0, 0].numel(), 8) is batch
 
 
+@pytest.mark.slow
 def test_previews_of_large_cases_are_bounded_say_so_and_leave_training_as_it_is(quick_run, tmp_path, monkeypatch):
     sheet, decode, captions, sizes = pictures.contact_sheet, Codec.decode, [], []
     monkeypatch.setattr(preview, "_MAX_IMAGE_VOXELS", 8**3)

@@ -8,7 +8,8 @@ from monai_gen import distributed
 from monai_gen.engines.job_queue import JobQueue
 from tests.support import QUICK, command, read_json, results, run_process
 
-SETTINGS = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "max_steps": 2, "num_samples": 5}
+SETTINGS = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "max_steps": 2}
+SETTINGS |= {"num_phantoms": 10, "num_samples": 8}
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +28,11 @@ def uneven(tmp_path_factory):
 @pytest.mark.slow
 def test_a_slow_rank_keeps_only_the_jobs_that_it_holds(uneven):
     samples = read_json(uneven / "run/samples/dataset.json")["numTraining"]
-    for engine, total, most in (("LatentEncoder", 6, 3), ("SampleGenerator", samples, 2)):
+    for engine, total, most in (("LatentEncoder", 10, 3), ("SampleGenerator", samples, 2)):
         quick, slow = (list(map(int, (uneven / f"{engine}_{rank}").read_text().split())) for rank in (0, 1))
         assert quick[0] + slow[0] == slow[1] == total and 1 <= slow[0] <= most
-    assert samples >= 5 and quick[0] >= samples - 2
-    assert len(list(uneven.glob("run/cache/latents/*/*"))) == 6
+    assert samples >= 8  # Equal shares would then be larger.
+    assert len(list(uneven.glob("run/cache/latents/*/*"))) == 10
 
 
 @pytest.mark.slow

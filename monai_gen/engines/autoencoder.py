@@ -15,6 +15,7 @@ from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
 from monai_gen.losses import SpectralLoss, kl_divergence, masked_mean
+from monai_gen.losses.pooling import max_pooled
 from monai_gen.networks import accelerate
 
 
@@ -111,7 +112,7 @@ class AutoencoderTrainer(BaseTrainer):
         if "commitment" in output:
             terms = {"commitment": output["commitment"]}
         else:
-            latent_valid = None if valid is None else F.adaptive_max_pool3d(valid, output["mean"].shape[2:])
+            latent_valid = None if valid is None else max_pooled(valid, output["mean"].shape[2:])
             terms = {"kl": self.kl_weight * kl_divergence(output["mean"], output["deviation"], latent_valid)}
         if not target.is_floating_point():
             errors = F.cross_entropy(output["pred"], target[:, 0].long(), reduction="none")

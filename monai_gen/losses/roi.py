@@ -8,16 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_gen.losses.masked import masked_mean
+from monai_gen.losses.pooling import dilated, max_pooled
 
 
 def _any_within(mask: Tensor, shape: Sequence[int]) -> Tensor:
     """1 for each latent voxel that covers a marked image voxel."""
-    factors = [divmod(size, small) for size, small in zip(mask.shape[2:], shape, strict=True)]
-    if any(remainder for _, remainder in factors):
-        return F.adaptive_max_pool3d(mask.float(), tuple(shape))
-    for axis, (factor, _) in enumerate(factors, start=2):
-        mask = mask.unflatten(axis, (-1, factor)).any(axis + 1)
-    return mask.float()
+    return max_pooled(mask.bool(), shape).float()
 
 
 class RoiWeights:
@@ -59,6 +55,6 @@ class RegionContrastiveLoss(nn.Module):
         """``without_roi`` is the prediction for the lesion-free mask; ``roi`` marks the image voxels that changed."""
         shape, valid = prediction.shape[2:], torch.ones_like(target[:, :1]) if valid is None else valid
         inside = _any_within(roi, shape) * valid
-        outside = (1 - _any_within(F.max_pool3d(roi.float(), 3, stride=1, padding=1) > 0, shape)) * valid
+        outside = (1 - _any_within(dilated(roi > 0), shape)) * valid
         contrast = masked_mean((prediction - without_roi).abs(), inside)
         return masked_mean((without_roi - target).abs(), outside) - contrast.clamp(max=self.margin)

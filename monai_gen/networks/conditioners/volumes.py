@@ -10,6 +10,7 @@ from monai.networks.nets.autoencoderkl import Encoder
 from torch import Tensor
 
 from monai_gen.errors import UserError
+from monai_gen.losses.pooling import mean_pooled
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.codec import Codec
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
@@ -100,7 +101,7 @@ class CodeConditioner(_Encoding):
 
     def _code(self, latent: Tensor) -> Tensor:
         features = self.encoder(latent.to(next(self.parameters()).device)).float()
-        return F.adaptive_avg_pool3d(features, self.code_grid)
+        return mean_pooled(features, [self.code_grid] * 3)
 
     def forward(self, batch: Batch) -> Inputs:
         if "code" in batch:

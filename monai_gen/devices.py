@@ -4,14 +4,17 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from monai_gen.errors import UserError
 from monai_gen.internals import cpu_computes_in_bf16
+from monai_gen.tf32 import without_tf32
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -33,9 +36,12 @@ def resolve_device(device: str | torch.device | None = None) -> torch.device:
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
-    """``auto`` becomes ``bf16`` where the hardware computes in it, and ``fp32`` elsewhere."""
+    """``auto`` becomes ``bf16`` where the hardware computes in it, ``fp16`` on other CUDA GPUs, and else ``fp32``.
+
+    Apple's GPUs get ``fp32``: which of their kernels work in a reduced precision varies with macOS and PyTorch.
+    """
     if precision == "auto":
-        return "bf16" if _has_native_bf16(device) else "fp32"
+        return "bf16" if _has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
     if precision not in _DTYPES:
         raise UserError(f"precision is '{precision}'. Use auto, fp32, bf16 or fp16.")
     return precision
@@ -43,7 +49,8 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 
 def _has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):  # The test asks about the current GPU.
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and cpu_computes_in_bf16()
 
 
@@ -51,10 +58,38 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return _DTYPES[resolve_precision(precision, device)]
 
 
+class _Autocast(torch.autocast):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        reduced = dtype != torch.float32
+        super().__init__(device.type, dtype=dtype if reduced else None, enabled=reduced)
+        self._target, self._scopes = device, ExitStack()
+
+    def __enter__(self) -> Any:
+        self._scopes.enter_context(without_tf32(self._target))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        with self._scopes:
+            return super().__exit__(*error)
+
+
 def autocast(precision: str, device: torch.device) -> torch.autocast:
-    dtype = compute_dtype(precision, device)
-    reduced = dtype != torch.float32
-    return torch.autocast(device.type, dtype=dtype if reduced else None, enabled=reduced)
+    """PyTorch's autocast in this precision. What stays in float32 within it is real float32, never TF32."""
+    return _Autocast(device, compute_dtype(precision, device))
+
+
+def uploads_in_background(device: torch.device) -> bool:
+    """Whether a copy there may be left in flight. MPS would read the source later, when it may have been freed."""
+    return device.type not in ("cpu", "mps")
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor.to(device)``, without waiting for the work that the device has queued."""
+    if not (tensor.is_cpu and uploads_in_background(device)):
+        return tensor.to(device)
+    if device.type == "cuda" and not tensor.is_pinned():
+        tensor = tensor.contiguous().pin_memory()  # From pageable memory, the driver may wait after all.
+    return tensor.to(device, non_blocking=True)
 
 
 def free_memory_gb() -> float:

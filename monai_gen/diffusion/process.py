@@ -14,6 +14,7 @@ from monai.networks.schedulers import RFlowScheduler, Scheduler
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from monai_gen.devices import send
 from monai_gen.errors import UserError
 
 
@@ -123,8 +124,9 @@ class DiscreteProcess(Process):
         return torch.tensor(self.alphas_cumprod, dtype=torch.float64).clamp(1e-10, 1 - 1e-10)
 
     def mixture(self, timesteps: Tensor) -> tuple[Tensor, Tensor]:
-        power = self._table[timesteps.cpu().long()]
-        return power.sqrt().float().to(timesteps.device), (1 - power).sqrt().float().to(timesteps.device)
+        # The table goes to the timesteps, since reading them would wait for their device.
+        alphas, sigmas = send(torch.stack([self._table, 1 - self._table]).sqrt().float(), timesteps.device)
+        return alphas[timesteps.long()], sigmas[timesteps.long()]
 
     def target_weights(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor | float, Tensor | float]:
         if self.prediction == "v_prediction":

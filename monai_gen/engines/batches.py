@@ -29,10 +29,13 @@ def batch_to_device(batchdata: Any, device: torch.device, non_blocking: bool = F
             zip(("image", "label"), [batchdata] if isinstance(batchdata, Tensor) else batchdata, strict=False)
         )
     plain = {key: value.as_tensor() if isinstance(value, MetaTensor) else value for key, value in batchdata.items()}
-    return {
-        key: value.to(device=device, non_blocking=non_blocking, **kwargs) if isinstance(value, Tensor) else value
-        for key, value in plain.items()
-    }
+
+    def moved(value: Tensor) -> Tensor:
+        if value.dtype == torch.float64 and str(device).startswith("mps"):  # It has no float64.
+            value = value.float()
+        return value.to(device=device, non_blocking=non_blocking, **kwargs)
+
+    return {key: moved(value) if isinstance(value, Tensor) else value for key, value in plain.items()}
 
 
 def prepared_batch(engine: Any, batchdata: Any) -> Batch:

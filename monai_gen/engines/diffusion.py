@@ -6,8 +6,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from monai_gen.devices import send
 from monai_gen.diffusion.process import shift_levels
 from monai_gen.engines.batches import Batch
+from monai_gen.engines.nulls import NullsInLoader
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
 from monai_gen.losses import ImageSpaceLoss, RoiWeights, masked_mean
@@ -62,7 +64,15 @@ class DiffusionTrainer(BaseTrainer):
         self.loss_function, self.time_shift = elementwise_loss(loss_function), time_shift
         self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss
         self.hidden = None if hidden_weight == 1 else RoiWeights([1], hidden_weight)
-        super().__init__(network=denoiser, **options)
+        self._nulls = NullsInLoader(denoiser.conditioners, self._null_rates())
+        handlers = [self._nulls, options.pop("train_handlers", None)]
+        super().__init__(network=denoiser, train_handlers=handlers, **options)
+
+    def _null_rates(self) -> Mapping[str, float]:
+        return self.dropout
+
+    def _iteration(self, engine: Any, batchdata: Any) -> Any:
+        return super()._iteration(engine, self._nulls.unless_stale(batchdata))
 
     def sample_timesteps(self, latent: Tensor) -> Tensor:
         """(B,) timesteps, on the CPU."""
@@ -85,7 +95,7 @@ class DiffusionTrainer(BaseTrainer):
     def forward(self, batch: Batch) -> dict[str, Any]:
         clean = self.codec.normalize(batch["image"])
         noise = self.sample_noise(clean)
-        timesteps = self.sample_timesteps(clean).to(clean.device)
+        timesteps = send(self.sample_timesteps(clean), clean.device)
         target, noisy = self.process.target(clean, noise, timesteps), self.process.add_noise(clean, noise, timesteps)
         return {
             "image": batch["image"],

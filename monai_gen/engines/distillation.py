@@ -10,7 +10,7 @@ from monai_gen.engines.batches import Batch
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.losses import SpectralLoss, masked_mean
 from monai_gen.networks import accelerate
-from monai_gen.networks.tuning.fast import freeze
+from monai_gen.networks.tuning.fast import freeze, to_device
 
 
 class _StudentPass(nn.Module):
@@ -57,7 +57,7 @@ class DistillationTrainer(BaseTrainer):
         self.teacher_weight, self.latent_weight = teacher_weight, latent_weight
         self.spectral_weight, self.spectral_loss = spectral_weight, SpectralLoss(correlated_only=True)
         super().__init__(network=_StudentPass(student, train_encoder), **options)
-        freeze(teacher.to(self.state.device))
+        freeze(to_device(teacher, self.state.device))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         image = batch["image"].float()

@@ -20,6 +20,7 @@ from monai_gen.losses import masked_mean
 from monai_gen.metrics.fidelity import dice, psnr, ssim
 from monai_gen.networks import Codec, Denoiser
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.networks.tuning.fast import to_device
 from monai_gen.seeding import torch_generator
 
 
@@ -46,7 +47,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         **workflow_options: Any,
     ) -> None:
         super().__init__(resolve_device(device), val_data_loader, prepare_batch=prepare_batch, **workflow_options)
-        self.network, self.weights, self.precision = network.to(self.state.device), weights, precision
+        self.network, self.weights, self.precision = to_device(network, self.state.device), weights, precision
         self._scores: list[dict[str, list[float]]] = []
         self.add_event_handler(Events.EPOCH_COMPLETED, self._average_scores)
         self._attach(key_val_metric, additional_metrics, val_handlers)

@@ -1,5 +1,6 @@
 """From losses to a weight update: accumulation, loss scaling, the finite check, clipping, the schedule and the EMA."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class OptimizerStep:
         self.average: list[Tensor] = []
         self.updates = 0
         self.grad_norm = 0.0
+        self.loss: float | None = None  # The last step's mean, which handlers can read without waiting for the device.
         self.set_to_none = True
         self._first_rates = [group["lr"] for group in optimizer.param_groups]
         self._samples = self._expected_samples = 0
@@ -96,16 +98,18 @@ class OptimizerStep:
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if self._samples != self._expected_samples:
             multiply_all(gradients, self._expected_samples / self._samples)
-        self._samples = 0
+        batches, self._samples = self.accumulation_steps * self._samples / max(self._expected_samples, 1), 0
         self.scaler.unscale_(self.optimizer)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        fault = distributed.highest(int(torch.maximum(2 * ~self._loss_sum.isfinite(), ~norm.isfinite())), norm.device)
+        total = torch.nn.utils.get_total_norm(gradients)
+        norm, loss_sum = torch.stack([total, self._loss_sum.to(total.device).reshape(())]).tolist()
+        self.loss = loss_sum / (batches or 1)
+        fault = distributed.highest(int(not math.isfinite(norm)) if math.isfinite(loss_sum) else 2, total.device)
         if fault:
             overflow = fault == 1 and self.scaler.is_enabled() and self.scaler.get_scale() > 1
             self.scaler.update(None if overflow else self.scaler.get_scale())
             self.optimizer.zero_grad()
             return Outcome.OVERFLOW if overflow else Outcome.NOT_FINITE
-        self.grad_norm = float(norm)
+        self.grad_norm = norm
         if self.max_grad_norm and self.grad_norm > self.max_grad_norm:
             multiply_all(gradients, self.max_grad_norm / self.grad_norm)
         if self.schedule is not None:
@@ -141,6 +145,14 @@ class OptimizerStep:
         for parameter, average in zip(self.parameters, self.average, strict=False):
             parameter.data, average.data = average.data, parameter.data
 
+    def _match_layouts(self) -> None:
+        """Fused optimisers need a kernel's moments laid out as it is, and a checkpoint may be from another device."""
+        for parameter in self.parameters:
+            moments = self.optimizer.state.get(parameter, {})
+            for name, value in moments.items():
+                if isinstance(value, Tensor) and value.ndim == 5 and value.shape == parameter.shape:
+                    moments[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
     def state_dict(self) -> dict[str, Any]:
         state = {
             "optimizer": self.optimizer.state_dict(),
@@ -156,6 +168,7 @@ class OptimizerStep:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
+        self._match_layouts()
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         for average, saved in zip(self.average, state["average"], strict=True):

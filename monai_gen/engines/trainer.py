@@ -14,14 +14,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from monai_gen import distributed
-from monai_gen.devices import autocast, resolve_device, resolve_precision, reusing_freed_memory
+from monai_gen.devices import (
+    autocast,
+    resolve_device,
+    resolve_precision,
+    reusing_freed_memory,
+    send,
+    uploads_in_background,
+)
 from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
 from monai_gen.engines.faults import FaultLog
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.errors import UserError
 from monai_gen.internals import restart_loader
+from monai_gen.networks.tuning.fast import to_device
 from monai_gen.seeding import seeded, torch_generator
+from monai_gen.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +75,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         **workflow_options: Any,
     ) -> None:
         device = resolve_device(device)
+        workflow_options.setdefault("non_blocking", uploads_in_background(device))
         super().__init__(device, max_epochs or 1, train_data_loader, prepare_batch=prepare_batch, **workflow_options)
         if (max_steps is None) == (max_epochs is None) or not self.state.epoch_length:
             raise UserError("A trainer needs one of max_steps and max_epochs, and a loader with a length above zero.")
@@ -94,7 +104,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
     ) -> tuple[Any, OptimizerStep]:
         """Move a network to the device and have it saved with its optimiser. Returns what to call, and its step."""
         device = self.state.device
-        model: Any = network.to(device)
+        model: Any = to_device(network, device)
         step = optimizer if isinstance(optimizer, OptimizerStep) else OptimizerStep(optimizer)
         step.bind(device, loss_scaling=self.precision == "fp16")
         self.components |= {name: network, f"{name}_optimizer": step}
@@ -147,7 +157,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
     def random_like(self, purpose: str, tensor: Tensor) -> Tensor:
         """Standard normal float32 noise that does not depend on the batch size, the device or the number of ranks."""
         draws = [torch.randn(tensor.shape[1:], generator=item) for item in self.generators(purpose, len(tensor))]
-        return torch.stack(draws).to(tensor.device, non_blocking=True)
+        return send(torch.stack(draws), tensor.device)
 
     def uniform(self, purpose: str, count: int) -> Tensor:
         """A number in 0-1 for each sample, on the CPU."""
@@ -216,6 +226,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
 
     def _iteration_context(self, ends_step: bool) -> ExitStack:
         stack = ExitStack()
+        stack.enter_context(without_tf32(self.state.device))  # For the losses and the backward pass too.
         key = (self.seed, "iteration", self.state.step, self.state.batches_in_step, distributed.rank())
         stack.enter_context(nullcontext() if self.seed is None else seeded(*key, device=self.state.device))
         for model in () if ends_step else self._parallel:

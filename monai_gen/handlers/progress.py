@@ -40,7 +40,9 @@ class ProgressBar:
         output = engine.state.output
         if time.monotonic() - self._shown_at > 1 and hasattr(output, "keys") and "loss" in output:
             self._shown_at = time.monotonic()
-            self._bar.set_postfix(loss=f"{float(output['loss']):.4f}", refresh=False)
+            # A step has already read its loss. Reading the output's would wait for the device again.
+            loss = getattr(getattr(engine, "optimizer_step", None), "loss", None)
+            self._bar.set_postfix(loss=f"{float(output['loss'] if loss is None else loss):.4f}", refresh=False)
         done = getattr(engine.state, "jobs_done", engine.state.iteration)
         self._bar.update(getattr(engine.state, "step", done) - self._bar.n)
 

@@ -16,6 +16,13 @@ from monai_gen.handlers.cadence import every_steps
 _NOISE_BINS = 5
 
 
+def _on_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In one copy, since each waits for the device."""
+    away = {name: tensor for name, tensor in values.items() if not tensor.is_cpu}
+    parts = torch.cat([*away.values()]).cpu().split([len(tensor) for tensor in away.values()]) if away else ()
+    return values | dict(zip(away, parts, strict=True))
+
+
 class TensorBoardCurves:
     """Rank 0's mean of each loss term over ``interval`` steps, the loss by noise level, the learning rate, the
     gradient's norm and the validation metrics. Attach it after ``Validation``."""
@@ -41,7 +48,7 @@ class TensorBoardCurves:
                 self._values[name].append(torch.as_tensor(value).detach().float().reshape(-1))
 
     def _write_training(self, trainer: Any) -> None:
-        values = {name: torch.cat(tensors).cpu() for name, tensors in self._values.items()}
+        values = _on_host({name: torch.cat(tensors) for name, tensors in self._values.items()})
         self._values.clear()
         timesteps, by_sample = values.pop("timesteps", None), values.pop("sample_loss", None)
         scalars = {f"train/{name}": float(tensor.nanmean()) for name, tensor in values.items()}

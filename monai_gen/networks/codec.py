@@ -8,9 +8,26 @@ from monai.networks.nets import VQVAE
 from torch import Tensor
 
 from monai_gen.data.volume import pad_to, round_up
+from monai_gen.devices import send
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import compression
 from monai_gen.networks.autoencoders import decoded, posterior
+
+# Just over 160**3, the largest patch of the small presets. MAISI's encoder needs about 3 GB for it in bf16.
+_WHOLE_VOXELS = 2**22
+
+
+class WholeIfSmall:
+    """An encoder that runs small images whole, and hands the others to one that bounds its memory."""
+
+    def __init__(self, large: Callable[..., Any]) -> None:
+        self.large = large
+
+    def __call__(self, image: Tensor, autoencoder: Any) -> tuple[Tensor, Tensor]:
+        # By one image's size, so that its latent does not depend on its batch.
+        if image[0, 0].numel() > _WHOLE_VOXELS:
+            return self.large(image, autoencoder)
+        return posterior(autoencoder, image.to(next(autoencoder.parameters()).device))
 
 
 class Codec:
@@ -57,10 +74,10 @@ class Codec:
         return self.normalize(self.autoencoder.quantizer.quantizer.embedding.weight[..., None, None, None]).flatten(1)
 
     def normalize(self, latent: Tensor) -> Tensor:
-        return (latent.float() - self.shift.to(latent.device)) * self.scale.to(latent.device)
+        return (latent.float() - send(self.shift, latent.device)) * send(self.scale, latent.device)
 
     def denormalize(self, latent: Tensor) -> Tensor:
-        return latent.float() / self.scale.to(latent.device) + self.shift.to(latent.device)
+        return latent.float() / send(self.scale, latent.device) + send(self.shift, latent.device)
 
     @torch.no_grad()
     def encode(self, image: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_gen.data.cases import Case
+from monai_gen.devices import send
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
 _SHARED_KEYS = ("concat", "tokens")
+# The entry of a batch with null inputs, by conditioner and row. It stays on the host until one is needed.
+NULLS = "null_inputs"
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Conditioned(nn.Module):
 
     def _keyed(self, name: str, own: Inputs) -> Inputs:
         device = next(self.parameters()).device
-        return {f"{key}.{name}" if key in _SHARED_KEYS else key: value.to(device) for key, value in own.items()}
+        return {f"{key}.{name}" if key in _SHARED_KEYS else key: send(value, device) for key, value in own.items()}
 
     def inputs(self, batch: Batch, dropped: Mapping[str, Sequence[bool]] | None = None) -> Inputs:
         """Every conditioner's inputs. ``dropped[name][i]`` gives sample ``i`` that conditioner's null value."""
@@ -65,10 +68,17 @@ class Conditioned(nn.Module):
             own = conditioner(batch)
             if rows := [row for row, drop in enumerate((dropped or {}).get(name, ())) if drop]:
                 own = {key: value.clone() for key, value in own.items()}
-                for key, null in conditioner.null({key: value[rows] for key, value in own.items()}).items():
-                    own[key][rows] = null
+                for key, null in self.null_of(name, own, rows, batch.get(NULLS)).items():
+                    own[key][send(torch.tensor(rows), own[key].device)] = null
             inputs |= self._keyed(name, own)
         return inputs
+
+    def null_of(self, name: str, own: Inputs, rows: Sequence[int], loaded: Mapping | None = None) -> Inputs:
+        """A conditioner's null value for these rows of its inputs: from ``loaded`` if the loader has worked it out."""
+        ready = (loaded or {}).get(name, {})
+        if all(row in ready for row in rows):
+            return {key: torch.cat([send(ready[row][key], own[key].device) for row in rows]) for key in ready[rows[0]]}
+        return self.conditioners[name].null({key: x[send(torch.tensor(rows), x.device)] for key, x in own.items()})
 
     @torch.no_grad()
     def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:

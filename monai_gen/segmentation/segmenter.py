@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from monai_gen.data.volume import crop_to, pad_to, round_up
 from monai_gen.devices import autocast, resolve_device
 from monai_gen.errors import UserError
+from monai_gen.networks.tuning.fast import to_device
 
 MULTIPLE = 8
 
@@ -36,9 +37,8 @@ class WindowedSegmenter:
     ) -> None:
         self.labels, self.window, self.shrink = labels, tuple(window), shrink
         self.device, self.precision = resolve_device(device), precision
-        self.network = (network.eval() if isinstance(network, nn.Module) else _read_network(Path(network))).to(
-            self.device
-        )
+        network = network.eval() if isinstance(network, nn.Module) else _read_network(Path(network))
+        self.network = to_device(network, self.device)
 
     @torch.no_grad()
     def __call__(self, image: Tensor) -> Tensor:

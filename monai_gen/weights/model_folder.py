@@ -29,7 +29,8 @@ from monai_gen.files import (
 from monai_gen.networks import Codec, Conditioner, Denoiser, TextEncoder, TokenModel
 from monai_gen.networks.architecture import Architecture, load_exactly
 from monai_gen.networks.autoencoders import latent_channels
-from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze
+from monai_gen.networks.codec import WholeIfSmall
+from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
 from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.safe_load import load_torch_file
 
@@ -165,16 +166,17 @@ class ModelFolder:
         device: torch.device | str = "cpu",
         codec: Codec | None = None,
         text_encoder: TextEncoder | None = None,
+        large_encoder: Any = None,
     ) -> list[Conditioner]:
-        """Give conditioners what they need from outside. By default, scans are encoded whole, on ``device``."""
-        load_codec = cache(lambda: codec or self.whole_codec(device))
+        """Give conditioners what they need from outside. Without a ``codec``, they get ``whole_codec``'s."""
+        load_codec = cache(lambda: codec or self.whole_codec(device, large_encoder=large_encoder))
         for conditioner in conditioners:
             conditioner.connect(codec=load_codec, text_encoder=text_encoder)
         return list(conditioners)
 
-    def whole_codec(self, device: torch.device | str = "cpu") -> Codec:
-        """For patches inside a training step: tuned, and without streaming."""
-        codec = self.codec(device)
+    def whole_codec(self, device: torch.device | str = "cpu", *, large_encoder: Any = None) -> Codec:
+        """For patches inside a training step: tuned, and whole. Large scans go to ``large_encoder``, if given."""
+        codec = self.codec(device, encoder=large_encoder and WholeIfSmall(large_encoder))
         freeze(accelerate(codec.autoencoder))  # type: ignore[type-var, arg-type]
         return codec
 
@@ -201,7 +203,7 @@ class ModelFolder:
             control_conditioners=own,
         )
         freeze(denoiser)
-        return denoiser.to(resolve_device(device))
+        return to_device(denoiser, resolve_device(device))
 
     def token_model(self, device: torch.device | str = "cpu", **outside: Any) -> TokenModel:
         """The frozen transformer, with its codebook."""

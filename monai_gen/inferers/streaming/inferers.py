@@ -24,6 +24,7 @@ from monai_gen.inferers.streaming.geometry import Geometry
 from monai_gen.inferers.streaming.layers import Layer, NotStreamableError, decoder_layers, encoder_layers
 from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
+from monai_gen.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
 
@@ -162,7 +163,7 @@ class _StreamingInferer(Inferer):
             dtype, limit = geometry.dtype, self._host_room
             return run_on_cpu(plan, volume.cpu(), finish, dtype=dtype, limit=limit, scratch_dir=self.scratch_dir)
 
-        with torch.autocast(device.type, enabled=False), reusing_freed_memory(device):
+        with torch.autocast(device.type, enabled=False), without_tf32(device), reusing_freed_memory(device):
             volumes = [one(volume) for volume in convert_to_tensor(inputs)]
         return (volumes[0][None] if len(volumes) == 1 else torch.stack(volumes)).movedim(-1, 1)
 

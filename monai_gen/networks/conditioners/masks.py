@@ -29,6 +29,10 @@ class MaskConditioner(Conditioner):
         super().__init__(lesions={str(label): list(hosts) for label, hosts in table.items()})
         self.lesions = {int(label): tuple(hosts) for label, hosts in table.items()}
 
+    @property
+    def slow_null(self) -> bool:
+        return bool(self.lesions) and not self.state_dict()  # A subclass's weights are out of a loader's reach.
+
     def forward(self, batch: Batch) -> Inputs:
         label = self._take(batch, "label")
         return {"control": label.round().to(torch.int16) if label.is_floating_point() else label}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.grad import conv3d_input, conv3d_weight
 
 from monai_gen.internals import version_of
+from monai_gen.tf32 import without_tf32
 
 _FEW_VOXELS = 256
 _ONES = (1, 1, 1)
@@ -117,7 +118,7 @@ class Float32Conv3d(nn.Conv3d):
     """An output layer. With bf16's 8 bits it would band CT in steps of up to 8 HU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False):
+        with torch.autocast(input.device.type, enabled=False), without_tf32(input.device):
             if input.ndim == 5 and len(input) == 1 and torch.is_grad_enabled() and _is_simple(self):
                 return convolve(input.float(), self.weight, self.bias, self.stride, self.padding)  # type: ignore[arg-type]
             return super().forward(input.float())
@@ -125,7 +126,7 @@ class Float32Conv3d(nn.Conv3d):
 
 class Float32ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False):
+        with torch.autocast(input.device.type, enabled=False), without_tf32(input.device):
             return super().forward(input.float(), output_size)
 
 

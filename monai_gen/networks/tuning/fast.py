@@ -48,11 +48,23 @@ def _with_tuned_layers(network: Network, checkpointing: bool) -> Network:
 
 
 def channels_last(network: Network) -> Network:
-    """Lay the kernels out in place as the tuned layers read them, which spares a copy in each call."""
+    """On a CPU, lay the kernels out in place as the tuned layers read them, which spares a copy in each call.
+
+    On any other device they are contiguous, as stock MONAI has them. ``to_device`` keeps to that.
+    """
     for parameter in network.parameters():
         if parameter.ndim == 5:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last_3d)
+            layout = torch.channels_last_3d if parameter.is_cpu else torch.contiguous_format
+            parameter.data = parameter.data.contiguous(memory_format=layout)
     return network
+
+
+def to_device(network: Network, device: torch.device) -> Network:
+    """``network.to(device)``, with kernels that leave the CPU made contiguous. Those already there stay as they are."""
+    for parameter in network.parameters() if device.type != "cpu" else ():
+        if parameter.ndim == 5 and parameter.is_cpu:
+            parameter.data = parameter.data.contiguous()
+    return network.to(device)
 
 
 def _tune(module: Any, checkpointing: bool) -> None:

@@ -21,14 +21,26 @@ class EmbeddedControl:
 
 def bit_planes(label: Tensor, bits: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """(B, 1, X, Y, Z) whole numbers as (B, bits, X, Y, Z) zeros and ones, least significant first."""
-    fits = label.dtype == torch.uint8 and bits >= 8
-    if not fits and (int(label.min()) < 0 or int(label.max()) >= 2**bits):
+    _check_range(label, bits)
+    return _planes(label, bits, dtype)
+
+
+def _check_range(label: Tensor, bits: int) -> None:
+    if label.dtype == torch.uint8 and bits >= 8:
+        return
+    low, high = torch.stack([label.min(), label.max()]).tolist()
+    if low < 0 or high >= 2**bits:
         raise UserError(
-            f"A mask has labels from {int(label.min())} to {int(label.max())}, but the ControlNet reads "
-            f"0-{2**bits - 1}. Renumber them."
+            f"A mask has labels from {int(low)} to {int(high)}, but the ControlNet reads 0-{2**bits - 1}. "
+            "Renumber them."
         )
+
+
+def _planes(label: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     label = label if bits <= 8 else label.int()
     shifts = torch.arange(bits, device=label.device, dtype=label.dtype)
+    if not label.is_cpu:  # Channels-last planes would turn every layer after them to that layout.
+        return ((label[:, :1] >> shifts.view(-1, 1, 1, 1)) & 1).to(dtype).contiguous()
     return ((label[:, 0, ..., None] >> shifts) & 1).to(dtype).movedim(-1, 1)
 
 
@@ -42,6 +54,7 @@ class MaskEmbedding(ControlNetConditioningEmbedding):
             return conditioning.features
         if conditioning.is_floating_point():
             return super().forward(conditioning)
+        _check_range(conditioning, self.conv_in.in_channels)
         training = torch.is_grad_enabled()
         if training and not self.checkpointing:
             return self._embed(conditioning)
@@ -60,4 +73,4 @@ class MaskEmbedding(ControlNetConditioningEmbedding):
         device = label.device.type
         reduced = not label.is_meta and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if reduced else torch.float32
-        return super().forward(bit_planes(label, self.conv_in.in_channels, dtype))
+        return super().forward(_planes(label, self.conv_in.in_channels, dtype))

@@ -12,7 +12,7 @@ image_loss_level: 0.3                # for samples up to this noise level
 patch_extras: $[]                    # each adds to a patch what a conditioner reads
 roi_ids: $@dataset.ids_of(@roi_labels)
 field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
-connections: {device: "@device", text_encoder: "@sentence_encoder"}
+connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 image_loss: $monai_gen.losses.ImageSpaceLoss(@model.whole_codec(@device).decode, @image_loss_weight, @image_loss_level) if @image_loss_weight else None
 
 dropout:

@@ -8,11 +8,8 @@ import torch
 
 
 def without_tf32(device: torch.device) -> AbstractContextManager:
-    """Within the block, float32 convolutions and products on ``device`` are exact. The settings are then restored.
-
-    It does nothing inside compiled code, which cannot change them: enter it around the call.
-    """
-    return _tf32_off() if device.type == "cuda" and not torch.compiler.is_compiling() else nullcontext()
+    """Within the block, float32 convolutions and products on ``device`` are exact. The settings are then restored."""
+    return _tf32_off() if device.type == "cuda" else nullcontext()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Drop-in variants of ``nn.Conv3d`` with the same parameters and the same result."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,21 +9,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv3d_input, conv3d_weight
 
+from monai_gen.devices import autocast
 from monai_gen.internals import version_of
-from monai_gen.tf32 import without_tf32
 
 _FEW_VOXELS = 256
 _ONES = (1, 1, 1)
 _CHANNELS_LAST = torch.channels_last_3d
 
 
+def _may_call_onednn(input: Tensor) -> bool:
+    # The compiler cannot trace mkldnn_convolution, and chooses its own kernels.
+    return input.is_cpu and not torch.compiler.is_compiling() and torch.backends.mkldnn.is_available()
+
+
 def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
     """``F.conv3d`` in the tensors' own type, through oneDNN even where a small float32 input would bypass it."""
-    if not (input.is_cpu and input.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+    if not (_may_call_onednn(input) and input.dtype == torch.float32):
         return F.conv3d(input, weight, bias, stride, padding)
-    if len(input) == 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if len(input) == 1 and torch.is_grad_enabled():
         return _SingleVolume.apply(input, weight, bias, tuple(stride), tuple(padding))
     return torch.mkldnn_convolution(input, weight, bias, padding, stride, _ONES, 1)
 
@@ -91,7 +97,7 @@ class TunedConv3d(nn.Conv3d):
         return self._cast[1]
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.device.type != "cpu" or input.ndim != 5 or not torch.backends.mkldnn.is_available():
+        if input.ndim != 5 or not _may_call_onednn(input):
             return super().forward(input)
         float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if input[:, 0].numel() <= min(_FEW_VOXELS, self.out_channels) * self.stride[0] ** 3:
@@ -114,11 +120,16 @@ class TunedConv3d(nn.Conv3d):
         return (output if self.bias is None else output + self.bias).movedim(-1, 1)
 
 
+def _in_float32(device: torch.device) -> AbstractContextManager:
+    # Compiled code cannot switch TF32 off. The trainer has done so around it.
+    return torch.autocast(device.type, enabled=False) if torch.compiler.is_compiling() else autocast("fp32", device)
+
+
 class Float32Conv3d(nn.Conv3d):
     """An output layer. With bf16's 8 bits it would band CT in steps of up to 8 HU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False), without_tf32(input.device):
+        with _in_float32(input.device):
             if input.ndim == 5 and len(input) == 1 and torch.is_grad_enabled() and _is_simple(self):
                 return convolve(input.float(), self.weight, self.bias, self.stride, self.padding)  # type: ignore[arg-type]
             return super().forward(input.float())
@@ -126,7 +137,7 @@ class Float32Conv3d(nn.Conv3d):
 
 class Float32ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False), without_tf32(input.device):
+        with _in_float32(input.device):
             return super().forward(input.float(), output_size)
 
 

@@ -19,6 +19,12 @@ from monai_gen.losses.pooling import max_pooled
 from monai_gen.networks import accelerate
 
 
+class _AdversarialLoss(PatchAdversarialLoss):
+    def get_target_tensor(self, input: Tensor, target_is_real: bool) -> Tensor:
+        """MONAI's is made on the host, and its upload waits for the device."""
+        return input.new_full((), self.real_label if target_is_real else self.fake_label).expand_as(input)
+
+
 class AutoencoderTrainer(BaseTrainer):
     """Maps ``batch[input_key]`` to ``batch[target_key]``, leaving out voxels where ``batch["valid"]`` is 0.
 
@@ -70,7 +76,7 @@ class AutoencoderTrainer(BaseTrainer):
         )
         self.adversarial_weight, self.adversarial_start = adversarial_weight, adversarial_start
         self.feature_matching_weight = feature_matching_weight
-        self.adversarial_loss = PatchAdversarialLoss(
+        self.adversarial_loss = _AdversarialLoss(
             reduction="none", criterion="least_squares", no_activation_leastsq=True
         )
         self.perceptual_loss, self.perceptual_weight = perceptual_loss, perceptual_weight

@@ -173,6 +173,14 @@ class LatentPatches(_Patches):
             with collected(problems, prefix=f"{name}: "):
                 reader.read(fields)
         raise_problems("A conditioner cannot read these cases:", problems)
+        self._entries: dict[str, Item] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers that are spawned, as on a Mac, get what the reader reads: a network on a GPU cannot be sent."""
+        if not self.reader:
+            return self.__dict__
+        entries = {name: self.reader.read(fields) for name, fields in self.columns.items()}
+        return self.__dict__ | {"reader": None, "_entries": entries}
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factor = self.cache.factor
@@ -189,7 +197,10 @@ class LatentPatches(_Patches):
             item |= extra(Patch(case, [low * factor for low in start], tuple(size), rng), item)
         if fields := self.data.fields(case) | self.columns.get(case.name, {}):
             item["fields"] = fields
-        entries = {**self.data.covariates(case), **(self.reader.read(fields) if self.reader else {})}
+        entries = {
+            **self.data.covariates(case),
+            **(self.reader.read(fields) if self.reader else self._entries.get(case.name, {})),
+        }
         return item | {key: torch.as_tensor(value) for key, value in entries.items()}
 
     def _start_around_label(

@@ -1,0 +1,106 @@
+"""Every family trains and generates on the `sim` device, with no mixed devices and nothing that MPS or CUDA lack."""
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+import monai_gen
+from tests.release import record
+from tests.support import QUICK, ROOT, run_config, save_nifti
+from tests.weights.published import narrow_the_variants, write_published
+from tests.weights.test_maisi import ct_mask
+
+BUNDLES = ROOT / "bundles"
+SHORT = {"device": "sim", "max_steps": 2, "checkpoint_interval": None}
+
+
+def watched(function, *args, **kwargs):
+    """What the device's rules refuse in a call, and each 3D convolution whose kernel is not as stock MONAI has it."""
+    from tests.devices import device_rules, simdevice
+
+    def note_layout(op, tensors):
+        if op is torch.ops.aten.convolution.default and tensors[1].ndim == 5 and not tensors[1].is_contiguous():
+            device_rules.faults[f"a kernel is not contiguous at {simdevice.site()}"] += 1
+
+    simdevice.checks.append(note_layout)
+    function(*args, **kwargs)
+    assert simdevice.counts["kernels"] > 100
+    return list(device_rules.faults)
+
+
+def assert_images(folder):
+    images = [nib.load(path).get_fdata() for path in folder.glob("imagesTr/*")]
+    assert images and all(np.isfinite(image).all() for image in images)
+
+
+def pipeline(folder, **settings):
+    every_term = {"contrastive_weight": 0.01, "image_loss_weight": 0.1, "image_loss_level": 1, "mask_dropout": 0.5}
+    run_config("pipeline", output_dir=folder, **QUICK | SHORT | every_term | {"adversarial_start": 1} | settings)
+
+
+@pytest.fixture(scope="module")
+def stored(on_sim, tmp_path_factory):
+    """A folder with the main pipeline's run where ``record.train`` looks for a base model, and that run's faults."""
+    folder = tmp_path_factory.mktemp("families")
+    return folder, on_sim(watched, pipeline, folder / "masks/whole")
+
+
+def test_the_main_pipeline_and_its_report(stored):
+    folder, faults = stored
+    assert not faults and list(folder.glob("masks/whole/**/report.json"))
+    assert_images(folder / "masks/whole/samples")
+
+
+def test_reduced_precision(on_sim, tmp_path):
+    assert not on_sim(watched, pipeline, tmp_path, precision="bf16", measures="intensity", num_phantoms=4)
+    assert_images(tmp_path / "samples")
+
+
+def train_and_generate(family, folder):
+    run = folder / family / "whole"
+    record.train(BUNDLES, family, folder, run, **SHORT)
+    common = {"model_dir": run, "output_dir": folder / family / "more", "device": "sim", "precision": "fp32"}
+    scan = next(run.glob("phantoms/*/imagesTr/*000.nii.gz"))
+    if family == "tokens":
+        run_config("autoregressive:likelihood", scans=scan, **common)
+    elif family == "mask_model":
+        run_config("generate", generate_masks=True, mask_steps=2, num_steps=2, **common)
+
+
+@pytest.mark.parametrize("family", [name for name in record.FAMILIES if name != "masks"])
+def test_a_family(on_sim, stored, family):
+    folder = stored[0]
+    assert not on_sim(watched, train_and_generate, family, folder)
+    assert (folder / family / "whole/model/manifest.json").is_file()
+    assert family == "student" or [*(folder / family).glob("*/samples/imagesTr/*"), *folder.glob(f"{family}/more/*")]
+
+
+def generate_in_python(run):
+    mask = next(run.glob("phantoms/*/labelsTr/*000.nii.gz"))
+    there, here = (
+        monai_gen.load(run, device=device, precision="fp32", num_steps=2).generate(mask).image
+        for device in ("sim", "cpu")
+    )
+    assert here.std() > 0 and torch.allclose(there, here, atol=0.05)  # In HU.
+
+
+def test_python_generates_what_a_cpu_does(on_sim, stored):
+    assert not on_sim(watched, generate_in_python, stored[0] / "masks/whole")
+
+
+def import_and_generate(variant, folder):
+    with pytest.MonkeyPatch.context() as patches:
+        narrow_the_variants(patches)
+        write_published(folder / "hub", variant)
+        common = {"variant": variant, "weights_dir": folder / "hub", "model_dir": folder / "model"}
+        run_config("maisi:import", **common)
+        mask = save_nifti(folder / "mask.nii.gz", ct_mask((32, 32, 32)))
+        settings = {"device": "sim", "num_steps": 2, "quality_check": "skip"}
+        run_config("maisi:generate", masks=mask, output_dir=folder / "out", **settings, **common)
+
+
+@pytest.mark.parametrize("variant", ["rflow-ct", "ddpm-ct"])
+def test_maisi(on_sim, variant, tmp_path):
+    assert not on_sim(watched, import_and_generate, variant, tmp_path)
+    assert_images(tmp_path / "out")

@@ -1,0 +1,156 @@
+"""Precision, seeding and compilation. What needs a GPU is imitated here, and tested for real where there is one."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from monai.engines import IterationEvents
+
+from monai_gen import devices, tf32
+from monai_gen.devices import autocast, resolve_precision, send
+from monai_gen.inferers import StreamingDecoder
+from monai_gen.inferers.streaming import inferers
+from monai_gen.networks import accelerate
+from monai_gen.networks.tuning import convolutions
+from monai_gen.seeding import derive_seed, seeded
+from tests.devices.test_training_steps import controlnet_trainer
+from tests.support import relative_error, small_autoencoder
+
+CUDA, MPS = torch.device("cuda", 0), torch.device("mps")
+needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
+GPUS = [pytest.param(CUDA, marks=pytest.mark.gpu), pytest.param(MPS, marks=needs_mps)]
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp16")])
+def test_auto_precision(monkeypatch, native, expected):
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native or including_emulation)
+    assert (resolve_precision("auto", CUDA), resolve_precision("auto", MPS)) == (expected, "fp32")
+
+
+def tf32_allowed():
+    return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("products", ["highest", "high", "medium"])
+def test_tf32_is_off_within_autocast_and_restored_after_an_error(products):
+    torch.set_float32_matmul_precision(products)
+    try:
+        with pytest.raises(KeyError), autocast("fp32", CUDA):
+            with autocast("fp32", CUDA):
+                pass
+            raise KeyError(inside := tf32_allowed())
+        assert inside == (False, False) and tf32_allowed() == (True, products != "highest")
+        assert torch.get_float32_matmul_precision() == products
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs PyTorch 2.9")
+def test_tf32_is_off_for_a_user_of_the_newer_switches():
+    cudnn, products = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.rnn.fp32_precision, products.fp32_precision
+    cudnn.rnn.fp32_precision, products.fp32_precision = "ieee", "tf32"
+    try:
+        with tf32.without_tf32(CUDA):
+            assert cudnn.conv.fp32_precision == products.fp32_precision == "ieee"
+        assert [x.fp32_precision for x in (cudnn.conv, cudnn.rnn, products)] == ["tf32", "ieee", "tf32"]
+    finally:
+        cudnn.rnn.fp32_precision, products.fp32_precision = before
+
+
+def test_tf32_is_off_in_backward_passes_output_layers_and_streaming(monkeypatch):
+    def as_on_cuda(module):
+        monkeypatch.setattr(module, "without_tf32", lambda _: tf32.without_tf32(CUDA))
+
+    seen, trainer, network = {}, controlnet_trainer(steps=1), accelerate(small_autoencoder())
+    monkeypatch.setattr("monai_gen.engines.trainer.without_tf32", lambda _: tf32.without_tf32(CUDA))
+    next(trainer.denoiser.controlnet.parameters()).register_hook(lambda _: seen.update(backward=tf32_allowed()[0]))
+    trainer.add_event_handler(IterationEvents.MODEL_COMPLETED, lambda: seen.update(after=tf32_allowed()[0]))
+    trainer.run()
+
+    def noting(name, function):
+        return lambda *args, **kwargs: seen.update({name: tf32_allowed()[0]}) or function(*args, **kwargs)
+
+    as_on_cuda(inferers)
+    monkeypatch.setattr(inferers, "run_on_cpu", noting("streaming", inferers.run_on_cpu))
+    StreamingDecoder(precision="fp32")(torch.randn(1, 2, 2, 2, 2), network)
+    as_on_cuda(devices)
+    monkeypatch.setattr(convolutions, "convolve", noting("last layer", convolutions.convolve))
+    network.decode(torch.randn(1, 2, 2, 2, 2))
+    assert seen == {"backward": False, "after": True, "streaming": False, "last layer": False}
+
+
+def test_the_generator_of_an_apple_gpu_is_seeded_and_restored(monkeypatch):
+    generator = torch.Generator().manual_seed(5)
+    for name, method in (
+        ("get_rng_state", "get_state"),
+        ("set_rng_state", "set_state"),
+        ("manual_seed", "manual_seed"),
+    ):
+        monkeypatch.setattr(torch.mps, name, getattr(generator, method))
+    with seeded("key", device=MPS):
+        assert generator.initial_seed() == derive_seed("key")
+    assert generator.initial_seed() == 5
+
+
+def loss_and_gradients(**options):
+    trainer = controlnet_trainer(steps=1, **options)
+    trainer.run()
+    gradients = [parameter.grad.flatten().cpu() for parameter in trainer.optimizer_step.parameters]
+    return trainer.optimizer_step.loss, torch.cat(gradients)
+
+
+def assert_a_step_like_the_plain_one(tolerance, **options):
+    (loss, gradients), (plain_loss, plain_gradients) = loss_and_gradients(**options), loss_and_gradients()
+    assert loss == pytest.approx(plain_loss, rel=tolerance) and relative_error(gradients, plain_gradients) < tolerance
+
+
+def test_a_compiled_step_equals_the_plain_one(monkeypatch):
+    graphs, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=lambda g, _: graphs.append(g) or g.forward))
+    assert_a_step_like_the_plain_one(1e-3, compile=True)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", GPUS[0]])
+def test_a_step_through_the_real_compiler_equals_the_plain_one(device):
+    assert_a_step_like_the_plain_one(1e-3, compile=True, device=device)
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_float32_step_on_a_gpu_equals_the_cpus(device):
+    assert_a_step_like_the_plain_one(2e-4, device=device)
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_seeded_draws_on_a_gpu_repeat_and_leave_its_generator_alone(device):
+    def draw(*key):
+        with seeded(*key, device=device):
+            return torch.rand(8, device=device)
+
+    torch.manual_seed(1)
+    expected = torch.rand(8, device=device)
+    torch.manual_seed(1)
+    assert torch.equal(draw("a"), draw("a")) and not torch.equal(draw("a"), draw("b"))
+    assert torch.equal(torch.rand(8, device=device), expected)
+
+
+@pytest.mark.gpu
+def test_fp16_on_cuda_scales_its_loss_and_updates():
+    trainer = controlnet_trainer(steps=20, device=CUDA, precision="fp16")
+    trainer.run()
+    assert trainer.optimizer_step.scaler.get_scale() > 1 and trainer.optimizer_step.updates > 0
+
+
+@pytest.mark.gpu
+def test_sending_to_cuda_does_not_wait():
+    values = torch.randn(1, 64).expand(4096, 64)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        there = send(values, CUDA)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(there.cpu(), values)

@@ -1,0 +1,215 @@
+"""What a training step costs and computes on the `sim` device."""
+
+import itertools
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from ignite.engine import Events
+from monai.engines import IterationEvents
+
+from monai_gen.data import TrainingLoader
+from monai_gen.engines import ControlNetTrainer, OptimizerStep, make_optimizer
+from monai_gen.handlers import progress
+from monai_gen.inferers import StreamingEncoder
+from monai_gen.losses.pooling import dilated, max_pooled, mean_pooled
+from monai_gen.networks import Conditioner, ScanConditioner, codec
+from monai_gen.networks.conditioners import masks
+from monai_gen.networks.tuning.fast import channels_last
+from monai_gen.weights import ModelFolder
+from tests.benchmarks import step_counts
+from tests.release import record
+from tests.support import QUICK, ROOT, latent_items, relative_error, run_config, small_denoiser
+
+DATA = {key: QUICK[key] for key in ("num_phantoms", "phantom_size", "warmup_steps", "roi_labels", "precision")}
+
+
+def count_bundle_steps(base, folder, settings):
+    counter = step_counts.StepCounts()
+    every_step = mock.patch.object(progress, "time", mock.Mock(monotonic=itertools.count(0, 2).__next__))
+    with every_step:
+        options = DATA | {"max_steps": 5, "mask_dropout": 0.5, "log_interval": 2, "num_previews": 0} | settings
+        run_config("controlnet", base_model=base, output_dir=folder, device="sim", train_handlers=[counter], **options)
+    return counter.steps
+
+
+@pytest.mark.parametrize("settings", [{}, {"contrastive_weight": 0.01, "batch_size": 2, "precision": "fp16"}])
+def test_a_controlnet_step_of_the_bundle_waits_at_most_twice(on_sim, quick_run, settings, tmp_path):
+    steps = on_sim(count_bundle_steps, quick_run, tmp_path, settings)
+    # Once for the finite check, and once more where curves are written.
+    assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", step_counts.WORK)
+def test_steps_at_full_size(on_sim, name):
+    step, faults = on_sim(step_counts.count, step_counts.WORK[name], 256)
+    assert not faults and step["syncs"] <= (3 if name.startswith("autoencoder") else 2)
+
+
+def pool_on_device(size, shape):
+    from tests.devices import device_rules
+
+    values = torch.randn(2, 3, *size, requires_grad=True)
+    there, weights = values.to("sim"), torch.randn(2, 3, *shape)
+    ours, stock = mean_pooled(there, shape).cpu(), torch.nn.functional.adaptive_avg_pool3d(values, shape)
+    gradients = [torch.autograd.grad((x * weights).sum(), values)[0] for x in (ours, stock)]
+    assert torch.allclose(ours, stock, atol=1e-6) and torch.allclose(*gradients, atol=1e-6)
+    highest, marked = torch.nn.functional.adaptive_max_pool3d(values, shape), values > 2
+    assert torch.equal(max_pooled(there, shape).cpu(), highest)
+    assert torch.equal(max_pooled(marked.to("sim"), shape).cpu(), highest > 2)
+    assert torch.equal(dilated(marked.to("sim")).cpu(), torch.nn.functional.max_pool3d(values, 3, 1, 1) > 2)
+    return list(device_rules.faults)
+
+
+@pytest.mark.parametrize(("size", "shape"), [((8, 12, 4), (4, 3, 4)), ((7, 13, 9), (4, 3, 2)), ((1, 3, 2), (4, 4, 4))])
+def test_pooling_equals_pytorchs_adaptive_pooling(on_sim, size, shape):
+    assert not on_sim(pool_on_device, size, shape)
+
+
+class Items(list):
+    def __getitem__(self, key):
+        return super().__getitem__(key[1])
+
+
+def controlnet_trainer(*, steps=3, workers=0, device="cpu", **options):
+    denoiser = channels_last(small_denoiser(control=True, lesions=[3]))
+    items = Items(latent_items(5))
+    for item in items:  # Few lesions, since each takes SciPy a while.
+        item["label"] = item["label"][:, ::4, ::4, ::4].repeat_interleave(4, 1).repeat_interleave(4, 2)
+        item["label"] = item["label"].repeat_interleave(4, 3)
+    return ControlNetTrainer(
+        denoiser=denoiser,
+        optimizer=OptimizerStep(make_optimizer("adamw", denoiser.parameters(), 1e-2), accumulation_steps=2),
+        train_data_loader=TrainingLoader(items, batch_size=2, accumulation_steps=2, num_workers=workers),
+        max_steps=steps,
+        device=device,
+        **{"precision": "fp32", "dropout": {"mask": 0.5}} | options,
+    )
+
+
+def run_noting_removals(trainer):
+    """The trained weights, and how often this process removed lesions outside and inside a step."""
+    inside, calls, remove = [False], [0, 0], masks.remove_lesions
+
+    def noted(*arguments):
+        calls[inside[0]] += 1
+        return remove(*arguments)
+
+    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: inside.insert(0, True))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: inside.insert(0, False))
+    with mock.patch.object(masks, "remove_lesions", noted):
+        trainer.run()
+    return torch.cat([x.flatten() for x in trainer.averaged_weights().values()]), *calls
+
+
+def own_prepare_batch(batch, *_):
+    return batch
+
+
+@pytest.mark.parametrize("options", [{}, {"contrastive_weight": 0.1}, {"workers": 1}])
+def test_the_loader_removes_lesions_with_the_same_result(options):
+    weights, in_loader, in_step = run_noting_removals(controlnet_trainer(**options))
+    expected, _, needed = run_noting_removals(controlnet_trainer(prepare_batch=own_prepare_batch, **options))
+    assert torch.equal(weights, expected) and in_step == 0 and needed > 0
+    assert in_loader == (0 if "workers" in options else 12 if options else needed)
+
+
+def test_the_loader_foresees_dropout_after_resuming_within_a_step():
+    first, resumed = controlnet_trainer(), controlnet_trainer()
+    first.add_event_handler(Events.ITERATION_COMPLETED(once=3), first.terminate)
+    first.run()
+    resumed.load_state_dict(first.state_dict())
+    weights, in_loader, in_step = run_noting_removals(resumed)
+    assert in_loader > 0 and in_step == 0 and torch.equal(weights, run_noting_removals(controlnet_trainer())[0])
+
+
+def test_a_mask_that_a_handler_changes_loses_its_lesions_afresh():
+    class Flip:
+        def attach(self, engine):
+            engine.add_event_handler(Events.GET_BATCH_COMPLETED, self)
+
+        def __call__(self, engine):
+            engine.state.batch["label"] = engine.state.batch["label"].flip(2)
+
+    trainers = (
+        controlnet_trainer(train_handlers=[Flip()], **own) for own in ({}, {"prepare_batch": own_prepare_batch})
+    )
+    assert torch.equal(*(run_noting_removals(trainer)[0] for trainer in trainers))
+
+
+def resume_from_a_cpu():
+    from tests.devices import device_rules
+
+    here, there = controlnet_trainer(steps=1), controlnet_trainer(steps=2, device="sim")
+    here.run()
+    there.load_state_dict(here.state_dict())
+    there.run()
+    layouts = [all(x.is_contiguous() for x in trainer.network.parameters()) for trainer in (here, there)]
+    return layouts, list(device_rules.faults)
+
+
+def test_kernels_and_their_moments_are_contiguous_off_the_cpu(on_sim):
+    assert on_sim(resume_from_a_cpu) == ([False, True], [])
+
+
+def encode_a_scan(run, whole_voxels):
+    from tests.devices import simdevice
+    from tests.devices.process import reset_counts
+
+    encoder = StreamingEncoder(precision="fp32", device_memory_gb=2**-9)
+    (scan,) = ModelFolder.open(run).connected([ScanConditioner("inpainting", 4)], device="sim", large_encoder=encoder)
+    batch = {"source": torch.rand(1, 1, 96, 32, 32).to("sim"), "region": (torch.rand(1, 1, 96, 32, 32) > 0.9).to("sim")}
+    reset_counts()
+    with mock.patch.object(codec, "_WHOLE_VOXELS", whole_voxels):
+        inputs = scan(batch)["concat"]
+    return inputs.cpu().numpy(), simdevice.counts["peak"]
+
+
+def test_a_large_scan_is_encoded_in_less_memory_with_the_same_result(on_sim, quick_run):
+    (whole, most), (streamed, less) = (on_sim(encode_a_scan, quick_run, 96 * 32 * 32 - fewer) for fewer in (0, 1))
+    assert relative_error(streamed, whole) < 1e-4 and less < 0.7 * most
+
+
+def test_the_inpainting_bundle_streams_large_scans(tmp_path, monkeypatch):
+    tracked, call = [], StreamingEncoder.__call__
+
+    def noted(encoder, *arguments):
+        tracked.append(in_step[0])
+        return call(encoder, *arguments)
+
+    class Watch:
+        def attach(self, engine):
+            engine.add_event_handler(Events.ITERATION_STARTED, lambda: in_step.insert(0, True))
+            engine.add_event_handler(IterationEvents.MODEL_COMPLETED, lambda: in_step.insert(0, False))
+
+    in_step = [False]
+    monkeypatch.setattr(codec, "_WHOLE_VOXELS", 8**3)
+    monkeypatch.setattr(StreamingEncoder, "__call__", noted)
+    settings = {"stages": "autoencoder,diffusion", "max_steps": 2, "diffusion_handlers": [Watch()]}
+    record.train(ROOT / "bundles", "inpainting", tmp_path, tmp_path / "run", **settings)
+    assert sum(tracked) == 2
+
+
+class ReadsItsColumn(Conditioner):
+    name, columns = "radius", ("lesion_radius",)
+
+    def read(self, fields):
+        return {"radius": len(fields["lesion_radius"]) + 1}
+
+
+@pytest.mark.parametrize("family", ["inpainting", "translation"])
+def test_patches_reach_a_spawned_worker_without_their_network(family, tmp_path):
+    class Keep:
+        def attach(self, engine):
+            kept.append(engine.data_loader.dataset)
+
+    kept, settings = [], {"stages": "autoencoder,diffusion", "max_steps": 1}
+    record.train(ROOT / "bundles", family, tmp_path, tmp_path / "run", diffusion_handlers=[Keep()], **settings)
+    (patches,) = kept
+    patches.reader.conditioners["radius"] = ReadsItsColumn()
+    sent = pickle.loads(pickle.dumps(patches))
+    there, here = sent[1, 0], patches[1, 0]
+    assert sent.reader is None and there.keys() == here.keys() and "radius" in there
+    assert all(torch.equal(there[key], value) for key, value in here.items() if torch.is_tensor(value))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import monai_gen
+from monai_gen.metrics.features import SliceFeatures
 from tests.release import record
 from tests.support import QUICK, ROOT, run_config, save_nifti
 from tests.weights.published import narrow_the_variants, write_published
@@ -39,11 +40,15 @@ def pipeline(folder, **settings):
     run_config("pipeline", output_dir=folder, **QUICK | SHORT | every_term | {"adversarial_start": 1} | settings)
 
 
+def pipeline_with_report(folder):
+    pipeline(folder, measures="intensity,spectrum,masks,copies,usefulness,autoencoder", segmenter_steps=1)
+
+
 @pytest.fixture(scope="module")
 def stored(on_sim, tmp_path_factory):
     """A folder with the main pipeline's run where ``record.train`` looks for a base model, and that run's faults."""
     folder = tmp_path_factory.mktemp("families")
-    return folder, on_sim(watched, pipeline, folder / "masks/whole")
+    return folder, on_sim(watched, pipeline_with_report, folder / "masks/whole")
 
 
 def test_the_main_pipeline_and_its_report(stored):
@@ -104,3 +109,16 @@ def import_and_generate(variant, folder):
 def test_maisi(on_sim, variant, tmp_path):
     assert not on_sim(watched, import_and_generate, variant, tmp_path)
     assert_images(tmp_path / "out")
+
+
+def slice_features():
+    """A run this small has too few scans for the report's measures on features."""
+    from tests.devices import device_rules
+
+    network, image = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 16, 16), torch.nn.Flatten()), torch.rand(9, 12, 10)
+    here, there = (SliceFeatures(network, size=32, device=name, precision="fp32")(image) for name in ("cpu", "sim"))
+    return torch.allclose(here, there, atol=1e-5), list(device_rules.faults)
+
+
+def test_the_reports_features(on_sim):
+    assert on_sim(slice_features) == (True, [])

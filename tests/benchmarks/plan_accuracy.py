@@ -1,4 +1,4 @@
-"""plan.yaml beside the run that it planned, each in a process of its own.
+"""plan.yaml beside the same run by ./demo.sh, which should already have its environment.
 
 python -m tests.benchmarks.plan_accuracy NEW_OUTPUT_DIR [the pipeline's flags]
 """
@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 from monai_gen.planning.costs import size_of
-from tests.support import command, read_json
+from tests.support import ROOT, command, read_json
 
 if __name__ == "__main__":
     folder, flags = Path(sys.argv[1]), sys.argv[2:]
     started = time.perf_counter()
     output = subprocess.run(
-        [*command("pipeline", output_dir=folder), *flags], capture_output=True, text=True, check=True
+        [ROOT / "demo.sh", "--output_dir", folder, *flags], capture_output=True, text=True, check=True
     )
     seconds = time.perf_counter() - started
     # Read before the plan runs, since it is the peak over all children so far.

@@ -170,8 +170,12 @@ def test_an_untrained_base_is_refused():
 
 def test_group_norm_is_exact_where_the_mean_is_large():
     volume = (torch.randn(2, 8, 24, 24, 24) + 30).contiguous(memory_format=torch.channels_last_3d)
-    expected = torch.nn.functional.group_norm(volume.double(), 4)
-    assert relative_error(accelerate(torch.nn.GroupNorm(4, 8))(volume), expected) < 1e-5
+    norm, pull = accelerate(torch.nn.GroupNorm(4, 8)), torch.randn_like(volume)
+    outputs = norm(volume.requires_grad_()), torch.nn.functional.group_norm(volume.double(), 4)
+    assert relative_error(*outputs) < 1e-5
+    assert relative_error(*(torch.autograd.grad((output * pull).sum(), volume)[0] for output in outputs)) < 1e-5
+    with torch.no_grad():
+        assert relative_error(norm(volume), outputs[1]) < 1e-5
 
 
 def test_a_frozen_unets_cast_kernels_follow_its_weights():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.grad import conv3d_input, conv3d_weight
+from torch.nn.grad import conv3d_weight
 
 from monai_gen.devices import autocast
 from monai_gen.internals import version_of
@@ -58,7 +58,8 @@ def _input_gradient(input: Tensor, weight: Tensor, gradient: Tensor, stride: Any
     """Without a stride, it is a forward convolution with the mirrored kernel."""
     margins = [size - 1 - pad for size, pad in zip(weight.shape[2:], padding, strict=True)]
     if stride != _ONES or min(margins) < 0:
-        return conv3d_input(input.shape, weight, gradient, stride, padding)
+        layout = stride, padding, _ONES, False, (0, 0, 0), 1
+        return torch.ops.aten.convolution_backward(gradient, input, weight, None, *layout, (True, False, False))[0]
     mirrored = weight.transpose(0, 1).flip(2, 3, 4).contiguous(memory_format=_CHANNELS_LAST)
     return torch.mkldnn_convolution(gradient, mirrored, None, margins, _ONES, _ONES, 1)
 
@@ -67,8 +68,12 @@ def _weight_gradient(input: Tensor, weight: Tensor, gradient: Tensor, stride: An
     """From the volume's two halves, as a batch of two. An odd plane is matched by one of zeros."""
     planes = -(-gradient.shape[2] // 2)
     span, second = (planes - 1) * stride[0] + weight.shape[2], planes * stride[0]
-    padded = F.pad(input[0].movedim(0, -1), [0] * 6 + [padding[0], second + span - padding[0] - input.shape[2]])
-    halves = torch.stack([padded[:span], padded[second:]]).movedim(-1, 1)
+    volume, blank = input[0].movedim(0, -1), input.new_zeros(1, *input.shape[3:], input.shape[1])
+    parts = []
+    for start in (-padding[0], second - padding[0]):
+        inside, before = volume[max(start, 0) : max(start + span, 0)], min(max(-start, 0), span)
+        parts += [*[blank] * before, inside, *[blank] * (span - before - len(inside))]
+    halves = torch.cat(parts).unflatten(0, (2, span)).movedim(-1, 1)
     gradient = gradient[0].movedim(0, -1)
     gradient = F.pad(gradient, [0] * 7 + [1]) if len(gradient) % 2 else gradient
     gradients = gradient.unflatten(0, (2, planes)).movedim(-1, 1)

@@ -12,6 +12,9 @@ class CentredGroupNorm(nn.GroupNorm):
         exact = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if not exact or input.ndim != 5 or not self.affine:
             return super().forward(input)
+        if torch.is_grad_enabled():
+            # A shift changes neither the result nor its gradient, and PyTorch's kernel has a far quicker backward pass.
+            return super().forward(input - self._group_mean(input.detach()))
         centred = input - self._group_mean(input)
         gain = (self._group_mean(centred * centred) + self.eps).rsqrt() * self.weight.view(-1, 1, 1, 1)
         return centred * gain + self.bias.view(-1, 1, 1, 1)

@@ -146,6 +146,8 @@ def test_a_package_of_your_own_trains_and_generates_from_the_command_line(here):
             words = words + [
                 word for key, value in (QUICK | {"roi_labels": 2}).items() for word in (f"--{key}", str(value))
             ]
+        else:
+            words = [*words, "--num_steps", "2"]
         ran.append(words)
         return run_process([sys.executable, *words[1:]], env=env, **options).stdout
 

@@ -49,6 +49,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         max_steps, max_epochs: the length of the run; give one of them.
         seed: of the training noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
         max_bad_steps: this many steps in a row with a loss or gradient that is not finite end the run.
+        non_blocking: of a batch's upload; by default wherever that is safe.
         loss_terms: more terms by name, each a function of (batch, output) that gives what ``losses`` gives for one.
         workflow_options: ``epoch_length``, ``iteration_update``, ``postprocessing``, ``decollate`` and the other
             arguments of MONAI's ``Workflow``.
@@ -68,6 +69,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         max_bad_steps: int = 10,
         compile: bool = False,
         loss_terms: Mapping[str, Callable[[Batch, dict[str, Any]], Tensor]] | None = None,
+        non_blocking: bool | None = None,
         prepare_batch: Callable = batch_to_device,
         key_train_metric: Mapping[str, Any] | None = None,
         additional_metrics: Mapping[str, Any] | None = None,
@@ -75,8 +77,11 @@ class BaseTrainer(HandlerFriendly, Trainer):
         **workflow_options: Any,
     ) -> None:
         device = resolve_device(device)
-        workflow_options.setdefault("non_blocking", uploads_in_background(device))
-        super().__init__(device, max_epochs or 1, train_data_loader, prepare_batch=prepare_batch, **workflow_options)
+        non_blocking = uploads_in_background(device) if non_blocking is None else non_blocking
+        super().__init__(
+            device, max_epochs or 1, train_data_loader, non_blocking=non_blocking, prepare_batch=prepare_batch,
+            **workflow_options,
+        )  # fmt: skip
         if (max_steps is None) == (max_epochs is None) or not self.state.epoch_length:
             raise UserError("A trainer needs one of max_steps and max_epochs, and a loader with a length above zero.")
         self.precision, self.seed, self.compile = resolve_precision(precision, device), seed, compile

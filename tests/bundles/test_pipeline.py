@@ -114,6 +114,8 @@ def test_shipped_overlays_and_training_options(overlay, quick_run, tmp_path):
         "optimizer": "adamw",
         "base_model": quick_run if overlay.stem == "lora" else None,
     }
+    if overlay.stem != "vq":  # Once is enough for the segmenter in bf16, which many CPUs only emulate.
+        options["measures"] = "intensity,autoencoder"
     run_config("pipeline", overlay, output_dir=tmp_path, **QUICK | options | {"precision": "bf16"})
     process = ModelFolder.open(tmp_path).process()
     assert (process.kind == "discrete") == (overlay.stem == "ddpm")

@@ -74,6 +74,7 @@ def test_one_image_repeated_is_caught(evaluate, phantoms):
     assert figure(bad, "variety", "same_mask_ssim")[0]["value"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_shuffled_masks_are_caught_and_teach_less(evaluate, phantoms):
     good, bad = (
         evaluate(pairs, "masks,usefulness") for pairs in (phantoms["fresh"], faults.shuffled_masks(phantoms["fresh"]))

@@ -1,6 +1,6 @@
 """Training of a denoiser, for any process and any conditioners."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ class DiffusionTrainer(BaseTrainer):
         roi: weights the loss over small structures of ``batch["label"]``.
         hidden_weight: weights the loss over ``batch["region"]``, which is all that inpainting keeps of a sample.
         image_loss: a term on decoded predictions.
-        options: see ``BaseTrainer``.
+        train_handlers, options: see ``BaseTrainer``.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class DiffusionTrainer(BaseTrainer):
         roi: RoiWeights | None = None,
         hidden_weight: float = 1.0,
         image_loss: ImageSpaceLoss | None = None,
+        train_handlers: Iterable | None = None,
         **options: Any,
     ) -> None:
         self.denoiser, self.process, self.codec = denoiser, denoiser.process, codec or Codec()
@@ -65,8 +66,7 @@ class DiffusionTrainer(BaseTrainer):
         self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss
         self.hidden = None if hidden_weight == 1 else RoiWeights([1], hidden_weight)
         self._nulls = NullsInLoader(denoiser.conditioners, self._null_rates())
-        handlers = [self._nulls, options.pop("train_handlers", None)]
-        super().__init__(network=denoiser, train_handlers=handlers, **options)
+        super().__init__(network=denoiser, train_handlers=[self._nulls, train_handlers], **options)
 
     def _null_rates(self) -> Mapping[str, float]:
         return self.dropout

@@ -79,9 +79,13 @@ class BaseTrainer(HandlerFriendly, Trainer):
         device = resolve_device(device)
         non_blocking = uploads_in_background(device) if non_blocking is None else non_blocking
         super().__init__(
-            device, max_epochs or 1, train_data_loader, non_blocking=non_blocking, prepare_batch=prepare_batch,
+            device,
+            max_epochs or 1,
+            train_data_loader,
+            non_blocking=non_blocking,
+            prepare_batch=prepare_batch,
             **workflow_options,
-        )  # fmt: skip
+        )
         if (max_steps is None) == (max_epochs is None) or not self.state.epoch_length:
             raise UserError("A trainer needs one of max_steps and max_epochs, and a loader with a length above zero.")
         self.precision, self.seed, self.compile = resolve_precision(precision, device), seed, compile

@@ -287,9 +287,9 @@ class BaseTrainer(HandlerFriendly, Trainer):
                 getattr(self.data_loader, "close", lambda: None)()
 
     def _agree_on_stopping(self) -> None:
-        """A handler on one rank stops them all."""
-        if distributed.highest(int(bool(self.should_terminate)), self.state.device) and not self.should_terminate:
-            self.terminate()
+        """A handler on one rank stops them all in the same way, since handlers of ``COMPLETED`` wait for every rank."""
+        ways: tuple = (False, True, "skip_completed")
+        self.should_terminate = ways[distributed.highest(ways.index(self.should_terminate), self.state.device)]
 
     def _stop_if_finished(self) -> None:
         if self.finished and self.state.iteration % self.state.epoch_length:

@@ -82,16 +82,26 @@ def test_the_settings_store_the_best_validated_autoencoder(tmp_path, log):
 
 
 class StopFirstRank:
+    def __init__(self, skip_completed):
+        self.skip_completed = skip_completed
+
     def attach(self, trainer):
         if not trainer.state.rank:
-            trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), trainer.terminate)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), self)
+
+    def __call__(self, trainer):
+        trainer.terminate(skip_completed=self.skip_completed)
 
 
 @pytest.mark.slow
-def test_a_stop_on_one_rank_stops_both(tmp_path):
-    handlers = [{"_target_": f"tests.handlers.test_stopping.{StopFirstRank.__name__}"}]
+@pytest.mark.parametrize("skip_completed", [False, True])
+def test_a_stop_on_one_rank_stops_both(skip_completed, tmp_path):
+    handlers = [
+        {"_target_": f"tests.handlers.test_stopping.{StopFirstRank.__name__}", "skip_completed": skip_completed}
+    ]
     data = {"num_phantoms": 9, "phantom_size": 16, "max_steps": 9}
     output = run_process(
         command("autoencoder", ranks=2, output_dir=tmp_path, train_handlers=handlers, **data), timeout=200
     )
-    assert "stopped training at step 2" in output.stdout and ModelFolder.open(tmp_path).has("autoencoder")
+    assert "stopped training at step 2" in output.stdout
+    assert bool(list(tmp_path.glob("model/autoencoder-*"))) != skip_completed

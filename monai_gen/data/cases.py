@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from monai_gen.data.io.formats import align_label, read_image, read_label, volume_stem
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import content_checksum
@@ -68,11 +68,15 @@ class Case:
 
 @dataclass(frozen=True)
 class DataList:
-    """``problems`` holds the faults of single entries, so that the data check can list them with its own."""
+    """``problems`` holds the faults of single entries, so that the data check can list them with its own.
+
+    ``channels`` names the contrasts of cases that have several.
+    """
 
     cases: list[Case]
     label_names: dict[int, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    channels: tuple[Channel, ...] = ()
 
 
 def case_names(paths: Sequence[Path]) -> list[str]:

@@ -1,10 +1,11 @@
 """Modality names, their class codes, and the intensity rule of each."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_serializer
 
 from monai_gen.errors import UserError, suggestion
 
@@ -30,8 +31,11 @@ MODALITY_CODES = {
     "mri_flair_skull_stripped": 31,
     "mri_swi_skull_stripped": 32,
     "mri_mra_skull_stripped": 33,
+    # Ours. A `multimodal` case has channels of several kinds, such as PET beside CT.
+    "pet": 64,
+    "multimodal": 65,
 }
-_SPELLINGS = {"mr": "mri", "t1w": "t1", "t2w": "t2", "t1gd": "t1c", "t1ce": "t1c"}
+_SPELLINGS = {"pt": "pet", "suv": "pet", "mr": "mri", "t1w": "t1", "t2w": "t2", "t1gd": "t1c", "t1ce": "t1c"}
 _MR_OUTPUT_SCALE = 1000.0
 
 
@@ -51,41 +55,95 @@ def is_ct(modality: str) -> bool:
     return modality.partition("_")[0] == "ct"
 
 
+class Channel(BaseModel):
+    """One of several contrasts on a grid. ``window`` is a fixed range in its own units, such as SUV, that becomes 0-1."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    modality: str
+    window: tuple[float, float] | None = None
+
+
 class IntensityRule(BaseModel):
-    """How scans map to about 0-1: CT by a clipped HU window, the rest by each channel's own percentiles."""
+    """How scans map to about 0-1: CT by a clipped HU window, the rest by each channel's own percentiles.
+
+    With ``channels``, each channel follows its own modality, whatever the case's is.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     ct_window: tuple[float, float] = (-1000.0, 1000.0)
     mr_percentiles: tuple[float, float] = (0.0, 99.5)
+    channels: tuple[Channel, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """Caches are named after this, and manifests of version 1 have no channels."""
+        return {key: value for key, value in serialize(self).items() if value}
+
+    def channels_of(self, modality: str, count: int = 1) -> list[Channel]:
+        """What each channel of a scan of this modality is."""
+        if len(self.channels) == count:
+            return list(self.channels)
+        return [Channel(name=modality if count == 1 else f"{modality} {n}", modality=modality) for n in range(count)]
+
+    def _window(self, channel: Channel) -> tuple[float, float] | None:
+        return channel.window or (self.ct_window if is_ct(channel.modality) else None)
+
+    def _windows(self, modality: str, count: int) -> list[tuple[float, float] | None]:
+        return [self._window(channel) for channel in self.channels_of(modality, count)]
 
     def normalize(self, array: np.ndarray, modality: str) -> np.ndarray:
         """Scale a (C, X, Y, Z) scan. An error's message continues a sentence that starts with the file's name."""
-        if is_ct(modality):
-            if array.min() >= 0 and array.max() <= 255 or array.max() - array.min() < 50:
+        result = np.empty(array.shape, np.float32)
+        for values, scaled, channel in zip(array, result, self.channels_of(modality, len(array)), strict=True):
+            which = f"has the channel {channel.name}, which " * (len(array) > 1)
+            if is_ct(channel.modality) and not _may_be_hu(values):
                 raise UserError(
-                    f"is marked as CT but runs from {array.min():.4g} to {array.max():.4g}, so it is not in HU. "
-                    "Use the unscaled scan, or correct the modality."
+                    f"{which}is marked as CT but runs from {values.min():.4g} to {values.max():.4g}, so it is not in "
+                    "HU. Use the unscaled scan, or correct the modality."
                 )
-            low, high = self.ct_window
-            return ((array - low) / (high - low)).clip(0, 1).astype(np.float32, copy=False)
-        lows, highs = self.bounds(array, modality)
-        if (highs <= lows).any():
-            raise UserError(f"is constant between the percentiles {self.mr_percentiles}. Crop it to its content.")
-        return ((array - lows) / (highs - lows)).astype(np.float32, copy=False)
+            low, high = self._bounds(values, channel)
+            if high <= low:
+                raise UserError(
+                    f"{which}is constant between the percentiles {self.mr_percentiles}. Crop it to its content."
+                )
+            np.divide(values - low, high - low, out=scaled, casting="same_kind")
+            if self._window(channel):
+                scaled.clip(0, 1, out=scaled)
+        return result
+
+    def _bounds(self, values: np.ndarray, channel: Channel) -> Any:
+        return self._window(channel) or np.percentile(values, self.mr_percentiles)
 
     def bounds(self, array: np.ndarray, modality: str) -> tuple[Any, Any]:
         """What 0 and 1 stand for in a (C, X, Y, Z) scan's own units."""
-        low, high = (
-            self.ct_window
-            if is_ct(modality)
-            else np.percentile(array, self.mr_percentiles, axis=(1, 2, 3), keepdims=True)
-        )
+        windows = self._windows(modality, len(array))
+        if windows[0] and len(set(windows)) == 1:
+            return windows[0]
+        pairs = [self._bounds(*pair) for pair in zip(array, self.channels_of(modality, len(array)), strict=True)]
+        low, high = np.transpose(pairs).reshape(2, -1, 1, 1, 1)
         return low, high
 
+    def clip(self, array: np.ndarray, modality: str) -> np.ndarray:
+        """A decoded (C, X, Y, Z) image within what ``normalize`` can give."""
+        windows = self._windows(modality, len(array))
+        return np.stack([values.clip(0, 1 if window else None) for values, window in zip(array, windows, strict=True)])
+
     def restore(self, array: np.ndarray, modality: str) -> np.ndarray:
-        """HU for CT. Other scans have no absolute scale, so 0-1 becomes 0-1000."""
-        if is_ct(modality):
-            low, high = self.ct_window
-            return array.clip(0, 1) * (high - low) + low
-        return array.clip(0, None) * _MR_OUTPUT_SCALE
+        """HU for CT, and its own units for a channel with a window. Others have no scale, so 0-1 becomes 0-1000."""
+        if len(self.channels) != len(array):
+            return _restored(array, self.ct_window if is_ct(modality) else None)
+        return np.stack([_restored(*pair) for pair in zip(array, self._windows(modality, len(array)), strict=True)])
+
+
+def _restored(values: np.ndarray, window: tuple[float, float] | None) -> np.ndarray:
+    if window is None:
+        return values.clip(0, None) * _MR_OUTPUT_SCALE
+    return values.clip(0, 1) * (window[1] - window[0]) + window[0]
+
+
+def _may_be_hu(values: np.ndarray) -> bool:
+    """Air and fat are below zero, so a CT without a negative value has been shifted or scaled."""
+    return bool(values.min() < 0 and values.max() - values.min() >= 50)

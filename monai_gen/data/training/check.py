@@ -41,6 +41,7 @@ def check_data(
     model being fine-tuned, which the data must not contradict. The other arguments are the settings of the same name.
     """
     cases, intensity = data_list.cases, intensity or IntensityRule()
+    intensity = intensity.model_copy(update={"channels": intensity.channels or data_list.channels})
     facts, problems = survey(cases, intensity, memory=memory)
     problems = [*data_list.problems, *problems, *validation.scan_problems(cases, facts)]
     sound = [case for case in cases if case.name in facts]

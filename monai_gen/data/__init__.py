@@ -4,7 +4,7 @@ from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.formats import read_image, read_label, write_volume
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.mapping import LabelMapper, map_masks
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.phantoms import write_phantoms
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.check import check_data
@@ -15,10 +15,12 @@ from monai_gen.data.training.loaders import TrainingLoader, validation_loader
 from monai_gen.data.training.pairs import Degradation, DegradedScans, PairedScans
 from monai_gen.data.training.patches import LatentPatches, ScanPatches
 from monai_gen.data.volume import Volume
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.moved import moved_names
 
 __all__ = [
     "Case",
+    "Channel",
     "DataList",
     "Degradation",
     "DegradedScans",
@@ -34,6 +36,7 @@ __all__ = [
     "TrainingData",
     "TrainingLoader",
     "Volume",
+    "WorkingGrid",
     "check_data",
     "map_masks",
     "read_data_list",

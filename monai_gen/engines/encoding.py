@@ -53,7 +53,9 @@ class LatentEncoder(JobEngine):
         else:
             scan = self.cache.data.network_input(case)
             shape = scan.shape
-        return scan, case.read_label(shape, scan.affine)
+        data = self.cache.data
+        regridded = data.facts[case.name].is_regridded
+        return scan, data.network_label(case) if regridded else case.read_label(shape, scan.affine)
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
         case: Case = batchdata

@@ -54,6 +54,13 @@ add("roi_labels", _LABELS, "Lesions, by id or name")
 add("conditions", list_of(Literal["spacing", "modality", "region"]), "What a new U-Net is told; also `region`")
 add("text_column", str | None, "The column with a sentence to [steer by](steering.md#text-and-covariates)", _LITERAL)
 add("covariates", _WORDS, "Columns with a number or a category to steer by")
+add("categorical", _WORDS, "Covariates whose numbers are only names, such as site ids", _LITERAL)
+add("spatial_dims", Annotated[int, Field(ge=2, le=3)], "3, or [2](two_d.md) for pictures and the slices of stacks")
+add(
+    "target_spacing",
+    Literal["median"] | list_of(PositiveFloat, 1, 3) | None,
+    "The [spacing that the model works at](data.md#spacing), in mm: one value, one for each axis, or `median`",
+)
 add("ct_window", range_of(float), "The HU that become 0 and 1")
 add("mr_percentiles", range_of(Annotated[float, Field(ge=0, le=100)]), "The percentiles that become 0 and 1")
 add("val_fraction", _SHARE, "The share that is [held out](data.md#the-split)")

@@ -5,11 +5,12 @@ from collections.abc import Callable, Container, Mapping
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_serializer
 
 from monai_gen.data.labels.names import name_key
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.diffusion import DiscreteProcess, FlowProcess
 from monai_gen.files import content_checksum
 from monai_gen.networks import Architecture, MaskConditioner
@@ -169,6 +170,7 @@ class Manifest(_Section):
     origin: Origin | None = None
     licence: str | None = None
     token_grid: tuple[int, int, int] | None = None
+    target_spacing: list[PositiveFloat] | None = None
 
     @model_serializer(mode="wrap")
     def _in_oldest_format(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -176,13 +178,21 @@ class Manifest(_Section):
         content = serialize(self)
         places = [
             (content, "control_conditioners"),
+            (content, "target_spacing"),
             *((item, "shared_sha256") for item in content["networks"].values()),
         ]
-        if any(section[key] for section, key in places):
-            return content | {"format_version": 2}
-        for section, key in places:
-            del section[key]
-        return content | {"format_version": 1}
+        used = [section[key] or section.pop(key) for section, key in places]
+        newer = any(used) or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
+        return content | {"format_version": 2 if newer else 1}
+
+    @property
+    def spatial_dims(self) -> int:
+        stored = self.networks.get("autoencoder")
+        return stored.architecture.encoder.arguments.get("spatial_dims", 3) if stored else 3
+
+    @property
+    def grid(self) -> WorkingGrid:
+        return WorkingGrid(self.target_spacing, self.spatial_dims)
 
     @property
     def all_conditioners(self) -> list[Architecture]:

@@ -38,6 +38,15 @@ class RunModel(ModelFolder):
         declared = IntensityRule.model_validate({"ct_window": ct_window, "mr_percentiles": mr_percentiles})
         return self.base_manifest.intensity or declared
 
+    def target_spacing(self, declared: Sequence[float] | str | None) -> Sequence[float] | str | None:
+        """A base model's unless one is declared. The median is taken once, for the run's first network."""
+        if declared == "median":
+            return self.manifest.target_spacing or self.base_manifest.target_spacing or declared
+        return declared or self.base_manifest.target_spacing
+
+    def spatial_dims(self, declared: int) -> int:
+        return self.base_manifest.spatial_dims if "autoencoder" in self.base_manifest.networks else declared
+
     def label_bits(self, declared: int) -> int:
         return self.base_manifest.label_bits or declared
 
@@ -58,4 +67,5 @@ class RunModel(ModelFolder):
     def store(self, networks: Mapping[str, nn.Module], data: TrainingData, **sections: Any) -> None:
         """``save`` networks that were trained on ``data``. Weights that they replace move to ``superseded/``."""
         cases = (self.manifest.training_cases or CaseHashes()).including(data)
-        self.save(networks, history=self.history, intensity=data.intensity, training_cases=cases, **sections)
+        sections |= {"intensity": data.intensity, "target_spacing": data.grid.spacing, "training_cases": cases}
+        self.save(networks, history=self.history, **sections)

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.tables import column_key
@@ -12,8 +14,9 @@ from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.split import GroupRule, held_out_names
-from monai_gen.data.training.survey import survey
-from monai_gen.errors import collected, raise_problems
+from monai_gen.data.training.survey import CaseFacts, survey
+from monai_gen.data.working_grid import WorkingGrid
+from monai_gen.errors import UserError, collected, raise_problems
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,9 @@ def check_data(
     group_by: GroupRule = None,
     seed: int = 0,
     memory: Path | None = None,
+    categorical: Sequence[str] = (),
+    target_spacing: Sequence[float] | Literal["median"] | None = None,
+    spatial_dims: int = 3,
 ) -> TrainingData:
     """Read every case, raise one error that lists every fault, and split what is sound.
 
@@ -58,13 +64,32 @@ def check_data(
     train, held = ([case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True))
     text_column, covariates = text_column and column_key(text_column), [column_key(name) for name in covariates]
     problems += validation.missing_columns(train, filter(None, (text_column, *covariates)))
+    grid = WorkingGrid(spatial_dims=spatial_dims)
+    with collected(problems):
+        grid = _working_grid(target_spacing, spatial_dims, [facts[case.name] for case in train if case.name in facts])
+    problems += validation.grid_problems(sound, facts, grid)
     raise_problems(f"The data has {len(problems)} problem(s):", problems)
 
-    data = TrainingData(train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates)
+    facts = {name: own.on(grid) for name, own in facts.items()}
+    data = TrainingData(
+        train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates, categorical, grid
+    )
     logger.info(data.summary())
     for caution in validation.cautions(data):
         logger.warning(caution)
     return data
+
+
+def _working_grid(spacing: Sequence[float] | str | None, spatial_dims: int, train: Sequence[CaseFacts]) -> WorkingGrid:
+    own = WorkingGrid(spatial_dims=spatial_dims)
+    if spacing is None or not train:
+        return own
+    if spacing == "median":
+        spacing = np.median([facts.on(own).spacing for facts in train], axis=0)[:spatial_dims].round(4)
+    values = np.ravel(spacing).astype(float).tolist()
+    if len(values) not in (1, spatial_dims):
+        raise UserError(f"target_spacing is {values}. Give one value, {spatial_dims} for {spatial_dims}D, or median.")
+    return WorkingGrid(values * (spatial_dims // len(values)), spatial_dims)
 
 
 def _label_names(data_list: DataList, sound: Sequence[Case], given: Mapping[Any, Any] | Path | None) -> dict[int, str]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,14 @@ from monai_gen.data.labels.names import describe_labels, label_ids, name_key
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule
 from monai_gen.data.training.survey import CaseFacts, number_list
 from monai_gen.data.volume import Volume
+from monai_gen.data.working_grid import WorkingGrid
 
 REGION_KEYS = ("top_region_index", "bottom_region_index")
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Made by ``check_data``."""
+    """Made by ``check_data``. Sizes and spacings are those on ``grid``, and ``patients`` has each case's group."""
 
     train: list[Case]
     validation: list[Case]
@@ -31,6 +32,13 @@ class TrainingData:
     roi_labels: list[int]
     text_column: str | None = None
     covariate_columns: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    grid: WorkingGrid = WorkingGrid()
+    patients: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def spatial_dims(self) -> int:
+        return self.grid.spatial_dims
 
     @property
     def cases(self) -> list[Case]:
@@ -87,8 +95,15 @@ class TrainingData:
         }
 
     def network_input(self, case: Case) -> Volume:
-        """What the autoencoder reads: the scan in RAS and about 0-1."""
-        return case.normalize(case.read_image(), self.intensity)
+        """What the autoencoder reads: the scan on the working grid, and about 0-1."""
+        scan = case.normalize(case.read_image(), self.intensity)
+        return self.grid.working(scan) if self.facts[case.name].is_regridded else scan
+
+    def network_label(self, case: Case) -> Volume | None:
+        """The label map on the same grid."""
+        facts = self.facts[case.name]
+        label = case.read_label(facts.own_shape or facts.shape, np.array(facts.affine))
+        return self.grid.working_label(label) if label and facts.is_regridded else label
 
     def fingerprint(self) -> dict[str, Any]:
         """What must stay the same, case by case, for a run to continue."""

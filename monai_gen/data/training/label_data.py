@@ -75,14 +75,13 @@ class LabelData(TrainingData):
 
     def network_input(self, case: Case) -> Volume:
         """The bit planes of each voxel's place in ``labels``. A label that training lacks counts as the first."""
-        scan = case.read_image()
-        mask = case.read_label(scan.shape, scan.affine)
+        mask = self.network_label(case)
         assert mask is not None
         places = np.zeros(max(*self.labels, int(mask.array.max())) + 1, np.int16)
         places[self.labels] = range(len(self.labels))
         classes = places[mask.array[0]]
         return Volume(
-            np.stack([classes >> bit & 1 for bit in range(self.num_channels)]).astype(np.float32), scan.affine
+            np.stack([classes >> bit & 1 for bit in range(self.num_channels)]).astype(np.float32), mask.affine
         )
 
     def with_classes(self, item: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class PairedScans(ScanCache):
             source, region = aligned(
                 read_source(case.source, self.data.intensity, self.modality), target.shape, target.affine
             )
+            source = self.data.grid.working(Volume(source, target.affine)).array
+            region = self.data.grid.working_label(Volume(region.astype(np.uint8), target.affine)).array > 0
             self._write(case, {"source": torch.from_numpy(source), "region": torch.from_numpy(region)})
 
     def __call__(self, patch: Patch, item: Item) -> Item:

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from nibabel import affines
 from tqdm import tqdm
 
 from monai_gen import __version__, distributed
@@ -15,6 +16,7 @@ from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, read_label, read_volume
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, present_labels, share_inside
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError
 from monai_gen.files import array_checksum, content_checksum, write_json
 
@@ -24,7 +26,10 @@ _LEAST_OVERLAP = 0.25
 
 @dataclass(frozen=True)
 class CaseFacts:
-    """A case on its RAS grid. ``scan_digest`` covers the voxels; ``digest`` the labels and spacing too."""
+    """A case on its RAS grid. ``scan_digest`` covers the voxels; ``digest`` the labels and spacing too.
+
+    Once it is ``on`` another grid, only ``affine`` and ``own_shape`` are the scan's own.
+    """
 
     shape: Sequence[int]
     spacing: Sequence[float]
@@ -32,6 +37,20 @@ class CaseFacts:
     labels: Sequence[int]
     scan_digest: str
     digest: str
+    affine: Sequence[Sequence[float]] = ()
+    own_shape: Sequence[int] | None = None
+
+    @property
+    def is_regridded(self) -> bool:
+        return self.own_shape is not None
+
+    def on(self, grid: WorkingGrid) -> "CaseFacts":
+        shape, affine = grid.of(self.shape, np.array(self.affine))
+        if np.array_equal(affine, self.affine):
+            return self
+        spacing = affines.voxel_sizes(affine).round(5).tolist()
+        digest = content_checksum(self.digest, shape, spacing)
+        return replace(self, shape=list(shape), spacing=spacing, digest=digest, own_shape=self.shape)
 
 
 def read_latent(path: Path) -> tuple[Volume, tuple[int, ...]]:
@@ -81,6 +100,7 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
         spacing=list(spacing),
         num_channels=1 if case.latent else len(scan.array),
         labels=[] if label is None else present_labels(label.array),
+        affine=scan.affine.tolist(),
         scan_digest=scan_digest,
         digest=content_checksum(
             scan_digest, list(spacing), case.modality, label and array_checksum(label.array), *paired
@@ -120,7 +140,7 @@ def _stamp(case: Case, rule: IntensityRule) -> str:
     times = [
         (file, (info := file.stat()).st_size, info.st_mtime_ns, info.st_ctime_ns) for file in files if file.exists()
     ]
-    return content_checksum(__version__, asdict(case), rule.model_dump(), times)
+    return content_checksum(__version__, list(CaseFacts.__annotations__), asdict(case), rule.model_dump(), times)
 
 
 def survey(

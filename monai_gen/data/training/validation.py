@@ -1,11 +1,14 @@
 """What makes readable cases unfit for training. Each function returns sentences for the user."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from monai_gen.data.cases import Case
 from monai_gen.data.labels.names import describe_labels, name_key
 from monai_gen.data.training.dataset import REGION_KEYS, TrainingData, case_regions
 from monai_gen.data.training.survey import CaseFacts
+from monai_gen.data.volume import MAX_SAMPLE_VOXELS
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import brief, collected, suggestion
 
 
@@ -17,6 +20,28 @@ def scan_problems(cases: Sequence[Case], facts: Mapping[str, CaseFacts]) -> list
         )
     if len(counts := {facts[name].num_channels: name for name in facts}) > 1:
         problems.append(f"The cases {brief(counts.values())} have {brief(counts)} channels. Choose with --channels.")
+    return problems
+
+
+def grid_problems(cases: Sequence[Case], facts: Mapping[str, CaseFacts], grid: WorkingGrid) -> list[str]:
+    problems = []
+    if grid.spatial_dims == 3 and (flat := [case.files[0] for case in cases if 1 in facts[case.name].shape]):
+        problems.append(f"These are single slices, and not a 3D volume: {brief(flat, 3)}. Set --spatial_dims 2.")
+    if grid != WorkingGrid() and (latents := [case.latent for case in cases if case.latent]):
+        problems.append(
+            f"target_spacing and 2D need scans, and these are latents: {brief(latents, 3)}. List the scans."
+        )
+    shapes = {case.name: facts[case.name].on(grid).shape for case in cases} if grid.spacing else {}
+    unfit = [
+        f"{name} {shape}"
+        for name, shape in shapes.items()
+        if math.prod(shape) > MAX_SAMPLE_VOXELS or min(shape[: grid.spatial_dims]) < 2
+    ]
+    if unfit:
+        problems.append(
+            f"A target_spacing of {grid.spacing} mm makes these scans flat, or larger than 1024^3 voxels: "
+            f"{brief(unfit, 3)}. Check that it, and their headers, are in mm."
+        )
     return problems
 
 

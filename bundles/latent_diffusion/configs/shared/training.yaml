@@ -14,6 +14,9 @@ roi_labels: []            # lesions, by id or name
 conditions: [spacing, modality]   # and region
 text_column: null         # a column of the data list with a sentence for each case
 covariates: []            # columns with a number or a category
+categorical: []           # those of them whose numbers are only names, such as site ids
+spatial_dims: 3           # 2 for pictures, and for the slices of stacks
+target_spacing: null      # in mm: one value, one for each axis, or median; null resamples nothing
 ct_window: [-1000, 1000]
 mr_percentiles: [0, 99.5]
 val_fraction: 0.15
@@ -73,6 +76,9 @@ dataset:
   conditions: $@model.conditions(@conditions)
   text_column: "@text_column"
   covariates: "@covariates"
+  categorical: "@categorical"
+  spatial_dims: $@model.spatial_dims(@spatial_dims)
+  target_spacing: $@model.target_spacing(@target_spacing)
   val_fraction: "@val_fraction"
   fold: "@fold"
   group_by: "@group_by"

@@ -83,14 +83,14 @@ class DiffusionTrainer(BaseTrainer):
         return self.random_like("noise", latent)
 
     def loss_weights(self, batch: Batch, output: dict[str, Any]) -> Tensor | float:
-        """A factor on the elementwise loss, in any shape that broadcasts to (B, C, X, Y, Z)."""
+        """A factor on the elementwise loss, in any shape that broadcasts to the latent's."""
         shape = output["pred"].shape[2:]
         weights = self.roi(batch["label"], shape) if self.roi and self.roi.labels and "label" in batch else 1.0
         if self.hidden is None or "region" not in batch:
             return weights
         hidden = self.hidden(batch["region"], shape)
         # With a mean of 1, a sample with a large region does not outweigh one with a lesion's.
-        return weights * hidden / hidden.mean((2, 3, 4), keepdim=True)
+        return weights * hidden / hidden.mean(tuple(range(2, hidden.ndim)), keepdim=True)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         clean = self.codec.normalize(batch["image"])

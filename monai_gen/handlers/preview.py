@@ -68,7 +68,7 @@ class _Preview:
             for index in range(self.count):
                 whole = pad_collate([self.dataset[index]])
                 batch = _cropped(whole, *self._bounds(trainer))
-                label = batch["label"][0, 0].numpy() if "label" in batch else None
+                label = _volume(batch["label"])[0] if "label" in batch else None
                 centre = None if label is None else pictures.slice_centre(label.shape, label)
                 for column, (caption, draw) in enumerate(self._images(trainer, batch).items()):
                     # A row's first picture is cheap, and does not use up a rank's turn.
@@ -95,15 +95,15 @@ class _Preview:
         return _MAX_IMAGE_VOXELS, getattr(self.dataset, "multiple", 16)
 
     def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
-        """By caption, what computes a normalised (1, C, X, Y, Z) image."""
+        """By caption, what computes a normalised (1, C, ...) image."""
         raise NotImplementedError
 
     def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:
         spacing, row = self.dataset.data.facts[self.dataset.cases[index].name].spacing, []
         if centre is not None:
-            row.append(("mask", pictures.label_strip(batch["label"][0, 0].numpy(), centre, spacing)))
+            row.append(("mask", pictures.label_strip(_volume(batch["label"])[0], centre, spacing)))
         if "source" in batch:
-            seen = 1000 * batch["source"].masked_fill(batch["region"], 0)[0, 0].numpy()
+            seen = 1000 * _volume(batch["source"].masked_fill(batch["region"], 0))[0]
             centre = centre or pictures.slice_centre(seen.shape, None)
             row.append(("given", pictures.image_strip(seen, "unknown", centre, spacing)))
         return row
@@ -111,11 +111,16 @@ class _Preview:
     def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None) -> Image:
         data, case = self.dataset.data, self.dataset.cases[index]
         spacing, modality = data.facts[case.name].spacing, case.modality or "unknown"
-        centre = centre or pictures.slice_centre(image.shape[2:], None)
-        array = np.nan_to_num(convert_to_tensor(image)[0].float().cpu().numpy())
+        array = np.nan_to_num(_volume(convert_to_tensor(image).float()))
+        centre = centre or pictures.slice_centre(array.shape[1:], None)
         if isinstance(data, LabelData):
             return pictures.label_strip(data.label_map(array), centre, spacing)
         return pictures.image_strip(data.intensity.restore(array[0], modality), modality, centre, spacing)
+
+
+def _volume(batch: Tensor) -> np.ndarray:
+    """The first sample as (C, X, Y, Z), with a Z of 1 for a slice."""
+    return batch[0].cpu().numpy().reshape(*batch.shape[1:4], -1)
 
 
 def _cropped(batch: dict[str, Any], max_voxels: int, multiple: int) -> dict[str, Any]:
@@ -126,7 +131,7 @@ def _cropped(batch: dict[str, Any], max_voxels: int, multiple: int) -> dict[str,
         size[size.argmax()] = (size.max() - 1) // multiple * multiple
     if (size == shape).all():
         return batch
-    volumes = {key: x for key, x in batch.items() if isinstance(x, Tensor) and x.ndim == 5}
+    volumes = {key: x for key, x in batch.items() if isinstance(x, Tensor) and x.ndim == batch["image"].ndim}
     factors = {key: x.shape[2:] // shape for key, x in volumes.items() if not (x.shape[2:] % shape).any()}
     centre = shape // 2
     if "label" in factors:

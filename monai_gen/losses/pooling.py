@@ -29,8 +29,8 @@ def mean_pooled(values: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def dilated(mask: Tensor) -> Tensor:
-    """A boolean (B, C, X, Y, Z) mask with each voxel's 26 neighbours."""
-    for axis in (2, 3, 4):
+    """A boolean (B, C, ...) mask with each voxel's neighbours, diagonal ones too."""
+    for axis in range(2, mask.ndim):
         grown, length = mask.clone(), mask.shape[axis] - 1
         for start in (0, 1):
             grown.narrow(axis, start, length).logical_or_(mask.narrow(axis, 1 - start, length))

@@ -1,4 +1,4 @@
-"""Terms of the autoencoder's objective. Volumes are (B, C, X, Y, Z)."""
+"""Terms of the autoencoder's objective. Images are (B, C, X, Y, Z), or (B, C, X, Y)."""
 
 from pathlib import Path
 
@@ -32,11 +32,12 @@ class SpectralLoss(nn.Module):
         self.correlated_only = correlated_only
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        predicted, wanted = (torch.fft.fftn(x.float(), dim=(2, 3, 4), norm="ortho").abs() for x in (prediction, target))
+        axes = tuple(range(2, target.ndim))
+        predicted, wanted = (torch.fft.fftn(x.float(), dim=axes, norm="ortho").abs() for x in (prediction, target))
         loss = masked_mean((predicted - wanted).square())
         if not self.correlated_only:
             return loss
-        return loss * (masked_mean(prediction * (target - target.mean((2, 3, 4), keepdim=True))) > 0)
+        return loss * (masked_mean(prediction * (target - target.mean(axes, keepdim=True))) > 0)
 
 
 class FeatureLoss(nn.Module):
@@ -66,7 +67,7 @@ class FeatureLoss(nn.Module):
         return cls(network)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        deviation, mean = torch.std_mean(target.float(), dim=(2, 3, 4), keepdim=True)
+        deviation, mean = torch.std_mean(target.float(), dim=tuple(range(2, target.ndim)), keepdim=True)
         self.network.eval()
         predicted, wanted = (
             self.network(((x - mean) / (deviation + 1e-3)).flatten(0, 1)[:, None]) for x in (prediction, target)

@@ -13,6 +13,7 @@ from monai_gen.networks.conditioners.fields import (
     conditioners_for_fields,
 )
 from monai_gen.networks.conditioners.masks import LabelConditioner, MaskConditioner
+from monai_gen.networks.conditioners.place import PlaceConditioner, conditioners_for_stacks
 from monai_gen.networks.conditioners.unet_inputs import (
     ContextConditioner,
     ModalityConditioner,
@@ -38,6 +39,7 @@ __all__ = [
     "LightAutoencoder",
     "MaskConditioner",
     "ModalityConditioner",
+    "PlaceConditioner",
     "RegionConditioner",
     "ScanConditioner",
     "SpacingConditioner",
@@ -47,6 +49,7 @@ __all__ = [
     "accelerate",
     "conditioners_for",
     "conditioners_for_fields",
+    "conditioners_for_stacks",
     "register_network",
 ]
 __getattr__ = moved_names(__name__)

@@ -7,10 +7,11 @@ import torch
 from monai.networks.nets import VQVAE
 from torch import Tensor
 
+from monai_gen.data.slices import as_slices, as_stacks, slices_together
 from monai_gen.data.volume import pad_to, round_up
 from monai_gen.devices import send
 from monai_gen.errors import UserError
-from monai_gen.networks.architecture import compression
+from monai_gen.networks.architecture import compression, spatial_dims_of
 from monai_gen.networks.autoencoders import decoded, posterior
 
 # Just over 160**3, the largest patch of the small presets. MAISI's encoder needs about 3 GB for it in bf16.
@@ -33,6 +34,8 @@ class WholeIfSmall:
 class Codec:
     """Images (B, C, X, Y, Z) to latents and back. Diffusion sees ``(latent - shift) * scale``.
 
+    A 2D autoencoder takes (B, C, X, Y), or else stacks, a few slices at a time.
+
     Args:
         autoencoder: a MONAI KL or VQ autoencoder. None is the identity, which gives diffusion on voxels.
         shift, scale: one number, or one for each latent channel.
@@ -50,6 +53,7 @@ class Codec:
     ) -> None:
         self.autoencoder = None if autoencoder is None else autoencoder.eval().requires_grad_(False)
         self.shift, self.scale = (torch.as_tensor(x, dtype=torch.float32).reshape(-1, 1, 1, 1) for x in (shift, scale))
+        self.spatial_dims = None if autoencoder is None else spatial_dims_of(autoencoder)
         if isinstance(autoencoder, VQVAE):
             encoder = decoder = None
         self.encoder = encoder or (lambda image, network: posterior(network, image.to(self._device)))
@@ -73,20 +77,33 @@ class Codec:
             )
         return self.normalize(self.autoencoder.quantizer.quantizer.embedding.weight[..., None, None, None]).flatten(1)
 
+    def _statistics(self, latent: Tensor) -> list[Tensor]:
+        flat = latent.ndim == 4 and self.spatial_dims != 3
+        return [send(x[..., 0] if flat else x, latent.device) for x in (self.shift, self.scale)]
+
     def normalize(self, latent: Tensor) -> Tensor:
-        return (latent.float() - send(self.shift, latent.device)) * send(self.scale, latent.device)
+        shift, scale = self._statistics(latent)
+        return (latent.float() - shift) * scale
 
     def denormalize(self, latent: Tensor) -> Tensor:
-        return latent.float() / send(self.scale, latent.device) + send(self.shift, latent.device)
+        shift, scale = self._statistics(latent)
+        return latent.float() / scale + shift
 
     @torch.no_grad()
     def encode(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's mean and deviation, not normalised. The image is padded to a multiple of ``factor``."""
         if self.autoencoder is None:
             return image, torch.zeros_like(image)
+        if self.spatial_dims == 2 and image.ndim == 5:
+            parts = map(self.encode, as_slices(image).split(slices_together(image.shape[2:])))
+            mean, deviation = (as_stacks(torch.cat(own).float(), len(image)) for own in zip(*parts, strict=True))
+            return mean, deviation
         return self.encoder(pad_to(image, round_up(image.shape[2:], self.factor)), self.autoencoder)
 
     def decode(self, latent: Tensor) -> Tensor:
         """The image of a normalised latent. Gradients reach the latent, unless the decoder streams."""
+        if self.spatial_dims == 2 and latent.ndim == 5:
+            parts = as_slices(latent).split(slices_together([size * self.factor for size in latent.shape[2:]]))
+            return as_stacks(torch.cat([self.decode(part) for part in parts]), len(latent))
         latent = self.denormalize(latent)
         return latent if self.autoencoder is None else self.decoder(latent, self.autoencoder)

@@ -134,7 +134,8 @@ class Denoiser(Conditioned):
 
 def _network_inputs(noisy: Tensor, inputs: Inputs) -> tuple[Tensor, Inputs]:
     channels, arguments = gathered(inputs)
-    spread = [x[..., None, None, None].expand(-1, -1, *noisy.shape[2:]) if x.ndim == 2 else x for x in channels]
+    size = noisy.shape[2:]
+    spread = [x[..., *[None] * len(size)].expand(-1, -1, *size) if x.ndim == 2 else x for x in channels]
     return torch.cat([noisy, *spread], dim=1) if channels else noisy, arguments
 
 

@@ -5,6 +5,8 @@ from torch import nn
 
 from monai_gen.errors import UserError
 
+Convolution = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
+
 _INITIAL_LOG_VARIANCE = -8.0
 
 
@@ -34,8 +36,8 @@ def copy_matching_weights(source: nn.Module, destination: nn.Module) -> None:
             tensor.copy_(available[name])
 
 
-def last_convolution(network: nn.Module) -> nn.Conv3d | nn.ConvTranspose3d:
-    return [module for module in network.modules() if isinstance(module, nn.Conv3d | nn.ConvTranspose3d)][-1]
+def last_convolution(network: nn.Module) -> Convolution:
+    return [module for module in network.modules() if isinstance(module, Convolution)][-1]
 
 
 def require_trained(unet: nn.Module) -> None:

@@ -10,7 +10,7 @@ host_labels: $[] if @data else ['liver']
 num_phantoms: 80
 
 presets:
-  diffusion_steps: {tiny: 1000, small: 3500, medium: 60000, maisi: 300000}
+  diffusion_steps: {tiny: 1000, small: 3500, medium: 60000, maisi: 300000, small_2d: 10000}
 
 include: [latent_diffusion/configs/pipeline.yaml]
 stages: [autoencoder, encode, diffusion, generate]

@@ -33,7 +33,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 autoencoder_network:
   _target_: monai.networks.nets.AutoencoderKL
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   out_channels: $@dataset.num_channels
   latent_channels: "@latent_channels"
@@ -48,7 +48,7 @@ autoencoder_network:
 discriminator_network:
   _target_: monai.networks.nets.PatchDiscriminator
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   channels: "@discriminator_channels"
   num_layers_d: "@discriminator_layers"

@@ -7,6 +7,7 @@ controlnet_loss: <preset>
 controlnet_time_shift: <preset>      # above 1 trains more at high noise, where the mask matters most
 mask_embedding_channels: <preset>
 default_mask_guidance: <preset>      # stored in the model, for generation
+label_weight: <preset>               # of the loss over all labels, if there are no roi_labels
 contrastive_weight: 0                # MAISI v2 uses 0.01; it needs roi_labels
 
 include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: controlnet}]
@@ -93,7 +94,7 @@ controlnet_trainer:
   denoiser: "@controlnet_denoiser"
   codec: $@model.latent_scaling()
   loss_function: "@controlnet_loss"
-  roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
+  roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight) if @roi_ids or @label_weight == 1 else monai_gen.losses.RoiWeights([label for label in @dataset.labels if label], @label_weight)
   contrastive_weight: "@contrastive_weight"
   image_loss: "@image_loss"
   dropout: "@dropout"

@@ -32,7 +32,7 @@ scheduler:
 unet_network:
   _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
   out_channels: $@model.latent_channels()
   num_channels: "@unet_channels"
@@ -51,7 +51,8 @@ unet_network:
 volume_conditioners: $[]
 unet_conditioners: []                # your own
 default_guidance: $dict()            # stored in the model, by conditioner
-extra_conditioners: $[*@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+extra_conditioners: $[*@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 
 unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
 

@@ -1,4 +1,4 @@
-"""Contact sheets: three orthogonal slices of each volume, beside its mask. The patient's left is on the left."""
+"""Contact sheets: three orthogonal slices of each volume, or a picture itself. The patient's left is on the left."""
 
 import colorsys
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from monai_gen.data.modality import is_ct
 from monai_gen.files import atomic_path
 
 _TILE = 144
+_SINGLE_TILE = 256
 _CAPTION = 16
 _CT_DISPLAY = (-400.0, 500.0)
 _HUES = [colorsys.hsv_to_rgb(value * 0.618 % 1, 0.6, 0.9 if value else 0.1) for value in range(255)]
@@ -29,16 +30,19 @@ def slice_centre(shape: Sequence[int], label: np.ndarray | None) -> tuple[int, .
 def _strip(
     volume: np.ndarray, centre: Sequence[int], spacing: Sequence[float], colours: np.ndarray | None
 ) -> Image.Image:
-    strip = Image.new("RGB", (3 * _TILE, _TILE))
-    for column, axis in enumerate((2, 1, 0)):
+    single = 1 in volume.shape  # It may be a picture, which has no left or right of a patient.
+    axes, side = ([2 - volume.shape[::-1].index(1)], _SINGLE_TILE) if single else ([2, 1, 0], _TILE)
+    strip = Image.new("RGB", (len(axes) * side, side))
+    for column, axis in enumerate(axes):
         plane = np.rot90(volume.take(centre[axis], axis))
         extent = np.delete(np.multiply(volume.shape, spacing), axis)
-        size = np.maximum(extent / extent.max() * (_TILE - 2), 1).astype(int)
+        size = np.maximum(extent / extent.max() * (side - 2), 1).astype(int)
         pixels = (plane.clip(0, 1) * 255).astype(np.uint8) if colours is None else colours[plane % len(colours)]
         tile = Image.fromarray(pixels).resize((size[0], size[1]), Image.Resampling.NEAREST)
-        strip.paste(tile, (column * _TILE + (_TILE - size[0]) // 2, (_TILE - size[1]) // 2))
-        for text, left, anchor in zip("LR" if axis else "PA", (2, _TILE - 3), ("lm", "rm"), strict=True):
-            place = column * _TILE + left, _TILE // 2
+        strip.paste(tile, (column * side + (side - size[0]) // 2, (side - size[1]) // 2))
+        letters = "" if single else "LR" if axis else "PA"
+        for text, left, anchor in zip(letters, (2, side - 3), ("lm", "rm"), strict=False):
+            place = column * side + left, side // 2
             ImageDraw.Draw(strip).text(place, text, fill="yellow", anchor=anchor, stroke_width=1, stroke_fill="black")
     return strip
 
@@ -62,16 +66,18 @@ def contact_sheet(
     panels: Sequence[tuple[str, Image.Image]], *, columns: int, legend: Mapping[int, str] | None = None
 ) -> Image.Image:
     """Captioned strips, laid out row by row. Below them, each label of ``legend`` has its colour and its name."""
-    width, height = 3 * _TILE + 8, _TILE + _CAPTION
+    width = max((strip.width for _, strip in panels), default=3 * _TILE) + 8
+    height = max((strip.height for _, strip in panels), default=_TILE) + _CAPTION
+    in_column = max(width // _TILE, 1)
     across, bottom, entries = (
         min(columns, len(panels)),
         -(-len(panels) // columns) * height,
         sorted((legend or {}).items()),
     )
-    in_row = 3 * across
+    in_row = in_column * across
     sheet = Image.new("RGB", (across * width, bottom + -(-len(entries) // in_row) * _CAPTION))
     for index, (label, name) in enumerate(entries):
-        left, top = index % in_row * width // 3 + 2, bottom + index // in_row * _CAPTION + 2
+        left, top = index % in_row * width // in_column + 2, bottom + index // in_row * _CAPTION + 2
         sheet.paste(tuple(_LABEL_COLOURS[label % len(_LABEL_COLOURS)].tolist()), (left, top, left + 11, top + 11))
         ImageDraw.Draw(sheet).text((left + 15, top), f"{label} {' '.join(name.split())}"[:26], fill="white")
     for index, (caption, strip) in enumerate(panels):

@@ -19,11 +19,11 @@ from monai_gen.seeding import numpy_generator
 
 
 def pad_collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Stack the keys that all items have. Volumes are padded to the largest, and ``valid`` marks the padding."""
+    """Stack the keys that all items have. Images are padded to the largest, and ``valid`` marks the padding."""
     batch = {}
     for key in (key for key in items[0] if all(key in item for item in items)):
         values = [item[key] for item in items]
-        if isinstance(values[0], Tensor) and values[0].ndim == 4:
+        if isinstance(values[0], Tensor) and values[0].ndim in (3, 4):
             shape = np.max([value.shape[1:] for value in values], axis=0).tolist()
             values = [pad_to(value, shape, repeat_edge=key != "valid") for value in values]
         batch[key] = default_collate(values)

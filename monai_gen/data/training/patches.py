@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from monai_gen.data.cases import Case
+from monai_gen.data.slices import along_axes, slice_places
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.volume import pad_to, round_up
-from monai_gen.errors import collected, raise_problems
+from monai_gen.errors import UserError, collected, raise_problems
 from monai_gen.seeding import derive_seed, numpy_generator
 
 Item = dict[str, Any]
@@ -27,7 +28,7 @@ _PATCH_TRIES = 10
 
 @dataclass(frozen=True)
 class Patch:
-    """Where a training patch lies in its case, in image voxels, and its own random numbers."""
+    """Where a training patch lies in its case, in image voxels, and its own random numbers. In 2D it is one thick."""
 
     case: Case
     start: Sequence[int]
@@ -41,12 +42,18 @@ class Patch:
 
 def fitted_patch_size(data: TrainingData, size: Sequence[int], multiple: int) -> tuple[int, ...]:
     """One size for every case makes an item independent of its batch. It need not exceed most scans."""
-    typical = np.maximum(np.median(data.shapes, axis=0).astype(int) // multiple * multiple, multiple)
-    return tuple(np.minimum(round_up(size, multiple), typical).tolist())
+    dims = data.spatial_dims
+    if len(size) < dims:
+        raise UserError(f"A patch size is {list(size)}. Give one value or three, or set --spatial_dims 2.")
+    typical = np.maximum(np.median(data.shapes[:, :dims], axis=0).astype(int) // multiple * multiple, multiple)
+    return (*np.minimum(round_up(size[:dims], multiple), typical).tolist(), 1)[:3]
 
 
 class _Patches(Dataset):
-    """Indexed by a case's position, or by (epoch, position). ``valid`` is 1 outside the padding."""
+    """Indexed by a case's position, or by (epoch, position). ``valid`` is 1 outside the padding.
+
+    In 2D an item is one random slice of its case. It loses its Z axis just before ``transform``.
+    """
 
     def __init__(
         self,
@@ -67,8 +74,11 @@ class _Patches(Dataset):
         epoch, index = key if isinstance(key, tuple) else (0, key)
         case = self.cases[index]
         shape = self.data.facts[case.name].shape
-        size = self.patch_size or round_up(shape, self.multiple)
+        dims = self.data.spatial_dims
+        size = self.patch_size or (*round_up(shape[:dims], self.multiple), 1)[:3]
         item = self._read(case, shape, size, numpy_generator(self.seed, "patch", epoch, case.name))
+        if dims == 2:
+            item = {name: x[..., 0] if isinstance(x, Tensor) and x.ndim == 4 else x for name, x in item.items()}
         return {**augmented(item, self.transform, self.seed, "transform", epoch, case.name), "case": case.name}
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
@@ -140,6 +150,8 @@ class ScanPatches(_Patches):
 class LatentPatches(_Patches):
     """Random patches of fresh posterior draws, unscaled, with each case's spacing, modality and regions.
 
+    A slice also has its ``slice_place``.
+
     Args:
         patch_size: in latent voxels, or None for whole volumes.
         stride: what every latent axis must be a multiple of.
@@ -167,6 +179,7 @@ class LatentPatches(_Patches):
         patch_size = patch_size and [size * cache.factor for size in patch_size]
         super().__init__(cache.data, cases, patch_size, stride * cache.factor, transform, seed)
         self.cache, self.labelled, self.extras = cache, labelled, extras
+        self._factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
         self.reader, problems = reader, list[str]()
         self.columns = {case.name: reader.fields_of(case) for case in cases} if reader else {}
         for name, fields in self.columns.items():
@@ -183,18 +196,21 @@ class LatentPatches(_Patches):
         return self.__dict__ | {"reader": None, "_entries": entries}
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
-        factor = self.cache.factor
-        latent_shape, latent_size = [-(-length // factor) for length in shape], [length // factor for length in size]
+        factors = self._factors
+        latent_shape, latent_size = (-(-np.array(shape) // factors)).tolist(), (size // factors).tolist()
         start = random_start(latent_shape, latent_size, rng)
         if self.labelled and rng.random() < 0.5:
             start = self._start_around_label(case, latent_shape, latent_size, rng) or start
         mean, deviation = (self.cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
         item = _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
+        corner = (start * factors).tolist()
+        if self.data.spatial_dims == 2:
+            item["slice_place"] = slice_places(shape[2])[start[2]]
         if self.labelled:
-            label = self.cache.read(case, "label", [low * factor for low in start], size)
+            label = self.cache.read(case, "label", corner, size)
             item["label"] = pad_to(label, size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
         for extra in self.extras:
-            item |= extra(Patch(case, [low * factor for low in start], tuple(size), rng), item)
+            item |= extra(Patch(case, corner, tuple(size), rng), item)
         if fields := self.data.fields(case) | self.columns.get(case.name, {}):
             item["fields"] = fields
         entries = {
@@ -209,4 +225,4 @@ class LatentPatches(_Patches):
         points = self.cache.read(case, "points").numpy()
         in_roi = np.isin(points[:, 0], self.data.roi_labels)
         points = points[in_roi] if in_roi.any() else points
-        return start_around(rng.choice(points)[1:] // self.cache.factor, shape, size, rng) if len(points) else None
+        return start_around(rng.choice(points)[1:] // self._factors, shape, size, rng) if len(points) else None

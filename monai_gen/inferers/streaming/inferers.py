@@ -24,6 +24,7 @@ from monai_gen.inferers.streaming.geometry import Geometry
 from monai_gen.inferers.streaming.layers import Layer, NotStreamableError, decoder_layers, encoder_layers
 from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
+from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ def _device_of(network: Any) -> torch.device:
 
 
 def _can_stream(inputs: Tensor, network: Any, flatten: Callable[[Any], list[Layer]]) -> bool:
+    if spatial_dims_of(network) == 2:
+        return False  # The codec hands it a few slices at a time.
     try:
         channels = flatten(network)[0].conv.in_channels
     except NotStreamableError as reason:
@@ -169,7 +172,7 @@ class _StreamingInferer(Inferer):
 
     def _whole(self, method: Callable[[Tensor], Any], inputs: Tensor, network: Any) -> Any:
         device = _device_of(network)
-        with autocast(self.precision, device):
+        with autocast(self.precision, device), reusing_freed_memory(device):
             return method(inputs.to(device))
 
 

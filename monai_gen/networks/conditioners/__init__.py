@@ -8,6 +8,7 @@ from monai_gen.networks.conditioners.fields import (
     conditioners_for_fields,
 )
 from monai_gen.networks.conditioners.masks import LabelConditioner, MaskConditioner
+from monai_gen.networks.conditioners.place import PlaceConditioner, conditioners_for_stacks
 from monai_gen.networks.conditioners.unet_inputs import (
     ContextConditioner,
     ModalityConditioner,
@@ -27,6 +28,7 @@ __all__ = [
     "LabelConditioner",
     "MaskConditioner",
     "ModalityConditioner",
+    "PlaceConditioner",
     "RegionConditioner",
     "ScanConditioner",
     "SpacingConditioner",
@@ -34,4 +36,5 @@ __all__ = [
     "TextEncoder",
     "conditioners_for",
     "conditioners_for_fields",
+    "conditioners_for_stacks",
 ]

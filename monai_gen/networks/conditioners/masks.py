@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,15 +42,15 @@ class MaskConditioner(Conditioner):
         if not self.lesions:
             return super().null(inputs)
         label = inputs["control"]
-        healthy = [torch.from_numpy(remove_lesions(item[0], self.lesions)) for item in label.cpu().numpy()]
-        return {"control": torch.stack(healthy)[:, None].to(label.device)}
+        healthy = [remove_lesions(np.atleast_3d(item[0]), self.lesions) for item in label.cpu().numpy()]
+        return {"control": torch.from_numpy(np.stack(healthy)).reshape(label.shape).to(label.device)}
 
 
 def share_by_block(mask: Tensor, factor: int) -> Tensor:
-    """The share of each block of ``factor``**3 voxels that a boolean (B, 1, X, Y, Z) mask covers."""
-    for axis in (2, 3, 4):
+    """The share of each block, ``factor`` voxels wide, that a boolean (B, 1, ...) mask covers."""
+    for axis in range(2, mask.ndim):
         mask = mask.unflatten(axis, (-1, factor)).sum(axis + 1, dtype=torch.int16)
-    return mask.float() / factor**3
+    return mask.float() / factor ** (mask.ndim - 2)
 
 
 @register_network

@@ -1,4 +1,4 @@
-"""Drop-in variants of ``nn.Conv3d`` with the same parameters and the same result."""
+"""Drop-in variants of PyTorch's convolutions with the same parameters and the same result."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -140,10 +140,30 @@ class Float32Conv3d(nn.Conv3d):
             return super().forward(input.float())
 
 
+class Float32Conv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        with _in_float32(input.device):
+            return super().forward(input.float())
+
+
+class Float32ConvTranspose2d(nn.ConvTranspose2d):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        with _in_float32(input.device):
+            return super().forward(input.float(), output_size)
+
+
 class Float32ConvTranspose3d(nn.ConvTranspose3d):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         with _in_float32(input.device):
             return super().forward(input.float(), output_size)
+
+
+FLOAT32_LAYERS: dict[type, type[nn.Module]] = {
+    nn.Conv2d: Float32Conv2d,
+    nn.Conv3d: Float32Conv3d,
+    nn.ConvTranspose2d: Float32ConvTranspose2d,
+    nn.ConvTranspose3d: Float32ConvTranspose3d,
+}
 
 
 def is_plain(layer: nn.Module) -> bool:

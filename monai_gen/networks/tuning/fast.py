@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from monai_gen.internals import twin_of
 from monai_gen.networks.initialization import last_convolution
-from monai_gen.networks.tuning.convolutions import Float32Conv3d, Float32ConvTranspose3d, TunedConv3d, is_plain
+from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, is_plain
 from monai_gen.networks.tuning.group_norm import CentredGroupNorm
 from monai_gen.networks.tuning.mask_embedding import MaskEmbedding
 
@@ -38,10 +38,7 @@ def tuned(network: Network, *, checkpointing: bool = False) -> Network:
 
 def _with_tuned_layers(network: Network, checkpointing: bool) -> Network:
     for layer in _output_layers(network):
-        if type(layer) is nn.Conv3d:
-            layer.__class__ = Float32Conv3d
-        elif type(layer) is nn.ConvTranspose3d:
-            layer.__class__ = Float32ConvTranspose3d
+        layer.__class__ = FLOAT32_LAYERS.get(type(layer), type(layer))
     for module in network.modules():
         _tune(module, checkpointing)
     return network
@@ -115,6 +112,8 @@ def freeze(network: nn.Module) -> None:
 def cast_weights(network: Network, dtype: torch.dtype) -> Network:
     """Store a frozen network's weights as autocast would cast them on every call. Output layers stay in float32."""
     for module in network.modules():
-        if isinstance(module, nn.Conv3d | nn.Linear) and not isinstance(module, Float32Conv3d):
+        if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear) and not isinstance(
+            module, (*FLOAT32_LAYERS.values(),)
+        ):
             module.to(dtype)
     return network

@@ -39,8 +39,8 @@ def _check_range(label: Tensor, bits: int) -> None:
 def _planes(label: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     label = label if bits <= 8 else label.int()
     shifts = torch.arange(bits, device=label.device, dtype=label.dtype)
-    if not label.is_cpu:  # Channels-last planes would turn every layer after them to that layout.
-        return ((label[:, :1] >> shifts.view(-1, 1, 1, 1)) & 1).to(dtype).contiguous()
+    if not label.is_cpu or label.ndim == 4:  # Channels-last planes would turn every layer after them to that layout.
+        return ((label[:, :1] >> shifts.view(-1, *[1] * (label.ndim - 2))) & 1).to(dtype).contiguous()
     return ((label[:, 0, ..., None] >> shifts) & 1).to(dtype).movedim(-1, 1)
 
 

@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
+from monai_gen.data.slices import along_axes, as_stacks, slice_places
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
 from monai_gen.device_memory import is_out_of_memory
 from monai_gen.devices import compute_dtype
 from monai_gen.errors import UserError
 from monai_gen.generation.batching import batch_size_for, sample_latents
+from monai_gen.generation.stacks import slice_batches, stack_noise
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.inferers.sampler import sample_latent
 from monai_gen.networks import Codec
+from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.tuning.fast import cast_weights
 from monai_gen.seeding import torch_generator
@@ -35,6 +38,7 @@ class Synthesizer:
         guidance: a scale for each conditioner, by name.
         body_label: if the model has one, CT outside the mask is set to air.
         cast: store the denoiser's weights in ``precision``, in place. That halves their memory and spares casts.
+        shared_noise: in 2D, the share of the noise's variance that a stack's slices have in common.
     """
 
     _too_many_voxels = math.inf  # In the smallest batch that has run out of memory.
@@ -50,7 +54,11 @@ class Synthesizer:
         body_label: int | None = None,
         precision: str = "auto",
         cast: bool = False,
+        shared_noise: float = 0.9,
     ) -> None:
+        if not 0 <= shared_noise <= 1:
+            raise UserError(f"shared_noise is {shared_noise}. Give a share from 0 to 1.")
+        self.spatial_dims, self.shared_noise = spatial_dims_of(denoiser), shared_noise
         dtype = compute_dtype(precision, next(denoiser.parameters()).device)
         self.denoiser = cast_weights(denoiser, dtype) if cast else denoiser
         self.codec, self.inferer, self.intensity = codec, inferer, intensity or IntensityRule()
@@ -58,10 +66,12 @@ class Synthesizer:
 
     def latent_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """(channels, x, y, z) for a RAS image of this size."""
-        factor = self.codec.factor
-        return self.denoiser.latent_channels, *(
-            size // factor for size in round_up(shape, factor * self.denoiser.stride)
-        )
+        padded = round_up(shape, along_axes(self.codec.factor * self.denoiser.stride, self.spatial_dims))
+        return self.denoiser.latent_channels, *(padded // self._factors).tolist()
+
+    @property
+    def _factors(self) -> np.ndarray:
+        return np.array(along_axes(self.codec.factor, self.spatial_dims))
 
     def __call__(
         self,
@@ -86,19 +96,27 @@ class Synthesizer:
         batch, start = self._start(
             mask, modality=modality, noise=noise, covariates=entries or covariates, fields=fields, given=given
         )
-        latent = sample_latent(
-            self.inferer, self.denoiser, batch, start, guidance=self.guidance, precision=self.precision
-        )
+        if self.spatial_dims == 2:
+            latent = as_stacks(torch.cat([self._latent(*own) for own in slice_batches(batch, start)]))
+        else:
+            latent = self._latent(batch, start)
         return self._image(latent, mask, modality, given)
+
+    def _latent(self, batch: Mapping[str, Any], noise: Tensor) -> Tensor:
+        return sample_latent(
+            self.inferer, self.denoiser, batch, noise, guidance=self.guidance, precision=self.precision
+        )
 
     def batch_size(self, shape: Sequence[int]) -> int:
         """How many RAS images of this size ``together`` should be given. 1 where each must be a call of its own."""
-        if type(self).__call__ is not Synthesizer.__call__:
+        if type(self).__call__ is not Synthesizer.__call__ or self.spatial_dims == 2:
             return 1
         return batch_size_for(self.inferer, self.denoiser, self.latent_shape(shape)[1:])
 
     def together(self, calls: Sequence[Mapping[str, Any]]) -> list[Volume]:
         """A sample for each set of a call's keyword arguments, ``mask`` included, from one batch if memory allows."""
+        if self.spatial_dims == 2:  # Each stack is a batch already.
+            return [self(**call) for call in calls]
         starts = [self._start(**call) for call in calls]
         if (voxels := sum(noise.numel() for _, noise in starts)) < self._too_many_voxels:
             try:
@@ -142,11 +160,18 @@ class Synthesizer:
         batch["fields"] = {column: [value] for column, value in (fields or {}).items()}
         shape = self.latent_shape(volumes["label"].shape[1:])
         if not isinstance(noise, Tensor):
-            noise = torch.randn(shape, generator=torch_generator(*noise))
-        padded = [length * self.codec.factor for length in shape[1:]]
+            noise = self._noise(shape, torch_generator(*noise))
+        padded = (shape[1:] * self._factors).tolist()
         batch |= {key: pad_to(torch.from_numpy(array), padded)[None] for key, array in volumes.items()}
-        batch["latent_shape"] = torch.tensor([shape[1:]])
+        batch["latent_shape"] = torch.tensor([shape[1 : 1 + self.spatial_dims]])
+        if self.spatial_dims == 2:
+            batch["slice_place"] = slice_places(ras.shape[2])[slice(None) if given is None else given.box[2]]
         return batch, noise.reshape(1, *shape)
+
+    def _noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        if self.spatial_dims == 2:
+            return stack_noise(shape, generator, self.shared_noise)
+        return torch.randn(*shape, generator=generator)
 
     def _image(self, latent: Tensor, mask: Volume, modality: str, given: GivenScan | None) -> Volume:
         ras, controlled = mask.to_ras(), self.denoiser.follows_masks

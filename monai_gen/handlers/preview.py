@@ -103,9 +103,10 @@ class _Preview:
         if centre is not None:
             row.append(("mask", pictures.label_strip(_volume(batch["label"])[0], centre, spacing)))
         if "source" in batch:
-            seen = 1000 * _volume(batch["source"].masked_fill(batch["region"], 0))[0]
-            centre = centre or pictures.slice_centre(seen.shape, None)
-            row.append(("given", pictures.image_strip(seen, "unknown", centre, spacing)))
+            seen = 1000 * _volume(batch["source"].masked_fill(batch["region"], 0))
+            row.append(
+                ("given", pictures.scaled_strips(seen, centre or pictures.slice_centre(seen.shape[1:], None), spacing))
+            )
         return row
 
     def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None) -> Image:
@@ -115,7 +116,8 @@ class _Preview:
         centre = centre or pictures.slice_centre(array.shape[1:], None)
         if isinstance(data, LabelData):
             return pictures.label_strip(data.label_map(array), centre, spacing)
-        return pictures.image_strip(data.intensity.restore(array[0], modality), modality, centre, spacing)
+        channels = data.intensity.channels_of(modality, len(array))
+        return pictures.channel_strips(data.intensity.restore(array, modality), channels, centre, spacing)
 
 
 def _volume(batch: Tensor) -> np.ndarray:

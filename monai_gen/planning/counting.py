@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from monai_gen.data import TrainingData
 from monai_gen.data.training.patches import fitted_patch_size
 from monai_gen.data.volume import round_up
+from monai_gen.errors import UserError
 from monai_gen.exchange.probes import unet_inputs
 from monai_gen.inferers.streaming import streaming_cost
 from monai_gen.inferers.streaming.budget import weight_bytes
@@ -37,6 +38,8 @@ class GpuCount:
     def __init__(self, parser: ConfigParser, *, gpu_memory_gb: float, dtype: torch.dtype) -> None:
         self.setting, self.gpu_memory_gb, self.dtype = parser.get_parsed_content, gpu_memory_gb, dtype
         self.data: TrainingData = self.setting("dataset")
+        if self.data.spatial_dims == 2:
+            raise UserError("gpu_memory_gb counts 3D networks only, and spatial_dims is 2. Unset it to time 2D here.")
         self.stored = self.setting("model").base_manifest.networks
         self.autoencoder = self._architecture("autoencoder", parser)
         self.factor, self.parser = self.autoencoder.stride, parser

@@ -67,7 +67,7 @@ class Description:
     def task(self) -> str:
         manifest = self.model.manifest
         made = "images that follow a label map" if manifest.follows_masks else "images"
-        return _TASKS.get(manifest.scan_task or "", f"Generates synthetic 3D {made}")
+        return _TASKS.get(manifest.scan_task or "", f"Generates synthetic {manifest.spatial_dims}D {made}")
 
     def terms(self) -> str:
         inherited = self.model.manifest.licence
@@ -106,7 +106,7 @@ class Description:
                 "format": "magnitude",
                 "modality": modalities,
                 "num_channels": channels,
-                "spatial_shape": [f"{8 * autoencoder.stride}*n"] * 3,
+                "spatial_shape": [f"{8 * autoencoder.stride}*n"] * manifest.spatial_dims,
                 "dtype": "float32",
                 "value_range": [0, 1],
                 "is_patch_data": False,

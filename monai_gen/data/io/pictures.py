@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from monai_gen.data.modality import is_ct
+from monai_gen.data.modality import Channel, is_ct
 from monai_gen.files import atomic_path
 
 _TILE = 144
@@ -49,8 +49,26 @@ def _strip(
 
 def image_strip(image: np.ndarray, modality: str, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
     """Axial, coronal and sagittal slices of an (X, Y, Z) RAS image in output units."""
-    low, high = _CT_DISPLAY if is_ct(modality) else (0.0, 1100.0)
-    return _strip((image - low) / (high - low), centre, spacing, None)
+    return channel_strips(image[None], [Channel(name=modality, modality=modality)], centre, spacing)
+
+
+def channel_strips(
+    image: np.ndarray, channels: Sequence[Channel], centre: Sequence[int], spacing: Sequence[float]
+) -> Image.Image:
+    """An ``image_strip`` of each channel of (C, X, Y, Z), one below the other. Several carry their names."""
+    strips = []
+    for values, channel in zip(image, channels, strict=True):
+        low, high = _CT_DISPLAY if is_ct(channel.modality) else channel.window or (0.0, 1100.0)
+        strips.append(strip := _strip((values - low) / (high - low), centre, spacing, None))
+        if len(channels) > 1:
+            ImageDraw.Draw(strip).text((2, 2), channel.name, fill="yellow", stroke_width=1, stroke_fill="black")
+    return Image.fromarray(np.concatenate([np.asarray(strip) for strip in strips]))
+
+
+def scaled_strips(image: np.ndarray, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
+    """``channel_strips`` of an image whose channels all run from 0 to about 1000."""
+    channels = [Channel(name=f"channel {number}", modality="unknown") for number in range(len(image))]
+    return channel_strips(image, channels, centre, spacing)
 
 
 def label_strip(label: np.ndarray, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:

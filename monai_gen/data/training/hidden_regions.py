@@ -54,7 +54,7 @@ class HiddenRegions:
         return region
 
     def _slab(self, patch: Patch, item: Item) -> np.ndarray:
-        region, axis = np.zeros(patch.size, bool), patch.rng.integers(3)
+        region, axis = np.zeros(patch.size, bool), patch.rng.integers(self.cache.data.spatial_dims)
         planes = int(np.ceil(patch.rng.uniform(0.1, 0.5) * patch.size[axis]))
         region.swapaxes(0, axis)[slice(planes) if patch.rng.random() < 0.5 else slice(-planes, None)] = True
         return region
@@ -63,7 +63,8 @@ class HiddenRegions:
         rng, size = patch.rng, np.array(patch.size)
         shape = np.isin(item["label"][0].numpy(), self.lesions) if "label" in item else np.zeros(size, bool)
         if not shape.any():
-            return ellipsoid(patch.size, rng.uniform(0.2, 0.8, 3) * size, rng.uniform(0.1, 0.25, 3) * size)
+            centre = rng.uniform(0.2, 0.8, 3) * size * (size > 1)  # A slice cuts it through the middle.
+            return ellipsoid(patch.size, centre, rng.uniform(0.1, 0.25, 3) * size)
         if rng.random() < 0.5:
             shape = np.roll(shape, rng.integers(-size // 4, size // 4 + 1), (0, 1, 2))
         return grown(shape, int(rng.integers(1, 4)))

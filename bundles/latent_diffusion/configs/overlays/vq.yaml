@@ -4,7 +4,7 @@ num_codes: 128
 autoencoder_network:
   _target_: monai.networks.nets.VQVAE
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   out_channels: $@dataset.num_channels
   channels: $@autoencoder_channels[1:]

@@ -15,6 +15,7 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from monai_gen import __version__
+from monai_gen.data.io.bitmaps import BITMAP_SUFFIXES, is_bitmap, read_bitmap
 from monai_gen.data.volume import Volume, share_inside
 from monai_gen.errors import UserError, brief
 from monai_gen.files import atomic_path
@@ -33,7 +34,8 @@ _DEFLATE_RATIO = 1040
 
 def volume_stem(path: Path) -> str:
     """The file's name without its volume suffix."""
-    suffix = next((suffix for suffix in (*VOLUME_SUFFIXES, ".img") if path.name.lower().endswith(suffix)), "")
+    known = (*VOLUME_SUFFIXES, *BITMAP_SUFFIXES, ".img", ".dcm")
+    suffix = next((suffix for suffix in known if path.name.lower().endswith(suffix)), "")
     return path.name.removesuffix(path.name[len(path.name) - len(suffix) :])
 
 
@@ -49,18 +51,29 @@ def is_dicom_folder(path: Path) -> bool:
 
 
 def list_volumes(folder: Path) -> list[Path]:
-    """The volume files and DICOM folders directly in ``folder``, without hidden ones."""
-    visible = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
-    return [path for path in visible if path.name.lower().endswith(VOLUME_SUFFIXES) or is_dicom_folder(path)]
+    """The volume files and DICOM folders directly in ``folder``, without hidden ones.
+
+    Pictures count only where there is no volume, here or deeper: beside volumes they are screenshots and the like.
+    """
+    visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
+    volumes = [path for path in visible if path.name.lower().endswith(VOLUME_SUFFIXES) or is_dicom_folder(path)]
+    if volumes or any(path.name.lower().endswith(VOLUME_SUFFIXES) for path in folder.rglob("[!.]*")):
+        return volumes
+    return [path for path in visible if is_bitmap(path)]
 
 
-def read_volume(path: Path) -> Volume:
-    """Every channel of a file or DICOM folder, in its own orientation, with the header's scaling applied."""
+def read_volume(path: Path, *, label: bool = False) -> Volume:
+    """Every channel of a file or DICOM folder, in its own orientation, with the header's scaling applied.
+
+    A picture or a single slice has Z = 1.
+    """
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     try:
-        uses_itk = path.is_dir() or path.name.lower().endswith(_ITK_SUFFIXES)
-        array, affine = _read_with_itk(path) if uses_itk else _read_with_nibabel(path)
+        if path.is_dir() or path.name.lower().endswith((*_ITK_SUFFIXES, ".dcm")):
+            array, affine = _read_with_itk(path)
+        else:
+            array, affine = read_bitmap(path, label=label) if is_bitmap(path) else _read_with_nibabel(path)
     except UserError:
         raise
     except _READ_ERRORS as error:
@@ -70,14 +83,14 @@ def read_volume(path: Path) -> Volume:
         raise UserError(f"{path} holds colour or complex values. Save one real value for each voxel.")
     if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-12:
         raise UserError(f"{path} has no usable affine or voxel spacing. Correct its header.")
-    array = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(*array.shape[:3], -1)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(*(*array.shape, 1)[:3], -1)
     return Volume(np.moveaxis(array, -1, 0), np.asarray(affine, dtype=np.float64))
 
 
 def _check_shape(path: Path, shape: Sequence[int]) -> None:
     shape = tuple(int(size) for size in shape)
-    if len(shape) < 3 or min(shape[:3]) < 2:
-        raise UserError(f"{path} has shape {shape}, which is not a 3D volume.")
+    if sum(size > 1 for size in shape[:3]) < 2 or 0 in shape:
+        raise UserError(f"{path} has shape {shape}, which is neither a 3D volume nor a slice.")
     if max(shape) > MAX_AXIS_SIZE or math.prod(shape) > MAX_VOXELS:
         raise UserError(
             f"{path} declares shape {shape}. The limits are {MAX_AXIS_SIZE} voxels an axis and 2048^3 in all. "
@@ -162,7 +175,7 @@ def read_image(path: Path, channels: Sequence[int] | None = None) -> Volume:
 
 def read_label(path: Path) -> Volume:
     """A label map in uint8, or in int16 where its values need that."""
-    volume = read_volume(path)
+    volume = read_volume(path, label=True)
     array = volume.array
     if len(array) > 1:
         raise UserError(f"{path} has {len(array)} channels. A label map needs one, with a whole number for each label.")

@@ -54,6 +54,8 @@ def merged(unet: Any) -> Any:
     """A stock U-Net with the adapters folded into its weights. ``unet`` stays as it is."""
     state = {key.replace(".base_layer.", "."): x.clone() for key, x in unet.state_dict().items() if ".lora_" not in key}
     for name, layer in unet.named_modules():
-        if hasattr(layer, "get_delta_weight"):
-            state[f"{name}.weight"] += layer.get_delta_weight("default").detach()
+        if hasattr(layer, "lora_A"):
+            # Before 0.22, PEFT's own get_delta_weight fails on a 1x1x1 convolution.
+            down, up = (part["default"].weight.detach().flatten(1) for part in (layer.lora_A, layer.lora_B))
+            state[f"{name}.weight"] += (layer.scaling["default"] * up @ down).view(state[f"{name}.weight"].shape)
     return unet.architecture.load(state, source="The merged U-Net")

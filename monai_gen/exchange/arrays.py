@@ -9,7 +9,8 @@ from torch import nn
 
 from monai_gen.errors import UserError
 from monai_gen.exchange.tensors import NamedArray, named_arrays
-from monai_gen.files import atomic_path, check_format_version, file_checksum, path_inside, read_json, write_json
+from monai_gen.files import check_format_version, file_checksum, path_inside, read_json, write_json
+from monai_gen.leftovers import atomic_folder
 from monai_gen.networks.architecture import Architecture, load_exactly
 
 ARRAYS_FORMAT_VERSION = 1
@@ -19,8 +20,7 @@ def save_arrays(network: nn.Module, folder: Path | str, *, int8: bool = False) -
     """Write a new folder, whole or not at all. ``int8`` makes it smaller; the network still computes in floats."""
     if (folder := Path(folder)).exists():
         raise UserError(f"{folder} already exists. Choose a new folder.")
-    with atomic_path(folder) as partial:
-        partial.mkdir()
+    with atomic_folder(folder) as partial:
 
         def store(name: str, values: np.ndarray) -> dict[str, Any]:
             np.save(path := partial / f"{name}.npy", values)

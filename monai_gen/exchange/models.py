@@ -14,7 +14,8 @@ from monai_gen.exchange.c_source import save_c_source
 from monai_gen.exchange.onnx_graphs import save_model_as_onnx
 from monai_gen.exchange.probes import PROBED, output_error, probe_output
 from monai_gen.exchange.tensors import named_arrays
-from monai_gen.files import atomic_path, path_inside, write_json
+from monai_gen.files import path_inside, write_json
+from monai_gen.leftovers import atomic_folder
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.model_folder import read_manifest
 
@@ -52,11 +53,13 @@ def export_model(
         raise UserError("Set --weights_dir to the folder to write to.")
     if int8 and weight_format == "onnx":
         raise UserError("int8 is for the npy and c formats. Unset it for onnx.")
+    if output_size and weight_format != "onnx":
+        logger.warning("output_size is not used: only ONNX graphs are for one size.")
     if not distributed.is_main():
         return
     model = ModelFolder.open(model_dir)
     _refuse_existing(weights_dir, "weights_dir")
-    with atomic_path(weights_dir) as folder:
+    with atomic_folder(weights_dir) as folder:
         write_json(folder / _DESCRIPTION, model.manifest.model_dump(mode="json"))
         if weight_format == "onnx":
             errors = save_model_as_onnx(model, folder, output_size)
@@ -84,6 +87,6 @@ def restore_model(weights_dir: Path | None, model_dir: Path) -> None:
     manifest = read_manifest(weights_dir / _DESCRIPTION)
     _refuse_existing(model_dir, "model_dir")
     networks = {part: load_arrays(path_inside(weights_dir, part)) for part in manifest.networks}
-    with atomic_path(model_dir) as folder:
+    with atomic_folder(model_dir) as folder:
         ModelFolder(folder).save(networks, **{key: value for key, value in manifest if key != "networks"})
     logger.info("The model is in %s", model_dir)

@@ -28,8 +28,13 @@ class Conditions:
 
 
 class Conditioned(nn.Module):
-    """A network that ``Synthesizer`` can sample from."""
+    """A network that ``Synthesizer`` can sample from.
 
+    Attributes:
+        also_nulled: by conditioner, the others that are null too in the prediction that guides against it.
+    """
+
+    also_nulled: Mapping[str, Sequence[str]] = {}
     conditioners: Any
     stride: Any
     latent_channels: Any
@@ -91,9 +96,13 @@ class Conditioned(nn.Module):
         inputs = self._embedded({key: x for name, own in given.items() for key, x in self._keyed(name, own).items()})
         guides = []
         for name, scale in self.by_name(scales).items():
-            null = self.conditioners[name].null(given[name])
-            if not all(torch.equal(value, given[name][key]) for key, value in null.items()):
-                guides.append((scale, inputs | self._embedded(self._keyed(name, null))))
+            changed: Inputs = {}
+            for nulled in (name, *(other for other in self.also_nulled.get(name, ()) if other in given)):
+                null = self.conditioners[nulled].null(given[nulled])
+                if not all(torch.equal(value, given[nulled][key]) for key, value in null.items()):
+                    changed |= self._keyed(nulled, null)
+            if changed:
+                guides.append((scale, inputs | self._embedded(changed)))
         return Conditions(inputs, guides)
 
     def _embedded(self, inputs: Inputs) -> Inputs:

@@ -5,6 +5,9 @@ from collections.abc import Collection
 from monai_gen.errors import UserError
 
 BODY_LABEL = 200
+# The mask models can draw it. It is not in LABEL_NAMES, since MAISI offers its id for fine-tuning.
+KIDNEY_MASS = 129
+MASK_MODEL_NAMES = {KIDNEY_MASS: "kidney mass"}
 
 
 def _names() -> dict[int, str]:

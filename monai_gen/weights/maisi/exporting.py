@@ -1,6 +1,7 @@
 """From a model folder to files in MAISI's layout, which stock MONAI networks load strictly."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,16 @@ from torch import Tensor
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import atomic_path, write_json
+from monai_gen.leftovers import sole_writer
 from monai_gen.weights.maisi import variants as published
-from monai_gen.weights.manifest import LatentStatistics
+from monai_gen.weights.maisi.definitions import component, network_config
+from monai_gen.weights.manifest import LatentStatistics, Manifest
 from monai_gen.weights.model_folder import ModelFolder
+from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
 
+_DEFINITIONS, _LABELS = "networks.json", "label_dict.json"
 _FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder")
 _INPUT_LAYERS = {
     "spacing": ("spacing_layer",),
@@ -57,35 +62,63 @@ def _content(model: ModelFolder, part: str) -> dict[str, Any]:
     }
 
 
-def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
-    """Write ``models/*.pt`` under ``weights_dir``, with ``networks.json`` to build them and ``label_dict.json``."""
-    if weights_dir is None:
-        raise UserError("Set --weights_dir to the folder to write to.")
-    if not distributed.is_main():
-        return
-    model = ModelFolder.open(model_dir)
-    manifest = model.manifest
+def _holds(path: Path, content: Mapping[str, Any]) -> bool:
+    try:
+        torch.testing.assert_close(load_torch_file(path), content, rtol=0, atol=0)
+    except (UserError, AssertionError, TypeError):
+        return False
+    return True
+
+
+def _file_names(manifest: Manifest) -> dict[str, str]:
+    variant = published.VARIANTS.get(manifest.origin.variant) if manifest.origin else None
+    known = variant.networks | variant.mask_networks_of(published.mask_model_version(manifest) or 1) if variant else {}
+    return {part: f"models/{known[part].file if part in known else f'{part}.pt'}" for part in manifest.networks}
+
+
+def _check_networks(manifest: Manifest) -> None:
     names_by_part = {part: item.architecture.name for part, item in manifest.networks.items()}
     foreign = [name for part, name in names_by_part.items() if name in _FOREIGN or part.endswith("_conditioner")]
     if foreign := foreign + [item.name for item in manifest.control_conditioners]:
         raise UserError(
             f"MAISI's layout has no place for a {foreign[0]}. Use the latent_diffusion bundle's exchange.yaml."
         )
-    variant = published.VARIANTS.get(manifest.origin.variant) if manifest.origin else None
-    names = {part: item.file for part, item in (variant.networks | variant.mask_networks).items()} if variant else {}
-    paths = {part: weights_dir / "models" / names.get(part, f"{part}.pt") for part in manifest.networks}
-    raise_problems(
-        "Export never overwrites weights. Choose a new weights_dir:", [str(p) for p in paths.values() if p.exists()]
-    )
-    definitions = {}
-    for part, path in paths.items():
-        with atomic_path(path) as partial, partial.open("wb") as stream:
-            torch.save(_content(model, part), stream)
-        architecture = manifest.networks[part].architecture
-        target = f"{architecture.network_class.__module__}.{architecture.name}"
-        definitions[part] = {"file": f"models/{path.name}", "network": {"_target_": target, **architecture.arguments}}
-    write_json(weights_dir / "networks.json", definitions)
-    write_json(weights_dir / "label_dict.json", {name: label for label, name in manifest.labels.names.items()})
+    if names_by_part.get("autoencoder") == "AutoencoderKL":
+        logger.warning(
+            "The autoencoder is MONAI's AutoencoderKL, which NVIDIA's own network configs do not build. "
+            "Give NVIDIA's scripts the exported %s with -t.", _DEFINITIONS,
+        )  # fmt: skip
+
+
+def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
+    """Write ``models/*.pt`` under ``weights_dir``, with ``networks.json`` to build them and ``label_dict.json``.
+
+    An export that was cut short continues.
+    """
+    if weights_dir is None:
+        raise UserError("Set --weights_dir to the folder to write to.")
+    if not distributed.is_main():
+        return
+    model = ModelFolder.open(model_dir)
+    manifest = model.manifest
+    _check_networks(manifest)
+    files = _file_names(manifest)
+    with sole_writer(weights_dir, *files.values(), _DEFINITIONS, _LABELS):
+        there = {part: weights_dir / file for part, file in files.items() if (weights_dir / file).exists()}
+        finished = len(there) == len(files) and all((weights_dir / name).exists() for name in (_DEFINITIONS, _LABELS))
+        raise_problems(
+            "Export never overwrites weights. Choose a new weights_dir:",
+            [str(path) for part, path in there.items() if finished or not _holds(path, _content(model, part))],
+        )
+        for part in (part for part in files if part not in there):
+            with atomic_path(weights_dir / files[part]) as partial, partial.open("wb") as stream:
+                torch.save(_content(model, part), stream)
+        parts = {
+            part: {"file": file, "network": component(manifest.networks[part].architecture)}
+            for part, file in files.items()
+        }
+        write_json(weights_dir / _DEFINITIONS, parts | network_config(manifest))
+        write_json(weights_dir / _LABELS, {name: label for label, name in manifest.labels.names.items()})
     logger.info(
         "The weights are in %s%s", weights_dir / "models", f", under the {manifest.licence}" if manifest.licence else ""
     )

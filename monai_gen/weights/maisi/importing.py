@@ -1,8 +1,7 @@
 """From MAISI's published files to a model folder."""
 
-import fnmatch
 import logging
-import re
+import os
 import shutil
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -10,31 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monai.data import MetaTensor
-from monai.utils import MetaKeys, SpaceKeys, TraceKeys, optional_import
-from torch import Tensor, nn
+from monai.utils import optional_import
 
 from monai_gen import distributed
-from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import atomic_path, file_checksum
+from monai_gen.errors import UserError, raise_problems
+from monai_gen.files import file_checksum
+from monai_gen.leftovers import atomic_folder, sole_writer
 from monai_gen.networks import conditioners_for
 from monai_gen.weights.maisi import variants as published
-from monai_gen.weights.manifest import LatentStatistics, MaskModel, Origin
+from monai_gen.weights.maisi.state import read_published
+from monai_gen.weights.manifest import LatentStatistics, Origin
 from monai_gen.weights.model_folder import ModelFolder
-from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
-
-# A scale factor can be a MetaTensor.
-_ALLOWED_CLASSES = (MetaTensor, MetaKeys, SpaceKeys, TraceKeys)
-_STATE_KEYS = ("unet_state_dict", "controlnet_state_dict")
-# Names from the monai-generative package, and what MONAI calls the same tensors.
-_RENAMES = (
-    (r"\.(to_[qkv])\.", r".attn.\1."),
-    (r"\.proj_attn\.", ".attn.out_proj."),
-    (r"\.to_out\.0\.", ".out_proj."),
-    (r"\.upsampler\.conv\.", ".upsampler.postconv."),
-)
 
 
 @dataclass(frozen=True)
@@ -43,59 +30,44 @@ class ImportedModel:
     library: Path | None
 
 
-def read_published(
-    path: Path, network: published.PublishedNetwork, ignore_keys: Sequence[str] = ()
-) -> tuple[nn.Module, float | None]:
-    """The network in one of MAISI's files, loaded strictly, and the file's latent scale if it has one."""
-    content = load_torch_file(path, allowed=_ALLOWED_CLASSES)
-    state = (
-        next((content[key] for key in _STATE_KEYS if key in content), content) if isinstance(content, Mapping) else None
-    )
-    if not isinstance(state, Mapping):
-        raise UserError(f"{path} holds no state dictionary. Is it {network.file}?")
-    wanted = network.architecture.skeleton().state_dict()
-    tensors, ignored = {}, []
-    for stored_key, value in state.items():
-        key = re.sub(r"^(module\.)+", "", stored_key)
-        spellings = [key, *(re.sub(old, new, key) for old, new in _RENAMES)]
-        name = next((name for name in spellings if name in wanted and (name == key or name not in state)), key)
-        if name in wanted and not isinstance(value, Tensor):
-            raise UserError(f"{path} has no tensor under {stored_key}.")
-        if name in wanted or not _matches(spellings, [*network.dead_keys, *ignore_keys]):
-            tensors[name] = value.as_tensor() if isinstance(value, MetaTensor) else value
-        elif not _matches(spellings, network.dead_keys):
-            ignored.append(key)
-    if ignored:
-        logger.warning("Ignoring in %s: %s", path.name, brief(ignored))
-    try:
-        loaded = network.architecture.load(tensors, source=path)
-    except UserError as error:
-        hint = "\nUnexpected tensors that are known to be unused can be named in ignore_keys." * (
-            "unexpected" in str(error)
-        )
-        raise UserError(f"{error}{hint}") from None
-    return loaded, float(content["scale_factor"]) if "scale_factor" in content else None
+@dataclass(frozen=True)
+class _Source:
+    """``weights_dir``, or else the hub. ``revisions`` replaces the pinned one, by repository."""
+
+    weights_dir: Path | None
+    revisions: Mapping[str, str]
+
+    def locate(self, repository: str, name: str, pinned: str) -> Path:
+        if self.weights_dir is not None:
+            places = self.weights_dir / name, self.weights_dir / Path(name).name
+            return next((path for path in places if path.exists()), places[0])
+        hub, installed = optional_import("huggingface_hub")
+        if not installed:
+            raise UserError("Downloading needs the 'hub' extra: pip install huggingface_hub. Or set weights_dir.")
+        revision = self.revisions.get(repository, pinned)
+        try:
+            return Path(hub.hf_hub_download(repo_id=repository, filename=name, revision=revision))
+        except Exception as error:
+            raise UserError(
+                f"{name} could not be downloaded from huggingface.co/{repository} at the revision {revision} "
+                f"({type(error).__name__}). Check the connection and any terms to accept there, set another "
+                "revision, or download it yourself and set weights_dir."
+            ) from error
+
+    def file_of(self, network: published.PublishedNetwork) -> Path:
+        return self.locate(network.repository, f"models/{network.file}", network.revision)
 
 
-def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
-    return any(fnmatch.filter(names, pattern) for pattern in patterns)
-
-
-def _locate(repository: str, name: str, weights_dir: Path | None) -> Path:
-    if weights_dir is not None:
-        return next(
-            (path for path in (weights_dir / name, weights_dir / Path(name).name) if path.exists()), weights_dir / name
-        )
-    hub, installed = optional_import("huggingface_hub")
-    if not installed:
-        raise UserError("Downloading needs the 'hub' extra: pip install huggingface_hub. Or set weights_dir.")
-    try:
-        return Path(hub.hf_hub_download(repo_id=repository, filename=name))
-    except Exception as error:
-        raise UserError(
-            f"{name} could not be downloaded from huggingface.co/{repository} ({type(error).__name__}). "
-            "Check the connection and any terms to accept there, or download it yourself and set weights_dir."
-        ) from error
+def _mask_version(variant: published.Variant, asked: int | None, model: ModelFolder, source: _Source) -> int:
+    """The one asked for, else the folder's own, else NVIDIA's choice unless ``weights_dir`` has only the other."""
+    if (own := published.mask_model_version(model.manifest)) and asked not in (None, own):
+        raise UserError(f"{model.path} already holds version {own} of the mask model. Choose a new model_dir.")
+    if chosen := asked or own:
+        return chosen
+    versions = sorted((1, 2), key=lambda version: version != variant.mask_version)
+    if source.weights_dir is None:
+        return versions[0]
+    return next((v for v in versions if source.file_of(variant.mask_networks_of(v)["mask_unet"]).exists()), versions[0])
 
 
 def _latent(scale: float | None, path: Path) -> LatentStatistics:
@@ -104,13 +76,7 @@ def _latent(scale: float | None, path: Path) -> LatentStatistics:
     return LatentStatistics(scale=[scale])
 
 
-def _convert(
-    name: str,
-    wanted: Mapping[str, published.PublishedNetwork],
-    paths: Mapping[str, Path],
-    model: ModelFolder,
-    ignore_keys: Sequence[str],
-) -> None:
+def _origin(name: str, paths: Mapping[str, Path], model: ModelFolder) -> Origin:
     checksums, before = {part: file_checksum(path) for part, path in paths.items()}, model.manifest
     known = (
         before.origin.files if before.origin and before.origin.variant == name and not before.training_cases else None
@@ -119,12 +85,16 @@ def _convert(
         known is None or any(known.get(part, checksum) != checksum for part, checksum in checksums.items())
     ):
         raise UserError(f"{model.path} already holds another model. Choose a new model_dir.")
-    networks: dict[str, Any] = {}
-    sections = {
-        **published.VARIANTS[name].sections,
-        "origin": Origin(variant=name, files={**(known or {}), **checksums}),
-    }
-    for part in (part for part in wanted if not model.has(part)):
+    return Origin(variant=name, files={**(known or {}), **checksums})
+
+
+def _convert(
+    name: str, paths: Mapping[str, Path], model: ModelFolder, mask_version: int | None, ignore_keys: Sequence[str]
+) -> None:
+    variant, networks = published.VARIANTS[name], dict[str, Any]()
+    wanted = variant.networks | variant.mask_networks_of(mask_version)
+    sections = {**variant.sections, "origin": _origin(name, paths, model)}
+    for part in (part for part in paths if not model.has(part)):
         networks[part], scale = read_published(paths[part], wanted[part], ignore_keys)
         if part == "unet":
             conditioners = conditioners_for(networks[part], scale=published.CONDITION_SCALE)
@@ -133,28 +103,27 @@ def _convert(
                 "conditioners": [item.architecture for item in conditioners],
             }
         elif part == "mask_unet":
-            sections["mask_model"] = MaskModel(
-                process=published.ddpm_process(),
-                latent=_latent(scale, paths[part]),
-                channel_labels=published.MASK_CHANNEL_LABELS,
-                shape=published.MASK_SHAPE,
-                spacing=published.MASK_SPACING,
-            )
-    if networks:
-        model.save(networks, **sections)
+            sections["mask_model"] = published.mask_model(mask_version or 1, _latent(scale, paths[part]))
+    # An earlier import did not record which contrasts and fields of view an MR model knows.
+    outdated = model.manifest.scans != sections["scans"] and os.access(model.path, os.W_OK)
+    if networks or outdated:
+        with sole_writer(model.path, "*"):
+            model.save(networks, **(sections if networks else {"scans": sections["scans"]}))
 
 
-def _unpack_library(index_name: str, weights_dir: Path | None, folder: Path) -> None:
+def _unpack_library(index_name: str, source: _Source, folder: Path) -> None:
     if (folder / index_name).exists():
         return
     names = (published.LIBRARY_ARCHIVE, published.SIZE_TABLE, index_name)
-    archive, *tables = (_locate(published.CT_REPOSITORY, f"datasets/{name}", weights_dir) for name in names)
+    archive, *tables = (
+        source.locate(published.CT_REPOSITORY, f"datasets/{name}", published.CT_REVISION) for name in names
+    )
     raise_problems(
         "The mask library needs these files:", [str(path) for path in (archive, *tables) if not path.is_file()]
     )
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Choose a new library_dir.")
-    with atomic_path(folder) as partial:
+    with atomic_folder(folder) as partial:
         try:
             with zipfile.ZipFile(archive) as content:
                 content.extractall(partial)  # It keeps every member inside the folder.
@@ -162,6 +131,21 @@ def _unpack_library(index_name: str, weights_dir: Path | None, folder: Path) -> 
             raise UserError(f"{archive} is damaged ({error}). Download it again.") from error
         for table in tables:
             shutil.copyfile(table, partial / table.name)
+
+
+def _source_files(
+    name: str, source: _Source, model: ModelFolder, mask_version: int | None, autoencoder_file: Path | None
+) -> dict[str, Path]:
+    """By part. What the folder has is not downloaded again, unless a revision is named to compare it with."""
+    variant = published.VARIANTS[name]
+    wanted = variant.networks | variant.mask_networks_of(mask_version)
+    paths = {"autoencoder": autoencoder_file} if autoencoder_file else {}
+    for part, network in wanted.items():
+        if part not in paths and (source.weights_dir or source.revisions or not model.has(part)):
+            paths[part] = source.file_of(network)
+    missing = [f"{path} (from {wanted[part].repository})" for part, path in paths.items() if not path.is_file()]
+    raise_problems(f"{name} needs these files:", missing)
+    return paths
 
 
 def import_maisi(
@@ -174,34 +158,32 @@ def import_maisi(
     library: bool = False,
     library_dir: Path | None = None,
     ignore_keys: Sequence[str] = (),
+    mask_model_version: int | None = None,
+    revision: str | None = None,
 ) -> ImportedModel:
     """Convert a published variant, or add what ``model_dir`` lacks of it. ``import.yaml`` explains the arguments."""
     description, model = published.find_variant(variant), ModelFolder(model_dir)
+    mask_model = mask_model or mask_model_version is not None
     if (mask_model or library) and not description.mask_networks:
         raise UserError(f"{variant} has no mask model and no mask library. Only the CT variants do.")
+    if mask_model_version not in (None, 1, 2):
+        raise UserError(f"mask_model_version is {mask_model_version}. Use 1 or 2.")
+    if revision and weights_dir:
+        raise UserError("revision chooses what is downloaded, and with weights_dir nothing is. Unset one.")
+    if library_dir and not library:
+        logger.warning("library_dir is not used, since library is false.")
     library_dir = library_dir or model.path.with_name(f"{model.path.name}_masks")
+    repository = description.networks["unet"].repository
+    source = _Source(weights_dir, {repository: revision} if revision else {})
 
     def convert() -> None:
-        repository = description.networks["unet"].repository
-        logger.info(
-            "The %s weights are under the %s: see huggingface.co/%s",
-            variant,
-            description.sections["licence"],
-            repository,
-        )
-        wanted = description.networks | (description.mask_networks if mask_model else {})
-        paths = {
-            part: autoencoder_file
-            if autoencoder_file and part == "autoencoder"
-            else _locate(item.repository, f"models/{item.file}", weights_dir)
-            for part, item in wanted.items()
-        }
-        missing = [f"{path} (from {wanted[part].repository})" for part, path in paths.items() if not path.is_file()]
-        raise_problems(f"{variant} needs these files:", missing)
-        _convert(variant, wanted, paths, model, ignore_keys)
-        logger.info("The model is in %s", model.path)
+        licence = description.sections["licence"]
+        logger.info("The %s weights are under the %s: see huggingface.co/%s", variant, licence, repository)
+        version = _mask_version(description, mask_model_version, model, source) if mask_model else None
+        _convert(variant, _source_files(variant, source, model, version, autoencoder_file), model, version, ignore_keys)
+        logger.info("The model is in %s%s", model.path, f", with version {version} of the mask model" * bool(version))
         if library and description.library_index:
-            _unpack_library(description.library_index, weights_dir, library_dir)
+            _unpack_library(description.library_index, source, library_dir)
             logger.info("The mask library is in %s", library_dir)
 
     distributed.on_main(convert)

@@ -1,27 +1,32 @@
 """Choosing masks from a library by body region and anatomy, and fitting them to a size and spacing."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from nibabel import affines
+from scipy import ndimage
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_label, volume_stem
 from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.lesions import vary_lesions
 from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum, path_inside, read_json
+from monai_gen.files import array_checksum, content_checksum, path_inside, read_json
 from monai_gen.generation.requests import SampleRequest, mask_cases
-from monai_gen.seeding import derive_seed
+from monai_gen.generation.revised_requests import RevisedRequest
+from monai_gen.seeding import derive_seed, numpy_generator
 
 logger = logging.getLogger(__name__)
 
 MAISI_INDEX_PATTERN = "candidate_masks_*.json"
+_ZOOM = (0.99, 1.01)
+_LESION_SCALE = (0.8, 1.2)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,20 @@ def _fitted(mask: LibraryMask, shape: Sequence[int], spacing: Sequence[float], a
     return fit_mask(read_label(mask.path), shape, spacing, anatomy)
 
 
+def _augmented(
+    load: Callable[[], Volume], hosts: Mapping[int, Sequence[int]], anatomy: Collection[int], *key: object
+) -> Volume:
+    """The mask with its lesions resized and moved or, if it has none, slightly zoomed. It keeps ``anatomy``."""
+    mask, rng = load(), numpy_generator(*key)
+    if hosts:
+        array = vary_lesions(mask.array[0], hosts, rng, spacing=mask.spacing, scale=_LESION_SCALE)
+    else:
+        step = 1 / rng.uniform(*_ZOOM)
+        offset = (np.array(mask.shape) - 1) / 2 * (1 - step)
+        array = ndimage.affine_transform(mask.array[0], np.eye(3) * step, offset, order=0, mode="nearest")
+    return Volume(array[None], mask.affine) if set(anatomy) <= set(present_labels(array)) else mask
+
+
 def requests_from_library(
     library: Sequence[LibraryMask],
     *,
@@ -99,11 +118,14 @@ def requests_from_library(
     tumors: Collection[int] = (),
     label_names: Mapping[int, str] | None = None,
     seed: int = 0,
+    augment: bool = False,
+    lesions: Mapping[int, Sequence[int]] | None = None,
 ) -> list[SampleRequest]:
     """Masks with all of ``anatomy`` and ``regions``, and none of ``tumors`` that was not asked for.
 
     Those nearest to the requested field of view come first. A mask that loses any of ``anatomy`` when it is fitted to
-    the grid is passed over. If too few remain, they are used again with new noise, with a warning.
+    the grid is passed over. If too few remain, they are used again with new noise, with a warning. With
+    ``augment``, each sample's mask varies: its ``lesions``, given with their hosts, or else its zoom.
     """
 
     def distance(mask: LibraryMask) -> tuple[float, int]:
@@ -115,12 +137,15 @@ def requests_from_library(
     matching = [
         m for m in library if m.labels >= set(anatomy) and m.regions >= set(regions) and not m.labels & unwanted
     ]
-    chosen: list[tuple[LibraryMask, list[int]]] = []
+    chosen: list[tuple[LibraryMask, list[int], str]] = []
     for mask in sorted(matching, key=distance):
-        if len(chosen) < num_samples and set(
-            labels := present_labels(_fitted(mask, shape, spacing, anatomy).array)
-        ) >= set(anatomy):
-            chosen.append((mask, labels))
+        if len(chosen) == num_samples:
+            break
+        fitted = _fitted(mask, shape, spacing, anatomy)
+        if set(labels := present_labels(fitted.array)) >= set(anatomy):
+            chosen.append(
+                (mask, labels, content_checksum(array_checksum(fitted.array), fitted.affine.round(4).tolist()))
+            )
     if not chosen:
         raise UserError(
             f"None of the library's {len(library)} masks shows [{describe_labels(anatomy, label_names or {})}] "
@@ -131,16 +156,20 @@ def requests_from_library(
         logger.warning(
             "Only %d library masks fit the request, so they are reused for %d samples.", len(chosen), num_samples
         )
-    requests = []
+    requests: list[SampleRequest] = []
     for index in range(num_samples):
-        mask, labels = chosen[index % len(chosen)]
+        mask, labels, content = chosen[index % len(chosen)]
+        load = partial(_fitted, mask, shape, spacing, anatomy)
+        hosts = {label: among for label, among in (lesions or {}).items() if label in labels}
         requests.append(
-            SampleRequest(
+            RevisedRequest(
                 Case("sample"),
                 index,
-                partial(_fitted, mask, shape, spacing, anatomy),
+                partial(_augmented, load, hosts, anatomy, seed, "augment", index) if augment else load,
                 labels=labels,
-                digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
+                digest=content_checksum(content, seed) if augment else content,
+                released_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
+                released_mask=load,
                 notes={"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)},
                 shape=tuple(shape),
                 prefetch=True,

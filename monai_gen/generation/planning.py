@@ -1,10 +1,11 @@
 """Turns the settings of generation into requests, and says before sampling what the model is not fit for."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,17 +17,29 @@ from monai_gen.data.labels.lesions import vary_lesions
 from monai_gen.data.labels.names import describe_labels, label_ids, name_key
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
-from monai_gen.files import content_checksum, read_json
-from monai_gen.generation.mask_library import fit_mask, read_library, requests_from_library
+from monai_gen.files import content_checksum
+from monai_gen.generation.drawn_masks import requests_from_mask_model
+from monai_gen.generation.mask_library import read_library, requests_from_library
 from monai_gen.generation.requests import SampleRequest, mask_cases, requests_from_masks, requests_without_masks
-from monai_gen.inferers.mask_sampler import MaskSampler, size_vector
+from monai_gen.generation.revised_requests import RevisedRequest
+from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.seeding import numpy_generator
 from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.weights.maisi.variants import drawn_label_names, has_published_controlnet
 
 logger = logging.getLogger(__name__)
 
-_MASK_TRIES = 5
+_GRID = ("output_size", "spacing")
+_CHOICE = ("mask_library", "anatomy", "body_region")
+_MASK_MODEL = ("generate_masks", "anatomy_sizes", "demographics", "mask_steps", "mask_model_guidance")
+
+
+def _refuse_unused(settings: Mapping[str, Any], used: Collection[str], reason: str) -> None:
+    """False and 0 count as set."""
+    given = (name for name, value in settings.items() if value or isinstance(value, int | float))
+    if unused := [name for name in given if name not in used]:
+        raise UserError(f"{reason} Unset {brief(unused)}.")
 
 
 def plan_samples(
@@ -41,92 +54,84 @@ def plan_samples(
     body_region: Sequence[str] = (),
     anatomy: Sequence[int | str] = (),
     anatomy_sizes: Mapping[str, float] | None = None,
+    demographics: Mapping[str, Any] | None = None,
     mask_steps: int | None = None,
+    mask_model_guidance: float | None = None,
+    augment_masks: bool | None = None,
     decoder: StreamingDecoder | None = None,
     device: torch.device | None = None,
     seed: int = 0,
 ) -> list[SampleRequest]:
     """Requests from mask files, from a library, from the mask model, or without masks. See ``docs/generation.md``.
 
-    A model that starts from scans has none: ``ScanPlanner`` makes those.
+    A setting that the chosen source has no use for is refused. A model that starts from scans has no requests here:
+    ``ScanPlanner`` makes those.
     """
     manifest = model.manifest
     model.stored("transformer" if model.has("transformer") else "unet")
+    settings = {
+        "output_size": output_size, "spacing": spacing, "anatomy": anatomy, "body_region": body_region,
+        "mask_library": mask_library, "augment_masks": augment_masks, "generate_masks": generate_masks or None,
+        "anatomy_sizes": anatomy_sizes, "demographics": demographics, "mask_steps": mask_steps,
+        "mask_model_guidance": mask_model_guidance,
+    }  # fmt: skip
     if manifest.scan_task:
-        if generate_masks or mask_library or isinstance(masks, Path | str):
-            raise UserError(f"The model in {model.path} is for {manifest.scan_task}. Give it scans, and no masks.")
+        reason = f"The model in {model.path} is for {manifest.scan_task}. Give it scans, and no masks."
+        _refuse_unused(settings | {"masks": masks if isinstance(masks, Path | str) else None}, ["spacing"], reason)
         return []
     assert manifest.scans is not None
-    names = manifest.labels.names
-    shape, voxel = output_size or manifest.scans.shape, spacing or manifest.scans.spacing
-    wanted = label_ids(anatomy, names, setting="anatomy")
+    grid: dict[str, Any] = {"shape": output_size or manifest.scans.shape, "spacing": spacing or manifest.scans.spacing}
+    wanted = label_ids(anatomy, drawn_label_names(manifest), setting="anatomy")
     regions = [ct_labels.region_index(name) for name in body_region]
+    choice = grid | {"num_samples": num_samples, "anatomy": wanted, "regions": regions, "seed": seed}
     cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
-    generate_masks = generate_masks or bool(anatomy_sizes)
+    generate_masks = generate_masks or bool(anatomy_sizes or demographics)
     if (cases or mask_library or generate_masks) and not manifest.follows_masks:
         model.stored("controlnet")
     if cases:
-        chosen = {"output_size": output_size, "spacing": spacing, "anatomy": anatomy, "mask_library": mask_library}
-        if unused := [name for name, value in (chosen | {"generate_masks": generate_masks}).items() if value]:
-            raise UserError(f"With masks, each sample follows its mask on that mask's grid. Unset {brief(unused)}.")
+        _refuse_unused(settings, (), "With masks, each sample follows its mask on that mask's grid.")
         requests = requests_from_masks(cases, num_samples)
     elif generate_masks:
+        _refuse_unused(settings, (*_GRID, *_CHOICE, *_MASK_MODEL), "The mask model draws each mask anew.")
         sampler = MaskSampler(
-            model, decoder=decoder or StreamingDecoder(), device=device or torch.device("cpu"), num_steps=mask_steps
-        )
-        own = sampler.description.size_labels is not None
-        fixed = None if own else size_vector(anatomy_sizes or {}, anatomy=wanted, examples=_size_examples(mask_library))
-        requests = []
-        for index in range(num_samples):
-            sizes = fixed or sampler.drawn_sizes(anatomy_sizes or {}, seed, "sizes", index)
-            draw = partial(_drawn_mask, partial(sampler, sizes, seed, "mask"), shape, voxel, wanted, names, index)
-            digest = content_checksum(sizes, wanted, list(shape), list(voxel), sampler.sampler.num_steps)
-            notes = {"anatomy_sizes": sizes}
-            requests.append(SampleRequest(Case("sample"), index, draw, digest=digest, notes=notes, shape=tuple(shape)))
-    elif mask_library:
-        tumors = [
-            label
-            for label in ct_labels.TUMORS
-            if name_key(names.get(label, "")) == name_key(ct_labels.LABEL_NAMES[label])
-        ]
-        requests = requests_from_library(
-            read_library(mask_library), num_samples=num_samples, shape=shape, spacing=voxel, anatomy=wanted,
-            regions=regions, tumors=tumors, label_names=names, seed=seed,
+            model, decoder=decoder or StreamingDecoder(), device=device or torch.device("cpu"), num_steps=mask_steps,
+            guidance=mask_model_guidance,
         )  # fmt: skip
+        requests = requests_from_mask_model(
+            sampler, sizes=anatomy_sizes or {}, demographics=demographics or {}, library=mask_library, **choice
+        )
+    elif mask_library:
+        reason = "The masks come from mask_library, and the mask model runs only with generate_masks."
+        _refuse_unused(settings, (*_GRID, *_CHOICE, "augment_masks"), reason)
+        requests = _from_library(mask_library, manifest, augment_masks, **choice)
     elif wanted:
         raise UserError("anatomy chooses among masks. Set mask_library, or use --generate_masks true.")
     else:
-        requests = requests_without_masks(num_samples, shape, voxel)
+        reason = "Without masks, mask_library or generate_masks, images follow no mask."
+        _refuse_unused(settings, [*_GRID, *["body_region"] * bool(manifest.conditioner("RegionConditioner"))], reason)
         case = Case("sample", fields=ct_labels.region_vectors(regions or [ct_labels.region_index("abdomen")]))
-        requests = [replace(request, case=case) for request in requests]
+        requests = [replace(request, case=case) for request in requests_without_masks(num_samples, **grid)]
     _check_labels(requests, manifest)
     return requests
 
 
-def _size_examples(library: Path | None) -> list[list[float]]:
-    folder = None if library is None else library if library.is_dir() else library.parent
-    if folder is None or not (path := folder / "all_anatomy_size_conditions.json").exists():
-        logger.info("There is no size table from MAISI's mask_library, so organ sizes that are not given are 0.5.")
-        return []
-    return [entry["organ_size"] for entry in read_json(path)]
+def _lesion_hosts(manifest: Manifest) -> dict[int, Sequence[int]]:
+    hosts = dict(getattr(manifest.with_role("mask"), "lesions", {}))
+    if hosts and "bone lesion" in manifest.labels.names.get(128, ""):
+        hosts[128] = ct_labels.BONES
+    return hosts
 
 
-def _drawn_mask(
-    draw: Callable[..., Volume],
-    shape: Sequence[int],
-    spacing: Sequence[float],
-    wanted: Sequence[int],
-    names: Mapping[int, str],
-    index: int,
-) -> Volume:
-    for attempt in range(_MASK_TRIES):
-        mask = fit_mask(draw(index, attempt), shape, spacing, wanted)
-        if not (missing := [label for label in wanted if not (mask.array == label).any()]):
-            return mask
-    raise UserError(
-        f"{_MASK_TRIES} generated masks in a row lacked {describe_labels(missing, names)}. Enlarge output_size or "
-        "spacing, change anatomy_sizes, or use a mask_library."
-    )
+def _from_library(library: Path, manifest: Manifest, augment: bool | None, **choice: Any) -> list[SampleRequest]:
+    names = manifest.labels.names
+    tumors = [
+        label for label in ct_labels.TUMORS if name_key(names.get(label, "")) == name_key(ct_labels.LABEL_NAMES[label])
+    ]
+    augment = has_published_controlnet(manifest) if augment is None else augment
+    return requests_from_library(
+        read_library(library), tumors=tumors, label_names=names, augment=augment, lesions=_lesion_hosts(manifest),
+        **choice,
+    )  # fmt: skip
 
 
 def _check_labels(requests: Sequence[SampleRequest], manifest: Manifest) -> None:
@@ -165,16 +170,26 @@ def with_varied_lesions(
     """The requests, each with its lesions resized by a factor within ``scale`` and moved up to ``shift_mm``."""
     if scale is None and not shift_mm:
         return list(requests)
-    hosts = getattr(model.manifest.with_role("mask"), "lesions", {})
+    hosts = _lesion_hosts(model.manifest)
     if not hosts or not all(request.has_mask for request in requests):
         raise UserError("lesion_scale and lesion_shift_mm need masks, and a model that was trained with roi_labels.")
-    if "bone lesion" in model.manifest.labels.names.get(128, ""):
-        hosts = {**hosts, 128: ct_labels.BONES}
+    if not requests:
+        raise UserError("lesion_scale and lesion_shift_mm vary masks, and this model starts from scans. Unset them.")
 
-    def varied(request: SampleRequest) -> Volume:
-        mask = request.load()
+    def varied(request: SampleRequest, load: Callable[[], Volume]) -> Volume:
+        mask = load()
         ras, rng = mask.to_ras(), numpy_generator(seed, "lesions", request.case.name, request.index)
         array = vary_lesions(ras.array[0], hosts, rng, spacing=ras.spacing, scale=scale or (1, 1), shift_mm=shift_mm)
         return mask.from_ras(np.asarray(array)[None])
 
-    return [replace(request, load=partial(varied, request)) for request in requests]
+    def revised(request: SampleRequest) -> SampleRequest:
+        if not isinstance(request, RevisedRequest):
+            request = RevisedRequest(**vars(request), released_digest=request.digest, released_mask=request.load)
+        return replace(
+            request,
+            load=partial(varied, request, request.load),
+            digest=content_checksum(request.digest, [float(x) for x in (*(scale or (1, 1)), shift_mm)], seed),
+            released_mask=request.released_mask and partial(varied, request, request.released_mask),
+        )
+
+    return [revised(request) for request in requests]

@@ -1,0 +1,110 @@
+"""Requests whose masks the model's mask model draws."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_gen.data.cases import Case
+from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.names import describe_labels
+from monai_gen.data.volume import Volume, present_labels
+from monai_gen.errors import UserError, brief
+from monai_gen.files import content_checksum, read_json
+from monai_gen.generation.mask_library import fit_mask
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.revised_requests import RevisedRequest
+from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, context_v2, size_vector, tumours_of
+from monai_gen.inferers.mask_sampler import MaskSampler
+from monai_gen.weights.maisi.variants import SIZE_TABLE, drawn_label_names
+
+logger = logging.getLogger(__name__)
+
+_MASK_TRIES = 5
+
+
+def requests_from_mask_model(
+    sampler: MaskSampler,
+    *,
+    num_samples: int,
+    shape: Sequence[int],
+    spacing: Sequence[float],
+    anatomy: Sequence[int],
+    regions: Sequence[int],
+    sizes: Mapping[str, float],
+    demographics: Mapping[str, Any],
+    library: Path | None,
+    seed: int,
+) -> list[SampleRequest]:
+    """A mask that lacks any of ``anatomy`` or ``regions`` is drawn again. ``library`` may hold MAISI's size table."""
+    manifest, version = sampler.model.manifest, sampler.maisi_version
+    if demographics and version != 2:
+        raise UserError(f"demographics is for MAISI's version 2 mask model, which {sampler.model.path} lacks.")
+    if regions and version is None:
+        raise UserError("body_region is read from MAISI's labels, and this mask model has its own. Use anatomy.")
+    if library and version != 1:
+        logger.warning("mask_library is not used. With generate_masks, only MAISI's version 1 reads its size table.")
+    fixed, options = None, dict[str, Any]()
+    if version == 2:
+        fixed = context_v2(sizes, anatomy=anatomy, demographics=demographics)
+        # It draws a fixed number of voxels, which must span the field of view of a larger image.
+        drawn_at = np.multiply(spacing, np.maximum(np.divide(shape, sampler.description.shape), 1)).tolist()
+        options = {"tumors": tumours_of(fixed, SIZE_LABELS_V2), "spacing": drawn_at}
+    elif version == 1:
+        fixed = size_vector(sizes, anatomy=anatomy, examples=_size_examples(library))
+        # The size table may bring a tumour of its own.
+        options = {"tumors": tumours_of(size_vector(sizes, anatomy=anatomy), SIZE_LABELS)}
+    networks = [manifest.networks[f"mask_{part}"].sha256 for part in ("autoencoder", "unet")]
+    notes = {"demographics": dict(demographics)} if demographics else {}
+    requests: list[SampleRequest] = []
+    for index in range(num_samples):
+        context = fixed or sampler.drawn_sizes(sizes, seed, "sizes", index)
+        draw = partial(sampler, context, seed, "mask", index, **options)
+        released = content_checksum(context, list(anatomy), list(shape), list(spacing), sampler.sampler.num_steps)
+        requests.append(
+            RevisedRequest(
+                Case("sample"),
+                index,
+                partial(_drawn_mask, draw, shape, spacing, anatomy, regions, drawn_label_names(manifest)),
+                digest=content_checksum(released, seed, networks, sorted(regions), options, sampler.guidance),
+                released_digest=released,
+                notes={"anatomy_sizes": context[: len(SIZE_LABELS_V2)] if version == 2 else context, **notes},
+                shape=tuple(shape),
+            )
+        )
+    return requests
+
+
+def _size_examples(library: Path | None) -> list[list[float]]:
+    if library is None:
+        logger.info("There is no size table from MAISI's mask_library, so organ sizes that are not given are 0.5.")
+        return []
+    if not (path := (library if library.is_dir() else library.parent) / SIZE_TABLE).exists():
+        logger.warning("mask_library is not used: it has no %s. Organ sizes that are not given are 0.5.", SIZE_TABLE)
+        return []
+    return [entry["organ_size"] for entry in read_json(path)]
+
+
+def _drawn_mask(
+    draw: Callable[[int], Volume],
+    shape: Sequence[int],
+    spacing: Sequence[float],
+    anatomy: Sequence[int],
+    regions: Sequence[int],
+    names: Mapping[int, str],
+) -> Volume:
+    for attempt in range(_MASK_TRIES):
+        mask = fit_mask(draw(attempt), shape, spacing, anatomy)
+        labels = present_labels(mask.array)
+        shown = ct_labels.regions_present(labels)
+        missing = [describe_labels([label], names) for label in anatomy if label not in labels]
+        missing += [f"the {list(ct_labels.REGIONS)[region]} region" for region in regions if region not in shown]
+        if not missing:
+            return mask
+    raise UserError(
+        f"{_MASK_TRIES} generated masks in a row lacked {brief(missing)}. Enlarge output_size or spacing, change "
+        "anatomy_sizes, or use a mask_library."
+    )

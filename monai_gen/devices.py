@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from monai_gen.tf32 import without_tf32
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _reusing = False
+_GROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def resolve_device(device: str | torch.device | None = None) -> torch.device:
@@ -93,16 +94,32 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def free_memory_gb() -> float:
-    """This process's share of the host's free memory in GiB, within its container's or cluster job's limit."""
-    free = psutil.virtual_memory().available
-    try:
-        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
-            if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-                free = min(free, int(text) - resident_bytes())
-    except OSError:
-        pass  # There are no control groups here.
-    return max(round(free / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / 2**30, 1), 0.2)
+    """This process's share of the host's free memory in GiB, within its container's, cluster job's and own limits."""
+    shared = min([psutil.virtual_memory().available, *(limit - resident_bytes() for limit in _group_limits())])
+    free = min([shared / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), *_room_under_own_limits()])
+    return max(round(free / 2**30, 1), 0.2)
+
+
+def _group_limits(root: Path = Path("/")) -> Iterator[int]:
+    """In bytes, of the control groups that hold this process. Many clusters still have those of version 1."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in _GROUP_LIMITS:
+                group = root / "sys/fs/cgroup" / controllers / name.lstrip("/")
+                for limit in (folder / _GROUP_LIMITS[controllers] for folder in (group, *group.parents)):
+                    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
+                        yield int(text)
+
+
+def _room_under_own_limits() -> Iterator[int]:
+    """The bytes that ``ulimit -v`` and ``ulimit -d`` leave."""
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - taken
 
 
 @contextmanager

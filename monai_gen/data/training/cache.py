@@ -1,5 +1,6 @@
 """Normalised scans and latents on disk, in files from which a patch can be read alone."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,22 @@ from torch import Tensor
 
 from monai_gen.data.cases import Case
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.packing import packed, rounded, unpacked
 from monai_gen.errors import UserError
 from monai_gen.files import check_format_version, content_checksum, write_bytes
 from monai_gen.seeding import numpy_generator
 
 CACHE_FORMAT_VERSION = 1
+_PACKED_FORMAT_VERSION = 2
 _POINTS_PER_LABEL = 16
+# Half a HU in the default window.
+_RESAMPLED_STEP = 2**-12
 
 
 class _TensorCache:
     """A file for each case, named after all that went into it, so that a stale one is never read."""
+
+    _version = CACHE_FORMAT_VERSION
 
     def __init__(self, folder: Path, data: TrainingData, *maker: object) -> None:
         self.data = data
@@ -38,12 +45,17 @@ class _TensorCache:
                 version = (file.metadata() or {}).get("format_version", "")
         except (OSError, SafetensorError):
             return False
-        check_format_version(self.path(case), int(version) if version.isdigit() else None, CACHE_FORMAT_VERSION)
+        check_format_version(self.path(case), int(version) if version.isdigit() else None, self._version)
         return True
 
     def read(self, case: Case, key: str, start: Sequence[int] = (), size: Sequence[int] = ()) -> Tensor:
         """A whole tensor, or as much of a box as lies in its spatial axes."""
         with safe_open(self.path(case), "pt") as file:
+            if f"{key}/layout" in file.keys():  # noqa: SIM118
+                try:
+                    return unpacked(file.get_slice, key, start, size)
+                except zlib.error as error:
+                    raise UserError(f"{self.path(case)} is damaged. Delete it, and it is made again.") from error
             if not size:
                 return file.get_tensor(key).clone()
             stored: Any = file.get_slice(key)
@@ -52,17 +64,32 @@ class _TensorCache:
 
     def _write(self, case: Case, tensors: Mapping[str, Tensor]) -> None:
         content = {key: tensor.contiguous() for key, tensor in tensors.items()}
-        write_bytes(self.path(case), save(content, metadata={"format_version": str(CACHE_FORMAT_VERSION)}))
+        write_bytes(self.path(case), save(content, metadata={"format_version": str(self._version)}))
 
 
 class ScanCache(_TensorCache):
-    """Scans in RAS and about 0-1, under the key ``image``. Each is written when it is first needed."""
+    """Scans in RAS and about 0-1, under the key ``image``. Each is packed when it is first needed."""
+
+    _version = _PACKED_FORMAT_VERSION
 
     def prepare(self, case: Case) -> None:
         if not case.images:
             raise UserError(f"{case.latent} is a latent, and an autoencoder trains on scans. Leave that stage out.")
         if not self.has(case):
             self._write(case, {"image": torch.from_numpy(self.data.network_input(case).array)})
+
+    def _write(self, case: Case, tensors: Mapping[str, Tensor]) -> None:
+        # Interpolation fills every bit of a value, which would triple the file.
+        resampled = self.data.grid.spacing and self.data.facts[case.name].is_regridded
+        content: dict[str, Tensor] = {}
+        for key, tensor in tensors.items():
+            if tensor.ndim != 4:
+                content[key] = tensor
+                continue
+            array = tensor.numpy()
+            array = rounded(array, _RESAMPLED_STEP) if resampled and tensor.is_floating_point() else array
+            content |= packed(key, array, spatial_dims=self.data.spatial_dims)
+        super()._write(case, content)
 
 
 class LatentCache(_TensorCache):
@@ -109,6 +136,9 @@ def label_points(label: np.ndarray, name: str) -> Tensor:
     for value, box in enumerate(ndimage.find_objects(label), start=1):
         if box is not None:
             inside = label[box] == value
-            chosen = np.unravel_index(rng.choice(np.flatnonzero(inside), _POINTS_PER_LABEL), inside.shape)
-            rows += [[value, *point] for point in np.stack(chosen, axis=1) + [axis.start for axis in box]]
+            ends = np.cumsum([np.count_nonzero(plane) for plane in inside])
+            for number in rng.choice(ends[-1], _POINTS_PER_LABEL):
+                x = ends.searchsorted(number, side="right")
+                point = x, *divmod(np.flatnonzero(inside[x])[number - ends[x]], inside.shape[2])
+                rows.append([value, *np.add(point, [axis.start for axis in box])])
     return torch.tensor(np.array(rows, dtype=np.int64).reshape(-1, 4))

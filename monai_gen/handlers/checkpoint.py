@@ -1,6 +1,7 @@
 """Resuming, and the checkpoints that make it possible."""
 
 import logging
+import os
 import signal
 import threading
 import time
@@ -21,13 +22,15 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") i
 # Ranks agree on the highest of these: nothing, save, or save and stop with this plus the signal's number.
 _CONTINUE, _SAVE, _STOP = 0, 1, 128
 _STOPPED = "stopped_short_of"
+_LAUNCHER = os.getppid()
 
 
 class Checkpointer:
     """Restores a trainer from the newest sound checkpoint in ``folder``; saves it by steps, by time and at the end.
 
     SIGUSR1 saves and continues. SIGTERM and Ctrl-C save at the end of the current step and exit; a second Ctrl-C exits
-    at once. A stop by a handler is saved too, and holds until another number of steps is asked for.
+    at once. Ranks that lose their ``torchrun`` do as on SIGTERM. A stop by a handler is saved too, and holds until
+    another number of steps is asked for.
 
     Attach it after handlers whose work for a step should be done before that step is saved.
     """
@@ -88,6 +91,10 @@ class Checkpointer:
     def _save_if_due(self, trainer: BaseTrainer) -> None:
         if not trainer.between_steps:
             return
+        # Ranks have sessions of their own, so nothing else would end them, and they hold the folder's lock.
+        if os.getppid() != _LAUNCHER and "TORCHELASTIC_RUN_ID" in os.environ:
+            logger.warning("torchrun has died, so its ranks stop.")
+            self._request = _STOP + signal.SIGTERM
         step = trainer.state.step
         by_steps = self.every_steps and step % self.every_steps == 0
         by_time = self.every_seconds and time.monotonic() - self._saved_at >= self.every_seconds

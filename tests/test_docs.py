@@ -189,18 +189,26 @@ def test_sharing(here, quick_run):
     assert np.array_equal(voxels(image), packaged[0]) and (packaged - original).abs().max() < 0.002
 
 
-def test_snippets(here, quick_run):
+def test_snippets(here, quick_run, capsys):
     shutil.copytree(quick_run / "model", "output/model")
     _, found, _, streaming = (follow(name, run=None) for name in WITH_SNIPPETS)
-    assert 0 < streaming["cost"].device_bytes <= 20 * 2**30 and not streaming["cost"].scratch_bytes
-    assert torch.equal(found["same"].conv_in.conv.weight, found["unet"].conv_in.conv.weight)
-    assert list(here.glob("firmware/unet*"))
+    on_device, on_host, on_disk = map(int, capsys.readouterr().out.split()[-3:])
+    assert 2**30 < on_device == streaming["cost"].device_bytes <= 20 * 2**30 and on_host <= 32 * 2**30 and not on_disk
+    stored, restored = ModelFolder.open(quick_run).tensors("unet"), found["same"].state_dict()
+    assert set(stored) == set(restored) and all(torch.equal(stored[key], restored[key]) for key in stored)
+    source = "".join(path.read_text() for path in here.glob("firmware/unet*"))
+    kernel = stored["conv_in.conv.weight"]
+    values = re.search(r"int8_t unet_conv_in_conv_weight\[\w+\] = {(.*?)}", source, re.DOTALL)[1].split(",")
+    scaled = kernel.flatten(1) / kernel.flatten(1).abs().amax(1, keepdim=True) * 127
+    assert np.allclose(list(map(int, values)), scaled.flatten(), atol=0.51)
     overlays = here / "fine_detail.yaml", here / "denoising.yaml"
     run = run_config("pipeline", *overlays, output_dir="run", stages="autoencoder", **QUICK)
     state = run.parser.get_parsed_content("autoencoder_trainer").state
-    assert "val_fine_detail" in state.metrics
-    assert float((state.output["image"] - state.output["label"]).std()) == pytest.approx(0.03, abs=0.03)
-    assert not torch.equal(state.output["image"], state.output["label"])
+    assert -np.inf < state.metrics["val_fine_detail"] < -1  # dB: an untrained autoencoder loses detail.
+    # The input has the noise, and the target stays within the CT window.
+    noisy, clean = state.output["image"], state.output["label"]
+    assert 0 < (noisy - clean).std() < 0.055 and not np.array_equal(noisy, noisy.clamp(0, 1))
+    assert np.array_equal(clean, clean.clamp(0, 1))
 
 
 def test_every_page_with_code_is_followed_above():
@@ -213,7 +221,7 @@ def test_every_page_with_code_is_followed_above():
 def test_other_commands_name_real_configs_and_valid_settings(page):
     with contextlib.chdir(ROOT):
         for words in (words for _, _, source in blocks(page) for words in commands(source) if "monai.bundle" in words):
-            flags = flags_of(words)
+            flags = flags_of([word for word in words if word not in ("$@", "&")])
             assert set(flags) - {"config_file"} <= set(resolve(flags.pop("config_file"), flags))
 
 

@@ -1,5 +1,7 @@
 """Distillation, the diffusion autoencoder and the token model as bundles, and resuming and ranks for every family."""
 
+import json
+import re
 import shutil
 
 import nibabel as nib
@@ -10,8 +12,19 @@ import torch
 from monai_gen.errors import UserError
 from monai_gen.handlers import every_steps
 from monai_gen.inferers import StreamingDecoder, StreamingEncoder
+from monai_gen.runner import resolve
 from monai_gen.weights import ModelFolder
-from tests.support import QUICK, command, read_json, relative_error, results, run_config, run_process, save_nifti
+from tests.support import (
+    QUICK,
+    command,
+    config_path,
+    read_json,
+    relative_error,
+    results,
+    run_config,
+    run_process,
+    save_nifti,
+)
 
 DATA = {
     key: QUICK[key]
@@ -72,12 +85,41 @@ def test_every_family_has_previews_and_resumes_exactly(name, quick_run, tmp_path
     assert len(list(tmp_path.glob("whole/previews/*/*.png"))) == len(list(tmp_path.glob("whole/checkpoints/*")))
 
 
+def plain_descent(configs, path):
+    """An overlay with SGD. Adam and Muon would turn the rounding in a zero gradient into a full step."""
+    overlay = {
+        f"{key}::optimizer": re.sub(r"monai_gen.engines.make_optimizer\(.*?,", "torch.optim.SGD(", value["optimizer"])
+        for key, value in resolve([config_path(name) for name in configs]).items()
+        if "make_optimizer" in str(value)
+    }
+    path.write_text(json.dumps(overlay))
+    return path
+
+
+def numbers_made(run):
+    """Each network's weights, and each sample's voxels."""
+    model = ModelFolder.open(run)
+    weights = {
+        part: torch.cat([tensor.flatten().float() for tensor in model.tensors(part).values()])
+        for part in model.manifest.networks
+    }
+    return weights | {path.name: nib.load(path).get_fdata() for path in run.glob("samples/imagesTr/*")}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_runs_on_two_ranks(name, quick_run, tmp_path):
+def test_every_family_trains_on_two_ranks_as_on_one(name, quick_run, tmp_path):
     configs, settings, _ = family(name, quick_run)
-    run_process(command(configs, ranks=2, output_dir=tmp_path, **settings))
-    assert results(tmp_path)
+    configs, settings = [*configs, plain_descent(configs, tmp_path / "sgd.json")], settings | {"learning_rate": 0.05}
+    run_process(command(configs, ranks=2, output_dir=tmp_path / "two", batch_size=1, **settings))
+    for folder, batch_size in (("one", 2), ("half", 1)):
+        run_config(*configs, output_dir=tmp_path / folder, batch_size=batch_size, **settings)
+    two, one, half = (numbers_made(tmp_path / folder) for folder in ("two", "one", "half"))
+    assert set(two) == set(one)
+    # A rank that learnt alone would be as far off as a run with half the batch.
+    errors = {key: [relative_error(run[key], one[key]) for run in (two, half)] for key in one}
+    assert all(error <= 0.02 * alone + 1e-6 for error, alone in errors.values()), errors
+    assert any(alone > 1e-5 for _, alone in errors.values())
 
 
 @pytest.mark.parametrize("encoder_channels", ["null", [2, 2]])

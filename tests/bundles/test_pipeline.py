@@ -103,6 +103,27 @@ def test_an_overlay_changes_the_run(swapped, quick_run, tmp_path):
     assert (run / "mine").exists() == (not (run / "previews/diffusion").exists()) == (swapped == "handler")
 
 
+def overlays_that_show(run):
+    """The shipped overlays whose effect is in a run's model, curves and samples."""
+    model, (sample,) = ModelFolder.open(run), read_json(run / "samples/dataset.json")["training"]
+    process, autoencoder = model.process(), model.stored("autoencoder").architecture
+    curves = {tag for logs in run.glob("logs/*") for tag in EventAccumulator(str(logs)).Reload().Tags()["scalars"]}
+    widened = model.stored("unet").architecture.arguments["in_channels"] > autoencoder.arguments.get(
+        "latent_channels", 99
+    )
+    effects = {
+        "concatenate": widened and not model.has("controlnet") and sample["guidance"].get("mask") == 1.5,
+        "covariates": "lesion_radius" in sample.get("fields", ()),
+        "ddpm": process.kind == "discrete" and process.prediction == "v_prediction",
+        "lora": (run / "adapter.safetensors").exists() and not (run / "checkpoints/autoencoder").exists(),
+        "maisi_flow": process.kind != "discrete" and process.base_voxels == 32**3,
+        "sample_metrics": {f"validation/{name}" for name in ("fine_detail", "intensity_gap")} <= curves,
+        "text": "report" in sample.get("fields", ()) and sample["guidance"].get("text") == 2,
+        "vq": autoencoder.name == "VQVAE" and autoencoder.arguments["num_embeddings"] == 128,
+    }
+    return {name for name, shows in effects.items() if shows}
+
+
 @pytest.mark.parametrize(
     "overlay", sorted((ROOT / "bundles/latent_diffusion/configs/overlays").iterdir()), ids=lambda path: path.stem
 )
@@ -117,10 +138,7 @@ def test_shipped_overlays_and_training_options(overlay, quick_run, tmp_path):
     if overlay.stem != "vq":  # Once is enough for the segmenter in bf16, which many CPUs only emulate.
         options["measures"] = "intensity,autoencoder"
     run_config("pipeline", overlay, output_dir=tmp_path, **QUICK | options | {"precision": "bf16"})
-    process = ModelFolder.open(tmp_path).process()
-    assert (process.kind == "discrete") == (overlay.stem == "ddpm")
-    assert overlay.stem != "maisi_flow" or process.base_voxels == 32**3
-    assert read_json(tmp_path / "samples/dataset.json")["numTraining"] == 1
+    assert overlays_that_show(tmp_path) == {overlay.stem}
 
 
 def test_unlabelled_scans_of_unequal_sizes(tmp_path):

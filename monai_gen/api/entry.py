@@ -44,6 +44,7 @@ def load(
     if source in VARIANTS and not path.exists():
         config = bundles_dir() / "maisi/configs/generate.yaml"
         settings = {"variant": source, "model_dir": Path("models", source).absolute(), **settings}
+        settings |= {"revision": revision} if revision else {}
     else:
         is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists()
         folder = download_model(str(source), revision=revision) if is_name else _local(path)

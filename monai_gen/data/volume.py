@@ -78,13 +78,13 @@ def share_inside(shape: Sequence[int], affine: np.ndarray, other: Sequence[int],
     return float(((moved >= -0.5) & (moved <= np.array(other) - 0.5)).all(axis=-1).mean())
 
 
-def round_up(shape: Sequence[int], multiple: int) -> tuple[int, ...]:
-    return tuple(-(-size // multiple) * multiple for size in shape)
+def round_up(shape: Sequence[int], multiple: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple((-(-np.asarray(shape) // multiple) * multiple).tolist())
 
 
 def pad_to(tensor: Tensor, shape: Sequence[int], *, repeat_edge: bool = True) -> Tensor:
-    """Extend the last three axes at their far ends, with the edge's values or with zeros."""
-    for axis, size in zip((-3, -2, -1), shape, strict=True):
+    """Extend the last axes at their far ends, with the edge's values or with zeros."""
+    for axis, size in enumerate(shape, start=-len(shape)):
         if size > tensor.shape[axis]:
             if repeat_edge:
                 # F.pad cannot replicate every integer type.

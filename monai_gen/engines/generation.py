@@ -14,6 +14,7 @@ from monai_gen.errors import UserError, brief
 from monai_gen.generation import SampleMaker, Synthesizer
 from monai_gen.generation.line import SampleLine
 from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.revised_requests import is_released_sample
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.weights import Manifest
 
@@ -57,7 +58,8 @@ class SampleGenerator(SampleMaker, JobEngine):
 
     def _is_saved(self, request: SampleRequest) -> bool:
         record = self.folder.record(request.name)
-        if record is not None and record["mask_digest"] != request.digest:
+        stale = record is not None and record["mask_digest"] != request.digest
+        if record and stale and not is_released_sample(request, record, self.folder, self.save_labels):
             raise UserError(
                 f"{self.folder.path} has a sample {request.name} from another mask, scan, text, size or spacing. "
                 "Choose a new output_dir."

@@ -17,6 +17,7 @@ from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics import intensity_faults
 from monai_gen.weights import Manifest
+from monai_gen.weights.maisi.variants import drawn_label_names
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class SampleMaker:
         if self.quality_check != "skip" and not manifest.labels.intensity_limits:
             logger.warning("quality_check is '%s', but this model has no intensity limits to check.", quality_check)
         self.save_labels = (
-            None if save_labels is None else label_ids(save_labels, manifest.labels.names, setting="save_labels")
+            None if save_labels is None else label_ids(save_labels, drawn_label_names(manifest), setting="save_labels")
         )
         self._warned: set[str] = set()
 
@@ -210,7 +211,7 @@ class SampleMaker:
 
     def label_names(self) -> dict[int, str]:
         """Of the labels that samples keep."""
-        names = self.manifest.labels.names
+        names = drawn_label_names(self.manifest)
         return {label: name for label, name in names.items() if self.save_labels is None or label in self.save_labels}
 
     def _warn_if_unfamiliar(self, request: SampleRequest, grid: Volume) -> None:

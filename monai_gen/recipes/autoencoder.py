@@ -11,12 +11,15 @@ from monai_gen.networks import Architecture
 from monai_gen.networks.autoencoders import encoder_state
 from monai_gen.networks.initialization import open_bottleneck
 from monai_gen.weights import RunModel
+from monai_gen.weights.maisi.definitions import as_maisi_autoencoder
 from monai_gen.weights.manifest import LatentStatistics
 
 
-def start_autoencoder(model: RunModel, declared: partial) -> nn.Module:
+def start_autoencoder(model: RunModel, declared: partial, *, as_maisi: bool = False) -> nn.Module:
+    """The base model's, or else a new one. ``as_maisi`` puts MAISI's class in the place of ``AutoencoderKL``."""
     if (network := model.from_base("autoencoder")) is None:
-        network = Architecture.of(declared).build(model.seed, "autoencoder")
+        architecture = Architecture.of(declared)
+        network = (as_maisi_autoencoder(architecture) if as_maisi else architecture).build(model.seed, "autoencoder")
         if isinstance(network, AutoencoderKL):
             open_bottleneck(network)
     return network

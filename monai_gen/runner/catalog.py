@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from monai_gen.data.modality import modality_name
-from monai_gen.runner.settings import Setting, list_of, range_of, register_setting, triple_of
+from monai_gen.runner.settings import Setting, list_of, patch_size_of, range_of, register_setting, triple_of
 from monai_gen.runner.stages import known_stage
 
 _SHARE = Annotated[float, Field(ge=0, lt=1)]
@@ -99,11 +99,12 @@ add("train_handlers", Any, "[Your own](own_trainer.md#handlers), for every train
 add("max_masks", _COUNT | None, "Held-out cases that a pipeline generates from", _FREE)
 
 add = _section("Autoencoder")
-add("autoencoder_patch_size", triple_of(_COUNT) | None, "In voxels, at most the median scan; unset, whole scans")
+add("autoencoder_patch_size", patch_size_of(_COUNT) | None, "In voxels, at most the median scan; unset, whole scans")
 add("autoencoder_channels", _WIDTHS, "For each level; each after the first halves the size")
 add("autoencoder_res_blocks", _COUNT, "For each level")
 add("autoencoder_norm_groups", _COUNT, "Of its GroupNorm")
 add("autoencoder_norm_eps", PositiveFloat, "A large one makes GroupNorm depend less on the patch that it sees")
+add("maisi_autoencoder", bool, "Build a declared `AutoencoderKL` as `AutoencoderKlMaisi`, which NVIDIA's configs load")
 add("latent_channels", _COUNT, "Of the latent")
 add("kl_weight", _WEIGHT, "Beside an L1 weight of 1. KL is a mean over latent elements.")
 add("spectral_weight", _WEIGHT, "Of the loss on the spectrum")
@@ -128,7 +129,9 @@ add("teacher_weight", _WEIGHT, "Of matching the teacher's images")
 add("latent_weight", _WEIGHT, "Of matching its latents")
 
 add = _section("Diffusion and ControlNet")
-add("latent_patch_size", triple_of(_COUNT) | None, "In latent voxels, at most the median scan; unset, whole volumes")
+add(
+    "latent_patch_size", patch_size_of(_COUNT) | None, "In latent voxels, at most the median scan; unset, whole volumes"
+)
 add("unet_channels", _WIDTHS, "For each level of the U-Net and the ControlNet")
 add("unet_res_blocks", _COUNT, "For each level")
 add("unet_norm_groups", _COUNT, "Of their GroupNorm")
@@ -147,6 +150,7 @@ add("unet_conditioners", Any, "[Your own](own_conditioner.md), for the U-Net")
 add("control_conditioners", Any, "Your own, for the ControlNet alone")
 add("mask_embedding_channels", _WIDTHS, "For each level of the mask's embedding; the last ones needed are used")
 add("roi_weight", _WEIGHT, "Of the loss over `roi_labels`, where a network reads the mask")
+add("label_weight", _WEIGHT, "Of the ControlNet's loss over all labels, if there are no `roi_labels`")
 add("contrastive_weight", _WEIGHT, "Of MAISI v2's region-contrastive term; MAISI uses 0.01")
 add("default_mask_guidance", _WEIGHT, "Stored with a new ControlNet, for generation")
 add("lora_rank", NonNegativeInt, "Above 0, [adapts](steering.md#lora) `base_model`'s U-Net")
@@ -177,6 +181,9 @@ add("num_samples", _COUNT, "For each of `masks` or `scans`; otherwise in all", _
 add("body_region", _WORDS, "`head`, `chest`, `abdomen` or `lower`. Without masks, `ddpm-ct` takes `abdomen`.")
 add("anatomy", _LABELS, "Labels that a mask must show, by id or name")
 add("anatomy_sizes", dict[str, float], "For the mask model, from 0 to 1")
+add("demographics", dict[str, Any], "For MAISI's version 2 mask model: `age`, `sex`, `weight` or `bmi`", _LITERAL)
+add("mask_model_guidance", NonNegativeFloat | None, "Of that [mask model](maisi.md#the-mask-models); unset, 2")
+add("augment_masks", bool | None, "Vary each library mask a little; unset, only for MAISI's published ControlNets")
 add("mask_steps", _COUNT | None, "Of the mask model's sampling; unset, its own")
 add("output_size", triple_of(_COUNT) | None, "Voxels in RAS order; unset, the model's")
 add("spacing", triple_of(PositiveFloat) | None, "In mm; unset, the model's")
@@ -242,6 +249,8 @@ add = _section("The `maisi` bundle")
 add("variant", str, "Which [published model](maisi.md)", _TEXT)
 add("autoencoder_file", Path | None, "If the autoencoder is not under `weights_dir`", _INPUT)
 add("mask_model", bool, "Also import the mask networks")
+add("mask_model_version", Annotated[int, Field(ge=1, le=2)] | None, "[Which](maisi.md#the-mask-models) of them")
+add("revision", str | None, "Of the variant's hub repository; unset, the pinned one", _LITERAL)
 add("library", bool, "Also import the mask library")
 add("library_dir", Path | None, "Where it is unpacked; unset, `MODEL_DIR_masks`", _LITERAL)
 add("ignore_keys", _WORDS, "Surplus tensors to leave out; `*` matches anything")

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 # What version 0.1.0 recorded in place of a component that its user had not replaced.
 _AS_SHIPPED = "as shipped"
+# By stage, the preset settings that a record may be too old to have, with the values that its run had in effect.
+_BEFORE_THEY_EXISTED = {"autoencoder": {"maisi_autoencoder": False}}
 
 
 @cache
@@ -53,6 +55,12 @@ def keep_earlier_presets(config: Mapping[str, Any], output_dir: Path) -> dict[st
         for key, value in record["settings"].items() if began_with(record) != __version__ else ():
             if key in from_preset and _was_presets(record, key, config["preset"]) and not str(value).startswith("$"):
                 kept[key] = SETTINGS[key].read(value)
+    for stage, values in _BEFORE_THEY_EXISTED.items():
+        record = read_json(path) if (path := output_dir / "records" / f"{stage}.json").exists() else {}
+        for key, value in values.items() if record else ():
+            same_preset = key in from_preset and record.get("preset", config["preset"]) == config["preset"]
+            if same_preset and record["settings"].get(key, value) == value:
+                kept[key] = value
     for key, value in kept.items():
         if value != (now := config[key]) and str(value).replace("@light::", "@by_scan_size::") != now:
             logger.info("%s stays %s, as when this run began. The preset now has %s.", key, value, now)

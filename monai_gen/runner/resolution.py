@@ -163,7 +163,8 @@ def _read_settings(config: dict[str, Any], overrides: Mapping[str, Any], flags: 
 
 def _preset_value(config: Mapping[str, Any], key: str) -> Any:
     try:
-        return config["presets"][key][config["preset"]]
+        row, name = config["presets"][key], config["preset"]
+        return row[f"{name}_2d" if str(config.get("spatial_dims")) == "2" and f"{name}_2d" in row else name]
     except KeyError:
         raise UserError(f"{key} is {_FROM_PRESET}, but presets has no value of it for this preset.") from None
 

@@ -117,6 +117,11 @@ def triple_of(item: Any) -> Any:
     return Annotated[list[item], BeforeValidator(_as_triple), Field(min_length=3, max_length=3)]
 
 
+def patch_size_of(item: Any) -> Any:
+    """As ``triple_of``, or two values for 2D, which passes over a third."""
+    return Annotated[list[item], BeforeValidator(_as_triple), Field(min_length=2, max_length=3)]
+
+
 def range_of(item: Any) -> Any:
     return Annotated[list_of(item, 2, 2), AfterValidator(_ordered)]
 

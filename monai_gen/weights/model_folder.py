@@ -31,6 +31,7 @@ from monai_gen.networks.architecture import Architecture, load_exactly
 from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.codec import WholeIfSmall
 from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
+from monai_gen.weights.maisi.variants import has_published_controlnet
 from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.safe_load import load_torch_file
 
@@ -202,6 +203,8 @@ class ModelFolder:
             controlnet=channels_last(self._frozen("controlnet", device)) if own else None,
             control_conditioners=own,
         )
+        if has_published_controlnet(self.manifest):
+            denoiser.also_nulled = {"mask": ["modality"]}  # As NVIDIA guides these weights.
         freeze(denoiser)
         return to_device(denoiser, resolve_device(device))
 

@@ -25,7 +25,10 @@ generate_masks: false     # use the model's mask model
 body_region: []           # head, chest, abdomen, lower
 anatomy: []               # labels that the mask must show, by id or name
 anatomy_sizes: {}         # for the mask model, such as {liver: 0.6}
+demographics: {}          # for MAISI's version 2 mask model, such as {age: 60, sex: F}
 mask_steps: null
+mask_model_guidance: null # of that model; null is 2
+augment_masks: null       # vary each library mask a little; null does so for MAISI's published ControlNets
 output_size: null         # null is the model's default; a mask file keeps its own grid
 spacing: null
 lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
@@ -64,7 +67,10 @@ planned_requests:
   body_region: "@body_region"
   anatomy: "@anatomy"
   anatomy_sizes: "@anatomy_sizes"
+  demographics: "@demographics"
   mask_steps: "@mask_steps"
+  mask_model_guidance: "@mask_model_guidance"
+  augment_masks: "@augment_masks"
   decoder: "@decoder"
   device: "@device"
   seed: "@seed"

@@ -2,7 +2,7 @@
 # The settings of import.yaml and of latent_diffusion's generate.yaml all work here.
 output_dir: samples
 variant: rflow-ct
-mask_model: $bool(@generate_masks or @anatomy_sizes)
+mask_model: $bool(@generate_masks or @anatomy_sizes or @demographics)
 library: $bool(@anatomy or @body_region) and not (@masks or @mask_library or @mask_model)
 
 include: [import.yaml, latent_diffusion/configs/generate.yaml]

@@ -68,8 +68,9 @@ class TrainingData:
 
     @property
     def has_large_scans(self) -> bool:
-        """Whether the median scan has over 64**3 voxels, which the CPU presets treat differently."""
-        return bool(np.median(self.shapes.prod(axis=1)) > 64**3)
+        """Whether the median scan has over 64**3 voxels, or in 2D 96**2 pixels, which the CPU presets treat apart."""
+        sizes = self.shapes[:, : self.spatial_dims].prod(axis=1)
+        return bool(np.median(sizes) > (64**3 if self.spatial_dims == 3 else 96**2))
 
     @property
     def spacings(self) -> np.ndarray:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,14 @@ def remove_partial_files(folder: Path) -> None:
     """Delete what killed writers left under ``folder``. The caller must hold the folder's lock."""
     for path in list(folder.rglob(f"{_PARTIAL_PREFIX}*")):
         _remove(path)
+
+
+def move_aside(path: Path, destination: Path) -> None:
+    """Move a file or folder, if it exists, and never over another."""
+    if path.exists():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        taken = destination.exists()
+        path.rename(destination.with_name(f"{time.time_ns()}-{destination.name}") if taken else destination)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

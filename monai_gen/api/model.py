@@ -130,7 +130,9 @@ class Model:
         with unwrapped_errors():
             parser = self._parser({**settings, "num_samples": count}, cases)
             requests = parser.get_parsed_content("requests")
-            return parser.get_parsed_content("sample_maker"), requests
+            maker = parser.get_parsed_content("sample_maker")
+            maker.check_requests(requests)
+            return maker, requests
 
     def sample(self, maker: SampleMaker, request: SampleRequest) -> Sample:
         """Make one of the requests of ``plan``."""
@@ -148,7 +150,7 @@ class Model:
         device = resolve_device(config["device"])
         config |= {"device": str(device), "precision": resolve_precision(config["precision"], device)}
         config |= {self.takes or "masks": list(cases)} if cases else {}
-        saving = ("requests", "folder", "handlers")
+        saving = ("requests", "folder", "handlers", "replace_changed")
         making = {name: value for name, value in config["sample_generator"].items() if name not in saving}
         parser = ConfigParser(config | {"sample_maker": making | {"_target_": SampleMaker}})
         parser.locator = _LOCATOR

@@ -13,9 +13,11 @@ from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
 from monai_gen.generation import SampleMaker, Synthesizer
 from monai_gen.generation.line import SampleLine
+from monai_gen.generation.provenance import origin
+from monai_gen.generation.reconciling import earlier_names, orphans, renamed
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.revised_requests import is_released_sample
-from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.generation.sample_folder import PRIVATE, SampleFolder
 from monai_gen.weights import Manifest
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ class SampleGenerator(SampleMaker, JobEngine):
     """Makes the samples that ``folder`` lacks. Loading, checking and writing run beside the sampling.
 
     ``state.output`` has ``name``, ``image`` and ``label`` as volumes on the mask's grid, and the sample's ``record``.
+    A sample whose mask, scan or row has changed stops the run, unless ``replace_changed``.
     The other arguments are ``SampleMaker``'s.
     """
 
@@ -45,33 +48,57 @@ class SampleGenerator(SampleMaker, JobEngine):
         save_labels: Sequence[int | str] | None = None,
         withhold: Callable[[Volume, str], list[str]] | None = None,
         handlers: Iterable | None = None,
+        replace_changed: bool = False,
     ) -> None:
         super().__init__(
             synthesizer=synthesizer, manifest=manifest, seed=seed, modality=modality, quality_check=quality_check,
             max_attempts=max_attempts, save_labels=save_labels, withhold=withhold,
         )  # fmt: skip
-        self.requests, self.folder = requests, folder
+        self.folder = folder
+        self.check_requests(requests)
+        names = distributed.on_main_at_length(partial(self._tidy_folder, requests, replace_changed))
+        self.requests = requests = renamed(requests, names)
         groups = self.plan_batches(requests)
         batches = [[requests[index] for index in group] for group in groups]
         JobEngine.__init__(self, requests, is_done=self._is_saved, handlers=handlers, groups=groups, writers=_WRITERS)
         self._line = SampleLine(self, batches, self._queue.upcoming)
 
+    def _tidy_folder(self, requests: Sequence[SampleRequest], replace_changed: bool) -> dict[str, str]:
+        """Leave only samples that are what would be made now. Returns the names that cases keep."""
+        folder = self.folder
+        records = folder.records()
+        names, made = earlier_names(requests, records), {record["name"]: record for record in records}
+        requests = renamed(requests, names)
+        changed = [own.name for own in requests if own.name in made and not self._is_current(own, made[own.name])]
+        if changed and not replace_changed:
+            raise UserError(
+                f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, size or "
+                "spacing. Choose a new output_dir, or use --accept_changes true to replace it."
+            )
+        # A case's further samples go too, though fewer are asked for now.
+        cases = {made[name]["case"] for name in changed}
+        further = [name for name, own in made.items() if own.get("case") in cases and "source" in own.get(PRIVATE, {})]
+        folder.set_aside(sorted({*changed, *further}), "are of a mask, scan or row that has changed")
+        folder.set_aside(orphans(requests, folder.records()), "are of cases that are no longer listed")
+        folder.set_aside(folder.damaged(), "are damaged")
+        return names
+
+    def _is_current(self, request: SampleRequest, record: dict[str, Any]) -> bool:
+        return record["modality"] == self.modality_of(request) and (
+            record["mask_digest"] == request.digest
+            or is_released_sample(request, record, self.folder, self.save_labels)
+        )
+
     def _is_saved(self, request: SampleRequest) -> bool:
         record = self.folder.record(request.name)
-        stale = record is not None and record["mask_digest"] != request.digest
-        if record and stale and not is_released_sample(request, record, self.folder, self.save_labels):
-            raise UserError(
-                f"{self.folder.path} has a sample {request.name} from another mask, scan, text, size or spacing. "
-                "Choose a new output_dir."
-            )
-        rejected = record is not None and "image" not in record
-        return record is not None and not (rejected and record["attempts"] < self.max_attempts)
+        return record is not None and ("image" in record or record["attempts"] >= self.max_attempts)
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
         group, own_make = self._queue.current, type(self).make is not SampleMaker.make
         made = self.make(batchdata) if own_make else self._line.make(batchdata, group)
         image = None if made.rejected else made.image
-        write = partial(self.folder.write, made.name, image, made.label, made.record, **made.companions)
+        record = made.record | {PRIVATE: origin(batchdata.case)}
+        write = partial(self.folder.write, made.name, image, made.label, record, **made.companions)
         self._writers.submit(write, batch_size=max(len(group), 1))
         return {"name": made.name, "image": made.image, "label": made.label, "record": made.record}
 

@@ -3,6 +3,7 @@
 from monai_gen.generation.fields import with_fields
 from monai_gen.generation.maker import MadeSample, SampleMaker
 from monai_gen.generation.planning import plan_samples, with_varied_lesions
+from monai_gen.generation.provenance import cases_of_run, cases_of_split
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
@@ -15,6 +16,8 @@ __all__ = [
     "SampleRequest",
     "ScanPlanner",
     "Synthesizer",
+    "cases_of_run",
+    "cases_of_split",
     "plan_samples",
     "scan_cases",
     "with_fields",

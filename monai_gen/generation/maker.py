@@ -1,17 +1,22 @@
 """From a request to a checked sample."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 
 from monai_gen.data.labels.names import label_ids
 from monai_gen.data.modality import is_ct, modality_name
 from monai_gen.data.training.dataset import case_regions
-from monai_gen.data.volume import Volume, present_labels
-from monai_gen.errors import UserError
+from monai_gen.data.volume import MAX_SAMPLE_VOXELS, Volume, present_labels
+from monai_gen.errors import UserError, collected, raise_problems
+from monai_gen.generation.modalities import check_modalities, fitting_modality
+from monai_gen.generation.provenance import described
+from monai_gen.generation.regridding import sampled_on
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.generation.synthesis import Synthesizer
@@ -57,11 +62,18 @@ class Verdict(NamedTuple):
     rejected: bool
 
 
+def _is_constant(image: Volume, mask: Volume) -> bool:
+    """In any channel. Air that was filled in around a body does not count as content."""
+    inside = mask.array[0] > 0
+    where = inside if np.count_nonzero(inside) > 1 else True
+    return any(x.min(where=where, initial=np.inf) == x.max(where=where, initial=-np.inf) for x in image.array)
+
+
 class SampleMaker:
     """Draws a request's image until it passes the checks.
 
     Args:
-        modality: by default, the mask's own if the model knows it, else the model's commonest.
+        modality: by default, the mask's own if it has one, else the model's commonest.
         quality_check: ``reject``, ``warn`` or ``skip``; by default ``reject`` if the model has intensity limits.
         max_attempts: draws of noise for a sample before it is rejected.
         save_labels: the labels to keep in the sample's mask, by id or name; by default all.
@@ -102,7 +114,7 @@ class SampleMaker:
         batches, filling = list[list[int]](), dict[tuple[int, ...], list[int]]()
         size_for = getattr(self.synthesizer, "batch_size", lambda _: 1)
         for index, request in enumerate(requests):
-            if request.shape is None or (size := size_for(request.shape)) == 1:
+            if request.shape is None or self.manifest.target_spacing or (size := size_for(request.shape)) == 1:
                 batches.append([index])
                 continue
             shape = self.synthesizer.latent_shape(request.shape)
@@ -115,24 +127,46 @@ class SampleMaker:
     def load_request(self, request: SampleRequest) -> LoadedRequest:
         given = request.load_scan() if request.load_scan else None
         mask = given.mask if given else request.load()
-        self._warn_if_unfamiliar(request, mask.to_ras())
-        own = request.case.modality if request.case.modality in self.known_modalities else None
-        kept, labels, entries = mask, present_labels(mask.array), {}
-        if "region" in self.synthesizer.denoiser.conditioners:
-            entries = case_regions(request.case, labels, self.manifest.labels.names)
-            if not entries:
-                raise UserError(
-                    f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
-                    "masks in a data list with top_region_index and bottom_region_index."
-                )
+        self._check_grid(request, mask.to_ras())
+        kept, labels = mask, present_labels(mask.array)
+        entries = self._regions(request, labels)
         if self.save_labels is not None:
             kept = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
             labels = present_labels(kept.array)
-        modality = self.modality or own or self.known_modalities[0]
-        return LoadedRequest(request, mask, given, modality, entries, kept, labels)
+        return LoadedRequest(request, mask, given, self.modality_of(request), entries, kept, labels)
+
+    def modality_of(self, request: SampleRequest) -> str:
+        known = self.known_modalities
+        return self.modality or fitting_modality(request.case.modality, known) or known[0]
+
+    def check_requests(self, requests: Sequence[SampleRequest]) -> None:
+        """Refuse, before any is sampled, all those that could not be."""
+        if self.modality is None:
+            check_modalities([request.case for request in requests if not request.load_scan], self.known_modalities)
+        problems = []
+        for request in {request.case.name: request for request in requests}.values():
+            if request.labels:
+                with collected(problems):
+                    self._regions(request, request.labels)
+            if request.shape and sum(size > 1 for size in request.shape) < self.manifest.spatial_dims:
+                problems.append(
+                    f"{request.case.label or 'output_size'} is {list(request.shape)}, and a "
+                    f"{self.manifest.spatial_dims}D model needs at least 2 voxels along each of its axes."
+                )
+        raise_problems("These samples cannot be made:", problems)
+
+    def _regions(self, request: SampleRequest, labels: Sequence[int]) -> dict[str, Any]:
+        if "region" not in self.synthesizer.denoiser.conditioners:
+            return {}
+        if not (entries := case_regions(request.case, labels, self.manifest.labels.names)):
+            raise UserError(
+                f"The model needs a body region, and {request.case.label or request.name} shows none. List the "
+                "masks in a data list with top_region_index and bottom_region_index."
+            )
+        return entries
 
     def draw_image(self, loaded: LoadedRequest, *, attempt: int = 0) -> Volume:
-        return self.synthesizer(loaded.mask, **self._options(loaded, attempt))
+        return sampled_on(self.manifest.grid, self.synthesizer, loaded.mask, **self._options(loaded, attempt))
 
     def draw_batch(self, batch: Sequence[LoadedRequest]) -> list[Volume]:
         """The first attempt at each request of one of ``plan_batches``."""
@@ -185,16 +219,21 @@ class SampleMaker:
         if verdict.faults:
             outcome = "is rejected" if verdict.rejected else "is saved and marked as failed"
             logger.warning("%s %s: %s.", request.name, outcome, "; ".join(verdict.faults))
+        if _is_constant(image, loaded.mask):
+            logger.warning("%s is constant. The model has had too little training, or has diverged.", request.name)
         record = self._record(loaded, attempts, verdict.faults)
         label, companions = loaded.kept if request.has_mask else None, loaded.given.companions() if loaded.given else {}
         return MadeSample(request.name, image, label, record, verdict.rejected, companions)
 
     def _record(self, loaded: LoadedRequest, attempts: int, faults: list[str] | None) -> dict[str, Any]:
         request, inferer = loaded.request, self.synthesizer.inferer
+        channels = self.manifest.intensity.channels if self.manifest.intensity else ()
         solver = getattr(inferer, "solver", type(inferer))
         return {
             "modality": loaded.modality,
             "case": request.case.name,
+            **described(request.case),
+            **({"channels": [channel.model_dump(exclude_none=True) for channel in channels]} if channels else {}),
             "labels": loaded.labels,
             "seed": self.seed,
             "index": request.index,
@@ -214,11 +253,13 @@ class SampleMaker:
         names = drawn_label_names(self.manifest)
         return {label: name for label, name in names.items() if self.save_labels is None or label in self.save_labels}
 
-    def _warn_if_unfamiliar(self, request: SampleRequest, grid: Volume) -> None:
-        scans = self.manifest.scans
+    def _check_grid(self, request: SampleRequest, ras: Volume) -> None:
+        scans, (shape, affine) = self.manifest.scans, self.manifest.grid.of(ras.shape, ras.affine)
+        if shape != ras.shape and math.prod(shape) > MAX_SAMPLE_VOXELS:
+            raise UserError(f"{request.name} is {shape} at the model's spacing, over 1024^3. Check that it is in mm.")
         for name, values, limits in (
-            ("spacing", np.array(grid.spacing), scans and scans.spacing_range),
-            ("field of view", np.multiply(grid.spacing, grid.shape), scans and scans.field_of_view_range),
+            ("spacing", voxel_sizes(affine), scans and scans.spacing_range),
+            ("field of view", voxel_sizes(affine) * shape, scans and scans.field_of_view_range),
         ):
             if limits and name not in self._warned:
                 low, high = np.array(limits)

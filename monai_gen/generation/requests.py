@@ -14,7 +14,10 @@ from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import array_checksum, content_checksum
+from monai_gen.generation.provenance import listed_in
 from monai_gen.generation.starting_scan import GivenScan
+
+MAX_SAMPLES = 10**6
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,23 @@ class SampleRequest:
         return f"{self.case.name}_{self.index:03d}"
 
 
+def check_count(count: int) -> None:
+    if count > MAX_SAMPLES:
+        raise UserError(f"That is {count:,} samples, and a run makes up to {MAX_SAMPLES:,}. Lower num_samples.")
+
+
 def mask_cases(masks: Path | str | Sequence[Case]) -> list[Case]:
     """The cases of a label file, a folder or a data list."""
     if not isinstance(masks, Path | str):
         return [case for case in masks if case.label]
     data_list = read_data_list(masks, masks_only=True)
     raise_problems("The masks cannot be listed:", data_list.problems)
-    return data_list.cases
+    return listed_in(data_list.cases, masks)
 
 
 def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleRequest]:
     """``num_samples`` requests for each mask. Every mask is read first, so that all faults are named at once."""
+    check_count(len(cases) * num_samples)
     requests, problems = [], []
     for case in cases:
         assert case.label is not None
@@ -81,6 +90,8 @@ def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleR
 
 
 def requests_without_masks(num_samples: int, shape: Sequence[int], spacing: Sequence[float]) -> list[SampleRequest]:
+    check_count(num_samples)
+
     def grid() -> Volume:
         return Volume(np.zeros((1, *shape), np.uint8), centred_affine(shape, spacing))
 

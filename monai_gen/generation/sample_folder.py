@@ -1,5 +1,9 @@
 """A folder of generated samples, laid out as a Decathlon data set."""
 
+import gzip
+import io
+import logging
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,18 +14,45 @@ import numpy as np
 from monai_gen import __version__
 from monai_gen.data.io import pictures
 from monai_gen.data.io.formats import read_volume, write_volume
-from monai_gen.data.modality import is_ct
 from monai_gen.data.volume import Volume
-from monai_gen.files import path_inside, read_json, write_json
+from monai_gen.errors import UserError, brief
+from monai_gen.files import content_checksum, move_aside, path_inside, read_json, write_json
 from monai_gen.generation.sheet import sample_sheet
 
+logger = logging.getLogger(__name__)
+
+# The part of a record that is only of use in this folder, and is not in ``dataset.json``.
+PRIVATE = "private"
 _SHEET_SAMPLES = 12
 _PICTURED = ("image", "label", "input", "region")
+_KINDS = {"ct": "CT", "pet": "PET"}
 _SUMMARIZED = ("translation", "restoration")
 
 
+def _unpacks(path: Path) -> bool:
+    try:
+        with gzip.open(path) as stream:
+            return stream.seek(0, io.SEEK_END) > 0
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def _channels(records: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+    """Decathlon's ``modality`` for each channel, and nnU-Net's ``channel_names`` where there are several."""
+    if not (channels := records[0].get("channels") if records else None):
+        kinds = {_KINDS.get(record["modality"].partition("_")[0], "MRI") for record in records} or {"CT"}
+        return {"modality": {"0": kinds.pop() if len(kinds) == 1 else "MRI"}}
+    return {
+        "modality": {str(index): channel["modality"] for index, channel in enumerate(channels)},
+        "channel_names": {str(index): channel["name"] for index, channel in enumerate(channels)},
+    }
+
+
 class SampleFolder:
-    """``imagesTr/``, ``labelsTr/`` and ``dataset.json``. A sample is finished once its record is written."""
+    """``imagesTr/``, ``labelsTr/`` and ``dataset.json``. A sample is finished once its record is written.
+
+    Samples that are no longer listed move to ``superseded/``.
+    """
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -40,11 +71,38 @@ class SampleFolder:
     def record(self, name: str) -> dict[str, Any] | None:
         """None unless the sample is finished and its files are still there."""
         path = self._records / f"{name}.json"
-        record = read_json(path) if path.exists() else None
-        whole = record is not None and all(
-            path_inside(self.path, record[key]).exists() for key in ("image", "label") if key in record
-        )
-        return record if whole else None
+        try:
+            record = read_json(path)
+        except UserError:
+            return None
+        return record if all(file.exists() for file in self._files(record)) else None
+
+    def records(self) -> list[dict[str, Any]]:
+        """Of every finished sample."""
+        return [record for path in sorted(self._records.glob("[!.]*.json")) if (record := self.record(path.stem))]
+
+    def _files(self, record: Mapping[str, Any]) -> list[Path]:
+        files = (file for key, file in record.items() if str(file).startswith(f"./{key}sTr/"))
+        return [path_inside(self.path, file) for file in files]
+
+    def _stamps(self, record: Mapping[str, Any]) -> list[list[int]]:
+        return [[(info := file.stat()).st_size, info.st_mtime_ns] for file in self._files(record)]
+
+    def damaged(self) -> list[str]:
+        """The samples with a file that does not unpack. Only files that were touched since their record are read."""
+        touched = (own for own in self.records() if own.get(PRIVATE, {}).get("stamps") != self._stamps(own))
+        return [record["name"] for record in touched if not all(map(_unpacks, self._files(record)))]
+
+    def set_aside(self, names: Sequence[str], reason: str) -> None:
+        """Take samples off the list, and keep their files. ``reason`` continues "These samples"."""
+        if not names:
+            return
+        history = self.path / "superseded" / content_checksum([self.record(name) for name in names])[:12]
+        logger.warning("These samples %s, and move to %s: %s.", reason, history, brief(names))
+        (self.path / "dataset.json").unlink(missing_ok=True)
+        for name in names:
+            for path in (self._records / f"{name}.json", *self._files(self.record(name) or {})):
+                move_aside(path, history / path.relative_to(self.path))
 
     def write(
         self, name: str, image: Volume | None, label: Volume | None, details: Mapping[str, Any], **companions: Volume
@@ -55,11 +113,14 @@ class SampleFolder:
             if image is not None and volume is not None:
                 files[key] = f"./{key}sTr/{name}.nii.gz"
                 write_volume(self.path / files[key], volume, synthetic=True, from_scan="from_scan" in details)
-        write_json(self._records / f"{name}.json", {**dict(sorted(files.items())), "name": name, **details})
+        record = {**dict(sorted(files.items())), "name": name, **details}
+        record[PRIVATE] = {**record.get(PRIVATE, {}), "stamps": self._stamps(record)}
+        write_json(self._records / f"{name}.json", record)
 
     def write_index(self, label_names: Mapping[int, str]) -> dict[str, Any]:
         """Write ``dataset.json`` and the contact sheet for every finished sample, and return the first."""
-        records = [record for path in sorted(self._records.glob("[!.]*.json")) if (record := self.record(path.stem))]
+        self.set_aside(self.damaged(), "are damaged")
+        records = [{key: value for key, value in own.items() if key != PRIVATE} for own in self.records()]
         saved = [record for record in records if "image" in record]
         labels = sorted({0, *label_names, *(label for record in saved for label in record.get("labels", ()))})
         origin = "from real scans. These are patient data" if any("from_scan" in record for record in saved) else None
@@ -69,7 +130,7 @@ class SampleFolder:
             + (f" {origin}." if origin else ". These are not patient scans."),
             "synthetic": True,
             "tensorImageSize": "3D",
-            "modality": {"0": "CT" if all(is_ct(record["modality"]) for record in records) else "MRI"},
+            **_channels(records),
             "labels": {
                 str(label): label_names.get(label, f"label {label}" if label else "background") for label in labels
             },

@@ -18,7 +18,9 @@ from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.files import array_checksum, content_checksum
 from monai_gen.generation.edits import Edit
-from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.modalities import check_modalities, fitting_modality
+from monai_gen.generation.provenance import listed_in
+from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.seeding import numpy_generator
 from monai_gen.weights import ModelFolder
@@ -33,14 +35,17 @@ def scan_cases(
     if isinstance(scans, Path | str):
         listed = read_data_list(scans, label=label)
         raise_problems("The scans cannot be listed:", listed.problems)
-        scans = listed.cases
+        scans = listed_in(listed.cases, scans)
     manifest = model.manifest
     known = manifest.scans.modalities if manifest.scans else ["unknown"]
     if manifest.scan_task != "translation":
         kinds = {is_ct(name) for name in known}
         foreign = [f"{c.files[0]} is {c.modality}." for c in scans if c.modality and is_ct(c.modality) not in kinds]
         raise_problems(f"The model knows only {brief(known)}, but:", foreign)
-    return [replace(c, modality=modality or (c.modality if c.modality in known else known[0])) for c in scans]
+    if modality is None:
+        # A scan that is itself translated has the source's modality.
+        check_modalities([c for c in scans if c.source or manifest.scan_task != "translation"], known)
+    return [replace(c, modality=modality or fitting_modality(c.modality, known) or known[0]) for c in scans]
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class ScanPlanner:
                 raise UserError(f"The model in {self.model.path} {fix}.")
             return []
         cases = scan_cases(self.model, scans, label=label, modality=self.modality)
+        check_count(len(cases) * (self.interpolation_steps or num_samples))
         if lesion_mask is not None:
             cases = [replace(case, fields={**case.fields, "lesion_mask": str(lesion_mask)}) for case in cases]
         requests, problems = [], []
@@ -166,7 +172,7 @@ class ScanPlanner:
         entries = {}
         if self.interpolation_steps:
             entries = {
-                "towards": self._scaled(following)[0].array,
+                "towards": self.model.manifest.grid.working(self._scaled(following)[0]).array,
                 "share": index / max(self.interpolation_steps - 1, 1),
             }
         return self._given(case, source, None, bounds=bounds, entries=entries)

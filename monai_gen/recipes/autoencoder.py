@@ -36,4 +36,6 @@ def save_autoencoder(model: RunModel, autoencoder: nn.Module, data: TrainingData
 
 
 def save_latent_statistics(model: RunModel, shift: list[float], scale: list[float]) -> None:
-    model.save(latent=model.base_manifest.latent or LatentStatistics(shift=shift, scale=scale))
+    """Those of a base model, and those that anything has been trained with, stay."""
+    kept = model.manifest.latent if model.trains_on_latents else None
+    model.save(latent=model.base_manifest.latent or kept or LatentStatistics(shift=shift, scale=scale))

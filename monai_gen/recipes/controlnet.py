@@ -64,6 +64,12 @@ def save_controlnet(model: RunModel, denoiser: Denoiser, data: TrainingData, gui
     sampling, extra = model.manifest.sampling, [item for item in others if item.name in denoiser.control_names]
     if not _continues_base(model, control):
         sampling = sampling.model_copy(update={"guidance": sampling.guidance | {control.name: guidance}})
+    scans, known = Scans.of(data, model.base_manifest.scans), model.manifest.scans
+    if known is not None and control.role == "mask":
+        # It sees only the labelled cases.
+        seen = {*known.modalities, *(case.modality or "unknown" for case in data.train if case.label)}
+        names = [name for name in dict.fromkeys([*scans.modalities, *known.modalities]) if name in seen]
+        scans = scans.model_copy(update={"modalities": names})
     model.store(
         {"controlnet": denoiser.controlnet, **learned_parts([*extra, control])},
         data,
@@ -71,5 +77,5 @@ def save_controlnet(model: RunModel, denoiser: Denoiser, data: TrainingData, gui
         control_conditioners=[item.architecture for item in extra],
         sampling=sampling,
         labels=Labels.of(data, model.base_manifest.labels),
-        scans=Scans.of(data, model.base_manifest.scans),
+        scans=scans,
     )

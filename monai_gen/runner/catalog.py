@@ -175,6 +175,12 @@ add("transformer_weights", Path | None, "A state dictionary to start from", _INP
 add = _section("Generation")
 add("model_dir", Path, "The model folder", _LITERAL, _FREE)
 add("masks", Path | None, "A label file, a folder or a [data list](generation.md#where-masks-come-from)", _INPUT, _FREE)
+add(
+    "mask_split",
+    Literal["held_out", "training", "all"] | None,
+    "[Whose masks](generation.md#training-or-held-out-masks) to use",
+    _FREE,
+)
 add("mask_library", Path | None, "Masks to choose from", _INPUT, _FREE)
 add("generate_masks", bool, "Draw masks from the model's mask model")
 add("num_samples", _COUNT, "For each of `masks` or `scans`; otherwise in all", _FREE)

@@ -1,7 +1,6 @@
 """Whether a run may go on with the results that its folder holds."""
 
 import logging
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,34 +8,118 @@ from monai.bundle import ConfigParser
 
 from monai_gen import __version__
 from monai_gen.data import LatentPatches, TrainingData
-from monai_gen.errors import UserError
-from monai_gen.files import content_checksum, write_json
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import content_checksum, move_aside, write_json
 from monai_gen.generation import SampleFolder
 from monai_gen.runner.earlier_runs import began_with
 from monai_gen.runner.records import Record, data_changes, parameter_counts, plain, settings_behind
-from monai_gen.runner.stages import Stage
-from monai_gen.weights import RunModel
+from monai_gen.runner.stages import STAGES, Stage
+from monai_gen.weights import Manifest, RunModel
 
 logger = logging.getLogger(__name__)
 
+# What the samples of version 0.1.0 have a record of.
+_ALWAYS_RECORDED = {"autoencoder", "unet", "controlnet", "transformer", "mask_unet", "default guidance"}
 
-def begin_training(model: RunModel, dataset: TrainingData, output_dir: Path, accept: bool) -> None:
-    """Refuse other data or another base model than the folder's results came from, and record this run's."""
-    record, cases = Record(output_dir, "data"), plain(dataset.fingerprint())
-    base = {"base_model": {part: stored.sha256[:12] for part, stored in model.base_manifest.networks.items()}}
-    settings = plain(base | dataset.intensity.model_dump())
+
+def _data_settings(model: RunModel, dataset: TrainingData) -> dict[str, Any]:
+    base = {part: stored.sha256[:12] for part, stored in model.base_manifest.networks.items()}
+    return plain({"base_model": base, **dataset.intensity.model_dump()})
+
+
+def check_continuation(
+    model: RunModel, dataset: TrainingData, output_dir: Path, accept: bool, *, anew: bool = False
+) -> bool:
+    """Refuse other data than the folder's results came from, and say whether a change was accepted.
+
+    ``anew`` says that the run trains a new autoencoder, and so everything else.
+    """
+    record = Record(output_dir, "data")
     if model.exists and not record.read():
         raise UserError(f"{model.path} is not from this run. Pass it as base_model, with a new output_dir.")
-    if record.read() and any(output_dir.glob("checkpoints/*/*.pt")):
-        record.refuse_changes(settings, data_changes(record.read()["cases"], cases), accept=accept)
-    elif model.exists:
-        record.refuse_changes(base, [], accept=accept)
-    record.write(settings=settings, cases=cases)
+    if not record.read() or not (model.exists or any(output_dir.glob("checkpoints/*/*.pt"))):
+        return False
+    settings, manifest = _data_settings(model, dataset), model.manifest
+    fixed = {"base_model": (record.read()["settings"]["base_model"], settings["base_model"])}
+    trained = manifest.networks != model.base_manifest.networks
+    if trained and manifest.intensity and not anew:
+        before, now = manifest.intensity.model_dump(), dataset.intensity.model_dump()
+        fixed |= {key: (value, now.get(key)) for key, value in before.items()}
+        fixed["target_spacing"] = manifest.target_spacing, dataset.grid.spacing
+        fixed["spatial_dims"] = manifest.spatial_dims, dataset.spatial_dims
+    raise_problems(
+        f"The networks in {output_dir} were trained with these, so even accept_changes cannot change them. Restore "
+        "them, or choose a new output_dir:",
+        [f"{key} was {before}, and is now {now}" for key, (before, now) in fixed.items() if before != now],
+    )
+    if not (trained or any(output_dir.glob("checkpoints/*/*.pt"))):
+        return False
+    changes = data_changes(record.read()["cases"], plain(dataset.fingerprint()))
+    changes += [
+        f"label {label} was '{name}', and is now '{dataset.label_names[label]}'"
+        for label, name in manifest.labels.names.items()
+        if label in dataset.labels and dataset.label_names.get(label, name) != name
+    ]
+    return record.refuse_changes(settings, changes, accept=accept)
+
+
+def begin_training(
+    model: RunModel, dataset: TrainingData, output_dir: Path, accept: bool, *, anew: bool = False
+) -> None:
+    """Check that the run may go on, and record its data."""
+    changed = check_continuation(model, dataset, output_dir, accept, anew=anew)
+    for record in (Record(output_dir, name) for name, stage in STAGES.items() if stage.trains):
+        if changed:
+            record.update(outdated=True)
+        if not model.exists:
+            record.update(stored=False)
+    Record(output_dir, "data").write(settings=_data_settings(model, dataset), cases=plain(dataset.fingerprint()))
     model.begin()
+    labels = model.manifest.labels
+    names = labels.names | {label: name for label, name in dataset.label_names.items() if label in labels.seen}
+    if names != labels.names:
+        model.save(labels=labels.model_copy(update={"names": names}))
+    if seen := [case.name for case in dataset.validation if model.manifest.was_trained_on(dataset, case)]:
+        logger.warning("These cases are held out, but the model has been trained on them: %s.", brief(seen))
+    set_stale_samples_aside(model, output_dir)
+
+
+def _behind_samples(manifest: Manifest) -> dict[str, str]:
+    description = manifest.model_dump(mode="json")
+    return {
+        **{part: stored.sha256 for part, stored in manifest.networks.items()},
+        **{key: content_checksum(description[key]) for key in ("latent", "intensity", "process", "sampling")},
+        "default guidance": content_checksum(manifest.sampling.guidance),
+    }
+
+
+def _changed_parts(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """What an earlier version did not record counts as unchanged."""
+    parts = (part for part in now | before if part in before or part in _ALWAYS_RECORDED)
+    return [part for part in parts if now.get(part) != before.get(part)]
+
+
+def set_stale_samples_aside(model: RunModel, output_dir: Path) -> None:
+    """A run's samples and report go as soon as its model changes, whether or not it gets as far as making new ones."""
+    record = Record(output_dir / "samples", "generate").read()
+    if record and (changed := _changed_parts(record["builds_on"], _behind_samples(model.manifest))):
+        _set_aside(STAGES["generate"], output_dir, output_dir / "samples", changed[0], record)
+
+
+def _set_aside(stage: Stage, output_dir: Path, folder: Path, cause: str, record: dict[str, Any]) -> None:
+    history = output_dir / "superseded" / f"{stage.name}-{content_checksum(record)[:12]}"
+    logger.warning("The %s has changed, so %s starts again. Its old results move to %s", cause, stage.name, history)
+    paths = [output_dir / kind / stage.name for kind in ("logs", "previews", "checkpoints")]
+    for path in [*output_dir.glob("report.*"), folder] if stage.results == "samples" else paths:
+        move_aside(path, history / path.relative_to(output_dir).parts[0])
 
 
 class StageResults:
-    """What a stage has left under ``output_dir``, and the record of what made it."""
+    """What a stage has left under ``output_dir``, and the record of what made it.
+
+    In a trainer's record, ``outdated`` says that a change was accepted since its last step, and ``stored`` that the
+    model folder has its weights.
+    """
 
     def __init__(self, stage: Stage, parser: ConfigParser, output_dir: Path) -> None:
         self.stage, self.parser, self.output_dir = stage, parser, output_dir
@@ -44,13 +127,8 @@ class StageResults:
         self.folder = Path(parser.get_parsed_content("samples_dir")) if self.samples else output_dir
         self.record, self.settings = Record(self.folder, stage.name), settings_behind(parser.get(), stage.engine)
         manifest = parser.get_parsed_content("model").manifest
-        self.builds_on = {
-            part: stored.sha256 if self.samples else stored.identity
-            for part, stored in manifest.networks.items()
-            if part in stage.builds_on
-        }
-        if self.samples:
-            self.builds_on["default guidance"] = content_checksum(manifest.sampling.guidance)
+        own = {part: stored.identity for part, stored in manifest.networks.items() if part in stage.builds_on}
+        self.builds_on = _behind_samples(manifest) if self.samples else own
 
     @property
     def exist(self) -> bool:
@@ -64,40 +142,47 @@ class StageResults:
                     f"{self.folder} holds a data set that this config did not generate. Choose a new output_dir."
                 )
             return
-        earlier = before["builds_on"]
-        changed = [part for part in {*self.builds_on, *earlier} if self.builds_on.get(part) != earlier.get(part)]
+        changed = _changed_parts(before["builds_on"], self.builds_on)
         if not self.exist:
             if self.samples and (changed or self.settings != before["settings"]):
                 # Only rejections are here, and other settings may pass.
                 for rejection in self.folder.glob("records/samples/*.json"):
                     rejection.unlink()
+            elif self.stage.trains and before.get("stored") and not changed:
+                logger.warning("%s has no checkpoint left, so it trains again from its first step.", self.stage.name)
         elif not changed:
-            self.record.refuse_changes(self.settings, [], accept=self.parser["accept_changes"])
+            self._refuse_changes(self.settings)
         elif self.samples and self.folder == self.output_dir:
             raise UserError(
                 f"{self.folder} holds samples of another model: its {changed[0]} differs. Choose a new output_dir."
             )
         else:
-            self._set_aside(changed[0], content_checksum(before)[:12])
+            _set_aside(self.stage, self.output_dir, self.folder, changed[0], before)
 
-    def _set_aside(self, cause: str, digest: str) -> None:
-        name, root = self.stage.name, self.output_dir
-        history = root / "superseded" / f"{name}-{digest}"
-        logger.warning("The %s has changed, so %s starts again. Its old results move to %s", cause, name, history)
-        paths = [self.folder] if self.samples else [root / kind / name for kind in ("logs", "previews", "checkpoints")]
-        for path in (path for path in paths if path.exists()):
-            destination = history / path.relative_to(root).parts[0]
-            history.mkdir(parents=True, exist_ok=True)
-            path.rename(destination.with_suffix(f".{time.time_ns()}") if destination.exists() else destination)
+    def _refuse_changes(self, settings: dict[str, Any]) -> None:
+        if not self.record.refuse_changes(settings, [], accept=self.parser["accept_changes"]):
+            return
+        if self.samples:
+            folder = SampleFolder(self.folder)
+            folder.set_aside([record["name"] for record in folder.records()], "were made with other settings")
+        else:
+            self.record.update(outdated=True)
 
-    def record_start(self, engine: Any) -> None:
-        """Only the built engine knows which columns its conditioners read, so those are checked here."""
+    def record_start(self, engine: Any) -> bool:
+        """Returns whether the engine should run. Only it knows which columns its conditioners read."""
         config = self.parser.get()
         patches, read = getattr(getattr(engine, "data_loader", None), "dataset", None), {}
         if isinstance(patches, LatentPatches) and any(patches.columns.values()):
             read["the checksum of the conditioners' columns"] = content_checksum(patches.columns)[:12]
         if read and self.exist:
-            self.record.refuse_changes(read, [], accept=config["accept_changes"])
+            self._refuse_changes(read)
+        before = self.record.read() if getattr(engine, "finished", False) else {"stored": False}
+        state = {"outdated": before.get("outdated", False), "stored": before.get("stored", True)}
+        if state["outdated"] and not state["stored"]:
+            raise UserError(
+                f"{self.stage.name} took all its steps with other data or settings, and the model folder does not "
+                f"have its weights. Ask for more steps, or remove checkpoints/{self.stage.name} to start it again."
+            )
         self.record.write(
             seed=self.parser.get_parsed_content("seed"),
             parameters=parameter_counts(engine),
@@ -106,5 +191,18 @@ class StageResults:
             began_with=began_with(self.record.read()) if self.exist else __version__,
             preset=config.get("preset"),
             from_preset=sorted(set(config["_meta_"].get("from_preset", ())) & set(self.settings)),
+            **state if self.stage.trains else {},
         )
         write_json(self.output_dir / "records" / "config.json", {k: v for k, v in config.items() if k != "presets"})
+        if state["outdated"]:
+            logger.warning(
+                "%s finished before the data or settings changed, and its network stays as it is. To train it with "
+                "them, ask for more steps.", self.stage.name,
+            )  # fmt: skip
+        return not state["outdated"]
+
+    def record_end(self) -> None:
+        if self.stage.trains:
+            self.record.update(stored=True)
+            if isinstance(model := self.parser.get_parsed_content("model"), RunModel):
+                set_stale_samples_aside(model, self.output_dir)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,10 @@ class Pipeline:
             shared = dict(parser.ref_resolver.resolved_content)
             check_stages(parser, self.stages)
             if dataset is not None and self.stages:
-                distributed.on_main(lambda: begin_training(model, dataset, output_dir, parser["accept_changes"]))
+                anew = self.stages[0].name == "autoencoder" and not any(output_dir.glob("checkpoints/autoencoder/*.pt"))
+                distributed.on_main(
+                    partial(begin_training, model, dataset, output_dir, parser["accept_changes"], anew=anew)
+                )
             held = 0
             for number, stage in enumerate(self.stages):
                 if number:
@@ -111,10 +115,12 @@ class Pipeline:
         distributed.on_main(results.check)
         with _locked(results.folder) if results.folder != output_dir else ExitStack():
             engine = self._engine(stage)
-            distributed.on_main(lambda: results.record_start(engine))
+            wanted = distributed.on_main(lambda: results.record_start(engine))
             if (counts := parameter_counts(engine))["trainable"]:
                 logger.info("Parameters: %s", ", ".join(f"{count:,} {kind}" for kind, count in counts.items()))
-            engine.run()
+            if wanted:
+                engine.run()
+                distributed.on_main(results.record_end)
         if stage.results == "checkpoints":
             seconds = time.monotonic() - started
             logger.info("%s took %.0f s. The model is in %s", stage.name, seconds, output_dir / "model")

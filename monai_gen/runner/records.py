@@ -77,8 +77,11 @@ class Record:
     def read(self) -> dict[str, Any]:
         return read_json(self.path) if self.path.exists() else {}
 
-    def refuse_changes(self, settings: Mapping[str, Any], others: list[str], *, accept: bool) -> None:
-        """Raise if a setting that shapes the results differs from the record, or if ``others`` lists any change."""
+    def refuse_changes(self, settings: Mapping[str, Any], others: list[str], *, accept: bool) -> bool:
+        """Raise if a setting that shapes the results differs from the record, or if ``others`` lists any change.
+
+        Returns whether such a change was accepted instead.
+        """
         refused, noted, record = list(others), list[str](), self.read()
         upgraded = record.get("versions", {}).get("monai_gen") != __version__
         for key, before in record.get("settings", {}).items():
@@ -95,6 +98,12 @@ class Record:
             )
         for change in refused + noted:
             logger.warning("Continuing with a change: %s.", change)
+        return bool(refused)
+
+    def update(self, **content: Any) -> None:
+        """Change these entries, if there is a record."""
+        if before := self.read():
+            write_json(self.path, before | content)
 
     def write(self, **content: Any) -> None:
         packages = {name: version(name) for name in ("torch", "monai", "pytorch-ignite", "numpy", "nibabel")}

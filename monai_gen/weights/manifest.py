@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_serializer
 
+from monai_gen.data.cases import Case
 from monai_gen.data.labels.names import name_key
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
@@ -181,7 +182,7 @@ class Manifest(_Section):
             (content, "target_spacing"),
             *((item, "shared_sha256") for item in content["networks"].values()),
         ]
-        used = [section[key] or section.pop(key) for section, key in places]
+        used = [section.get(key) or section.pop(key, None) for section, key in places]
         newer = any(used) or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
         return content | {"format_version": 2 if newer else 1}
 
@@ -197,6 +198,11 @@ class Manifest(_Section):
     @property
     def all_conditioners(self) -> list[Architecture]:
         return [*self.conditioners, *self.control_conditioners, *filter(None, [self.mask_conditioner])]
+
+    def was_trained_on(self, data: TrainingData, case: Case) -> bool:
+        """As far as the hashes tell. A packaged model has none."""
+        cases = self.training_cases
+        return cases is not None and cases.hash(data.facts[case.name].scan_digest) in cases.hashes
 
     def conditioner(self, class_name: str) -> Architecture | None:
         """The U-Net's or the ControlNet's conditioner of this class."""

@@ -60,6 +60,12 @@ def read_manifest(path: Path) -> Manifest:
         raise
 
 
+def serialized(network: nn.Module) -> tuple[bytes, str]:
+    """A network's weights file, and its checksum."""
+    content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
+    return content, hashlib.sha256(content).hexdigest()
+
+
 class ModelFolder:
     """Reads and updates a model folder. The parts are ``autoencoder``, ``unet``, ``controlnet`` and
     ``transformer``, ``mask_autoencoder`` and ``mask_unet``, and ``NAME_conditioner`` for one that has weights."""
@@ -238,8 +244,7 @@ class ModelFolder:
         before = self.manifest
         stored = {part: network for part, network in before.networks.items() if part not in without}
         for part, network in (networks or {}).items():
-            content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
-            checksum = hashlib.sha256(content).hexdigest()
+            content, checksum = serialized(network)
             upstream = stored.get(_UPSTREAM.get(part, ""))
             stored[part] = StoredNetwork(
                 architecture=network.architecture,  # type: ignore[arg-type]

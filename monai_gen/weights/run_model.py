@@ -1,7 +1,7 @@
 """The model folder of a training run."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import nn
 
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.errors import UserError
+from monai_gen.errors import UserError, brief
 from monai_gen.weights.manifest import CaseHashes, Manifest
-from monai_gen.weights.model_folder import ModelFolder
+from monai_gen.weights.model_folder import ModelFolder, serialized
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +64,51 @@ class RunModel(ModelFolder):
         logger.info("The %s starts from %s, with that model's architecture.", part, self.base.path)
         return self.base.network(part)
 
+    @property
+    def trains_on_latents(self) -> bool:
+        """Whether a stored network, or one in a checkpoint, has been trained with the present latent statistics."""
+        begun = {path.parent.name for path in self.path.parent.glob("checkpoints/*/*.pt")}
+        return bool(begun - {"autoencoder", "distillation"} or {"unet", "transformer"} & set(self.manifest.networks))
+
     def store(self, networks: Mapping[str, nn.Module], data: TrainingData, **sections: Any) -> None:
-        """``save`` networks that were trained on ``data``. Weights that they replace move to ``superseded/``."""
-        cases = (self.manifest.training_cases or CaseHashes()).including(data)
+        """``save`` networks that were trained on ``data``, with the ``sections`` that describe them.
+
+        What a network was trained with changes only with that network. So weights that are stored already keep
+        their description, and those of this run that were built on replaced ones move to ``superseded/`` with them.
+        """
+        before = self.manifest
+        checksums = {part: serialized(network)[1] for part, network in networks.items()}
+        replaced = {part for part, own in checksums.items() if own != getattr(before.networks.get(part), "sha256", "")}
+        if not replaced:
+            labels = sections.get("labels", before.labels)
+            names = {label: name for label, name in labels.names.items() if label in before.labels.seen}
+            labels = before.labels.model_copy(update={"names": before.labels.names | names, "body": labels.body})
+            self.save(sampling=sections.get("sampling", before.sampling), labels=labels)
+            return
+        if "autoencoder" in before.networks and sections.get("stands_for") == before.networks["autoencoder"].identity:
+            replaced.discard("autoencoder")
+        cases = (before.training_cases or CaseHashes()).including(data)
         sections |= {"intensity": data.intensity, "target_spacing": data.grid.spacing, "training_cases": cases}
-        self.save(networks, history=self.history, **sections)
+        stale, reset = self._built_on(replaced & set(before.networks))
+        without = {*stale, *sections.pop("without", ())}
+        self.save(networks, history=self.history, without=without, **reset | sections)
+
+    def _built_on(self, replaced: Collection[str]) -> tuple[set[str], dict[str, Any]]:
+        """The parts that do not fit the successors of these, and their sections as the base model has them.
+
+        A part that the base model has stays, since fine-tuning only some stages asks for that.
+        """
+        manifest, base = self.manifest, self.base_manifest
+        parts: set[str] = set()
+        sections: list[str] = []
+        if "autoencoder" in replaced and not self.base_has_generator:
+            parts |= {"unet", "transformer", *(f"{item.build().name}_conditioner" for item in manifest.conditioners)}
+            sections += ["latent", "process", "conditioners", "scans", "token_grid", "sampling", "labels"]
+        if (parts or "unet" in replaced) and "controlnet" in manifest.networks.keys() - base.networks.keys():
+            parts |= {"controlnet", *(f"{item.name}_conditioner" for item in self.control_conditioners())}
+            sections += ["mask_conditioner", "control_conditioners"]
+        if parts := parts & set(manifest.networks):
+            logger.warning(
+                "These were trained on the replaced weights, and must train again: %s.", brief(sorted(parts))
+            )
+        return parts, {name: getattr(base, name) for name in sections}

@@ -14,6 +14,7 @@ sampling_denoiser: $@model.token_model(@device, text_encoder=@sentence_encoder)
 anatomy_sizes: {...}
 covariate_values: {...}
 decoder: {...}
+demographics: {...}
 encoder: {...}
 evaluator: {...}
 guidance: {...}

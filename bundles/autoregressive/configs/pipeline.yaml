@@ -45,11 +45,13 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 covariate_values: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}
+demographics: {...}
 discriminator_network: {...}
 discriminator_optimizer: {...}
 dropout: {...}

@@ -83,6 +83,7 @@ transformer_trainer:
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 data_list: {...}
 dataset: {...}

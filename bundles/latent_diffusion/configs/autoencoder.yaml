@@ -140,6 +140,7 @@ autoencoder_loss_terms: {...}
 autoencoder_optimizer: {...}
 autoencoder_validation: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}

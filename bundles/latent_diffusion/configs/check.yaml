@@ -7,6 +7,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 by_scan_size: {...}
+by_slice_size: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}

@@ -102,6 +102,7 @@ controlnet_trainer:
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 controlnet_best: {...}

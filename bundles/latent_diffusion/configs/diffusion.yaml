@@ -124,6 +124,7 @@ diffusion_trainer:
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 data_list: {...}
 dataset: {...}

@@ -31,6 +31,7 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 controlnet_best: {...}
@@ -50,6 +51,7 @@ covariate_values: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}
+demographics: {...}
 diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 diffusion_best: {...}
 diffusion_denoiser: {...}

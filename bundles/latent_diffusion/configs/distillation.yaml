@@ -55,6 +55,7 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}

@@ -21,6 +21,7 @@ latent_encoder:
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 by_scan_size: {...}
+by_slice_size: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}

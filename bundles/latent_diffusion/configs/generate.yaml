@@ -19,6 +19,7 @@ false_alarms: 0.05
 
 # Where masks come from. With none of these three, images are generated without a mask.
 masks: null               # a label file, a folder of them or a data list
+mask_split: null          # of a data set with scans, only the masks of training or held_out cases
 mask_library: null        # MAISI's library, or a folder or list of your own, to choose from
 generate_masks: false     # use the model's mask model
 
@@ -55,10 +56,12 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 samples_dir: "@output_dir"
 
+chosen_masks: $monai_gen.generation.cases_of_split(@model, @masks or @data, @mask_split) if @mask_split and not isinstance(@masks, list) else @masks
+
 planned_requests:
   _target_: monai_gen.generation.plan_samples
   model: "@model"
-  masks: "@masks"
+  masks: "@chosen_masks"
   mask_library: "@mask_library"
   generate_masks: "@generate_masks"
   num_samples: "@num_samples"
@@ -145,6 +148,7 @@ sample_generator:
   quality_check: "@quality_check"
   max_attempts: "@max_attempts"
   save_labels: "@save_labels"
+  replace_changed: "@accept_changes"
   withhold: $@copy_guard.ready() if @withhold_copies else None
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
 

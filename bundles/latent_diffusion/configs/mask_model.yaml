@@ -51,6 +51,7 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 data_list: {...}
 decoder: {...}

@@ -6,6 +6,7 @@ seed: 0
 base_model: null          # a model folder to fine-tune
 stages: [autoencoder, encode, diffusion, controlnet, generate, evaluate]
 masks: "@held_out_cases"
+mask_split: null          # the cases that give the masks: held_out, which null is, training or all
 max_masks: <preset>
 measures: [intensity, spectrum, variety, masks, copies, autoencoder]   # the quick ones; evaluate.yaml has two more
 segmenter_steps: <preset>
@@ -15,7 +16,7 @@ include: [autoencoder.yaml, diffusion.yaml, controlnet.yaml, generate.yaml, eval
 without: [model_dir, samples, train_data]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-held_out_cases: $(@dataset.validation or @dataset.train)[:@max_masks]
+held_out_cases: $monai_gen.generation.cases_of_run(@dataset, @mask_split or 'held_out', limit=@max_masks)
 samples_dir: $@output_dir / 'samples'
 real_scans: {..., data: "@dataset", train_data: null, cache: $@output_dir / 'cache/report'}
 study: {..., samples: "@samples_dir", strict: false}
@@ -38,6 +39,7 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 controlnet_best: {...}
@@ -57,6 +59,7 @@ covariate_values: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}
+demographics: {...}
 diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 diffusion_best: {...}
 diffusion_denoiser: {...}

@@ -18,6 +18,7 @@ anatomy_sizes: {...}
 converted: {...}
 covariate_values: {...}
 decoder: {...}
+demographics: {...}
 encoder: {...}
 evaluator: {...}
 guidance: {...}

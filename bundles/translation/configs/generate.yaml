@@ -13,6 +13,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 anatomy_sizes: {...}
 covariate_values: {...}
 decoder: {...}
+demographics: {...}
 encoder: {...}
 evaluator: {...}
 guidance: {...}

@@ -56,6 +56,7 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 controlnet_best: {...}
@@ -74,6 +75,7 @@ controlnet_validation_patches: {...}
 covariate_values: {...}
 dataset: {...}
 decoder: {...}
+demographics: {...}
 diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 diffusion_best: {...}
 diffusion_denoiser: {...}

@@ -1,0 +1,69 @@
+"""Where a request's mask or scan comes from: its list, its patient, and whether the model was trained on it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from monai_gen.data.cases import Case
+from monai_gen.data.io.sources import read_data_list
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import array_checksum, content_checksum
+from monai_gen.weights import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+# Fields of a case. No column's key has a space.
+_LISTING, _PATIENT, _SPLIT = "listed in", "of patient", "in split"
+
+
+def listed_in(cases: Sequence[Case], source: Path | str) -> list[Case]:
+    """The cases, marked as all that this folder or list has."""
+    listing = str(Path(source).expanduser().resolve())
+    return [replace(case, fields={**case.fields, _LISTING: listing}) for case in cases]
+
+
+def cases_of_run(data: TrainingData, split: str = "held_out", *, limit: int | None = None) -> list[Case]:
+    """What a pipeline generates from: its ``training`` or ``held_out`` cases or ``all``, the labelled ones first."""
+    held_out = data.validation or data.train
+    cases = {"training": data.train, "held_out": held_out, "all": data.validation + data.train}[split]
+    trained, chosen = {case.name for case in data.train}, []
+    for case in sorted(cases, key=lambda case: case.label is None):
+        own = {_LISTING: "the run", _SPLIT: "training" if case.name in trained else "held_out"}
+        own |= {_PATIENT: data.patients[case.name]} if case.name in data.patients else {}
+        chosen.append(replace(case, fields={**case.fields, **own}))
+    if limit and len(chosen) > limit:
+        logger.info("max_masks is %d, so the other %d of these cases get no sample.", limit, len(chosen) - limit)
+    return chosen[:limit]
+
+
+def cases_of_split(model: ModelFolder, source: Path | None, split: str) -> list[Case]:
+    """The labelled cases of a data set that the model was trained on, or the others, as its scans' hashes tell."""
+    if source is None or (trained := model.manifest.training_cases) is None:
+        raise UserError("mask_split needs masks to be a data set with scans, and a model that was trained here.")
+    listed, chosen = read_data_list(source, modality="unknown"), []
+    raise_problems("mask_split needs each mask's scan:", listed.problems)
+    for case in (case for case in listed.cases if case.label):
+        own = "training" if trained.hash(array_checksum(case.read_image().array)) in trained.hashes else "held_out"
+        if split in (own, "all"):
+            chosen.append(replace(case, modality=None, fields={**case.fields, _SPLIT: own}))
+    if not chosen:
+        raise UserError(f"{source} has no labelled case in the split '{split}'. Correct masks, or mask_split.")
+    if unlabelled := [case.name for case in listed.cases if not case.label]:
+        logger.info("These cases have no mask, and get no sample: %s.", brief(unlabelled))
+    return listed_in(chosen, source)
+
+
+def described(case: Case) -> dict[str, str]:
+    """For a sample's record. Without a ``patient`` column or ``group_by``, each case is a patient."""
+    if not case.files:
+        return {}
+    patient = str(case.fields.get(_PATIENT, case.fields.get("patient", case.name)))
+    return {"patient": patient} | ({"split": case.fields[_SPLIT]} if _SPLIT in case.fields else {})
+
+
+def origin(case: Case) -> dict[str, str]:
+    """Checksums of the case's path and of its list's, by which a sample folder knows it under another name."""
+    source = {"source": content_checksum(case.files[0].resolve())[:16]} if case.files else {}
+    return source | ({"listing": content_checksum(case.fields[_LISTING])[:16]} if _LISTING in case.fields else {})

@@ -1,0 +1,47 @@
+"""Sampling on a model's working grid for a mask or scan that has another."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from monai_gen.data.volume import Volume
+from monai_gen.data.working_grid import WorkingGrid
+from monai_gen.generation.starting_scan import GivenScan
+
+
+def sampled_on(
+    grid: WorkingGrid, synthesize: Callable[..., Volume], mask: Volume, *, given: GivenScan | None, **options: Any
+) -> Volume:
+    """``synthesize`` on the working grid, and its image on the grid of ``mask``."""
+    ras = mask.to_ras()
+    if not grid.changes(ras):
+        return synthesize(mask, given=given, **options)
+    working = grid.working_label(ras)
+    # A stack may have been turned, which a synthesizer would undo.
+    working = Volume(working.array, np.diag([*working.spacing, 1]))
+    if given is None:
+        return grid.restored(synthesize(working, given=None, **options).array, mask)
+    source = grid.working(Volume(given.source, ras.affine)).array
+    seen = replace(
+        given,
+        mask=working,
+        source=source,
+        region=_hidden(grid, Volume(given.region, ras.affine), everything=given.original is not None),
+        bounds=given.bounds and (0.0, 1.0),
+        original=None if given.original is None else source,
+    )
+    image = synthesize(working, given=seen, **options).array
+    if given.bounds is None:
+        return grid.restored(image, mask)
+    # Put together on the scan's own grid, so that no voxel outside the region is interpolated.
+    return mask.from_ras(given.composed(grid.restored(image, ras).array[:, *given.box]))
+
+
+def _hidden(grid: WorkingGrid, region: Volume, *, everything: bool) -> np.ndarray:
+    """With ``everything``, also each voxel into which the region's content was blurred."""
+    nearest = grid.working_label(Volume(region.array.astype(np.uint8), region.affine)).array > 0
+    if not everything:
+        return nearest
+    return nearest | (grid.working(Volume(region.array.astype(np.float32), region.affine)).array > 0.05)

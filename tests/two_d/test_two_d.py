@@ -230,6 +230,8 @@ def test_other_families_refuse_2d_before_anything_runs(flat_run, tmp_path, confi
 def test_what_needs_3d_says_so(stacks, flat_run, quick_run, tmp_path):
     with pytest.raises(UserError, match="base_model is 3D"):
         run_config("pipeline", base_model=quick_run, output_dir=tmp_path, **FLAT)
+    with pytest.raises(UserError, match="MAISI.* 2D"):
+        run_config("maisi:export", model_dir=flat_run, weights_dir=tmp_path / "weights")
     with pytest.raises(UserError, match="one value or three"):
         run_config("autoencoder", data=stacks, output_dir=tmp_path, autoencoder_patch_size=[8, 8], max_steps=1)
     with pytest.raises(UserError, match="counts 3D networks only"):

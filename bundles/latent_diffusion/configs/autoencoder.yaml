@@ -8,6 +8,7 @@ autoencoder_channels: <preset>       # each level after the first halves the siz
 autoencoder_res_blocks: <preset>
 autoencoder_norm_groups: <preset>
 autoencoder_norm_eps: <preset>       # a large one makes GroupNorm depend less on the patch that it sees
+maisi_autoencoder: <preset>          # build the AutoencoderKL below as AutoencoderKlMaisi, which NVIDIA's configs load
 latent_channels: <preset>
 kl_weight: <preset>
 spectral_weight: <preset>
@@ -55,7 +56,7 @@ discriminator_network:
   kernel_size: 3
   norm: instance
 
-autoencoder: $@model.start_autoencoder(@autoencoder_network)
+autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@maisi_autoencoder)
 discriminator: $monai_gen.networks.Architecture.of(@discriminator_network).build(@seed, 'discriminator')
 
 scan_cache: $monai_gen.data.ScanCache(@output_dir / 'cache/scans', @dataset)

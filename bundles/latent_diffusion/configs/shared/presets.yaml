@@ -23,6 +23,7 @@ presets:
   autoencoder_res_blocks: {tiny: 1, small: 1, medium: 2, maisi: 2}
   autoencoder_norm_groups: {tiny: 1, small: 1, medium: 8, maisi: 32}
   autoencoder_norm_eps: {tiny: "@by_scan_size::autoencoder_norm_eps", small: "@by_scan_size::autoencoder_norm_eps", medium: 1.0, maisi: 1.0e-6}
+  maisi_autoencoder: {tiny: false, small: false, medium: false, maisi: true, maisi_2d: false}
   latent_channels: {tiny: 4, small: 4, medium: 4, maisi: 4}
   kl_weight: {tiny: 1.0e-5, small: 1.0e-5, medium: 1.0e-5, maisi: 1.0e-4}
   spectral_weight: {tiny: 1.0, small: 20.0, medium: 20.0, maisi: 1.0}

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from monai_gen.data.io.stored import Stored, check_shape, damage_named
 from monai_gen.errors import UserError
 
 BITMAP_SUFFIXES = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp")
@@ -14,12 +15,13 @@ def is_bitmap(path: Path) -> bool:
     return path.name.lower().endswith(BITMAP_SUFFIXES)
 
 
-def read_bitmap(path: Path, *, label: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def read_bitmap(path: Path, *, label: bool = False) -> Stored:
     """(columns, rows, 1, channels), and an affine of 1 mm that puts the top row at the front.
 
     Colour gives three channels. Of a ``label``'s palette, the indices are read.
     """
-    with Image.open(path) as picture:
+    with damage_named(path, SyntaxError, Image.DecompressionBombError), Image.open(path) as picture:
+        check_shape(path, picture.size)
         _check_lossless(path, picture, label)
         pixels = _pixels(ImageOps.exif_transpose(picture), label)
     if (pixels == pixels[..., :1]).all():
@@ -28,7 +30,7 @@ def read_bitmap(path: Path, *, label: bool = False) -> tuple[np.ndarray, np.ndar
         raise UserError(f"{path} is a colour picture. Save the label map in grey or with a palette.")
     affine = np.diag([1.0, -1, 1, 1])
     affine[1, 3] = len(pixels) - 1
-    return pixels.swapaxes(0, 1)[:, :, None], affine
+    return Stored(pixels.swapaxes(0, 1)[:, :, None], affine, channels_are="colour channels")
 
 
 def _check_lossless(path: Path, picture: Image.Image, label: bool) -> None:

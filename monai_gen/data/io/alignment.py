@@ -1,0 +1,98 @@
+"""Putting a label map on its scan's grid, and noticing when the headers cannot be trusted for that."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from nibabel.affines import apply_affine, voxel_sizes
+
+from monai_gen.data.io.bitmaps import is_bitmap
+from monai_gen.data.io.dicom.files import is_dicom_file
+from monai_gen.data.io.dicom.series import open_series
+from monai_gen.data.io.nifti import declared_affine, read_nifti
+from monai_gen.data.volume import Volume, present_labels, share_inside
+from monai_gen.errors import UserError, brief
+
+logger = logging.getLogger(__name__)
+
+_LEAST_OVERLAP = 0.9
+
+
+def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
+    """A RAS label map on its image's RAS grid. ``paths`` are the label's file and the image's."""
+    if label.has_grid(shape, affine):
+        return Volume(label.array, affine)
+    if (drawn := _drawn_on_the_scan(label, paths)) is not None and drawn.has_grid(shape, affine):
+        return Volume(drawn.array, affine)
+    grids = (label.shape, label.affine), (shape, affine)
+    shares = share_inside(*grids[0], *grids[1]), share_inside(*grids[1], *grids[0])
+    _check_headers(label, shape, affine, min(shares) >= _LEAST_OVERLAP, paths)
+    if max(shares) < _LEAST_OVERLAP:
+        raise UserError(
+            f"{paths[0]} and {paths[1]} cover different places (they overlap by {max(shares):.0%}). "
+            "Check that they belong together and that both headers are right."
+        )
+    logger.info("%s is on another grid than %s, and is resampled to it.", *paths)
+    aligned = label.resampled(shape, affine)
+    _name_losses(label, aligned, paths)
+    return aligned
+
+
+def _drawn_on_the_scan(label: Volume, paths: tuple[Path, Path]) -> Volume | None:
+    """The label on the scan's grid, if its file shows that it was drawn voxel for voxel on the scan's."""
+    if is_bitmap(paths[0]):
+        if not (paths[1].is_dir() or is_dicom_file(paths[1])):
+            return None
+        return Volume(label.array[:, :, ::-1], open_series(paths[1]).affine).to_ras()
+    own, other = map(declared_affine, paths)
+    if own is None or other is None or not np.allclose(own, other):
+        return None
+    # A copied affine comes without the unit, or without the qform that mended it.
+    stored = [read_nifti(path) for path in paths]
+    return Volume(Volume(label.array, stored[0].affine).from_ras(label.array).array, stored[1].affine).to_ras()
+
+
+def _check_headers(
+    label: Volume, shape: Sequence[int], affine: np.ndarray, same_extent: bool, paths: tuple[Path, Path]
+) -> None:
+    """Resampling by a header that was lost would move or shrink every label."""
+    both = f"{paths[0]} and {paths[1]}"
+    if any(map(is_bitmap, paths)):
+        raise UserError(
+            f"{both} differ in size or kind ({label.shape} and {tuple(shape)}), and a picture has no header to align "
+            "them by. Save both as pictures of one size."
+        )
+    blank = _has_blank_header(label.shape, label.affine), _has_blank_header(shape, affine)
+    same_shape = sorted(label.shape) == sorted(shape)
+    sizes = [np.sort(voxel_sizes(grid)[np.greater(s, 1)]) for s, grid in ((label.shape, label.affine), (shape, affine))]
+    if same_shape and not np.allclose(*sizes, rtol=0.02):
+        spacings = " and ".join(" x ".join(f"{size:.3g}" for size in voxel_sizes(a)) for a in (label.affine, affine))
+        cause = f"have one shape, but voxels of {spacings} mm, so one of them has lost its header"
+    elif blank[0] != blank[1] and (same_shape or not same_extent):
+        cause = f"do not agree, and {paths[blank[1]].name} has a blank header (1 mm voxels at the origin)"
+    else:
+        if same_shape and not same_extent or all(blank):
+            logger.warning(
+                "%s have different grids, and are aligned by their headers. Check that these are right.", both
+            )
+        return
+    raise UserError(f"{both} {cause}. Save the label map with the scan's affine.")
+
+
+def _has_blank_header(shape: Sequence[int], affine: np.ndarray) -> bool:
+    """Whether this is an identity affine, in RAS or LPS, brought to RAS."""
+    corners = apply_affine(affine, list(itertools.product(*[(0, size - 1) for size in shape])))
+    return bool(np.allclose(affine[:3, :3], np.eye(3)) and np.abs(corners).max(axis=1).min() < 1e-6)
+
+
+def _name_losses(label: Volume, aligned: Volume, paths: tuple[Path, Path]) -> None:
+    matrix, outside = np.linalg.solve(aligned.affine, label.affine), 0
+    for index, plane in enumerate(label.array[0]):
+        moved = apply_affine(matrix, np.insert(np.argwhere(plane), 0, index, axis=1))
+        outside += int(((moved < -1) | (moved > aligned.shape)).any(axis=1).sum())
+    if outside:
+        logger.warning("%s has %d labelled voxels outside %s, which are left out.", paths[0], outside, paths[1])
+    if lost := sorted(set(present_labels(label.array)) - {0, *present_labels(aligned.array)}):
+        logger.warning("%s has labels that are gone on the grid of %s: %s.", *paths, brief(lost))

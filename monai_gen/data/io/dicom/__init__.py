@@ -1,0 +1,1 @@
+"""Reading and writing DICOM, with pydicom and highdicom."""

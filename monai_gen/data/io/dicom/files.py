@@ -1,0 +1,116 @@
+"""Telling DICOM files from others, and scans from what lies beside them."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from monai_gen.data.io.stored import damage_named, formats_extra
+from monai_gen.errors import UserError
+
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+CONTOUR_MODALITIES = ("RTSTRUCT", "SEG")
+
+
+class Role(Enum):
+    """What a file is to a scan. Of several in one place, only those of the first role are read."""
+
+    SCAN = "scan"
+    UNPLACED = "picture without a position"
+    LOCALIZER = "localizer"
+    DOSE = "dose grid"
+    OTHER = "other"
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries, without hidden ones and what macOS adds to archives."""
+    with damage_named(folder):
+        return [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "__MACOSX"))]
+
+
+def folders_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The folder and all its visible subfolders. Links are followed, but not in circles."""
+    if (real := folder.resolve()) not in above:
+        yield folder
+        for path in visible(folder):
+            if path.is_dir():
+                yield from folders_below(path, (*above, real))
+
+
+def is_dicom_file(path: Path) -> bool:
+    """By its suffix, its ``DICM`` mark, or else the tags with which a file without a preamble starts."""
+    if path.is_dir() or path.suffix.lower() in DICOM_SUFFIXES:
+        return not path.is_dir()
+    if not path.is_file():
+        return False
+    with damage_named(path), path.open("rb") as stream:
+        start = stream.read(512)
+    return start[128:132] == b"DICM" or (start[:2] in (b"\2\0", b"\x08\0") and b"1.2.840.10008." in start)
+
+
+def dicom_files(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if is_dicom_file(path)]
+
+
+def dicom_damage_named(path: Path) -> AbstractContextManager[None]:
+    """pydicom parses a tag when it is used, so any use can fail."""
+    errors = formats_extra("pydicom.errors", path)
+    parsing = struct.error, AttributeError, IndexError, KeyError, TypeError, StopIteration
+    return damage_named(path, errors.InvalidDicomError, errors.BytesLengthException, *parsing)
+
+
+def read_dicom(path: Path, *, pixels: bool = True) -> Any:
+    """A pydicom ``Dataset``."""
+    pydicom = formats_extra("pydicom", path)
+    with dicom_damage_named(path):
+        item = pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
+        kind = item.get("SOPClassUID") or item.file_meta.get("MediaStorageSOPClassUID")
+        if "Rows" not in item and (not kind or "Image Storage" in kind.name):
+            raise EOFError("its DICOM header is incomplete")
+        if "TransferSyntaxUID" not in item.file_meta:
+            implicit, uids = item.original_encoding[0], pydicom.uid
+            item.file_meta.TransferSyntaxUID = uids.ImplicitVRLittleEndian if implicit else uids.ExplicitVRLittleEndian
+    return item
+
+
+def dicom_modality(path: Path) -> str | None:
+    """``CT``, ``RTSTRUCT``, ``SEG`` and so on, or None for what is not a DICOM file."""
+    return str(read_dicom(path, pixels=False).get("Modality", "")) if is_dicom_file(path) else None
+
+
+def role_of(item: Any) -> Role:
+    if "Rows" not in item or item.get("Modality") in CONTOUR_MODALITIES or "DataPointRows" in item:
+        return Role.OTHER
+    if item.get("Modality") == "RTDOSE":
+        return Role.DOSE
+    if "LOCALIZER" in (item.get("ImageType") or ()):
+        return Role.LOCALIZER
+    placed = ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence", "DetectorInformationSequence")
+    return Role.SCAN if any(item.get(keyword) for keyword in placed) else Role.UNPLACED
+
+
+def series_in(folder: Path) -> Iterator[tuple[Role, str]]:
+    """The role and series UID of each DICOM file directly in a folder, read only when asked for.
+
+    A damaged file counts as a scan, so that its folder is listed and then refused by name.
+    """
+    for path in visible(folder):
+        try:
+            if is_dicom_file(path):
+                item = read_dicom(path, pixels=False)
+                with dicom_damage_named(path):
+                    found = role_of(item), str(item.get("SeriesInstanceUID", ""))
+                yield found
+        except UserError:
+            yield Role.SCAN, ""
+
+
+def first_role(folder: Path) -> Role:
+    roles = {Role.OTHER}
+    for role, _ in series_in(folder):
+        if role is Role.SCAN:
+            return role
+        roles.add(role)
+    return next(role for role in Role if role in roles)

@@ -1,5 +1,6 @@
 """What a data source lists, before any volume is read."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
+from monai_gen.data.io.columns import FILE_COLUMNS as FILE_COLUMNS
 from monai_gen.data.io.formats import align_label, read_image, read_label, volume_stem
 from monai_gen.data.modality import Channel, IntensityRule
-from monai_gen.data.volume import Volume
+from monai_gen.data.volume import Volume, share_inside
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import content_checksum
 
-FILE_COLUMNS = ("source_image", "lesion_mask")
+logger = logging.getLogger(__name__)
+
+_LEAST_OVERLAP = 0.25
 _MAX_NAME_BYTES = 150
 
 
@@ -46,12 +51,10 @@ class Case:
         return self.file("source_image")
 
     def read_image(self) -> Volume:
-        """The scan in RAS, in its own units."""
-        first, *others = (read_image(path, self.channels).to_ras() for path in self.images)
-        for path, other in zip(self.images[1:], others, strict=True):
-            if not other.has_grid(first.shape, first.affine):
-                raise UserError(f"{path} is on another grid than {self.images[0]}. Resample the channels to one grid.")
-        return Volume(np.concatenate([first.array, *(other.array for other in others)]), first.affine)
+        """The scan in RAS, in its own units. Every contrast is on the first one's grid."""
+        first = read_image(self.images[0], self.channels).to_ras()
+        others = [_on_grid_of(first, read_image(path).to_ras(), (path, self.images[0])) for path in self.images[1:]]
+        return Volume(np.concatenate([first.array, *others]), first.affine) if others else first
 
     def normalize(self, image: Volume, rule: IntensityRule) -> Volume:
         try:
@@ -64,6 +67,30 @@ class Case:
         if self.label is None:
             return None
         return align_label(read_label(self.label).to_ras(), shape, affine, paths=(self.label, self.files[0]))
+
+
+def _on_grid_of(first: Volume, other: Volume, paths: tuple[Path, Path]) -> np.ndarray:
+    """Another contrast, with its lowest value where it has none."""
+    if other.has_grid(first.shape, first.affine):
+        return other.array
+    grids = (first.shape, first.affine), (other.shape, other.affine)
+    if first.shape == other.shape and any(np.array_equal(affine, np.eye(4)) for _, affine in grids):
+        raise UserError(
+            f"{paths[0]} and {paths[1]} have the same size, but one seems to have lost its header: its voxels are "
+            "1 mm, from the origin. Save it with the other's affine."
+        )
+    covered = share_inside(*grids[0], *grids[1])
+    if (overlap := max(covered, share_inside(*grids[1], *grids[0]))) < _LEAST_OVERLAP:
+        raise UserError(
+            f"{paths[0]} and {paths[1]} cover different places (they overlap by {overlap:.0%}). Register them, so that "
+            "their affines agree."
+        )
+    logger.info("%s is on another grid than %s, and is resampled to it. It covers %.0f%% of it.", *paths, 100 * covered)
+    # How many of its voxels one step of the first grid spans, along each of its own axes.
+    steps = np.linalg.norm(np.linalg.solve(other.affine, first.affine)[:3, :3], axis=1)
+    smooth = ndimage.gaussian_filter(other.array, [0, *np.sqrt(np.maximum(steps**2 - 1, 0)) / 2], mode="nearest")
+    inside = Volume(np.ones((1, *other.shape), np.uint8), other.affine).resampled(*grids[0]).array
+    return np.where(inside, Volume(smooth, other.affine).resampled(*grids[0], linear=True).array, other.array.min())
 
 
 @dataclass(frozen=True)

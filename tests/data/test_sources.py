@@ -67,8 +67,7 @@ def test_an_nnunet_folder(tmp_path):
     )
     assert np.array_equal(case.read_image().array[0], scan_pair(1)[0])
     assert check_data(read_data_list(tmp_path, channels=[0, 1])).num_channels == 2
-    with pytest.raises(UserError, match="--channels"):
-        check_data(read_data_list(tmp_path))
+    assert read_data_list(tmp_path) == read_data_list(tmp_path, channels=[0, 1])
 
 
 def test_case_names_are_short_distinct_and_safe():

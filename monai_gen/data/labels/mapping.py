@@ -12,7 +12,7 @@ from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.formats import align_label, read_label, write_volume
 from monai_gen.data.labels import ct_labels
-from monai_gen.data.labels.names import embedded_label_names, label_ids, name_key, read_label_names
+from monai_gen.data.labels.names import embedded_label_names, find_label, label_ids, name_key, read_label_names
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
@@ -60,21 +60,29 @@ class LabelMapper:
         target = target or ct_labels.LABEL_NAMES
         self.names, self.keep_unmatched = dict(target), keep_unmatched
         self.unmatched: set[str] = set()
-        self._ids = {name_key(name): label for label, name in target.items()}
-        aliases = aliases or {}
-        self._ids |= zip(map(name_key, aliases), label_ids(aliases.values(), target, setting="aliases"), strict=True)
+        self._aliases = dict(enumerate(map(str, aliases or {})))
+        self._aliased = label_ids((aliases or {}).values(), target, setting="aliases")
+
+    def _find(self, name: str) -> int | None:
+        alias = find_label(name, self._aliases, owner="The masks' table")
+        is_exact = alias is not None and (self._aliases[alias] == name or name not in self.names.values())
+        return self._aliased[alias or 0] if is_exact else find_label(name, self.names, owner="The masks' table")
 
     def table(self, labels: Collection[int], names: Mapping[int, str]) -> np.ndarray:
         """The new value of each old one."""
         table = np.zeros(max(labels) + 1, np.int16)
         for label in sorted(set(labels) - {0}):
             name = names.get(label, f"label {label}")
-            if name_key(name) not in self._ids:
+            found = self._find(name)
+            # Two names that one table tells apart stay apart, unless an alias joins them.
+            if found is not None and found not in self._aliased and name != self.names[found] in names.values():
+                found = None
+            if found is None:
                 self.unmatched.add(name)
                 if self.keep_unmatched:
-                    free = next(value for value in range(1, len(self.names) + 2) if value not in self.names)
-                    self._ids[name_key(name)], self.names[free] = free, name
-            table[label] = self._ids.get(name_key(name), 0)
+                    found = next(value for value in range(1, len(self.names) + 2) if value not in self.names)
+                    self.names[found] = name
+            table[label] = found or 0
         return table.astype(np.uint8) if table.max() < 256 else table
 
 

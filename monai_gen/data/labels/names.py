@@ -1,76 +1,71 @@
-"""Label tables, and labels named by id or by name."""
+"""Labels named by id or by name."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from functools import lru_cache
 
-import nibabel as nib
-
-from monai_gen.data.io.tables import clean_keys, read_table
+from monai_gen.data.labels.label_tables import embedded_label_names, parse_label_names, read_label_names
 from monai_gen.errors import UserError, brief, suggestion
 
+__all__ = [
+    "describe_labels",
+    "embedded_label_names",
+    "find_label",
+    "ids_named",
+    "ignore_label",
+    "label_ids",
+    "name_key",
+    "parse_label_names",
+    "read_label_names",
+]
+
 _SPELLINGS = {"tumour": "tumor", "oesophagus": "esophagus", "vena": "vein", "urinary": "", "and": "", "of": ""}
+_MINUS = re.compile(r"(?<=[^\W_])[-–](?![^\W_])|(?<![^\W_])[-–](?=\d)|(?<=\()-(?=\))")
+_WORD = re.compile(r"""[^\s_\-–—.,;:/\\|()\[\]{}'"’&]+""")
 
 
 def name_key(name: str) -> tuple[str, ...]:
-    """What two names share if they differ only in letter case, separators, word order or a common spelling."""
-    words = (_SPELLINGS.get(word, word) for word in re.findall(r"[^\W_]+", name.casefold()))
-    return tuple(sorted(word for word in words if word))
+    """What two names share if they differ only in letter case, separators, word order or a common spelling.
+
+    Signs count, as in ``HER2-`` and ``<3mm``, and so does the order of words where there are several numbers.
+    """
+    text = unicodedata.normalize("NFKC", name).casefold().replace("≥", ">=").replace("≤", "<=")
+    text = _MINUS.sub("−", text)
+    words = [_SPELLINGS.get(word, word) for word in _WORD.findall(text)]
+    words = [word for word in words if word] or text.split()
+    return tuple(words if sum(bool(re.search(r"\d", word)) for word in words) > 1 else sorted(words))
 
 
-def parse_label_names(table: Any, source: Path | str) -> dict[int, str]:
-    """Read ``{id: name}`` as Decathlon writes it, ``{name: id}`` as nnU-Net and MAISI do, or a list of names."""
-    if isinstance(table, list):
-        table = dict(enumerate(table))
-    if not isinstance(table, Mapping):
-        raise UserError(f'The labels of {source} must be a table such as {{"1": "liver"}}.')
-    names: dict[int, str] = {}
-    for key, value in table.items():
-        if isinstance(value, list):
-            continue  # An nnU-Net region is a union of labels, with no id of its own.
-        ids = [re.fullmatch(r"(\d+)(\.0*)?", str(item).strip()) for item in (key, value)]
-        number = ids[0] or ids[1]
-        if number is None:
-            raise UserError(f"The labels of {source} have '{key}: {value}', where neither side is a label's id.")
-        label, name = int(number[1]), str(value if ids[0] else key).strip()
-        if names.setdefault(label, name) != name:
-            raise UserError(f"The labels of {source} name {label} both '{names[label]}' and '{name}'. Keep one.")
-    return dict(sorted(names.items()))
+def ids_named(name: str, names: Mapping[int, str]) -> list[int]:
+    """The labels of exactly this name; else those that differ in letter case; else those that share its key."""
+    for form in (str, str.casefold, _cached_key):
+        wanted = form(name.strip())
+        if found := [label for label, own in names.items() if form(own.strip()) == wanted]:
+            return found
+    return []
 
 
-def read_label_names(setting: Mapping[Any, Any] | Path | None) -> dict[int, str]:
-    """The ``label_names`` setting: a table, or a JSON or YAML file with one at its top or under ``labels``."""
-    if not isinstance(setting, Path):
-        return parse_label_names(setting or {}, "label_names")
-    table = read_table(setting)
-    return parse_label_names(clean_keys(table).get("labels", table) if isinstance(table, Mapping) else table, setting)
+_cached_key = lru_cache(4096)(name_key)
 
 
-def embedded_label_names(path: Path) -> dict[int, str]:
-    """The label table that TotalSegmentator writes into a NIfTI extension, or an empty one."""
-    if not path.name.lower().endswith((".nii", ".nii.gz")):
-        return {}
-    header: Any = nib.load(path).header
-    for extension in header.extensions:
-        try:
-            table = ElementTree.fromstring(extension.content.rstrip(b"\0"))
-            return {int(item.attrib["Key"]): (item.text or "").strip() for item in table.iter("Label")}
-        except (ElementTree.ParseError, KeyError, ValueError):
-            continue
-    return {}
+def find_label(name: str, names: Mapping[int, str], *, owner: object) -> int | None:
+    """The one label of this name, if there is any. ``owner`` is the file or setting that has the name."""
+    if len(found := ids_named(name, names)) > 1:
+        raise UserError(
+            f"{owner} has '{name}', which could be any of {describe_labels(found, names)}. Give its exact name or id."
+        )
+    return next(iter(found), None)
 
 
 def label_ids(labels: Iterable[int | str], names: Mapping[int, str], *, setting: str) -> list[int]:
     """The ids of labels given by id or by name. ``setting`` is named in the error for an unknown one."""
-    by_name = {name_key(name): label for label, name in names.items()}
     ids = []
     for label in labels:
-        if isinstance(label, int) or label.strip().isdigit():
+        if isinstance(label, int) or (label.strip().isdecimal() and label.strip() not in names.values()):
             ids.append(int(label))
-        elif name_key(label) in by_name:
-            ids.append(by_name[name_key(label)])
+        elif (found := find_label(label, names, owner=setting)) is not None:
+            ids.append(found)
         else:
             raise UserError(
                 f"{setting} has '{label}', which is no label's name.{suggestion(label, names.values())} "
@@ -81,3 +76,8 @@ def label_ids(labels: Iterable[int | str], names: Mapping[int, str], *, setting:
 
 def describe_labels(labels: Iterable[int], names: Mapping[int, str]) -> str:
     return brief(f"{label} ({names[label]})" if label in names else label for label in sorted(labels))
+
+
+def ignore_label(names: Mapping[int, str]) -> int | None:
+    """nnU-Net's ``ignore``: voxels that nobody annotated, which are no tissue."""
+    return next((label for label, name in names.items() if name.casefold() == "ignore"), None)

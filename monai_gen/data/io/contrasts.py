@@ -218,7 +218,7 @@ class ContrastReader:
                 return [replace(c, modality=_modality(str(own))) for c, own in zip(chosen, parts, strict=True)]
         name = _modality(str(text))
         alike = [contrast for contrast in chosen if _kind(contrast.modality or "") == _kind(name)]
-        kept = [] if len(chosen) == 1 else alike if self.modality or not alike else chosen
+        kept = [] if len(chosen) == 1 and (self.modality or stated) else alike if self.modality or not alike else chosen
         return [own if own.modality and own in kept else replace(own, modality=name) for own in chosen]
 
 

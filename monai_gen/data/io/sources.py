@@ -217,7 +217,7 @@ def _name_left_out(source: Path, header: Mapping[str, Any], cases: Sequence[Case
     if unread:
         logger.warning(
             "The files in the column(s) %s of %s are left out. Scans are read from image, or else from columns such as "
-            "t1 or image_NAME; labels from label, or else from columns such as label_NAME.", 
+            "t1 or image_NAME; labels from label, or else from columns such as label_NAME.",
             brief(sorted(unread)), source,
         )  # fmt: skip
     if is_whole and source.is_dir() and "training" in header:

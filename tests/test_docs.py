@@ -21,10 +21,11 @@ from monai_gen import __main__ as command_line
 from monai_gen.runner import resolve
 from monai_gen.weights import ModelFolder
 from scripts.refresh import made_files
-from tests.support import QUICK, ROOT, environment, read_json, results, run_config, run_process
+from tests.nnunet.rules import checked
+from tests.support import QUICK, ROOT, environment, read_json, results, run_config, run_process, save_nifti, scan_pair
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-GUIDES = ["README", "configs", "notebook", "own_conditioner", "own_trainer", "sharing", "tracking"]
+GUIDES = ["README", "configs", "nnunet", "notebook", "own_conditioner", "own_trainer", "sharing", "tracking"]
 WITH_SNIPPETS = ["evaluation", "exchange", "families", "generation"]
 
 
@@ -187,6 +188,38 @@ def test_sharing(here, quick_run):
         model.generate(mask, precision="fp32").image for model in (found["model"], monai_gen.load("output"))
     )
     assert np.array_equal(voxels(image), packaged[0]) and (packaged - original).abs().max() < 0.002
+
+
+def test_nnunet(here, log):
+    visits, contrasts = ["p1_a", "p1_b", "p2_a", "p3_a"], ["T1", "T2", "FLAIR"]
+    for number, visit in enumerate(visits):
+        for index, name in enumerate(contrasts):
+            image, label = scan_pair(3 * number + index, (16, 16, 16))
+            save_nifti(here / visit / f"{name}.nii.gz", image)
+        save_nifti(here / visit / "lesion.nii.gz", np.roll(label > 0, number, 0).astype(np.uint8))
+
+    def without_report(words):
+        run_here(words + ["--stages", "autoencoder,diffusion,controlnet,generate"] * ("pipeline" in str(words)))
+
+    found = follow("nnunet", without_report)
+    (dataset, folds), (_, plain) = (checked(folder) for folder in sorted(here.glob("nnUNet_raw/*")))
+    assert list(dataset["channel_names"].values()) == contrasts and list(dataset["labels"]) == ["background", "lesion"]
+    assert [fold["val"] for fold in folds] == [fold["val"] for fold in plain]
+    assert [{name[:2] for name in fold["val"]} for fold in folds] == [{"p1"}, {"p2"}, {"p3"}]
+    added = [
+        sorted(name[10:12] for name in set(a["train"]) - set(b["train"])) for a, b in zip(folds, plain, strict=True)
+    ]
+    assert added == [["p2", "p2", "p3", "p3"], ["p3", "p3"], ["p2", "p2"]]
+    assert "trained on validation patients of fold 1 (p2), fold 2 (p3)." in log.text
+    sample = voxels("run/samples/imagesTr/p2_a_T1_000.nii.gz")
+    for index, name in enumerate(contrasts):
+        real, made = (
+            f"nnUNet_raw/Dataset001_Mixed/imagesTr/{n}_{index:04d}.nii.gz" for n in ("p2_a_T1", "synthetic_p2_a_T1_000")
+        )
+        assert np.array_equal(voxels(real), voxels(f"p2_a/{name}.nii.gz")) and np.array_equal(
+            voxels(made), sample[..., index]
+        )
+    assert [case["image_stats"]["channels"] for case in found["statistics"]["stats_by_cases"]] == [3] * 4
 
 
 def test_snippets(here, quick_run, capsys):

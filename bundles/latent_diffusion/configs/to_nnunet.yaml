@@ -1,0 +1,92 @@
+# Real cases and samples as an nnU-Net v2 data set, with folds that keep patients apart. docs/nnunet.md explains it.
+data: null                # the real cases: a Decathlon or nnU-Net folder, or a data list
+samples: null             # a samples' folder or a data list; null exports the real cases alone, with the same folds
+output_dir: nnUNet_raw/Dataset001_Synthetic
+model_dir: $None          # the generator, to tell which patients it saw; unset, the one that the samples' records name
+
+data_root: null           # where a list's relative paths start; null is the list's folder
+modality: null            # such as ct or mri_t1; null takes it from the data or the samples
+channels: null            # which of the data's channels to use
+label_names: null         # a table of the data's ids and names, or a file with one
+save_labels: null         # by name or by the data's id; null keeps all
+clear_background: null    # set samples to zero outside their tissue; null does so if the real scans are
+
+group_by: null            # a column or a regular expression; null is the generator's, or else a column such as patient
+num_folds: null           # null is the data's fold column, or else 5
+seed: 0
+trust_untraced: false     # train on samples whose source is not in the data
+
+imports: []
+initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+run: ["@exported"]
+finalize: [$monai_gen.distributed.stop()]
+device: cpu               # With these two, ranks under torchrun join each other.
+precision: fp32
+also_declared: ["@device", "@precision"]
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@data"
+  modality: "@modality"
+  channels: "@channels"
+  data_root: "@data_root"
+
+sample_list: $@samples and monai_gen.data.read_data_list(@samples)
+
+real_cases:
+  _target_: monai_gen.nnunet.examine_real_cases
+  data_list: "@data_list"
+  label_names: "@label_names"
+
+synthetic_cases:
+  _target_: monai_gen.nnunet.examine_samples
+  sample_list: "@sample_list"
+
+generator:
+  _target_: monai_gen.nnunet.find_generator
+  samples: "@samples"
+  model_dir: "@model_dir"
+
+patients:
+  _target_: monai_gen.nnunet.trace_patients
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  group_by: "@group_by"
+  generator: "@generator"
+
+folds:
+  _target_: monai_gen.nnunet.make_folds
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  patients: "@patients"
+  num_folds: "@num_folds"
+  seed: "@seed"
+  trust_untraced: "@trust_untraced"
+  generator: "@generator"
+
+label_table:
+  _target_: monai_gen.nnunet.match_labels
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  keep: "@save_labels"
+
+channel_table:
+  _target_: monai_gen.nnunet.match_channels
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+
+background_removal:
+  _target_: monai_gen.nnunet.BackgroundRemoval
+  enabled: "@clear_background"
+  threshold: 0.1
+
+exported:
+  _target_: monai_gen.nnunet.export_dataset
+  folder: $monai_gen.nnunet.DatasetFolder(@output_dir)
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  patients: "@patients"
+  labels: "@label_table"
+  channels: "@channel_table"
+  folds: "@folds"
+  background: "@background_removal"

@@ -1,0 +1,173 @@
+"""Writing real cases and samples in nnU-Net's layout."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nibabel import affines, orientations
+from tqdm import tqdm
+
+from monai_gen import __version__, distributed
+from monai_gen.background import Writers
+from monai_gen.data.volume import Volume
+from monai_gen.errors import brief
+from monai_gen.nnunet.background import BackgroundRemoval
+from monai_gen.nnunet.cases import CaseSet, Examined, read_case
+from monai_gen.nnunet.channels import ChannelTable
+from monai_gen.nnunet.folder import DatasetFolder
+from monai_gen.nnunet.folds import Fold
+from monai_gen.nnunet.labels import LabelTable
+from monai_gen.nnunet.patients import Patients
+
+logger = logging.getLogger(__name__)
+
+_ENDING = ".nii.gz"
+_WRITERS = 3
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A case of the data set. It gets these ``channels`` of its scan, and the order of axes that ``like`` has."""
+
+    name: str
+    item: Examined
+    channels: Sequence[int]
+    like: np.ndarray
+    synthetic: bool = False
+
+    @property
+    def files(self) -> list[str]:
+        folder = "imagesTr" if self.item.case.label else "imagesTs"
+        images = [f"{folder}/{self.name}_{index:04d}{_ENDING}" for index in range(len(self.channels))]
+        return images + [f"labelsTr/{self.name}{_ENDING}"] * bool(self.item.case.label)
+
+
+def _entries(real: CaseSet, samples: CaseSet, patients: Patients, channels: ChannelTable) -> list[_Entry]:
+    """nnU-Net does not reorient. So real cases keep their axes, and a sample takes its source's, or the commonest."""
+    own = {item.name: item.affine for item in real.cases}
+    codes = {name: orientations.aff2axcodes(affine) for name, affine in own.items()}
+    counts = Counter(codes.values())
+    typical = max(own, key=lambda name: counts[codes[name]])
+    entries = [_Entry(item.name, item, range(item.num_channels), item.affine) for item in real.cases]
+    for item in samples.cases:
+        lineage = patients.lineages[item.name]
+        like = own[lineage.sources[0] if lineage.sources else typical]
+        entries.append(_Entry(lineage.name, item, channels.of_samples, like, synthetic=True))
+    return entries
+
+
+def _compact(array: np.ndarray) -> np.ndarray:
+    """In int16 if that loses nothing."""
+    whole = array.clip(-(2**15), 2**15 - 1).astype(np.int16)
+    return whole if np.array_equal(whole, array) else array
+
+
+def _on_grid(array: np.ndarray, affine: np.ndarray, like: np.ndarray) -> Volume:
+    volume = Volume(array, affine).oriented_like(Volume(array, like))
+    sizes = affines.voxel_sizes(volume.affine)
+    if volume.shape[2] > 1 or sizes[2] >= sizes.max():
+        return volume
+    # nnU-Net slices along the coarsest axis, which for a picture must be its third.
+    return Volume(volume.array, volume.affine @ np.diag([1, 1, 2 * sizes.max() / sizes[2], 1]))
+
+
+def _volumes(entry: _Entry, labels: LabelTable, background: BackgroundRemoval | None) -> list[Volume]:
+    """One for each of the entry's files."""
+    image, label = read_case(entry.item.case, real=not entry.synthetic)
+    scan = image.array[list(entry.channels)]
+    # An edited scan keeps its own background.
+    if background and entry.synthetic and label and entry.item.case.fields.get("from_scan") != "inpainting":
+        scan = background(scan, label.array)
+    arrays = [_compact(channel[None]) for channel in scan]
+    arrays += [labels.renumber(label.array, synthetic=entry.synthetic)] if label else []
+    return [_on_grid(array, image.affine, entry.like) for array in arrays]
+
+
+def _is_sheared(affine: np.ndarray) -> bool:
+    axes = affine[:3, :3] / affines.voxel_sizes(affine)
+    return not np.allclose(axes.T @ axes, np.eye(3), atol=1e-4)
+
+
+def _description(entries: Sequence[_Entry], labels: LabelTable, channels: ChannelTable) -> dict[str, Any]:
+    """It names no case, since nnU-Net copies it into every trained model."""
+    synthetic, labelled = sum(e.synthetic for e in entries), sum(bool(e.item.case.label) for e in entries)
+    content = {
+        "description": f"{labelled - synthetic} real and {synthetic} synthetic cases, from monai_gen {__version__}",
+        "channel_names": {str(index): name for index, name in enumerate(channels.names)},
+        "labels": {name: index for index, name in enumerate(labels.names)},
+        "numTraining": labelled,
+        "file_ending": _ENDING,
+    }
+    # nnU-Net's usual reader, SimpleITK, has no sheared grids.
+    sheared = any(_is_sheared(entry.item.affine) for entry in entries)
+    return content | ({"overwrite_image_reader_writer": "NibabelIO"} if sheared else {})
+
+
+def _provenance(samples: CaseSet, patients: Patients, folds: Sequence[Fold], labels: LabelTable) -> dict[str, Any]:
+    return {
+        "patients": patients.of_case,
+        "samples": {
+            lineage.name: {"sample": name, "sources": lineage.sources, "traced": lineage.traced}
+            for name, lineage in patients.lineages.items()
+        },
+        "left_out": samples.left_out,
+        "seen_by_generator": [fold.seen for fold in folds],
+        "new_label_ids": {"data": labels.real, "samples": labels.synthetic},
+    }
+
+
+def _summarize(path: Path, real: CaseSet, samples: CaseSet, folds: Sequence[Fold]) -> None:
+    if unlabelled := [item.name for item in real.cases if not item.case.label]:
+        logger.warning("These cases have no label map, so they are in imagesTs and in no fold: %s.", brief(unlabelled))
+    names = {item.name for item in real.cases}
+    for number, fold in enumerate(folds):
+        count = len(names.intersection(fold.train))
+        logger.info(
+            "Fold %d trains on %d real and %d synthetic cases, and validates on %d.",
+            number, count, len(fold.train) - count, len(fold.val),
+        )  # fmt: skip
+    logger.info("%d real and %d synthetic cases are in %s", len(real.labelled), len(samples.cases), path)
+    if not re.match(r"Dataset\d{3}_.", path.resolve().name):
+        logger.info("nnU-Net finds a data set in nnUNet_raw by a name such as Dataset001_Liver. Rename it so.")
+
+
+def export_dataset(
+    folder: DatasetFolder,
+    *,
+    real: CaseSet,
+    samples: CaseSet,
+    patients: Patients,
+    folds: Sequence[Fold],
+    labels: LabelTable,
+    channels: ChannelTable,
+    background: BackgroundRemoval | None = None,
+) -> Path:
+    """Write a NIfTI file for each channel and label map, the folds, ``provenance.json`` and ``dataset.json``."""
+    entries = _entries(real, samples, patients, channels)
+    occupied = [item.occupied for item in real.labelled]
+    removal = background if background and samples.cases and background.applies(occupied, channels.names) else None
+
+    def write() -> None:
+        files, inputs = [f for e in entries for f in e.files], [f for e in entries for f in e.item.case.files]
+        with folder.rewriting(files, inputs=inputs), closing(Writers(_WRITERS)) as writers:
+            for entry in tqdm(entries, desc="writing", unit="case", delay=2):
+                header = {"synthetic": entry.synthetic, "from_scan": "from_scan" in entry.item.case.fields}
+                for file, volume in zip(entry.files, _volumes(entry, labels, removal), strict=True):
+                    writers.submit(partial(folder.write, file, volume, **header))
+            writers.wait()
+            folder.describe(
+                dataset=_description(entries, labels, channels),
+                splits=[{"train": fold.train, "val": fold.val} for fold in folds],
+                provenance=_provenance(samples, patients, folds, labels),
+            )
+
+    distributed.on_main_at_length(write)
+    _summarize(folder.path, real, samples, folds)
+    return folder.path

@@ -1,0 +1,106 @@
+"""One table of consecutive label ids for real cases and samples."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from monai_gen.data.labels.names import describe_labels, ids_named, ignore_label, label_ids
+from monai_gen.errors import UserError, brief
+from monai_gen.nnunet.cases import CaseSet
+
+logger = logging.getLogger(__name__)
+
+_BACKGROUND, _IGNORE = "background", "ignore"
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    """``names`` is in the order of the new ids. ``real`` and ``synthetic`` take old ids to new ones."""
+
+    names: list[str]
+    real: dict[int, int]
+    synthetic: dict[int, int]
+
+    def renumber(self, array: np.ndarray, *, synthetic: bool) -> np.ndarray:
+        """A label that is not in the table becomes background."""
+        ids = self.synthetic if synthetic else self.real
+        kind = np.uint8 if len(self.names) <= 256 else np.int16
+        return np.array([ids.get(label, 0) for label in range(int(array.max()) + 1)], kind)[array]
+
+
+def _stated(names: Mapping[int, str]) -> dict[int, str]:
+    """Without the background, and the stand-ins that a samples' folder has for unnamed labels."""
+    return {label: name for label, name in names.items() if label and name != f"label {label}"}
+
+
+def _namesake(label: int, name: str, names: Mapping[int, str]) -> int | None:
+    """The real label of this name. An exact name wins, and then the same id."""
+    found = ids_named(name, names)
+    if len(found) > 1 and label not in found:
+        raise UserError(
+            f"The samples' label '{name}' could be any of {describe_labels(found, names)} in the data. Tell them apart "
+            "with --label_names."
+        )
+    return label if label in found else next(iter(found), None)
+
+
+def _counterparts(real: CaseSet, samples: CaseSet) -> tuple[dict[int, str], dict[int, int]]:
+    """Names by the real cases' ids, with further ids for the samples' own labels, and that id for each sample's id."""
+    names, theirs = _stated(real.label_names), _stated(samples.label_names)
+    own = {*names, *real.labels}
+    ids = {label: _namesake(label, theirs[label], names) for label in samples.labels if label in theirs}
+    matched = {label: found for label, found in ids.items() if found is not None}
+    by_id = []
+    for label in sorted(samples.labels - set(matched)):
+        if label in own and label not in matched.values() and not (label in names and label in theirs):
+            matched[label] = label
+            by_id += [label] * (label in names or label in theirs)
+        else:
+            matched[label] = max([0, *own, *matched.values()]) + 1
+        names.setdefault(matched[label], theirs.get(label, f"label {label}"))
+    if by_id:
+        logger.warning(
+            "The labels %s have a name only in the data or only in the samples, so they are matched by id. If that is "
+            "wrong, name the data's with --label_names.", describe_labels(by_id, names),
+        )  # fmt: skip
+    return {label: names.get(label, f"label {label}") for label in sorted({*own, *names})}, matched
+
+
+def _distinct(names: Mapping[int, str], order: Iterable[int]) -> list[str]:
+    """nnU-Net's table is by name."""
+    counts = Counter([_BACKGROUND, *names.values()])
+    return [_BACKGROUND, *(names[label] + f" {label}" * (counts[names[label]] > 1) for label in order)]
+
+
+def match_labels(real: CaseSet, samples: CaseSet, *, keep: Sequence[int | str] | None = None) -> LabelTable:
+    """The data's labels in their own order, then those that only samples have, and last nnU-Net's ``ignore``.
+
+    Args:
+        keep: the labels to export, by name or by the data's id. The others become background.
+    """
+    names, matched = _counterparts(real, samples)
+    kept = set(names) if keep is None else set(label_ids(keep, names, setting="save_labels")) - {0}
+    if unknown := kept - set(names):
+        raise UserError(f"save_labels has {brief(sorted(unknown))}. The labels are: {describe_labels(names, names)}.")
+    if not kept & real.labels:
+        raise UserError("No real case has any label but the background. Check the label maps, and save_labels.")
+    if (ignored := ignore_label(names)) is not None:
+        names[ignored], kept = _IGNORE, kept | {ignored}
+    if dropped := set(names) - kept:
+        logger.info("These labels become background: %s.", describe_labels(dropped, names))
+    order = sorted(kept, key=lambda label: (label == ignored, label))
+    new = {label: index for index, label in enumerate(order, start=1)}
+    own = {label: new[label] for label in order if label in real.labels or label in real.label_names}
+    table = LabelTable(_distinct(names, order), own, {old: new[to] for old, to in matched.items() if to in new})
+    for whose, ids in (("data", table.real), ("samples", table.synthetic)):
+        if changes := [f"{table.names[to]} from {old} to {to}" for old, to in sorted(ids.items()) if old != to]:
+            logger.warning("Labels of the %s are renumbered for nnU-Net: %s.", whose, ", ".join(changes))
+    if only := [names[label] for label in order if label in matched.values() and label not in real.labels]:
+        logger.warning(
+            "The labels %s are in samples and in no real case, where nnU-Net will learn them as background. Choose "
+            "with --save_labels, or give the data's labels the same names with --label_names.", brief(only),
+        )  # fmt: skip
+    return table

@@ -56,7 +56,7 @@ def is_ct(modality: str) -> bool:
 
 
 class Channel(BaseModel):
-    """One of several contrasts on a grid. ``window`` is a fixed range in its own units, such as SUV, that becomes 0-1."""
+    """One of several contrasts. ``window`` is a fixed range in its own units, such as SUV, that becomes 0-1."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -144,6 +144,22 @@ def _restored(values: np.ndarray, window: tuple[float, float] | None) -> np.ndar
     return values.clip(0, 1) * (window[1] - window[0]) + window[0]
 
 
+def _share(values: np.ndarray, low: float, high: float) -> float:
+    sparse = values[tuple(slice(None, None, -(-size // 64)) for size in values.shape)]
+    return float(((sparse >= low) & (sparse <= high)).mean())
+
+
 def _may_be_hu(values: np.ndarray) -> bool:
-    """Air and fat are below zero, so a CT without a negative value has been shifted or scaled."""
-    return bool(values.min() < 0 and values.max() - values.min() >= 50)
+    """Not if it is windowed to bytes or to a narrow range, or has no air or fat, and its soft tissue near 1024."""
+    low, high = values.min(), values.max()
+    shifted = _share(values, -950, -30) == 0 and _share(values, 850, 1250) > max(0.05, _share(values, 250, 850))
+    return not (shifted or (low >= 0 and high <= 255) or high - low < 50)
+
+
+def modality_doubt(values: np.ndarray, modality: str) -> str | None:
+    """Why an (X, Y, Z) scan that can be scaled may have another modality. It continues a sentence about the file."""
+    if is_ct(modality) and values.min() >= 0:
+        return "is marked as CT, but has no negative value, as air and fat have in HU. Check its modality and scale."
+    if modality.startswith("mri") and _share(values, -1030, -970) > 0.1 and _share(values, -120, 120) > 0.02:
+        return "is marked as MR, but has the air and soft tissue of a CT in HU. Check its modality."
+    return None

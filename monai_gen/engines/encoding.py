@@ -39,6 +39,8 @@ class LatentEncoder(JobEngine):
         handlers: Iterable | None = None,
     ) -> None:
         self.cache, self.codec, self.save_statistics = cache, codec, save_statistics
+        if (ready := next((case for case in cache.data.cases if case.latent), None)) is not None:
+            self._read(ready)  # It may not fit the autoencoder.
         self._reader = Prefetcher(self._read, threads=_READ_AHEAD)
         super().__init__(cache.data.cases, is_done=cache.has, handlers=handlers)
 

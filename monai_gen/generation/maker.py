@@ -143,7 +143,12 @@ class SampleMaker:
         """Refuse, before any is sampled, all those that could not be."""
         if self.modality is None:
             check_modalities([request.case for request in requests if not request.load_scan], self.known_modalities)
-        problems = []
+        denoiser = self.synthesizer.denoiser
+        problems = [
+            f"{name}_guidance is {scale}, but this model is not sampled with a {name}. Unset it."
+            for name, scale in self.synthesizer.guidance.items()
+            if scale not in (0, 1) and not denoiser.by_name({name: scale})
+        ]
         for request in {request.case.name: request for request in requests}.values():
             if request.labels:
                 with collected(problems):

@@ -2,7 +2,7 @@
 
 from monai_gen.moved import moved_names
 from monai_gen.runner import catalog  # noqa: F401  (It registers the shipped settings.)
-from monai_gen.runner.pipeline import Pipeline, run_stages
+from monai_gen.runner.pipeline import Pipeline, check_run, run_stages
 from monai_gen.runner.resolution import flat_config, resolve
 from monai_gen.runner.settings import Setting, register_setting
 from monai_gen.runner.stages import Stage, register_stage
@@ -13,6 +13,7 @@ __all__ = [
     "Setting",
     "Stage",
     "Workflow",
+    "check_run",
     "flat_config",
     "prepare",
     "register_setting",

@@ -1,23 +1,41 @@
 """The settings of the shipped bundles. ``docs/settings.md`` is made from these, and the configs have their defaults."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from monai_gen.data.io.formats import MAX_AXIS_SIZE
 from monai_gen.data.modality import modality_name
+from monai_gen.data.volume import MAX_SAMPLE_VOXELS
+from monai_gen.generation.requests import MAX_SAMPLES
 from monai_gen.runner.settings import Setting, list_of, patch_size_of, range_of, register_setting, triple_of
 from monai_gen.runner.stages import known_stage
 
 _SHARE = Annotated[float, Field(ge=0, lt=1)]
-_WEIGHT, _COUNT = NonNegativeFloat, PositiveInt
+_WEIGHT, _POSITIVE = (Annotated[kind, Field(allow_inf_nan=False)] for kind in (NonNegativeFloat, PositiveFloat))
+_COUNT, _FEW = PositiveInt, Annotated[int, Field(ge=1, le=100_000)]
+_MM, _VOXELS = Annotated[float, Field(ge=1e-6, le=1e4)], Annotated[int, Field(ge=1, le=MAX_AXIS_SIZE)]
 _WIDTHS, _LABELS, _WORDS = list_of(_COUNT, 1), list_of(NonNegativeInt | str), list_of(str)
 _MODALITY: Any = Annotated[str, AfterValidator(modality_name)] | None
 
 _FREE, _NOTED, _TEXT = {"change": "free"}, {"change": "noted"}, {"text": True}
 _LITERAL = {"text": True, "literal": True}
 _INPUT = _LITERAL | {"must_exist": True}
+
+
+def _not_too_large(size: list[int]) -> list[int]:
+    if math.prod(size) > MAX_SAMPLE_VOXELS:
+        raise ValueError("The limit is 1024^3 voxels in all")
+    return size
+
+
+def _not_empty(pair: list[float]) -> list[float]:
+    if pair[0] == pair[1]:
+        raise ValueError("The two values should differ")
+    return pair
 
 
 def _section(title: str) -> Callable[..., None]:
@@ -35,7 +53,7 @@ add("device", str, "`auto` is CUDA, then MPS, then the CPU", _TEXT, _NOTED)
 add("precision", Literal["auto", "fp32", "bf16", "fp16"], "See [precision](planning.md#precision)", _NOTED)
 add("stages", list_of(Annotated[str, AfterValidator(known_stage)]), "Which [stages](#stages) run", _FREE)
 add("modality", _MODALITY, "Unset, it is the data's or the model's. See [modalities](data.md#modality-and-intensity).")
-add("num_steps", _COUNT | None, "Of sampling; unset, the model's")
+add("num_steps", _FEW | None, "Of sampling; unset, the model's")
 add("solver", Literal["euler", "multistep"] | None, "`euler` or `multistep`; unset, the model's")
 add("device_memory_gb", PositiveFloat | None, "GPU GiB for encoding and decoding; unset, 80% of what is free", _NOTED)
 add("memory_limit_gb", PositiveFloat | None, "Host GiB for the same; unset, half of what is free", _NOTED)
@@ -50,31 +68,31 @@ add("latents_dir", Path | None, "Where MAISI's latents of the listed scans are",
 add("channels", list_of(NonNegativeInt, 1) | None, "Which channels of multi-channel scans to use, from 0")
 add("label_names", dict[Any, Any] | Path | None, "A table of ids and names, or a JSON or YAML file with one", _INPUT)
 add("label_bits", Annotated[int, Field(ge=1, le=15)], "Bit planes of a new ControlNet, up to 15")
-add("roi_labels", _LABELS, "Lesions, by id or name")
+add("roi_labels", _LABELS, "Lesions, by id or name", _TEXT)
 add("conditions", list_of(Literal["spacing", "modality", "region"]), "What a new U-Net is told; also `region`")
 add("text_column", str | None, "The column with a sentence to [steer by](steering.md#text-and-covariates)", _LITERAL)
-add("covariates", _WORDS, "Columns with a number or a category to steer by")
+add("covariates", _WORDS, "Columns with a number or a category to steer by", _TEXT)
 add("categorical", _WORDS, "Covariates whose numbers are only names, such as site ids", _LITERAL)
 add("spatial_dims", Annotated[int, Field(ge=2, le=3)], "3, or [2](two_d.md) for pictures and the slices of stacks")
 add(
     "target_spacing",
-    Literal["median"] | list_of(PositiveFloat, 1, 3) | None,
+    Literal["median"] | list_of(_MM, 1, 3) | None,
     "The [spacing that the model works at](data.md#spacing), in mm: one value, one for each axis, or `median`",
 )
-add("ct_window", range_of(float), "The HU that become 0 and 1")
+add("ct_window", Annotated[range_of(FiniteFloat), AfterValidator(_not_empty)], "The HU that become 0 and 1")
 add("mr_percentiles", range_of(Annotated[float, Field(ge=0, le=100)]), "The percentiles that become 0 and 1")
 add("val_fraction", _SHARE, "The share that is [held out](data.md#the-split)")
 add("fold", NonNegativeInt | None, "Hold out this fold instead")
 add("group_by", str | None, "A column or a regular expression that tells patients", _TEXT, {"component": True})
-add("num_phantoms", _COUNT, "Of the built-in data")
-add("phantom_size", triple_of(Annotated[int, Field(ge=16)]), "In voxels")
+add("num_phantoms", _FEW, "Of the built-in data")
+add("phantom_size", triple_of(Annotated[int, Field(ge=16, le=512)]), "In voxels")
 
 add = _section("Training")
 add("preset", str, "`tiny`, `small`, `medium` or `maisi`: see [which preset](planning.md#which-preset)", _TEXT)
 add("base_model", Path | None, "A model folder to [fine-tune](data.md#fine-tuning)", _INPUT, _FREE)
 add("max_steps", _COUNT | None, "Replaces every stage's own steps", _NOTED)
 add("batch_size", _COUNT | None, "Replaces every stage's own batch size", _NOTED)
-add("learning_rate", PositiveFloat | None, "Replaces every stage's own learning rate")
+add("learning_rate", _POSITIVE | None, "Replaces every stage's own learning rate")
 add("optimizer", Literal["muon", "adamw"], "`muon` or `adamw`")
 add("warmup_steps", NonNegativeInt, "Of the learning rate")
 add("accumulation_steps", _COUNT, "Batches for each step", _NOTED)
@@ -137,7 +155,7 @@ add("unet_res_blocks", _COUNT, "For each level")
 add("unet_norm_groups", _COUNT, "Of their GroupNorm")
 add("resblock_updown", bool, "Change levels in residual blocks")
 add("unet_attention_levels", NonNegativeInt, "How many of the deepest levels have attention, as the middle always has")
-add("condition_scale", PositiveFloat, "Multiplies spacing and regions; MAISI's is 100")
+add("condition_scale", _POSITIVE, "Multiplies spacing and regions; MAISI's is 100")
 add("diffusion_loss", Literal["l1", "l2"], "`l1` or `l2`")
 add("controlnet_loss", Literal["l1", "l2"], "`l1` or `l2`")
 add("diffusion_time_shift", PositiveFloat, "Above 1 trains the U-Net more at high noise")
@@ -162,7 +180,7 @@ add("source_modality", _MODALITY, "Translation: decides how `source_image` is sc
 add("slice_thickness", _COUNT | None, "Restoration: slices that are averaged into one")
 add("slice_axis", Literal[0, 1, 2], "Their RAS axis")
 add("added_noise", _WEIGHT, "Restoration: a standard deviation on the 0-1 scale")
-add("size_labels", _LABELS, "A mask model's labels whose sizes can be asked for; unset, all")
+add("size_labels", _LABELS, "A mask model's labels whose sizes can be asked for; unset, all", _TEXT)
 add("code_channels", _COUNT, "Of a diffusion autoencoder's code")
 add("code_grid", _COUNT, "Its size along each axis")
 
@@ -183,36 +201,49 @@ add(
 )
 add("mask_library", Path | None, "Masks to choose from", _INPUT, _FREE)
 add("generate_masks", bool, "Draw masks from the model's mask model")
-add("num_samples", _COUNT, "For each of `masks` or `scans`; otherwise in all", _FREE)
+add(
+    "num_samples",
+    Annotated[int, Field(ge=1, le=MAX_SAMPLES)],
+    "For each of `masks` or `scans`, or else in all; up to a million in all",
+    _FREE,
+)
 add("body_region", _WORDS, "`head`, `chest`, `abdomen` or `lower`. Without masks, `ddpm-ct` takes `abdomen`.")
-add("anatomy", _LABELS, "Labels that a mask must show, by id or name")
-add("anatomy_sizes", dict[str, float], "For the mask model, from 0 to 1")
+add("anatomy", _LABELS, "Labels that a mask must show, by id or name", _TEXT)
+add("anatomy_sizes", dict[str, float], "For the mask model, from 0 to 1", _TEXT)
 add("demographics", dict[str, Any], "For MAISI's version 2 mask model: `age`, `sex`, `weight` or `bmi`", _LITERAL)
 add("mask_model_guidance", NonNegativeFloat | None, "Of that [mask model](maisi.md#the-mask-models); unset, 2")
 add("augment_masks", bool | None, "Vary each library mask a little; unset, only for MAISI's published ControlNets")
-add("mask_steps", _COUNT | None, "Of the mask model's sampling; unset, its own")
-add("output_size", triple_of(_COUNT) | None, "Voxels in RAS order; unset, the model's")
-add("spacing", triple_of(PositiveFloat) | None, "In mm; unset, the model's")
-add("lesion_scale", range_of(PositiveFloat) | None, "Resize each lesion within this range")
+add("mask_steps", _FEW | None, "Of the mask model's sampling; unset, its own")
+add(
+    "output_size",
+    Annotated[triple_of(_VOXELS), AfterValidator(_not_too_large)] | None,
+    "Voxels in RAS order, up to 1024³ in all; unset, the model's",
+)
+add("spacing", triple_of(_MM) | None, "In mm, up to 10,000; unset, the model's")
+add("lesion_scale", range_of(Annotated[float, Field(gt=0, le=10)]) | None, "Resize each lesion within this range")
 add("lesion_shift_mm", _WEIGHT, "Move each lesion up to this far")
 for _name in ("modality", "mask", "scan", "text", "covariate"):
-    add(f"{_name}_guidance", NonNegativeFloat | None, "A [guidance](generation.md#guidance) scale; unset, the model's")
+    add(f"{_name}_guidance", _WEIGHT | None, "A [guidance](generation.md#guidance) scale; unset, the model's")
 add("quality_check", Literal["reject", "warn", "skip"] | None, "Unset, it rejects if the model has intensity limits")
 add("max_attempts", _COUNT, "Draws of noise before a sample is rejected", _FREE)
-add("save_labels", _LABELS | None, "Labels to keep in the saved masks; unset, all")
+add("save_labels", _LABELS | None, "Labels to keep in the saved masks; unset, all", _TEXT)
 add("withhold_copies", bool, "[Save no sample](evaluation.md#withholding-copies) that the report would flag")
 add("text", str | None, "A sentence; unset, each case's own", _LITERAL)
 add("covariate_values", dict[str, Any], "Columns and their values; unset, each case's own", _LITERAL)
-add("temperature", PositiveFloat, "For a token model")
+add("temperature", _POSITIVE, "For a token model")
 add("top_k", _COUNT | None, "For a token model: draw among this many codes")
 add("scans", Path | None, "Real scans to start from", _INPUT, _FREE)
 add("label", Path | None, "A single scan's label map", _INPUT)
 add("edit", Literal["insert", "remove", "extend"], "[What to do](steering.md#inpainting) with each scan")
-add("edit_labels", _LABELS, "To which labels; unset, the model's lesions")
+add("edit_labels", _LABELS, "To which labels; unset, the model's lesions", _TEXT)
 add("lesion_mask", Path | None, "The lesion to insert; unset, a random one", _INPUT)
-add("host_labels", _LABELS, "Where a random lesion may lie; unset, any tissue")
-add("lesion_radius_mm", range_of(PositiveFloat) | None, "Its range of radii; unset, 3 to 5 voxels")
-add("extend_voxels", list_of(NonNegativeInt, 6, 6), "Left, right, posterior, anterior, inferior, superior")
+add("host_labels", _LABELS, "Where a random lesion may lie; unset, any tissue", _TEXT)
+add("lesion_radius_mm", range_of(_MM) | None, "Its range of radii; unset, 3 to 5 voxels")
+add(
+    "extend_voxels",
+    list_of(Annotated[int, Field(ge=0, le=1024)], 6, 6),
+    "Left, right, posterior, anterior, inferior, superior",
+)
 add("blend_voxels", NonNegativeInt, "The margin around the region that may change")
 add("context_voxels", NonNegativeInt, "What the model sees around that")
 add("interpolation_steps", NonNegativeInt, "For a diffusion autoencoder: from each scan to the next")
@@ -260,6 +291,6 @@ add("revision", str | None, "Of the variant's hub repository; unset, the pinned 
 add("library", bool, "Also import the mask library")
 add("library_dir", Path | None, "Where it is unpacked; unset, `MODEL_DIR_masks`", _LITERAL)
 add("ignore_keys", _WORDS, "Surplus tensors to leave out; `*` matches anything")
-add("aliases", dict[str, int | str], "For `map_masks.yaml`: your names, each with the model's name or id")
+add("aliases", dict[str, int | str], "For `map_masks.yaml`: your names, each with the model's name or id", _TEXT)
 add("keep_unmatched", bool, "Give other names free ids, rather than dropping them")
 add("add_body", bool, "Add the body label from the CT")

@@ -24,7 +24,7 @@ _ALWAYS_RECORDED = {"autoencoder", "unet", "controlnet", "transformer", "mask_un
 
 def _data_settings(model: RunModel, dataset: TrainingData) -> dict[str, Any]:
     base = {part: stored.sha256[:12] for part, stored in model.base_manifest.networks.items()}
-    return plain({"base_model": base, **dataset.intensity.model_dump()})
+    return plain({"base_model": base, "categorical": dataset.categorical, **dataset.intensity.model_dump()})
 
 
 def check_continuation(
@@ -68,6 +68,11 @@ def begin_training(
 ) -> None:
     """Check that the run may go on, and record its data."""
     changed = check_continuation(model, dataset, output_dir, accept, anew=anew)
+    if changed and Record(output_dir / "samples", "generate").read():
+        before, now = Record(output_dir, "data").read()["cases"], plain(dataset.fingerprint())
+        samples = SampleFolder(output_dir / "samples")
+        stale = [own["name"] for own in samples.records() if before.get(own["case"]) != now.get(own["case"])]
+        samples.set_aside(stale, "are of cases that have changed")
     for record in (Record(output_dir, name) for name, stage in STAGES.items() if stage.trains):
         if changed:
             record.update(outdated=True)

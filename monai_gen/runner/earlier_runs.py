@@ -43,6 +43,11 @@ def is_equivalent(key: str, recorded: Any, now: Any) -> bool:
     return (before ^ digests(key, now)) <= set(_known()["equivalent_definitions"].split())
 
 
+def is_shipped(key: str, definition: Any) -> bool:
+    """Whether some version of the bundles declares the component so."""
+    return is_equivalent(key, _AS_SHIPPED, definition)
+
+
 def began_with(record: Mapping[str, Any]) -> str:
     return record.get("began_with") or record.get("versions", {}).get("monai_gen", __version__)
 

@@ -55,8 +55,10 @@ def behind(
 
 
 def quoted(value: Any) -> Any:
-    """Plain data, as an expression if MONAI would otherwise evaluate or rewrite some of its text."""
-    return f"${python_literal(value)}" if any(re.search("^[$@%]|#", text) for text in strings(value)) else value
+    """Plain data, as an expression if some of its text would otherwise be evaluated or rewritten."""
+    keys = [key for key in value if isinstance(key, str)] if isinstance(value, dict) else []
+    special = any(re.search("^[$@%]|#|^(null|none)$", text, re.IGNORECASE) for text in strings(value))
+    return f"${python_literal(value)}" if special or any(re.search(r"^_|\W", key) for key in keys) else value
 
 
 def python_literal(value: Any) -> str:

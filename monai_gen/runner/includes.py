@@ -84,7 +84,7 @@ def layered(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]
                 raise UserError(f"'{name}' is no place in this config. `monai-gen resolve` shows them all.") from None
         elif name == "imports" and isinstance(value, list):
             config[name] = [*dict.fromkeys([*config.get(name, ()), *value])]
-        elif name in config or not _is_placeholder(value):
+        elif name in config or not is_placeholder(value):
             config[name] = _updated(name, config.get(name), value)
     return config
 
@@ -98,18 +98,18 @@ def _updated(key: str, inherited: Any, own: Any) -> Any:
 
 
 def _with_rest(inherited: Any, own: Any) -> Any:
-    if _is_placeholder(own):
+    if is_placeholder(own):
         return inherited
     if isinstance(own, dict) and REST in own:
         base = inherited if isinstance(inherited, dict) else {}
-        given = {name: value for name, value in own.items() if name != REST and not _is_placeholder(value)}
+        given = {name: value for name, value in own.items() if name != REST and not is_placeholder(value)}
         return base | {name: _with_rest(base.get(name), value) for name, value in given.items()}
     if isinstance(own, list) and isinstance(inherited, list):
         return [_with_rest(inherited[place] if place < len(inherited) else None, x) for place, x in enumerate(own)]
     return own
 
 
-def _is_placeholder(value: Any) -> bool:
+def is_placeholder(value: Any) -> bool:
     if isinstance(value, dict):
-        return REST in value and all(name == REST or _is_placeholder(item) for name, item in value.items())
-    return isinstance(value, list) and bool(value) and all(map(_is_placeholder, value))
+        return REST in value and all(name == REST or is_placeholder(item) for name, item in value.items())
+    return isinstance(value, list) and bool(value) and all(map(is_placeholder, value))

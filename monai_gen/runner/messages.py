@@ -87,6 +87,18 @@ def unwrapped_errors() -> Iterator[None]:
         raise cause from cause.__cause__
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For trials, whose notes would be of scratch files and untrained networks."""
+    package = logging.getLogger("monai_gen")
+    level = package.level
+    package.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
+
+
 def show_messages() -> None:
     """Print this package's notes, above any progress bar."""
     logger = logging.getLogger("monai_gen")

@@ -18,13 +18,16 @@ from monai_gen.errors import UserError
 from monai_gen.files import remove_partial_files
 from monai_gen.generation import SampleFolder
 from monai_gen.internals import callers
-from monai_gen.runner.continuation import StageResults, begin_training
+from monai_gen.runner.continuation import StageResults, begin_training, check_continuation
 from monai_gen.runner.monai_names import pipeline_handlers
 from monai_gen.runner.preflight import check_stages
 from monai_gen.runner.records import parameter_counts, settings_behind
 from monai_gen.runner.resolution import LATE_HANDLERS
 from monai_gen.runner.settings import SETTINGS
 from monai_gen.runner.stages import STAGES, Stage, known_stage
+from monai_gen.runner.trial import try_stages
+from monai_gen.runner.two_d import check_spatial_dims
+from monai_gen.runner.unused import check_settings_are_used
 from monai_gen.weights import RunModel
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ logger = logging.getLogger(__name__)
 _LOCK_WAIT_SECONDS = 7
 # Engines are reference cycles. Collecting them takes longer than building a small one.
 _MANY_PARAMETERS = 10**6
+_MANY_STEPS = 100
 
 
 @contextmanager
@@ -72,6 +76,7 @@ class Pipeline:
         self.stages = [stage for name, stage in STAGES.items() if name in wanted]
         if absent := [stage.name for stage in self.stages if stage.engine not in parser]:
             raise UserError(f"This config does not declare the stage '{absent[0]}'. Use pipeline.yaml.")
+        check_spatial_dims(parser, self.stages)
 
     def run(self) -> None:
         """Check every stage's config, and then build and run each one's engine."""
@@ -82,7 +87,10 @@ class Pipeline:
             dataset = parser.get_parsed_content("dataset") if isinstance(model, RunModel) else None
             shared = dict(parser.ref_resolver.resolved_content)
             check_stages(parser, self.stages)
+            check_settings_are_used(parser, self.stages)
             if dataset is not None and self.stages:
+                if self._is_worth_a_trial(output_dir):
+                    try_stages(parser, self.stages, output_dir)
                 anew = self.stages[0].name == "autoencoder" and not any(output_dir.glob("checkpoints/autoencoder/*.pt"))
                 distributed.on_main(
                     partial(begin_training, model, dataset, output_dir, parser["accept_changes"], anew=anew)
@@ -104,6 +112,33 @@ class Pipeline:
             if {"generate", "evaluate"} <= set(self.named):
                 samples = SampleFolder(parser.get_parsed_content("samples_dir"))
                 logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
+
+    def _is_worth_a_trial(self, output_dir: Path) -> bool:
+        """At a run's first start, if its later stages are far off. Ranks would wait for each other."""
+        lengths = (f"{stage.name}_length" for stage in self.stages[:-1])
+        steps = sum(self.parser.get_parsed_content(key) for key in lengths if key in self.parser)
+        return steps >= _MANY_STEPS and distributed.world_size() == 1 and not (output_dir / "checkpoints").exists()
+
+    def check(self) -> None:
+        """Raise what a run would refuse, and say if ``output_dir`` holds a run that could not go on with this data."""
+        parser, stages = self.parser, self.stages
+        output_dir = Path(parser.get_parsed_content("output_dir"))
+        with _locked(output_dir):
+            model, dataset = (parser.get_parsed_content(key) for key in ("model", "dataset"))
+            if any(case.latent for case in dataset.cases):
+                logger.info("These cases are latents. Train with their base_model, and without the autoencoder stage.")
+                stages = [stage for stage in stages if model.base is not None and stage.name != "autoencoder"]
+            check_stages(parser, stages)
+            check_settings_are_used(parser, stages)
+            if distributed.world_size() > 1:
+                logger.info("Without torchrun, the check also tries each stage.")
+            elif stages:
+                try_stages(parser, stages, output_dir)
+            try:
+                check_continuation(model, dataset, output_dir, parser["accept_changes"])
+            except UserError as error:
+                logger.warning("Training in this output_dir would stop. %s", error)
+        logger.info("The check found no fault.")
 
     def _run_stage(self, stage: Stage, output_dir: Path) -> int:
         """Returns the number of parameters that its engine held."""
@@ -137,6 +172,11 @@ class Pipeline:
         for handler in flatten_handlers(parser.get_parsed_content(place) for place in places if place in parser):
             handler.attach(engine)
         return engine
+
+
+def check_run(stages: Sequence[str]) -> None:
+    """The ``run`` of a config that checks its data and its stages in place of running them."""
+    Pipeline(stages).check()
 
 
 def run_stages(stages: Sequence[str]) -> None:

@@ -16,8 +16,8 @@ from monai_gen.errors import UserError, collected, raise_problems, suggestion
 from monai_gen.extensions import load_extensions
 from monai_gen.runner import monai_names
 from monai_gen.runner.expressions import HANDLER_ARGUMENTS, behind, mapped, python_literal, quoted, references, strings
-from monai_gen.runner.includes import included, layered, read_config
-from monai_gen.runner.settings import SETTINGS
+from monai_gen.runner.includes import included, is_placeholder, layered, read_config
+from monai_gen.runner.settings import SETTINGS, Setting
 from monai_gen.runner.stages import ENGINES
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,11 @@ def _merged(layers: Sequence[Mapping[str, Any]], folder: Path) -> tuple[dict[str
     base = included(directives, folder)
     base = monai_names.properties({*base, *layers[0]}) | base
     own = [{key: value for key, value in layer.items() if not is_directive(key)} for layer in layers]
-    return {"_meta_": {}} | reduce(layered, own, base), set(base)
+    config = {"_meta_": {}} | reduce(layered, own, base)
+    # These are the user's choice even where they equal the default.
+    if restated := {key for layer in own for key in layer if key in base and not is_placeholder(layer[key])}:
+        config["_meta_"] = config["_meta_"] | {"restated": sorted(restated)}
+    return config, set(base)
 
 
 def _import_modules(config: Mapping[str, Any]) -> None:
@@ -145,9 +149,10 @@ def _read_settings(config: dict[str, Any], overrides: Mapping[str, Any], flags: 
     for key in sorted(set(config) & set(SETTINGS), key=lambda key: (key != "preset", key)):
         setting, value = SETTINGS[key], config[key]
         if flags.get(key) == "None" or (key in flags and setting.text):
-            value = DefaultParseValue(flags[key]) if isinstance(value, dict) else flags[key]
+            value = _typed_value(setting, flags[key])
         by_preset = isinstance(value, str) and value == _FROM_PRESET
-        literal = setting.literal and (key in flags or key in overrides)
+        plain_text = setting.text and not any(text.startswith(("$", "@", "%")) for text in strings(value))
+        literal = (setting.literal or plain_text) and (key in flags or key in overrides)
         with collected(problems):
             value = setting.read(_preset_value(config, key) if by_preset else value, literal=literal)
             config[key] = quoted(value) if literal else value
@@ -159,6 +164,15 @@ def _read_settings(config: dict[str, Any], overrides: Mapping[str, Any], flags: 
             )
     raise_problems("Invalid settings:", problems)
     config["_meta_"]["from_preset"] = {key: value for key, value in from_preset.items() if config.get(key) == value}
+
+
+def _typed_value(setting: Setting, typed: str) -> Any:
+    """A flag's own text, unless it spells a list, table or number that the setting takes."""
+    parsed = DefaultParseValue(typed)
+    # The parser takes `#` for the start of a comment, which inside brackets would leave them open.
+    whole = "#" not in typed or typed.startswith(("[", "{", "("))
+    structured = isinstance(parsed, dict | list | tuple | int) and whole and setting.takes(parsed)
+    return parsed if structured else None if typed in ("null", "None") else typed
 
 
 def _preset_value(config: Mapping[str, Any], key: str) -> Any:

@@ -47,7 +47,10 @@ class Setting(BaseModel):
         if isinstance(value, str):
             if value.startswith(("$", "@", "%")) and not literal:
                 return value
-            value = None if value.lower() in ("null", "none", "") else value
+            is_word = (
+                literal and value and self.takes(value) and not self.takes(Path(value))
+            )  # A report may say "none".
+            value = None if value.lower() in ("null", "none", "") and not is_word else value
         if self.component and (callable(value) or isinstance(value, dict)):
             return value
         converted = self._validated(value)
@@ -57,6 +60,13 @@ class Setting(BaseModel):
             # MONAI has rewritten '#' in every string that it parsed.
             return Path(value.replace("::", "#") if isinstance(value, str) and not literal else converted).expanduser()
         return converted
+
+    def takes(self, value: Any) -> bool:
+        try:
+            self._validated(value)
+        except UserError:
+            return False
+        return True
 
     def _validated(self, value: Any) -> Any:
         reasons = []

@@ -96,6 +96,12 @@ def _check_validation(parser: ConfigParser) -> None:
         raise UserError("keep_best and patience need held-out cases, and there are none. Raise val_fraction.")
 
 
+def _check_scans(parser: ConfigParser) -> None:
+    _check_validation(parser)
+    if latents := [case.latent for case in parser.get_parsed_content("dataset").cases if not case.images]:
+        raise UserError(f"{latents[0]} is a latent, and an autoencoder trains on scans. Leave that stage out.")
+
+
 _TRAINER: dict[str, Any] = {"trains": True, "check": _check_validation}
 _ON_LATENTS: dict[str, Any] = _TRAINER | {"needs": ("encode",)}
 for _stage in (
@@ -104,7 +110,8 @@ for _stage in (
         engine="autoencoder_trainer",
         help="Trains the autoencoder",
         networks=("autoencoder_network", "discriminator_network"),
-        **_TRAINER,
+        trains=True,
+        check=_check_scans,
     ),
     Stage(name="distillation", engine="distillation_trainer", help="Trains a faster autoencoder", **_TRAINER),
     Stage(name="encode", engine="latent_encoder", help="Fills the latent cache"),

@@ -57,6 +57,11 @@ class RunModel(ModelFolder):
     def conditions(self, declared: Sequence[str]) -> Sequence[str]:
         return [item.build().name for item in self.base_manifest.conditioners] if self.base_has_generator else declared
 
+    @property
+    def base_columns(self) -> list[str]:
+        """The data list's columns that the base model reads."""
+        return [column for item in self.base_manifest.conditioners for column in item.build().columns]
+
     def from_base(self, part: str) -> Any:
         """The base model's network, or None if there is none."""
         if self.base is None or part not in self.base_manifest.networks:

@@ -1,18 +1,80 @@
-# Lists every problem in the data, or summarises it, and trains nothing.
+# Lists every problem in the data, and whatever else pipeline.yaml would refuse, given the same settings. It trains nothing.
 output_dir: output
-include: [shared/training.yaml]
-stages: []
+include: [shared/checking.yaml, pipeline.yaml]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
+anatomy_sizes: {...}
+augmentation: {..., transforms: [{...}, {...}]}
+autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+autoencoder_best: {...}
+autoencoder_evaluator: {...}
+autoencoder_loader: {...}
+autoencoder_loss_terms: {...}
+autoencoder_network: {...}
+autoencoder_optimizer: {...}
+autoencoder_patches: {...}
+autoencoder_preview: {...}
+autoencoder_trainer: {...}
+autoencoder_validation: {...}
+autoencoder_validation_patches: {...}
 by_scan_size: {...}
 by_slice_size: {...}
+connections: {...}
+controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+controlnet_best: {...}
+controlnet_denoiser: {...}
+controlnet_evaluator: {...}
+controlnet_export: {...}
+controlnet_loader: {...}
+controlnet_loss_terms: {...}
+controlnet_network: {...}
+controlnet_optimizer: {...}
+controlnet_patches: {...}
+controlnet_preview: {...}
+controlnet_trainer: {...}
+controlnet_validation: {...}
+controlnet_validation_patches: {...}
+covariate_values: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}
+demographics: {...}
+diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
+diffusion_best: {...}
+diffusion_denoiser: {...}
+diffusion_evaluator: {...}
+diffusion_loader: {...}
+diffusion_loss_terms: {...}
+diffusion_optimizer: {...}
+diffusion_patches: {...}
+diffusion_preview: {...}
+diffusion_trainer: {...}
+diffusion_validation: {...}
+diffusion_validation_patches: {...}
+discriminator_network: {...}
+discriminator_optimizer: {...}
+dropout: {...}
 encoder: {...}
 evaluator: {...}
+guidance: {...}
 inferer: {...}
+latent_cache: {...}
+latent_encoder: {...}
+mask_requests: {...}
 model: {...}
+planned_requests: {...}
+real_scans: {...}
+report: {...}
+sample_generator: {...}
+scan_planner: {..., edit_options: {...}}
+scheduler: {...}
+segmenter_augmentation: {..., transforms: [{...}, {...}, {...}, {...}]}
+segmenter_network: {..., norm: [{...}, {...}]}
+segmenter_recipe: {...}
+study: {...}
+synthesizer: {...}
 train: {..., trainer: {...}}
+unet_network: {...}

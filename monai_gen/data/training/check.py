@@ -1,7 +1,7 @@
 """The data check: survey, validation and split, with every fault in one error."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,10 +13,10 @@ from monai_gen.data.labels.names import embedded_label_names, label_ids, read_la
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.data.training.split import GroupRule, held_out_names
+from monai_gen.data.training.split import GroupRule, group_of, held_out_names
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.data.working_grid import WorkingGrid
-from monai_gen.errors import UserError, collected, raise_problems
+from monai_gen.errors import UserError, brief, collected, raise_problems
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,13 @@ def check_data(
     categorical: Sequence[str] = (),
     target_spacing: Sequence[float] | Literal["median"] | None = None,
     spatial_dims: int = 3,
+    base_columns: Collection[str] = (),
 ) -> TrainingData:
     """Read every case, raise one error that lists every fault, and split what is sound.
 
     ``label_names`` is a table, or a file with one, that adds to the data's own. ``base_label_names`` are those of a
-    model being fine-tuned, which the data must not contradict. The other arguments are the settings of the same name.
+    model being fine-tuned, which the data must not contradict, and ``base_columns`` those that it reads.
+    The other arguments are the settings of the same name.
     """
     cases, intensity = data_list.cases, intensity or IntensityRule()
     intensity = intensity.model_copy(update={"channels": intensity.channels or data_list.channels})
@@ -62,7 +64,10 @@ def check_data(
     with collected(problems):
         roi_ids = label_ids(roi_labels, names, setting="roi_labels")
     train, held = ([case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True))
-    text_column, covariates = text_column and column_key(text_column), [column_key(name) for name in covariates]
+    text_column, categorical = text_column and column_key(text_column), [column_key(name) for name in categorical]
+    covariates = list(dict.fromkeys([*map(column_key, covariates), *categorical]))
+    for column in (column for column in covariates if column not in base_columns):
+        problems += validation.covariate_problems(column, train, held, categorical=column in categorical)
     problems += validation.missing_columns(train, filter(None, (text_column, *covariates)))
     grid = WorkingGrid(spatial_dims=spatial_dims)
     with collected(problems):
@@ -71,10 +76,16 @@ def check_data(
     raise_problems(f"The data has {len(problems)} problem(s):", problems)
 
     facts = {name: own.on(grid) for name, own in facts.items()}
+    patients = {case.name: group_of(case, group_by) for case in cases} if group_by else {}
     data = TrainingData(
-        train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates, categorical, grid
+        train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates, categorical, grid, patients
     )
     logger.info(data.summary())
+    read = {text_column, *covariates, *base_columns, isinstance(group_by, str) and column_key(group_by)}
+    if unread := validation.unread_columns(cases, read | ({"fold"} if fold is not None else set())):
+        logger.info(
+            "  columns that no setting names, and only a conditioner of your own would use: %s", brief(unread, 40)
+        )
     for caution in validation.cautions(data):
         logger.warning(caution)
     return data

@@ -1,5 +1,6 @@
 """Which cases are held out of training."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,8 @@ from monai_gen.data.cases import Case
 from monai_gen.data.io.tables import column_key
 from monai_gen.errors import UserError, brief
 from monai_gen.seeding import derive_seed
+
+logger = logging.getLogger(__name__)
 
 GroupRule = str | Callable[[Case], object] | None
 
@@ -18,7 +21,8 @@ def held_out_names(
 
     ``group_by`` is a column of the data list, a regular expression on the case's name, or a function of the case.
     """
-    groups = {case.name: _group(case, group_by) for case in cases}
+    groups = {case.name: group_of(case, group_by) for case in cases}
+    listed = {case.name for case in cases if case.fields.get("held_out") is True}
     if fold is not None:
         folds = {case.name: _fold(case) for case in cases}
         held_out = {name for name, value in folds.items() if value == str(fold)}
@@ -26,8 +30,10 @@ def held_out_names(
             raise UserError(
                 f"fold is {fold}, but no case is in it. The data's folds: {brief(sorted({*folds.values()}))}."
             )
+        if listed - held_out:
+            logger.warning("fold is set, so these validation cases train: %s.", brief(sorted(listed - held_out)))
     else:
-        held_out = {case.name for case in cases if case.fields.get("held_out") is True}
+        held_out = listed
     if not held_out:
         order = sorted(set(groups.values()), key=lambda group: derive_seed(seed, "split", group))
         count = min(max(round(fraction * len(order)), 1 if fraction else 0), len(order) - 1)
@@ -52,7 +58,7 @@ def _fold(case: Case) -> str:
         return text
 
 
-def _group(case: Case, group_by: GroupRule) -> str:
+def group_of(case: Case, group_by: GroupRule) -> str:
     if group_by is None:
         return case.name
     if callable(group_by):

@@ -1,8 +1,10 @@
 """The data check: read every case once, and keep what training needs to know of it."""
 
-import json
+import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,18 @@ from tqdm import tqdm
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, read_label, read_volume
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.modality import IntensityRule, modality_doubt
+from monai_gen.data.training.survey_notes import SurveyNotes
 from monai_gen.data.volume import Volume, present_labels, share_inside
 from monai_gen.data.working_grid import WorkingGrid
+from monai_gen.devices import free_memory_gb
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum, content_checksum, write_json
+from monai_gen.files import array_checksum, content_checksum
 
 MAISI_LATENT_FACTOR = 4
 _LEAST_OVERLAP = 0.25
+# A later scan may be far larger than the first, so each thread gets room for a whole-body CT.
+_BYTES_PER_VOXEL, _LARGE_SCAN_VOXELS, _MAX_THREADS = 20, 512 * 512 * 300, 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class CaseFacts:
     digest: str
     affine: Sequence[Sequence[float]] = ()
     own_shape: Sequence[int] | None = None
+    cautions: Sequence[str] = ()
 
     @property
     def is_regridded(self) -> bool:
@@ -101,11 +108,18 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
         num_channels=1 if case.latent else len(scan.array),
         labels=[] if label is None else present_labels(label.array),
         affine=scan.affine.tolist(),
+        cautions=[] if case.latent else _doubts(case, scan, rule),
         scan_digest=scan_digest,
         digest=content_checksum(
             scan_digest, list(spacing), case.modality, label and array_checksum(label.array), *paired
         ),
     )
+
+
+def _doubts(case: Case, scan: Volume, rule: IntensityRule) -> list[str]:
+    channels = rule.channels_of(case.modality or "unknown", len(scan.array))
+    doubts = (modality_doubt(values, channel.modality) for values, channel in zip(scan.array, channels, strict=True))
+    return [f"{case.images[index % len(case.images)]} {doubt}" for index, doubt in enumerate(doubts) if doubt]
 
 
 def _source_digest(case: Case, path: Path, scan: Volume) -> str:
@@ -143,26 +157,39 @@ def _stamp(case: Case, rule: IntensityRule) -> str:
     return content_checksum(__version__, list(CaseFacts.__annotations__), asdict(case), rule.model_dump(), times)
 
 
+def _findings(cases: Sequence[Case], rule: IntensityRule) -> Iterator[tuple[Case, CaseFacts | list[str]]]:
+    """In order, from as many threads as the cores and the memory allow. Unpacking and NumPy leave Python's lock."""
+    if not cases:
+        return
+    yield cases[0], (first := _examine(cases[0], rule))
+    voxels = math.prod(first.shape) * first.num_channels if isinstance(first, CaseFacts) else 0
+    room = free_memory_gb() * 2**30 / 2 // (_BYTES_PER_VOXEL * max(voxels, _LARGE_SCAN_VOXELS))
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    pool = ThreadPoolExecutor(int(max(min(cores, room, _MAX_THREADS), 1)))
+    try:
+        yield from zip(cases[1:], pool.map(lambda case: _examine(case, rule), cases[1:]), strict=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def survey(
     cases: Sequence[Case], rule: IntensityRule, *, memory: Path | None = None
 ) -> tuple[dict[str, CaseFacts], list[str]]:
-    """The facts of every sound case, by name, and the faults of the others. Ranks share the work.
+    """The facts of every sound case, by name, and the faults of the others. Ranks and cores share the work.
 
-    ``memory`` is a JSON file that spares the next run from reading unchanged files again.
+    ``memory`` is a JSON file that spares the next run from reading unchanged files again, also after a kill.
     """
-    try:
-        known = {key: CaseFacts(**facts) for key, facts in json.loads(memory.read_bytes()).items()} if memory else {}
-    except (OSError, ValueError, TypeError, AttributeError):
-        known = {}
-    mine: dict[str, tuple[str, Any]] = {}
-    for case in tqdm(
-        distributed.shard(cases), desc="checking", unit="case", delay=2, disable=not distributed.is_main()
-    ):
-        stamp = _stamp(case, rule)
-        mine[case.name] = stamp, known.get(stamp) or _examine(case, rule)
-    results = dict(sorted(item for part in distributed.gather(mine) for item in part.items()))
-    sound = {name: result for name, result in results.items() if isinstance(result[1], CaseFacts)}
-    if memory is not None and distributed.is_main():
-        write_json(memory, {stamp: asdict(facts) for stamp, facts in sound.values()})
-    problems = [problem for name, (_, found) in results.items() if name not in sound for problem in found]
-    return {name: facts for name, (_, facts) in sound.items()}, problems
+    notes = SurveyNotes(memory)
+    stamps, known = distributed.on_main(lambda: ({case.name: _stamp(case, rule) for case in cases}, notes.read()))
+    results: dict[str, Any] = {name: CaseFacts(**known[stamp]) for name, stamp in stamps.items() if stamp in known}
+    waiting, mine = distributed.shard([case for case in cases if case.name not in results]), {}
+    progress = {"desc": "checking", "unit": "case", "delay": 2, "disable": not distributed.is_main()}
+    for case, found in tqdm(_findings(waiting, rule), total=len(waiting), **progress):  # type: ignore[call-overload]
+        mine[case.name] = found
+        if isinstance(found, CaseFacts):
+            notes.add(stamps[case.name], asdict(found))
+    results = dict(sorted(item for part in (results, *distributed.gather(mine)) for item in part.items()))
+    sound = {name: found for name, found in results.items() if isinstance(found, CaseFacts)}
+    if distributed.is_main():
+        notes.replace({stamps[name]: asdict(facts) for name, facts in sound.items()})
+    return sound, [problem for name, found in results.items() if name not in sound for problem in found]

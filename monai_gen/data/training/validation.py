@@ -1,15 +1,21 @@
 """What makes readable cases unfit for training. Each function returns sentences for the user."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from monai_gen.data.cases import Case
+import numpy as np
+
+from monai_gen.data.cases import FILE_COLUMNS, Case
 from monai_gen.data.labels.names import describe_labels, name_key
+from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import REGION_KEYS, TrainingData, case_regions
 from monai_gen.data.training.survey import CaseFacts
 from monai_gen.data.volume import MAX_SAMPLE_VOXELS
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import brief, collected, suggestion
+
+_WIDE_SPACING_RATIO = 2
 
 
 def scan_problems(cases: Sequence[Case], facts: Mapping[str, CaseFacts]) -> list[str]:
@@ -77,9 +83,54 @@ def missing_columns(train: Sequence[Case], columns: Iterable[str]) -> list[str]:
     ]
 
 
+def covariate_problems(column: str, train: Sequence[Case], held: Sequence[Case], *, categorical: bool) -> list[str]:
+    problems: list[str] = []
+    if values := [str(case.fields[column]) for case in train if column in case.fields]:
+        with collected(problems):
+            covariate = Covariate.fit(column, values, categorical=categorical)
+            for case in (case for case in held if column in case.fields):
+                with collected(problems, prefix=f"The held-out case {case.name} has a value that training lacks. "):
+                    covariate.read(str(case.fields[column]))
+    return problems
+
+
+def unread_columns(cases: Sequence[Case], read: Collection[object]) -> list[str]:
+    own = {"modality", "held_out", *FILE_COLUMNS, *REGION_KEYS}
+    columns = {column for case in cases for column in case.fields if not (case.latent and column == "spacing")}
+    return sorted(column for column in columns - own if column not in read)
+
+
+def _duplicates(data: TrainingData) -> Iterator[str]:
+    same, held = defaultdict(list), {case.name for case in data.validation}
+    for case in data.cases:
+        same[data.facts[case.name].scan_digest].append(case.name)
+    for names in (names for names in same.values() if len(names) > 1):
+        divided = 0 < len(held & set(names)) < len(names)
+        harm = "so a held-out scan is also trained on" if divided else "which counts more than once"
+        yield f"The cases {brief(names)} are duplicates of one scan, {harm}. Keep one of them."
+
+
+def _uneven_spacing(data: TrainingData) -> Iterator[str]:
+    spacings = np.array([facts.spacing[: data.spatial_dims] for facts in data.facts.values()])
+    if (spacings.max(0) >= _WIDE_SPACING_RATIO * spacings.min(0)).any():
+        low, middle, high = (",".join(f"{x:.3g}" for x in row) for row in np.percentile(spacings, [0, 50, 100], axis=0))
+        yield (
+            f"The spacings differ widely, from {low} to {high} mm, which a small data set cannot teach. Consider "
+            f"--target_spacing {middle}, their median."
+        )
+
+
+def _unlabelled(data: TrainingData) -> Iterator[str]:
+    if data.labelled and (bare := [case.name for case in data.cases if case.label is None]):
+        yield f"{len(bare)} case(s) have no label, and are left out of whatever reads masks: {brief(bare, 5)}."
+    if not data.labelled and (held := [case.name for case in data.validation if case.label]):
+        yield f"The only labelled cases are held out, so no network learns masks: {brief(held, 5)}."
+
+
 def cautions(data: TrainingData) -> list[str]:
     """What does not stop training."""
-    found = []
+    found = [caution for facts in data.facts.values() for caution in facts.cautions]
+    found += [*_duplicates(data), *_uneven_spacing(data), *_unlabelled(data)]
     if unnamed := [label for label in data.labels if label and label not in data.label_names]:
         found.append(f"The data does not name the labels {brief(unnamed)}. Name them with --label_names.")
     if absent := set(data.roi_labels) - set(data.labels):

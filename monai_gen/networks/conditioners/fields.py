@@ -4,8 +4,8 @@ They read ``batch["fields"]``, which has a list of strings for each column. An e
 """
 
 import math
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.errors import UserError, brief, suggestion
+from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.pretrained import load_pretrained
 
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _PROBE = "No acute finding."
-_MAX_CATEGORIES = 64
 # About the length of a sentence's token. With a length near 1, a short run hardly learns to use a covariate.
 _COVARIATE_GAIN = 10.0
 
@@ -107,14 +107,6 @@ class TextConditioner(_FieldConditioner):
         return (self.encoder.embed(value) - torch.from_numpy(self.centre)) * self.scale
 
 
-def _number(value: str) -> float | None:
-    try:
-        number = float(re.sub(r"^([+-]?\d+),(\d{1,2})$", r"\1.\2", value))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
-
-
 @register_network
 class CovariateConditioner(_FieldConditioner):
     """One token for a column: one-hot over ``categories``, or else a number's z-score with its sines and cosines."""
@@ -134,34 +126,13 @@ class CovariateConditioner(_FieldConditioner):
         return {}
 
     @classmethod
-    def fit(cls, column: str, values: Sequence[str]) -> "CovariateConditioner":
-        numbers = [number for value in values if (number := _number(value)) is not None]
-        if len(numbers) == len(values):
-            return cls(column, float(np.mean(numbers)), float(np.std(numbers)) or 1.0)
-        words = sorted({value.casefold() for value in values if _number(value) is None})
-        if grouped := [word for word in words if re.fullmatch(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?", word)]:
-            raise UserError(f"The covariate '{column}' has {brief(grouped, 3)}. Write numbers without thousands marks.")
-        if len(numbers) > len(values) / 2:
-            raise UserError(f"The covariate '{column}' mixes numbers with {brief(words)}. Leave a missing value empty.")
-        categories = sorted({value.casefold() for value in values})
-        if len(categories) > _MAX_CATEGORIES:
-            raise UserError(
-                f"The covariate '{column}' has {len(categories)} categories. Group them into {_MAX_CATEGORIES} or "
-                "fewer."
-            )
-        return cls(column, categories=categories)
+    def fit(cls, column: str, values: Sequence[str], *, categorical: bool = False) -> "CovariateConditioner":
+        return cls(**asdict(Covariate.fit(column, values, categorical=categorical)))
 
     def features(self, value: str) -> Tensor:
+        z = Covariate(self.column, self.mean, self.deviation, self.categories).read(value)
         if self.categories:
-            if value.casefold() not in self.categories:
-                raise UserError(
-                    f"The covariate '{self.column}' is '{value}'.{suggestion(value, self.categories)} "
-                    f"The model knows: {brief(self.categories, _MAX_CATEGORIES)}."
-                )
-            return _COVARIATE_GAIN * torch.tensor([category == value.casefold() for category in self.categories])
-        if (number := _number(value)) is None:
-            raise UserError(f"The covariate '{self.column}' is '{value}', and the model expects a number.")
-        z = (number - self.mean) / self.deviation
+            return _COVARIATE_GAIN * (torch.arange(len(self.categories)) == z)
         return _COVARIATE_GAIN * torch.tensor(
             [z, *(wave(z * rate) for rate in (1, 2) for wave in (math.sin, math.cos))]
         )
@@ -176,4 +147,10 @@ def conditioners_for_fields(data: TrainingData, text_encoder: TextEncoder | None
     text = [
         TextConditioner.fit(name, values(name), text_encoder or TextEncoder()) for name in [data.text_column] if name
     ]
-    return [*text, *(CovariateConditioner.fit(column, values(column)) for column in data.covariate_columns)]
+    return [
+        *text,
+        *(
+            CovariateConditioner.fit(column, values(column), categorical=column in data.categorical)
+            for column in data.covariate_columns
+        ),
+    ]

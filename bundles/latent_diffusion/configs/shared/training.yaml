@@ -77,6 +77,7 @@ dataset:
   text_column: "@text_column"
   covariates: "@covariates"
   categorical: "@categorical"
+  base_columns: $@model.base_columns
   spatial_dims: $@model.spatial_dims(@spatial_dims)
   target_spacing: $@model.target_spacing(@target_spacing)
   val_fraction: "@val_fraction"

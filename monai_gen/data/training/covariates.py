@@ -1,0 +1,71 @@
+"""A column of the data list as numbers or as categories."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from monai_gen.errors import UserError, brief, suggestion
+
+_MAX_CATEGORIES = 64
+_MISSING = {"na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "unknown", "-", "?", "."}
+
+
+def _number(value: str) -> float | None:
+    try:
+        number = float(re.sub(r"^([+-]?\d+),(\d{1,2})$", r"\1.\2", value))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """With ``categories`` it is one of them, whatever its letter case. Without, it is a number."""
+
+    column: str
+    mean: float = 0.0
+    deviation: float = 1.0
+    categories: Sequence[str] = ()
+
+    @classmethod
+    def fit(cls, column: str, values: Sequence[str], *, categorical: bool = False) -> "Covariate":
+        """To the training cases that have a value."""
+        numbers = [] if categorical else [number for value in values if (number := _number(value)) is not None]
+        if len(numbers) == len(values):
+            return cls(column, float(np.mean(numbers)), float(np.std(numbers)) or 1.0)
+        words = [] if categorical else sorted({value.casefold() for value in values if _number(value) is None})
+        if grouped := [word for word in words if re.fullmatch(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?", word)]:
+            raise UserError(f"The covariate '{column}' has {brief(grouped, 3)}. Write numbers without thousands marks.")
+        if len(numbers) > len(values) / 2 or (numbers and set(words) <= _MISSING):
+            raise UserError(
+                f"The covariate '{column}' mixes numbers with {brief(words)}. Leave a missing value empty, or name "
+                "the column in the setting categorical."
+            )
+        categories = sorted({value.casefold() for value in values})
+        if len(categories) > _MAX_CATEGORIES:
+            raise UserError(
+                f"The covariate '{column}' has {len(categories)} categories. Group them into {_MAX_CATEGORIES} or "
+                "fewer."
+            )
+        return cls(column, categories=categories)
+
+    def read(self, value: str) -> float:
+        """The category's place, or the number's z-score."""
+        number = _number(value)
+        if not self.categories:
+            if number is None:
+                raise UserError(f"The covariate '{self.column}' is '{value}', and the model expects a number.")
+            return (number - self.mean) / self.deviation
+        # A flag or a spreadsheet may write the site 01 as 1.
+        equal = [name for name in self.categories if name == value.casefold()] or [
+            name for name in self.categories if number is not None and _number(name) == number
+        ]
+        if len(equal) != 1:
+            raise UserError(
+                f"The covariate '{self.column}' is '{value}'.{suggestion(value, self.categories)} "
+                f"The model knows: {brief(self.categories, _MAX_CATEGORIES)}."
+            )
+        return self.categories.index(equal[0])

@@ -12,6 +12,7 @@ from monai.losses import JukeboxLoss
 from monai.networks.nets import AutoencoderKL
 from PIL import Image
 from safetensors.torch import load_file
+from scipy import ndimage
 
 import monai_gen
 from monai_gen.data import LatentCache, LatentPatches, check_data, read_data_list
@@ -31,6 +32,7 @@ from tests.support import (
     relative_error,
     results,
     run_config,
+    save_nifti,
     scan_pair,
     small_autoencoder,
     synthesizer_of,
@@ -102,7 +104,7 @@ def test_an_edit_keeps_the_place_of_the_slices_that_it_redraws(lively_model):
     scan, region = np.zeros((1, 8, 8, 10), np.float32), np.zeros((1, 8, 8, 10), bool)
     region[..., 7] = True
     mask = Volume(region.astype(np.uint8), np.eye(4))
-    given = GivenScan(mask, scan, region, (0, 1), scan, blend=0, context=0)
+    given = GivenScan(mask, scan, region, (0, 1), scan, stack_axis=2)
     synthesizer(mask, modality="mri", noise=[0], given=given)
     assert places == [0.75]
 
@@ -194,14 +196,25 @@ def test_a_folder_of_pictures_trains_and_generates(tmp_path, mode):
 
 
 def test_inpainting_changes_only_its_region(stacks, flat_run, tmp_path):
-    options = {"base_model": flat_run, "stages": ["diffusion", "generate"], "blend_voxels": 0}
+    options = {"base_model": flat_run, "stages": ["diffusion", "generate"]}
     run_config("inpainting:pipeline", data=stacks, output_dir=tmp_path, **FLAT | {"roi_labels": "lesion"}, **options)
     (written,) = (tmp_path / "samples/imagesTr").iterdir()
     scan = nib.load(stacks / "imagesTr" / written.name.replace("_000", "")).get_fdata()
     region = nib.load(next(tmp_path.glob("samples/region*/*.nii.gz"))).get_fdata() > 0
     changed = nib.load(written).get_fdata() != scan
     assert changed[region].mean() > 0.9
-    assert not changed[~region].any()
+    assert not changed[~ndimage.maximum_filter(region, (5, 5, 1))].any()
+
+    image, label = scan_pair(shape=(21, 18, 7))
+    turned = np.diag([6.0, 1, 1, 1])  # Sagittal slices.
+    scan = save_nifti(tmp_path / "sagittal.nii.gz", np.moveaxis(image, 2, 0), turned)
+    mask = save_nifti(tmp_path / "mask.nii.gz", np.moveaxis(label, 2, 0), turned)
+    model = monai_gen.load(tmp_path)
+    healthy = model.generate(scan, label=mask, edit="remove", num_steps=1).image[0].numpy()
+    assert (healthy != nib.load(scan).get_fdata()).any((1, 2)).tolist() == (label == 2).any((0, 1)).tolist()
+    assert model.generate(scan, edit="extend", num_steps=1).image.shape == (1, 7, 21, 26)
+    with pytest.raises(UserError, match="cannot continue a stack"):
+        model.generate(scan, edit="extend", extend_voxels=[2, 0, 0, 0, 0, 0])
 
 
 def test_presets_have_2d_values():

@@ -20,9 +20,9 @@ def ellipsoid(shape: Sequence[int], centre: Sequence[float], radii: Sequence[flo
     return squares <= 1
 
 
-def grown(mask: np.ndarray, voxels: int) -> np.ndarray:
+def grown(mask: np.ndarray, voxels: int | Sequence[int]) -> np.ndarray:
     """Every voxel within this many steps of the mask, along each axis."""
-    return ndimage.maximum_filter(mask, 2 * voxels + 1, mode="constant")
+    return ndimage.maximum_filter(mask, (2 * np.asarray(voxels) + 1).tolist(), mode="constant")
 
 
 class HiddenRegions:

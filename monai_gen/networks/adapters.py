@@ -17,7 +17,8 @@ _INPUT_LAYER = "conv_in.conv"
 def widened(unet: Any, channels: int) -> Any:
     """A copy of a U-Net that an ``Architecture`` built, with zero weights for this many more input channels."""
     own, state = unet.architecture, unet.state_dict()
-    state[f"{_INPUT_LAYER}.weight"] = F.pad(state[f"{_INPUT_LAYER}.weight"], [0] * 7 + [channels])
+    weight = state[f"{_INPUT_LAYER}.weight"]
+    state[f"{_INPUT_LAYER}.weight"] = F.pad(weight, [0, 0] * (weight.ndim - 2) + [0, channels])
     wider = Architecture(name=own.name, arguments=own.arguments | {"in_channels": unet.in_channels + channels})
     return wider.load({key: value.clone() for key, value in state.items()}, source="The base U-Net")
 
@@ -30,7 +31,7 @@ def add_lora(unet: Any, rank: int, *, seed: int = 0) -> Any:
     targets = [
         name
         for name, layer in unet.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv3d) and not name.startswith((_INPUT_LAYER, "out."))
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d) and not name.startswith((_INPUT_LAYER, "out."))
     ]
     with seeded("lora", seed):
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), unet)

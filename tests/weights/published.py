@@ -5,6 +5,7 @@ The arguments here are written out from MAISI's description, and do not come fro
 
 import dataclasses
 
+import numpy as np
 import torch
 from monai.apps.generation.maisi.networks.autoencoderkl_maisi import AutoencoderKlMaisi
 from monai.apps.generation.maisi.networks.controlnet_maisi import ControlNetMaisi
@@ -13,6 +14,7 @@ from monai.data import MetaTensor
 from monai.networks.nets import DiffusionModelUNet
 
 from monai_gen.networks import Architecture
+from monai_gen.networks.adaptive_unet import AdaptiveUNet
 from monai_gen.weights.maisi import variants as maisi_variants
 from tests.support import randomized
 
@@ -57,7 +59,7 @@ def stock_networks(variant, *, masks=False, narrowing=NARROWING):
     if variant.endswith("ct"):
         embedding = {"conditioning_embedding_in_channels": 8, "conditioning_embedding_num_channels": [8, 32, 64]}
         networks["controlnet"] = ControlNetMaisi(**embedding, **image)
-    if masks:
+    if masks:  # 2 is the mask model's version 2.
         networks["mask_autoencoder"] = AutoencoderKlMaisi(
             in_channels=8,
             out_channels=125,
@@ -75,12 +77,31 @@ def stock_networks(variant, *, masks=False, narrowing=NARROWING):
             include_fc=True,
             **shared,
         )
+    if masks == 2:  # MONAI has no such class. test_mask_model_v2.py holds ours to NVIDIA's.
+        networks["mask_unet"] = AdaptiveUNet(
+            out_channels=4,
+            num_channels=narrow(64, 128, 256, 512),
+            with_conditioning=True,
+            cross_attention_dim=19,
+            upcast_attention=True,
+            include_fc=True,
+            include_spacing_input=True,
+            **shared,
+        )
     return networks
+
+
+def ct_mask(shape=(32, 32, 64)):
+    mask = np.zeros(shape, np.uint8)
+    mask[2:-2, 2:-2], mask[6:20, 6:20, 6:20], mask[10:14, 10:14, 10:14], mask[22:28, 8:20, 20:30] = 200, 1, 26, 28
+    return mask
 
 
 def write_published(folder, variant, **options):
     networks = {part: randomized(network).eval() for part, network in stock_networks(variant, **options).items()}
     files = dict(zip(("autoencoder", "unet", "controlnet"), FILES[variant], strict=False)) | MASK_FILES
+    second = options.get("masks") == 2
+    files |= {"mask_unet": "mask_generation_diffusion_unet_v2.pt"} if second else {}
     (folder / "models").mkdir(parents=True, exist_ok=True)
     for part, network in networks.items():
         state = dict(network.state_dict())
@@ -92,7 +113,7 @@ def write_published(folder, variant, **options):
             }
         content = {
             "unet": {"unet_state_dict": state, "scale_factor": MetaTensor(torch.tensor([SCALE]))[0], "epoch": 3},
-            "mask_unet": {"unet_state_dict": state, "scale_factor": torch.tensor(MASK_SCALE)},
+            "mask_unet": {"unet_state_dict": state, "scale_factor": MASK_SCALE if second else torch.tensor(MASK_SCALE)},
             "controlnet": {"controlnet_state_dict": {f"module.{key}": value for key, value in state.items()}},
         }.get(part, {"unet_state_dict": state} if variant == "rflow-mr" else state)
         torch.save(content, folder / "models" / files[part])
@@ -115,6 +136,8 @@ def narrow_the_variants(monkeypatch):
             )
 
     for name, variant in list(maisi_variants.VARIANTS.items()):
-        parts = {key: dict(narrowed(getattr(variant, key))) for key in ("networks", "mask_networks")}
+        parts = {
+            key: dict(narrowed(getattr(variant, key))) for key in ("networks", "mask_networks", "mask_networks_v2")
+        }
         monkeypatch.setitem(maisi_variants.VARIANTS, name, dataclasses.replace(variant, **parts))
     monkeypatch.setattr(maisi_variants, "MASK_SHAPE", (32, 32, 32))

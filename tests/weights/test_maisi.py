@@ -8,35 +8,22 @@ import pytest
 import torch
 from monai.bundle import ConfigParser
 
+from monai_gen.data.modality import MODALITY_CODES
 from monai_gen.errors import UserError
 from monai_gen.inferers import MaskSampler, Sampler, StreamingDecoder, mask_sampler
 from monai_gen.networks import Denoiser
 from monai_gen.weights import ModelFolder, import_maisi
 from monai_gen.weights.maisi import variants as maisi_variants
 from tests.support import read_json, relative_error, run_config, save_nifti
-from tests.weights.published import FILES, MASK_SCALE, SCALE, narrow_the_variants, stock_networks, write_published
+from tests.weights.published import FILES, MASK_SCALE, SCALE, ct_mask, stock_networks, write_published
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 
 
 @pytest.fixture
-def narrow(monkeypatch):
-    narrow_the_variants(monkeypatch)
-
-
-@pytest.fixture
-def ct_model(narrow, tmp_path):
-    networks = write_published(tmp_path / "hub", "rflow-ct", masks=True)
-    run_config(
-        "maisi:import", variant="rflow-ct", weights_dir=tmp_path / "hub", model_dir=tmp_path / "model", mask_model=True
-    )
-    return tmp_path / "model", networks
-
-
-def ct_mask(shape=(32, 32, 64)):
-    mask = np.zeros(shape, np.uint8)
-    mask[2:-2, 2:-2], mask[6:20, 6:20, 6:20], mask[10:14, 10:14, 10:14], mask[22:28, 8:20, 20:30] = 200, 1, 26, 28
-    return mask
+def ct_model(narrow, imported):
+    model, networks = imported[1]
+    return model.path, networks
 
 
 def stock_prediction(networks, latent, time, mask, code, spacing, regions=(1, 2)):
@@ -192,7 +179,7 @@ def test_a_guided_volume_matches_an_independent_loop(variant, narrow, tmp_path):
     for time, following in zip(times, times[1:], strict=False):
         conditional = stock_prediction(networks, latent, 1000 * time, mask, 1 if ct else 10, spacing)
         null = stock_prediction(
-            networks, latent, 1000 * time, np.where(mask == 26, 1, mask) if ct else None, 1 if ct else 0, spacing
+            networks, latent, 1000 * time, np.where(mask == 26, 1, mask) if ct else None, 0, spacing
         )
         latent = latent + (time - following) * (null + (3 if ct else 15) * (conditional - null))
     decoded = networks["autoencoder"].decode(latent / SCALE)[0, 0].numpy()
@@ -217,11 +204,30 @@ def test_the_defaults_are_maisis():
     torch.testing.assert_close(torch.tensor(sections["ddpm-ct"]["process"].alphas_cumprod), table)
 
 
+@pytest.mark.parametrize(
+    ("variant", "codes", "unfamiliar"),
+    [("rflow-mr", {8, 9, 10, 11}, "mri_dwi"), ("rflow-mr-brain", {9, 10, 11, 16, 20, *range(29, 34)}, "mri_t1c")],
+)
+def test_an_mr_variant_knows_its_contrasts_and_fields_of_view(variant, codes, unfamiliar, narrow, tmp_path, log):
+    write_published(tmp_path, variant)
+    model = import_maisi(variant, tmp_path / "model", weights_dir=tmp_path).model
+    assert {MODALITY_CODES[name] for name in model.manifest.scans.modalities} == codes
+    # As the release stored it.
+    model.save(scans=model.manifest.scans.model_copy(update={"modalities": [unfamiliar], "field_of_view_range": None}))
+    settings = {"variant": variant, "weights_dir": tmp_path, "model_dir": model.path, "output_size": 32, "num_steps": 1}
+    with pytest.raises(UserError, match="knows only: mri_t1"):
+        run_config("maisi:generate", output_dir=tmp_path / "out", modality=unfamiliar, **settings)
+    run_config("maisi:generate", output_dir=tmp_path / "out", **settings)
+    assert "The field of view of sample_000" in log.text
+
+
 def test_export_then_import_changes_no_tensor(ct_model, tmp_path):
     model, networks = ct_model
     run_config("maisi:export", model_dir=model, weights_dir=tmp_path / "exported")
-    again = import_maisi("rflow-ct", tmp_path / "again", weights_dir=tmp_path / "exported", mask_model=True).model
-    for part, entry in read_json(tmp_path / "exported/networks.json").items():
+    again = ModelFolder(tmp_path / "again")
+    run_config("maisi:import", weights_dir=tmp_path / "exported", model_dir=again.path, mask_model=True)
+    definitions = read_json(tmp_path / "exported/networks.json")
+    for part, entry in ((part, definitions[part]) for part in networks):
         content = torch.load(tmp_path / "exported" / entry["file"], weights_only=True)
         ConfigParser(entry).get_parsed_content("network").load_state_dict(
             content.get("unet_state_dict", content.get("controlnet_state_dict", content))
@@ -303,7 +309,8 @@ def test_from_a_name_to_pairs_by_anatomy_through_a_stand_in_hub(narrow, tmp_path
     (hub / "datasets/candidate_masks_flexible_size_and_spacing_3000.json").write_text(json.dumps([entry]))
     (hub / "datasets/all_anatomy_size_conditions.json").write_text("[]")
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda repo_id, filename: asked.append(repo_id) or hub / filename
+        "huggingface_hub.hf_hub_download",
+        lambda repo_id, filename, revision: asked.append((repo_id, revision)) or hub / filename,
     )
     monkeypatch.chdir(tmp_path)
     run_config(
@@ -316,7 +323,7 @@ def test_from_a_name_to_pairs_by_anatomy_through_a_stand_in_hub(narrow, tmp_path
         quality_check="skip",
         save_labels=["liver", 26],
     )
-    assert set(asked) == {"nvidia/NV-Generate-CT"}
+    assert set(asked) == {("nvidia/NV-Generate-CT", "75ac080fb1083c403793563477724c038e7d430c")}
     label = nib.load(tmp_path / "samples/labelsTr/sample_000.nii.gz")
     assert (label.shape, label.header.get_zooms(), set(np.unique(label.dataobj))) == ((32,) * 3, (1.5,) * 3, {0, 1, 26})
     assert read_json(tmp_path / "samples/dataset.json")["labels"] == {
@@ -332,7 +339,7 @@ def test_generated_masks_come_from_the_size_vector_and_channel_table(ct_model, t
     examples = [[0.1] * 5 + [-1] * 5, [0.8] * 5 + [-1] * 5]
     sizes = mask_sampler.size_vector({"Liver": 0.7, "hepatic tumour": 0.2}, examples=examples)
     assert sizes == [0.8, 0.7, 0.8, 0.8, 0.8, -1, -1, 0.2, -1, -1]
-    monkeypatch.setattr(mask_sampler, "remove_islands", lambda label, **_: label)
+    monkeypatch.setattr(mask_sampler, "clean_ct_mask", lambda label, **_: label)
     monkeypatch.setattr(mask_sampler, "torch_generator", lambda *_: torch.Generator().manual_seed(3))
     mask = MaskSampler(
         ModelFolder(model), decoder=StreamingDecoder(precision="fp32"), device=torch.device("cpu"), num_steps=1

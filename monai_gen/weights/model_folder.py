@@ -31,6 +31,7 @@ from monai_gen.networks.architecture import Architecture, load_exactly
 from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.codec import WholeIfSmall
 from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
+from monai_gen.weights.maisi.variants import has_published_controlnet
 from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.safe_load import load_torch_file
 
@@ -57,6 +58,12 @@ def read_manifest(path: Path) -> Manifest:
         faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
         raise_problems(f"{path} is not a valid manifest:", faults)
         raise
+
+
+def serialized(network: nn.Module) -> tuple[bytes, str]:
+    """A network's weights file, and its checksum."""
+    content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
+    return content, hashlib.sha256(content).hexdigest()
 
 
 class ModelFolder:
@@ -202,6 +209,8 @@ class ModelFolder:
             controlnet=channels_last(self._frozen("controlnet", device)) if own else None,
             control_conditioners=own,
         )
+        if has_published_controlnet(self.manifest):
+            denoiser.also_nulled = {"mask": ["modality"]}  # As NVIDIA guides these weights.
         freeze(denoiser)
         return to_device(denoiser, resolve_device(device))
 
@@ -235,8 +244,7 @@ class ModelFolder:
         before = self.manifest
         stored = {part: network for part, network in before.networks.items() if part not in without}
         for part, network in (networks or {}).items():
-            content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
-            checksum = hashlib.sha256(content).hexdigest()
+            content, checksum = serialized(network)
             upstream = stored.get(_UPSTREAM.get(part, ""))
             stored[part] = StoredNetwork(
                 architecture=network.architecture,  # type: ignore[arg-type]

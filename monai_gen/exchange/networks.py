@@ -27,6 +27,6 @@ class Networks(nn.ModuleDict):
     def __prepare_scriptable__(self) -> nn.Module:
         """MONAI's diffusion networks cannot be scripted, so TorchScript gets a trace of the call alone."""
         autoencoder = self["autoencoder"]
-        first = next(layer for layer in autoencoder.modules() if isinstance(layer, nn.Conv3d))
-        image = first.weight.new_zeros(1, first.in_channels, *[4 * compression(autoencoder)] * 3)
+        first = next(layer for layer in autoencoder.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+        image = first.weight.new_zeros(1, first.in_channels, *[4 * compression(autoencoder)] * len(first.stride))
         return nn.Sequential(torch.jit.trace(Networks(autoencoder=autoencoder).eval(), image))

@@ -69,6 +69,7 @@ def save_model_as_onnx(model: ModelFolder, folder: Path, size: Sequence[int] | N
     scans, codec = model.manifest.scans, model.codec()
     multiple = codec.factor * (model.stored("unet").architecture.stride if model.has("unet") else 1)
     shape = [length // codec.factor for length in round_up(size or (scans.shape if scans else [64] * 3), multiple)]
+    shape = shape[: model.manifest.spatial_dims]
     with seeded("probe"):
         graphs: dict[str, Any] = {
             "decoder": (_Decoder(codec), {"latent": torch.randn(1, model.latent_channels(), *shape)})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monai_gen.data.phantoms import make_phantom
 from monai_gen.networks import CodeConditioner
-from monai_gen.networks.architecture import compression
+from monai_gen.networks.architecture import compression, spatial_dims_of
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import numpy_generator, seeded
 
@@ -45,20 +45,19 @@ def control_input(controlnet: Any, shape: Sequence[int]) -> Tensor:
 @torch.no_grad()
 def probe_output(network: Any) -> Tensor:
     """An autoencoder's reconstruction of a phantom, or any other network's output for fixed noise."""
-    architecture = network.eval().architecture
+    architecture, dims = network.eval().architecture, spatial_dims_of(network)
     with seeded("probe"):
         if isinstance(network, AutoencoderKL | VQVAE):
             phantom = make_phantom(numpy_generator("probe"), [max(32, 4 * compression(network))] * 3)[0].array
             channels = architecture.encoder.arguments["in_channels"]
-            return reconstructed(
-                network, torch.from_numpy(phantom / 2000 + 0.5).float().expand(1, channels, -1, -1, -1)
-            )
+            image = torch.from_numpy(phantom / 2000 + 0.5).float().expand(1, channels, -1, -1, -1)
+            return reconstructed(network, image if dims == 3 else image[..., image.shape[-1] // 2])
         if isinstance(network, DecoderOnlyTransformer):
             context = torch.randn(1, 1, network.attn_layers_dim) if network.with_cross_attention else None
             return network(torch.randint(network.num_tokens, (1, min(network.max_seq_len, 256))), context)
         if isinstance(network, CodeConditioner):
             return network.encoder(torch.randn(1, network.encoder.in_channels, 16, 16, 16))
-        shape = [2 * architecture.stride] * 3
+        shape = [2 * architecture.stride] * dims
         if isinstance(network, ControlNet):
             down, middle = network(**unet_inputs(network, shape), controlnet_cond=control_input(network, shape))
             return torch.cat([residual.flatten() for residual in (*down, middle)])

@@ -12,7 +12,8 @@ from monai_gen.errors import UserError
 _NORMS = (nn.GroupNorm, nn.LayerNorm, nn.InstanceNorm3d, nn.BatchNorm3d, nn.PReLU)
 # The axes of each kind of layer's tensors, by their number of dimensions.
 _AXES: list[tuple[type | tuple[type, ...], dict[int, tuple[str, ...]]]] = [
-    (nn.Conv3d, {5: ("out", "in", "x", "y", "z"), 1: ("out",)}),
+    ((nn.Conv2d, nn.Conv3d), {5: ("out", "in", "x", "y", "z"), 4: ("out", "in", "x", "y"), 1: ("out",)}),
+    (nn.ConvTranspose2d, {4: ("in", "out", "x", "y"), 1: ("out",)}),
     (nn.ConvTranspose3d, {5: ("in", "out", "x", "y", "z"), 1: ("out",)}),
     (nn.Linear, {2: ("out", "in"), 1: ("out",)}),
     ((nn.Embedding, EMAQuantizer), {2: ("index", "feature"), 1: ("index",)}),

@@ -6,10 +6,11 @@ import io
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 from PIL.Image import Image
 
 from monai_gen.evaluation.findings import Chart, Finding
@@ -51,13 +52,17 @@ def _plotted(chart: Chart) -> dict[str, Any]:
     }
 
 
+@cache
+def _template() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"written": written, "data_url": _data_url, "plotted": _plotted}
+    return environment.from_string(importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+
+
 def render_page(content: Mapping[str, Any], findings: Mapping[str, Finding]) -> str:
     """Every value is escaped, so names of files and labels stay text."""
     questions = defaultdict(list)
     for name, finding in findings.items():
         questions[content["measures"][name]["question"]].append(finding)
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"written": written, "data_url": _data_url, "plotted": _plotted}
-    template = environment.from_string(importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     protocol = {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in content["protocol"].items()}
-    return template.render(report=content, questions=questions, protocol=protocol)
+    return _template().render(report=content, questions=questions, protocol=protocol)

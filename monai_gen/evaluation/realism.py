@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from monai_gen.data.io import pictures
 from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError
+from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Chart, Figure, Finding, LeftOut, require
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import Study
@@ -25,19 +26,31 @@ from monai_gen.metrics.spectrum import BAND_EDGES, fine_detail, radial_spectrum
 
 _QUESTION = "Does it look real?"
 _EXAMPLES = 4
+_DISTANCES = ("frechet", "Fréchet", frechet_distance), ("kernel", "Kernel", kernel_distance)
 
 
-def strip_of(study: Study, scan: Scan, image: Tensor | None = None) -> Image:
-    """Three slices of a scan, or of another image on its grid, through its rarest label."""
-    array = study.samples.intensity.restore(
-        (scan.image if image is None else image).nan_to_num().numpy(), study.modality
-    )
+def strip_of(study: Study, scan: Scan, image: Tensor | None = None, contrast: Contrast | None = None) -> Image:
+    """Slices of a scan's channel, or of another image on its grid, through its rarest label: three, or one in 2D."""
+    contrast = contrast or study.contrasts[0]
+    array = (scan.channels[contrast.index] if image is None else image).numpy()
     centre = pictures.slice_centre(array.shape, None if scan.label is None else scan.label.numpy())
-    return pictures.image_strip(array, study.modality, centre, scan.spacing)
+    if study.spatial_dims == 2:
+        array, centre = array[..., [centre[2]]], (*centre[:2], 0)
+    shown = np.nan_to_num(array)
+    if is_ct(contrast.channel.modality):
+        low, high = _range_of(study, contrast)
+        return pictures.image_strip(shown.clip(0, 1) * (high - low) + low, "ct", centre, scan.spacing)
+    return pictures.image_strip(1000 * shown, "unknown", centre, scan.spacing)
+
+
+def _range_of(study: Study, contrast: Contrast) -> tuple[float, float]:
+    """What 0 and 1 become in a sample's file."""
+    channel = contrast.channel
+    return channel.window or (study.samples.intensity.ct_window if is_ct(channel.modality) else (0, 1000))
 
 
 class FeatureDistances:
-    """Fréchet and kernel distances from the held-out scans, in each plane.
+    """Fréchet and kernel distances from the held-out scans, in each plane, or in 2D in that of the slices.
 
     Args:
         extractor: see ``SliceFeatures``. If it is None or cannot be loaded, the report leaves this out.
@@ -53,15 +66,17 @@ class FeatureDistances:
         require(2, samples=study.samples, held_out_scans=study.held_out, other_real_scans=study.real)
         if self.extractor is None:
             raise LeftOut("No extractor is set.")
-        size = self.size or (112 if np.median([max(f.shape) for f in study.held_out.all_facts]) <= 112 else 224)
+        shapes = np.array([facts.shape for facts in study.held_out.all_facts])
+        size = self.size or (112 if np.median(shapes[:, : study.spatial_dims].max(1)) <= 112 else 224)
+        options = {"spatial_dims": study.spatial_dims} | ({"slices": 1} if shapes[:, 2].max() == 1 else {})
         try:
-            extract = SliceFeatures(self.extractor, size=size, **self.options)
+            extract = SliceFeatures(self.extractor, size=size, **options | self.options)
         except UserError as error:
             raise LeftOut(str(error)) from error
         protocol = {"weights": weights_checksum(extract.network)[:12], "size": size, "slices": extract.slices}
         protocol["precision"] = extract.precision
         held_out, *sets = (
-            torch.stack(list(scans.values("features", lambda scan: extract(scan.image), protocol)))
+            scans.by_channel("features", extract, protocol)
             for scans in (study.capped(study.held_out), *study.equal_sets())
         )
         finding = Finding(
@@ -69,12 +84,15 @@ class FeatureDistances:
             "number of scans, since the Fréchet distance falls as sets grow.",
             protocol={"extractor": str(self.extractor).partition("(")[0], **protocol},
         )
-        for name, title, distance in (("frechet", "Fréchet", frechet_distance), ("kernel", "Kernel", kernel_distance)):
-            for key, planes in {"mean": [0, 1, 2], **{plane: [axis] for axis, plane in enumerate(PLANES)}}.items():
-                value, real = (jackknife(partial(_mean_over, planes, distance), own, held_out) for own in sets)
-                if name == "frechet":
-                    value, real = _not_negative(value), _not_negative(real)
-                finding.figures[f"{name}_{key}"] = Figure(f"{title} distance, {key}", value, real)
+        views = {"mean": [0, 1, 2], **{plane: [axis] for axis, plane in enumerate(PLANES)}}
+        views = views if study.spatial_dims == 3 else {"mean": [0]}
+        for contrast, (name, title, distance), key in product(study.contrasts, _DISTANCES, views):
+            statistic = partial(_mean_over, views[key], distance)
+            value, real = (jackknife(statistic, own[contrast.index], held_out[contrast.index]) for own in sets)
+            if name == "frechet":
+                value, real = _not_negative(value), _not_negative(real)
+            figure = Figure(contrast.title(f"{title} distance, {key}"), value, real)
+            finding.figures[contrast.key(f"{name}_{key}")] = figure
         return finding
 
 
@@ -91,25 +109,33 @@ class LabelIntensities:
 
     def __call__(self, study: Study) -> Finding:
         require(1, labelled_samples=study.samples.labelled, labelled_held_out_scans=study.held_out.labelled)
-        low, high = study.samples.intensity.ct_window
-        scale, unit = (high - low, "HU") if is_ct(study.modality) else (1000, "units of the 0-1000 scale")
 
-        def medians(scan: Scan) -> dict[int, float]:
+        def medians(scan: Scan) -> dict[str, float]:
             assert scan.label is not None
-            return label_medians(scan.image.numpy(), scan.label.numpy())
+            found = (label_medians(image.numpy(), scan.label.numpy()) for image in scan.channels)
+            return {f"{channel} {label}": value for channel, own in enumerate(found) for label, value in own.items()}
 
-        def column(rows: list[dict[str, float]], label: int) -> list[float]:
-            return [scale * row[str(label)] for row in rows if str(label) in row]
+        def column(rows: list[dict[str, float]], contrast: Contrast, label: int) -> list[float]:
+            (low, high), key = _range_of(study, contrast), f"{contrast.index} {label}"
+            return [(high - low) * row[key] for row in rows if key in row]
 
         held_out, *sets = (
             study.capped(scans.labelled).scores("medians", medians)
             for scans in (study.held_out, study.samples, study.real)
         )
-        finding = Finding(f"The median inside each label, less that of the held-out scans, in {unit}. 0 is alike.")
-        for label in study.samples.labels:
-            value, real = (difference_of(column(rows, label), column(held_out, label)) for rows in sets)
-            finding.figures[f"label_{label}"] = Figure(f"Intensity of {study.label_name(label)}", value, real)
+        units = ", ".join(contrast.title(_unit_of(contrast)) for contrast in study.contrasts)
+        finding = Finding(f"The median inside each label, less that of the held-out scans, in {units}. 0 is alike.")
+        for contrast, label in product(study.contrasts, study.samples.labels):
+            gaps = (difference_of(column(rows, contrast, label), column(held_out, contrast, label)) for rows in sets)
+            title = contrast.title(f"Intensity of {study.label_name(label)}")
+            finding.figures[contrast.key(f"label_{label}")] = Figure(title, *gaps)
         return finding
+
+
+def _unit_of(contrast: Contrast) -> str:
+    if is_ct(contrast.channel.modality):
+        return "HU"
+    return "the scans' own units" if contrast.channel.window else "units of the 0-1000 scale"
 
 
 class PowerSpectrum:
@@ -117,29 +143,31 @@ class PowerSpectrum:
 
     def __call__(self, study: Study) -> Finding:
         require(1, samples=study.samples, held_out_scans=study.held_out, other_real_scans=study.real)
-
-        def spectra(scans: ScanSet) -> Tensor:
-            return torch.stack(list(study.capped(scans).values("spectrum", lambda scan: radial_spectrum(scan.image))))
-
-        held_out, samples, real = spectra(study.held_out), spectra(study.samples), spectra(study.real)
-        gaps = [difference_of(fine_detail(own).tolist(), fine_detail(held_out).tolist()) for own in (samples, real)]
-        middles = (BAND_EDGES - BAND_EDGES[0] / 2).tolist()
-        lines = {
-            name: [
-                (x, y)
-                for x, y in zip(middles, (own.nanmean(0) - held_out.nanmean(0)).tolist(), strict=True)
-                if np.isfinite(y)
-            ]
-            for name, own in (("Synthetic", samples), ("Real", real))
-        }
-        examples = [
-            [(f"{name}: {case.name}", strip_of(study, scans.read(case))) for case in scans.drawn(_EXAMPLES).cases]
-            for name, scans in (("Synthetic", study.samples), ("Real", study.held_out))
+        spectrum = partial(radial_spectrum, spatial_dims=study.spatial_dims)
+        spectra = [
+            study.capped(s).by_channel("spectrum", spectrum) for s in (study.held_out, study.samples, study.real)
         ]
+        figures, lines, middles = {}, {}, (BAND_EDGES - BAND_EDGES[0] / 2).tolist()
+        for contrast, held_out, *sets in zip(study.contrasts, *spectra, strict=True):
+            gaps = (difference_of(fine_detail(own).tolist(), fine_detail(held_out).tolist()) for own in sets)
+            title = contrast.title("Power above 0.25 cycles per voxel, dB")
+            figures[contrast.key("fine_detail")] = Figure(title, *gaps)
+            for name, own in zip(("Synthetic", "Real"), sets, strict=True):
+                points = zip(middles, (own.nanmean(0) - held_out.nanmean(0)).tolist(), strict=True)
+                lines[contrast.title(name)] = [(x, y) for x, y in points if np.isfinite(y)]
+        examples = _examples(study, "Synthetic", study.samples), _examples(study, "Real", study.held_out)
         return Finding(
-            "Radial power of scans scaled to unit variance, in dB over the held-out scans'. Blur is below 0, and "
-            "added grain above it.",
-            {"fine_detail": Figure("Power above 0.25 cycles per voxel, dB", *gaps)},
+            f"Radial power of scans scaled to unit variance{', within slices' * (study.spatial_dims == 2)}, in dB over "
+            "the held-out scans'. Blur is below 0, and added grain above it.",
+            figures,
             chart=Chart("Cycles per voxel", "dB over held-out scans", lines),
             pictures=[list(row) for row in zip(*examples, strict=False)],
         )
+
+
+def _examples(study: Study, name: str, scans: ScanSet) -> list[tuple[str, Image]]:
+    panels = []
+    for case in scans.drawn(_EXAMPLES).cases:
+        scan = scans.read(case)
+        panels += [(own.title(f"{name}: {case.name}"), strip_of(study, scan, contrast=own)) for own in study.contrasts]
+    return panels

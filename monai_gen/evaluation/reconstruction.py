@@ -1,12 +1,15 @@
 """What does the autoencoder lose?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gen.data.volume import crop_to
+from monai_gen.data.volume import Volume, crop_to
+from monai_gen.data.working_grid import WorkingGrid
+from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
 from monai_gen.evaluation.realism import strip_of
 from monai_gen.evaluation.scans import Scan
@@ -18,7 +21,10 @@ from monai_gen.metrics.spectrum import fine_detail, radial_spectrum
 
 @dataclass(frozen=True)
 class ReconstructionFidelity:
-    """``encoder`` and ``decoder`` are inferers, such as the streaming ones. ``max_scans`` is for each real set."""
+    """``encoder`` and ``decoder`` are inferers, such as the streaming ones. ``max_scans`` is for each real set.
+
+    Scans are compared on the model's working grid.
+    """
 
     encoder: Any = None
     decoder: Any = None
@@ -31,40 +37,62 @@ class ReconstructionFidelity:
             raise LeftOut("It needs the model, as model_dir.")
         require(1, held_out_scans=study.held_out)
         codec = study.model.codec(self.device, encoder=self.encoder, decoder=self.decoder)
+        grid, dims = study.model.manifest.grid, study.spatial_dims
+        # The autoencoder needs every channel, also those that the samples lack.
+        count = min(self.max_scans, study.max_scans)
+        sets = [replace(scans, picked=None).drawn(count, study.seed) for scans in (study.held_out, study.real)]
+        channels = sets[0].intensity.channels_of(study.modality, sets[0].num_channels)
+        contrasts = [Contrast(index, channel, len(channels) == 1) for index, channel in enumerate(channels)]
 
         def reconstruct(scan: Scan) -> Tensor:
             latent = codec.normalize(codec.encode(scan.channels[None])[0])
             return crop_to(codec.decode(latent)[0], scan.image.shape).float().cpu()
 
         def score(scan: Scan) -> dict[str, float]:
-            image = reconstruct(scan)
-            detail = fine_detail(radial_spectrum(image[0]) - radial_spectrum(scan.image))
-            return {**fidelity_by_label(image, scan.channels, scan.label), "fine_detail": float(detail)}
+            scan, scores = _working(scan, grid), {}
+            for contrast, own, real in zip(contrasts, reconstruct(scan), scan.channels, strict=True):
+                found = fidelity_by_label(own[None], real[None], scan.label, spatial_dims=dims)
+                gap = radial_spectrum(own, spatial_dims=dims) - radial_spectrum(real, spatial_dims=dims)
+                found["fine_detail"] = float(fine_detail(gap))
+                scores |= {contrast.key(key): value for key, value in found.items()}
+            return scores
 
-        protocol = study.model.stored("autoencoder").sha256, getattr(self.decoder, "precision", "fp32")
-        sets = [scans.drawn(min(self.max_scans, study.max_scans), study.seed) for scans in (study.held_out, study.real)]
+        protocol = study.model.stored("autoencoder").sha256, getattr(self.decoder, "precision", "fp32"), grid, channels
         rows = [scans.scores("reconstruction", score, protocol) for scans in sets]
-        titles = {
-            "psnr": "PSNR, dB",
-            "ssim": "SSIM",
-            "fine_detail": "Power above 0.25 cycles per voxel, dB over the scan's",
-        }
-        for label in sets[0].labels:
-            titles |= {f"{key}_{label}": f"{titles[key]} in {study.label_name(label)}" for key in ("psnr", "ssim")}
         finding = Finding(
-            "Real scans against their reconstructions, for a range of 1. Samples pass through the same decoder.",
+            f"Up to {count} real scans of each set against their reconstructions, for a range of 1. Samples pass "
+            "through the same decoder.",
             columns=("Held-out scans", "Training scans" if study.split.is_training else "Other real scans"),
         )
-        for key, title in titles.items():
-            finding.figures[key] = Figure(title, *(mean_of(row[key] for row in own if key in row) for own in rows))
-        scan = sets[0].read(case := sets[0].cases[0])
-        finding.pictures.append(
-            [
-                ("Reconstruction", strip_of(study, scan, reconstruct(scan)[0])),
-                (f"Real: {case.name}", strip_of(study, scan)),
-            ]
-        )
+        scan = _working(sets[0].read(case := sets[0].cases[0]), grid)
+        for contrast, image in zip(contrasts, reconstruct(scan), strict=True):
+            for name, title in _titles(study, sets[0].labels).items():
+                key = contrast.key(name)
+                means = (mean_of(row[key] for row in own if key in row) for own in rows)
+                finding.figures[key] = Figure(contrast.title(title), *means)
+            shown = {"Reconstruction": image, f"Real: {case.name}": None}
+            finding.pictures.append([(contrast.title(k), strip_of(study, scan, x, contrast)) for k, x in shown.items()])
         return finding
+
+
+def _working(scan: Scan, grid: WorkingGrid) -> Scan:
+    if not grid.spacing:
+        return scan
+    affine = np.diag([*scan.spacing, 1.0])
+    image = grid.working(Volume(scan.channels.numpy(), affine))
+    label = None if scan.label is None else grid.working_label(Volume(scan.label.numpy()[None], affine)).array[0]
+    return Scan(torch.from_numpy(image.array), None if label is None else torch.from_numpy(label), image.spacing)
+
+
+def _titles(study: Study, labels: list[int]) -> dict[str, str]:
+    titles = {
+        "psnr": "PSNR, dB",
+        "ssim": "SSIM",
+        "fine_detail": "Power above 0.25 cycles per voxel, dB over the scan's",
+    }
+    for label in labels:
+        titles |= {f"{key}_{label}": f"{titles[key]} in {study.label_name(label)}" for key in ("psnr", "ssim")}
+    return titles
 
 
 AutoencoderLoss = ReconstructionFidelity  # Its released name.

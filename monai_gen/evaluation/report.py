@@ -13,6 +13,7 @@ from monai.engines import Workflow
 from monai_gen import __version__, distributed
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.errors import UserError, suggestion
+from monai_gen.evaluation.failures import caught
 from monai_gen.evaluation.findings import Finding, LeftOut, Measure
 from monai_gen.evaluation.page import render_page, written
 from monai_gen.evaluation.study import Study
@@ -22,10 +23,15 @@ from monai_gen.files import write_bytes, write_json
 logger = logging.getLogger(__name__)
 
 REPORT_FORMAT_VERSION = 1
+_NOT_CHOSEN = "It is not among the measures asked for. evaluate.yaml runs them all by default."
+_UNFINISHED = "The run has not finished it. If the run has ended, it was stopped or killed, perhaps for its memory."
 
 
 class Report(HandlerFriendly):
     """An iteration for each measure. ``state.metrics`` gets each figure's value as ``MEASURE/FIGURE``.
+
+    A measure that fails is left out with its cause. The files are written before each measure too, so that a process
+    that the system kills for its memory leaves what it had.
 
     Args:
         measures: by name.
@@ -50,20 +56,33 @@ class Report(HandlerFriendly):
         self.chosen = list(measures) if chosen is None else chosen
         self.findings: dict[str, Finding] = {}
         self.left_out: dict[str, str] = {}
+        self.failed: list[str] = []
         super().__init__(torch.device("cpu"), 1, list(measures), decollate=False)
         self._attach(None, None, handlers)
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
+        if batchdata in self.chosen:
+            self._write(self.content())
         return self.measure(batchdata)
 
     def measure(self, name: str) -> dict[str, Any]:
         """Run one measure, and keep its finding or the reason that it is left out."""
-        try:
-            if name not in self.chosen:
-                raise LeftOut("It is not among the measures asked for. evaluate.yaml runs them all by default.")
-            finding = self.findings[name] = self.measures[name](self.study)
-        except LeftOut as reason:
-            self.left_out[name] = str(reason)
+        causes: list[str] = []
+        with caught(causes):
+            try:
+                if name not in self.chosen:
+                    raise LeftOut(_NOT_CHOSEN)
+                self.findings[name] = self.measures[name](self.study)
+            except LeftOut as reason:
+                self.left_out[name] = str(reason)
+            except Exception as error:
+                logger.warning("The measure '%s' failed.", name, exc_info=not isinstance(error, UserError))
+                raise
+        if causes:
+            self.findings.pop(name, None)
+            self.left_out[name] = causes[0]
+            self.failed.append(name)
+        if (finding := self.findings.get(name)) is None:
             return {"measure": name, "finding": None}
         self.state.metrics |= {f"{name}/{key}": f.value.value for key, f in finding.figures.items() if f.value}
         for figure in list(finding.figures.values())[:1]:
@@ -76,11 +95,19 @@ class Report(HandlerFriendly):
         """What ``report.json`` holds."""
         versions = {"monai_gen": __version__, **{name: version(name) for name in ("torch", "monai")}}
         protocols = {name: finding.protocol for name, finding in self.findings.items() if finding.protocol}
+        sizes = {"samples": len(self.study.samples), "held_out": len(self.study.held_out)}
+        left_out = {
+            name: self.left_out.get(name, _UNFINISHED if name in self.chosen else _NOT_CHOSEN)
+            for name in self.measures
+            if name not in self.findings
+        }
+        warnings = [f"The measure '{name}' is left out. {self.left_out[name]}" for name in self.failed]
+        warnings += [*self.study.warnings, *(text for found in self.findings.values() for text in found.warnings)]
         return {
             "format_version": REPORT_FORMAT_VERSION,
-            "verdict": verdict(self.findings, samples=len(self.study.samples), held_out=len(self.study.held_out)),
-            "warnings": [*self.study.warnings, *(text for found in self.findings.values() for text in found.warnings)],
-            "left_out": self.left_out,
+            "verdict": verdict(self.findings, contrasts=self.study.contrasts, **sizes),
+            "warnings": warnings,
+            "left_out": left_out,
             "measures": {
                 name: {
                     "question": self.measures[name].question,
@@ -100,9 +127,12 @@ class Report(HandlerFriendly):
         content = self.content()
         for warning in content["warnings"]:
             logger.warning(warning)
-        for name in (name for name in self.chosen if name in self.left_out):
+        for name in (name for name in self.chosen if name in self.left_out and name not in self.failed):
             logger.info("The report leaves out '%s'. %s", name, self.left_out[name])
+        self._write(content)
+        logger.info("Report: %s", self.output_dir / "report.html")
+
+    def _write(self, content: Mapping[str, Any]) -> None:
         if distributed.is_main():
             write_json(self.output_dir / "report.json", content)
             write_bytes(self.output_dir / "report.html", render_page(content, self.findings).encode(errors="replace"))
-        logger.info("Report: %s", self.output_dir / "report.html")

@@ -29,6 +29,7 @@ class MaskAgreement:
             segmenter = self.recipe.train([study.real], like=study.real, title="segmenter on real")
         elif not isinstance(segmenter, Segmenter):
             segmenter = Segmenter(segmenter, window=self.recipe.patch_size, device=self.recipe.device)
+            segmenter.window = segmenter.window[: len(segmenter.first_kernel[2:]) or study.spatial_dims]
         real = mean_of(segmenter.dice(study.capped(study.held_out.labelled)))
         finding = Finding(
             "The Dice between a sample's mask and its segmentation, beside the same segmenter's on held-out scans. "
@@ -39,6 +40,10 @@ class MaskAgreement:
             if scans.labelled:
                 value = mean_of(segmenter.dice(study.capped(scans.labelled)))
                 finding.figures[f"dice_{key}_masks"] = Figure(f"Dice, from {MASK_SOURCES[key]}", value, real)
+        if len(study.contrasts) > 1 and segmenter.takes_one_channel:
+            finding.warnings.append(
+                f"The segmenter takes one channel, and sees only {study.contrasts[0].channel.name}."
+            )
         if real is not None and real.value < _WEAK_DICE:
             finding.warnings.append(
                 f"The segmenter's Dice on real scans is only {real.value:.2f}, so it says little of the samples. "

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from monai_gen.data.training.cache import label_points
 from monai_gen.data.training.loaders import TrainingLoader
+from monai_gen.data.training.packing import packed
 from monai_gen.data.volume import round_up
 from monai_gen.engines import Muon, OptimizerStep, WarmupDecay
-from monai_gen.evaluation.scans import Scan, ScanSet
+from monai_gen.evaluation.scans import Scan, ScanSet, compact
 from monai_gen.files import content_checksum, weights_checksum
 from monai_gen.handlers import Checkpointer, ProgressBar
 from monai_gen.metrics.fidelity import dice
@@ -27,20 +28,27 @@ from monai_gen.segmentation.segmenter import MULTIPLE
 class Segmenter(WindowedSegmenter):
     """A ``WindowedSegmenter`` that scores the report's scans."""
 
+    @property
+    def takes_one_channel(self) -> bool:
+        return self.first_kernel[1:2] == (1,)
+
     def dice(self, scans: ScanSet) -> list[float]:
-        """For each labelled scan, the mean over its labels."""
+        """For each labelled scan or whole stack, the mean over its labels."""
 
         def score(scan: Scan) -> Tensor:
             assert scan.label is not None
-            return torch.tensor(dice(self(scan.image), scan.label, self.labels or scan.label.unique().tolist()))
+            image = scan.image if len(scan.channels) == 1 or self.takes_one_channel else scan.channels
+            return torch.tensor(dice(self(image), scan.label, self.labels))
 
         protocol = weights_checksum(self.network), self.labels, self.window, self.precision
         return [float(value) for value in scans.labelled.values("dice", score, protocol)]
 
 
-def _pair(scan: Scan) -> dict[str, Tensor]:
+def _pair(scan: Scan, spatial_dims: int) -> dict[str, Tensor]:
     assert scan.label is not None
-    return {"image": scan.image, "label": scan.label, "points": label_points(scan.label.numpy(), "")}
+    label = scan.label.numpy()
+    volumes = compact("image", scan.channels, spatial_dims=spatial_dims)
+    return volumes | packed("label", label[None], spatial_dims=spatial_dims) | {"points": label_points(label, "")}
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,9 @@ class SegmenterRecipe:
     """Trains every segmenter of a report in the same way. A finished one is read back from ``folder``.
 
     Args:
-        network: a MONAI segmentation network that lacks only ``out_channels``. Its stride must divide 8.
-        patch_size: at most the median scan.
+        network: a MONAI segmentation network that lacks only ``out_channels``. Its stride must divide 8. It is also
+            given ``in_channels`` for several channels, and ``spatial_dims`` in 2D.
+        patch_size: at most the median scan. In 2D, patches are twice as wide, and a batch has twice as many.
         transform: augments ``image`` and ``label``.
     """
 
@@ -78,22 +87,26 @@ class SegmenterRecipe:
     def train(self, sets: Sequence[ScanSet], *, like: ScanSet, title: str = "segmenter") -> Segmenter:
         """On the labelled scans of ``sets``, with the labels and the patch size that suit the real scans ``like``."""
         sets, labels = [scans.labelled for scans in sets], [0, *like.labels]
+        dims, wider = like.spatial_dims, 2 if like.spatial_dims == 2 else 1
         typical = np.median([facts.shape for facts in like.all_facts], axis=0).astype(int) // MULTIPLE * MULTIPLE
-        size = np.clip(typical, MULTIPLE, round_up(self.patch_size, MULTIPLE)).tolist()
-        pairs = PairPatches(
-            [scans.derived("pairs", _pair).paths for scans in sets], labels, size, self.transform, self.seed
-        )
+        size = np.clip(
+            typical[:dims], MULTIPLE, np.multiply(round_up(self.patch_size, MULTIPLE)[:dims], wider)
+        ).tolist()
+        paths = [scans.derived("pairs", partial(_pair, spatial_dims=dims)).paths for scans in sets]
+        pairs = PairPatches(paths, labels, size, self.transform, self.seed)
+        shaping = {"in_channels": like.num_channels} if like.num_channels > 1 else {}
+        shaping |= {"spatial_dims": dims} if dims == 2 else {}
         # An augmented item stands for the transform's arguments, which cannot be listed.
         probes = [round(float(pairs[epoch, 0]["image"].mean()), 4) for epoch in range(8)]
         contents = [[facts.digest for facts in scans.all_facts] for scans in sets]
-        key = content_checksum(self.protocol(), contents, labels, size, probes)[:12]
+        key = content_checksum(self.protocol(), contents, labels, size, probes, shaping)[:12]
         with seeded("segmenter", self.seed):
-            network = accelerate(self.network(out_channels=len(labels)))
+            network = accelerate(self.network(out_channels=len(labels), **shaping))
         optimizer = Muon(network.parameters(), self.learning_rate)
         SegmenterTrainer(
             network=network,
             optimizer=OptimizerStep(optimizer, schedule=WarmupDecay(self.steps), max_grad_norm=1.0),
-            train_data_loader=TrainingLoader(pairs, batch_size=self.batch_size, seed=self.seed),
+            train_data_loader=TrainingLoader(pairs, batch_size=self.batch_size * wider, seed=self.seed),
             max_steps=self.steps,
             device=self.device,
             precision=self.precision,

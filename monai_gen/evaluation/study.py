@@ -1,9 +1,8 @@
 """Which scans are compared, and what the reader should know about them."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,113 +12,24 @@ import torch
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
-from monai_gen.data.modality import IntensityRule, is_ct
-from monai_gen.data.phantoms import write_phantoms
-from monai_gen.data.training.dataset import TrainingData
-from monai_gen.data.training.survey import survey
+from monai_gen.data.labels.names import describe_labels, name_key
+from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.evaluation.contrasts import Contrast, channel_count, paired, with_channels
+from monai_gen.evaluation.real_scans import RealScans
+from monai_gen.evaluation.real_scans import Split as Split  # It was released from here.
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.files import array_checksum, content_checksum
-from monai_gen.weights import Manifest, ModelFolder
-
-logger = logging.getLogger(__name__)
 
 # With fewer held-out scans, no threshold flags as few as 5% of them without flagging none.
 _ENOUGH_SCANS = 20
 MASK_SOURCES = {"training": "training masks", "held_out": "held-out masks", "other": "other masks"}
 
 
-@dataclass(frozen=True)
-class Split:
-    """``other`` is the second real set. ``is_training`` says that it is what the model was trained on."""
-
-    held_out: ScanSet
-    other: ScanSet
-    is_training: bool
-    label_names: Mapping[int, str]
-    warnings: Sequence[str] = ()
-
-
-class RealScans:
-    """Held-out scans and training scans. Nothing is read until ``split`` is asked for.
-
-    Args:
-        data: real scans that the model has not seen; None is the phantoms. Those that ``model`` or ``train_data``
-            shows to be training scans are counted as such. A ``TrainingData`` gives its own split.
-    """
-
-    def __init__(
-        self,
-        data: Path | TrainingData | None,
-        *,
-        cache: Path,
-        train_data: Path | None = None,
-        model: ModelFolder | None = None,
-        modality: str | None = None,
-        channels: Sequence[int] | None = None,
-        seed: int = 0,
-    ) -> None:
-        self.data, self.train_data, self.cache, self.model = data, train_data, Path(cache), model
-        self.modality, self.channels, self.seed = modality, channels, seed
-
-    @cached_property
-    def manifest(self) -> Manifest:
-        return self.model.manifest if self.model else Manifest()
-
-    def read(
-        self, source: Path, modality: str | None, channels: Sequence[int] | None
-    ) -> tuple[ScanSet, Mapping[int, str], list[str]]:
-        """The sound scans of a source, its label names and its faults. ``modality`` is for cases that state none."""
-        listed = read_data_list(source, modality=self.modality, channels=channels)
-        cases = [replace(case, modality=case.modality or modality) for case in listed.cases if case.images]
-        if any(case.modality is None for case in cases):
-            raise UserError(f"{source} does not give the modality of its scans. Set --modality, such as ct or mri.")
-        rule = self.manifest.intensity or IntensityRule()
-        facts, problems = survey(cases, rule, memory=self.cache / f"checked-{content_checksum(source)[:12]}.json")
-        scans = ScanSet([case for case in cases if case.name in facts], facts, rule, self.cache)
-        return scans, listed.label_names, [*listed.problems, *problems]
-
-    def _read_real(self, source: Path) -> tuple[ScanSet, Mapping[int, str]]:
-        known = self.manifest.scans.modalities[0] if self.manifest.scans else None
-        scans, names, problems = self.read(source, known, self.channels)
-        raise_problems(f"{source} has {len(problems)} problem(s):", problems)
-        return scans, names
-
-    @cached_property
-    def split(self) -> Split:
-        if isinstance(data := self.data, TrainingData):
-            scans = ScanSet([], data.facts, data.intensity, self.cache)
-            held_out, training = (scans.of(c for c in cases if c.images) for cases in (data.validation, data.train))
-            return Split(held_out, training, True, data.label_names)
-        scans, names = self._read_real(data or write_phantoms(self.cache / "phantoms"))
-        training = self._read_real(self.train_data)[0] if self.train_data else scans.of([])
-        listed = {facts.scan_digest for facts in training.all_facts}
-        hashes = self.manifest.training_cases
-        trained_on = set(hashes.hashes if hashes else ())
-
-        def was_trained_on(digest: str) -> bool:
-            return digest in listed or (hashes is not None and hashes.hash(digest) in trained_on)
-
-        seen = [case for case in scans.cases if was_trained_on(scans.facts[case.name].scan_digest)]
-        held_out, warnings = scans.of(case for case in scans.cases if case not in seen), []
-        if seen:
-            warnings.append(
-                f"{len(seen)} of the {len(scans)} scans in data overlap with the training cases "
-                f"({brief((case.name for case in seen), 3)}), and are not counted as held out."
-            )
-        training = training or scans.of(seen)
-        if hashes and (absent := trained_on - {hashes.hash(facts.scan_digest) for facts in training.all_facts}):
-            warnings.append(f"{len(absent)} of the model's training scans were not given, so no copy of them is found.")
-        names = {**self.manifest.labels.names, **names}
-        if training:
-            return Split(held_out, training, True, names, warnings)
-        warnings.append("No training scans are known, so data is halved to give two real sets. Set train_data.")
-        cases = held_out.drawn(seed=self.seed).cases
-        return Split(scans.of(cases[::2]), scans.of(cases[1::2]), False, names, warnings)
-
-
 class Study:
     """The samples beside two real sets: ``held_out``, which both others are compared with, and ``real``.
+
+    All three are read with the channels that they share, which ``contrasts`` describes.
 
     Args:
         samples: a folder or data list from any generator; by default, the ``samples`` beside the model.
@@ -134,12 +44,12 @@ class Study:
         if samples is None or not samples.exists():
             raise UserError("Set --samples to a folder or a data list of synthetic scans.")
         self.model, self.split, self.max_scans, self.seed = real.model, real.split, max_scans, seed
-        self.held_out, self.real, self.label_names = self.split.held_out, self.split.other, self.split.label_names
-        self.modality = next((case.modality for case in (*self.held_out.cases, *self.real.cases)), None) or "unknown"
-        self.samples, _, problems = real.read(samples, self.modality, (0,))
-        if strict and not self.samples:
-            raise_problems(f"{samples} has no usable sample:", problems)
-        self.warnings = [*self.split.warnings, *(f"A sample is left out: {problem}" for problem in problems)]
+        self.label_names, self.spatial_dims = self.split.label_names, real.spatial_dims
+        real_cases = (*self.split.held_out.cases, *self.split.other.cases)
+        self.modality = next((case.modality for case in real_cases), None) or "unknown"
+        self.warnings = list(self.split.warnings)
+        self.samples = self._read_samples(real, samples, strict)
+        self.held_out, self.real = self.split.held_out, self.split.other
         if not self.held_out and len(self.real) > 1:
             self.warnings.append(
                 "No real scan is held out, so half of the training scans stand in. Figures flatter the model."
@@ -148,16 +58,69 @@ class Study:
             self.held_out, self.real = self.real.of(cases[::2]), self.real.of(cases[1::2])
         self.warnings += self._cautions()
 
+    def _read_samples(self, real: RealScans, source: Path, strict: bool) -> ScanSet:
+        """It also sets ``contrasts``, and narrows ``split`` to them."""
+        listed, some = read_data_list(source, modality=real.modality), self.split.other or self.split.held_out
+        cases, rule = [case for case in listed.cases if case.images], some.intensity
+        wanted = rule.channels_of(self.modality, some.num_channels)
+        count = channel_count(cases) if cases else len(wanted)
+        places = paired(wanted, listed.channels, count)
+        self.contrasts = [Contrast(n, wanted[own], len(places) == 1) for n, own in enumerate(places)]
+        names = [own.name for own in listed.channels] if len(listed.channels) == count else range(count)
+        if spare := [name for place, name in enumerate(names) if place not in places.values()]:
+            self.warnings.append(f"The real scans lack the samples' channel(s) {brief(spare)}, which are left out.")
+        if absent := [channel.name for own, channel in enumerate(wanted) if own not in places]:
+            self.warnings.append(f"The samples lack the channel(s) {brief(absent)}, which are left out.")
+            held_out, other = (replace(s, picked=tuple(places)) for s in (self.split.held_out, self.split.other))
+            self.split = replace(self.split, held_out=held_out, other=other)
+        if rule.channels:
+            rule = rule.model_copy(update={"channels": tuple(contrast.channel for contrast in self.contrasts)})
+        cases = [replace(case, modality=self.modality) for case in cases] if spare else cases
+        narrowed = replace(listed, cases=[with_channels(case, list(places.values())) for case in cases])
+        scans, problems = real.surveyed(source, narrowed, self.modality, rule)
+        problems += [f"{case.name} has no image." for case in listed.cases if not case.images]
+        odd = [case for case in scans.cases if scans.facts[case.name].num_channels != len(places)]
+        problems += [f"{case.name} does not have the {len(places)} channel(s) of the others." for case in odd]
+        scans = scans.of(case for case in scans.cases if case not in odd)
+        if strict and not scans:
+            raise_problems(f"{source} has no usable sample:", problems)
+        self.warnings += [f"A sample is left out: {problem}" for problem in problems]
+        self.warnings += self._renumbered(listed.label_names, scans)
+        return scans
+
+    def _renumbered(self, names: Mapping[int, str], samples: ScanSet) -> list[str]:
+        ids = {name_key(name): label for label, name in self.label_names.items()}
+        moved = [label for label in samples.labels if ids.get(name_key(names.get(label, "?")), label) != label]
+        text = (
+            f"The samples' labels {describe_labels(moved, names)} have other ids in the real scans, and labels are "
+            "compared by id. Renumber them with the maisi bundle's map_masks.yaml."
+        )
+        return [text] if moved else []
+
     def _cautions(self) -> list[str]:
         sets = {"held-out real scans": self.held_out, "other real scans": self.real, "samples": self.samples}
-        found = [
-            f"Too few cases: {len(scans)} {name}. Below {_ENOUGH_SCANS}, intervals are wide and figures unstable."
-            for name, scans in sets.items()
-            if len(scans) < _ENOUGH_SCANS
-        ]
+        found = []
+        for name, scans in sets.items():
+            if len(scans) < _ENOUGH_SCANS:
+                found.append(
+                    f"Too few cases: {len(scans)} {name}. Below {_ENOUGH_SCANS}, intervals are wide and figures "
+                    "unstable."
+                )
+            if unused := [case.name for case in scans.drawn(seed=self.seed).cases[self.max_scans :]]:
+                found.append(f"max_scans leaves these {name} out of most measures: {brief(sorted(unused))}.")
+            unlabelled = [case.name for case in scans.cases if not any(scans.facts[case.name].labels)]
+            if unlabelled and scans.labelled:
+                found.append(
+                    f"These {name} show no label, and are left out of measures of labels: {brief(unlabelled)}."
+                )
+        if self.real.labelled and (new := {*self.samples.labels, *self.held_out.labels} - {*self.real.labels}):
+            found.append(
+                f"The labels {describe_labels(new, self.label_names)} are in none of the other real scans, so the "
+                "report's own segmenters leave them out."
+            )
         if self.samples and self.held_out:
             own, real = (np.median([f.spacing for f in s.all_facts], axis=0) for s in (self.samples, self.held_out))
-            if not np.allclose(own, real, rtol=0.15):
+            if not np.allclose(own[: self.spatial_dims], real[: self.spatial_dims], rtol=0.15):
                 found.append(
                     f"The samples' spacing is {own.round(2).tolist()} mm and the real scans' {real.round(2).tolist()}. "
                     "The spectrum and the segmenters work in voxels, and will count that as a difference."
@@ -209,6 +172,8 @@ class Study:
             "other_real": describe(self.real) | {"trained_on": self.split.is_training},
             "model": {part: stored.sha256[:12] for part, stored in networks.items()},
             "modality": self.modality,
+            **({"channels": [own.channel.name for own in self.contrasts]} if len(self.contrasts) > 1 else {}),
+            **({"spatial_dims": 2} if self.spatial_dims == 2 else {}),
             "intensity": self.samples.intensity.model_dump(),
             "max_scans": self.max_scans,
             "seed": self.seed,

@@ -1,7 +1,8 @@
 """The report's opening: what its figures say, in a few plain sentences."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding
 
 # In dB. A smaller gap in fine detail is hard to see.
@@ -10,7 +11,9 @@ _WEAK_DICE = 0.5
 _FEW_SCANS = 20
 
 
-def verdict(findings: Mapping[str, Finding], *, samples: int, held_out: int) -> list[str]:
+def verdict(
+    findings: Mapping[str, Finding], *, samples: int, held_out: int, contrasts: Sequence[Contrast] = ()
+) -> list[str]:
     """A sentence for each question that was measured. It names no scan."""
 
     def figure(measure: str, *keys: str) -> tuple[float, float] | None:
@@ -20,15 +23,18 @@ def verdict(findings: Mapping[str, Finding], *, samples: int, held_out: int) -> 
         return next(((item.value.value, item.real.value) for item in both if item.value and item.real), None)
 
     sentences = []
-    if (found := figure("features", "frechet_mean")) and found[1] > 0:
-        sentences.append(
-            f"To a pretrained network, the samples are {found[0] / found[1]:.1f} times as far from real scans as "
-            "other real scans are."
-        )
-    if found := figure("spectrum", "fine_detail"):
-        gap = min(found[0], found[0] - found[1], key=abs)  # To the nearer of the two real sets.
-        look = "about as sharp as" if abs(gap) < _VISIBLE_DETAIL else "smoother than" if gap < 0 else "grainier than"
-        sentences.append(f"The samples are {look} real scans ({gap:+.1f} dB of fine detail).")
+    channels = {own.key(""): f"samples' {own.channel.name} images" for own in contrasts if not own.only}
+    for suffix, subject in (channels or {"": "samples"}).items():
+        if (found := figure("features", f"frechet_mean{suffix}")) and found[1] > 0:
+            sentences.append(
+                f"To a pretrained network, the {subject} are {found[0] / found[1]:.1f} times as far from real scans as "
+                "other real scans are."
+            )
+        if found := figure("spectrum", f"fine_detail{suffix}"):
+            gap = min(found[0], found[0] - found[1], key=abs)  # To the nearer of the two real sets.
+            look = "smoother than" if gap < 0 else "grainier than"
+            look = "about as sharp as" if abs(gap) < _VISIBLE_DETAIL else look
+            sentences.append(f"The {subject} are {look} real scans ({gap:+.1f} dB of fine detail).")
     if found := figure("masks", "dice_held_out_masks", "dice_other_masks", "dice_training_masks"):
         sentences.append(
             "The segmenter is too weak to tell whether the samples follow their masks."

@@ -1,7 +1,8 @@
 """The report's measures as Ignite metrics, for an evaluator during training.
 
-Each reads ``pred`` and the real ``image``, as (B, C, X, Y, Z) in about 0-1, and ``label`` where it needs one. It keeps
-a small summary of each volume, and computes over those of every rank. With too few volumes it gives NaN.
+Each reads ``pred`` and the real ``image``, as (B, C, X, Y, Z) or (B, C, X, Y) in about 0-1, and ``label`` where it
+needs one. It keeps a small summary of each volume, and computes over those of every rank. With too few volumes it gives
+NaN.
 """
 
 import math
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.metrics.copies import CommonGrid, CopyDetector, copy_threshold, sketch
+from monai_gen.metrics.copies import CommonGrid, CopyDetector, sketch
 from monai_gen.metrics.distances import covered, frechet_distance, kernel_distance
 from monai_gen.metrics.fidelity import dice, fidelity_by_label
 from monai_gen.metrics.intensity import label_medians
@@ -30,12 +31,16 @@ def _volumes(output: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 class VolumeMetric(Metric):
-    """A subclass overrides ``summarize`` and ``score``. ``output_transform`` gives (pred, image, label or None)."""
+    """A subclass overrides ``summarize`` and ``score``. ``output_transform`` gives (pred, image, label or None).
+
+    ``channel`` is the one that is measured.
+    """
 
     required_output_keys = None
     least = 1
 
-    def __init__(self, output_transform: Callable = _volumes) -> None:
+    def __init__(self, output_transform: Callable = _volumes, *, channel: int = 0) -> None:
+        self.channel = channel
         super().__init__(output_transform, skip_unrolling=True)
 
     def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> Any:
@@ -53,8 +58,10 @@ class VolumeMetric(Metric):
         # An autoencoder's `label` is its target image, as MONAI's metrics expect.
         has_map = label is not None and not torch.equal(label.to(image), image)
         for index in range(len(pred)):
-            own, real = (volumes[index, 0].detach().float().cpu() for volumes in (pred, image))
-            labels = label[index, 0].cpu().long() if has_map and label is not None else None
+            own, real = (
+                torch.atleast_3d(volumes[index, self.channel]).detach().float().cpu() for volumes in (pred, image)
+            )
+            labels = torch.atleast_3d(label[index, 0]).cpu().long() if has_map and label is not None else None
             self._summaries.append(self.summarize(own, real, labels))
 
     def compute(self) -> Any:
@@ -119,8 +126,7 @@ class MaskDice(VolumeMetric):
         super().__init__(**options)
 
     def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> float:
-        label = self._required(label)
-        return dice(self.segmenter(pred), label, label.unique().tolist())
+        return dice(self.segmenter(pred), self._required(label))
 
     def score(self, summaries: list[float]) -> float:
         return float(torch.tensor(summaries).nanmean())
@@ -140,11 +146,11 @@ class _OnCommonGrid(VolumeMetric):
     """``shape`` is a typical volume's. Voxels are taken to be of one size."""
 
     def __init__(self, shape: Sequence[int], **options: Any) -> None:
-        self.grid = CommonGrid.around([shape], [_UNIT_SPACING])
+        self.grid = CommonGrid.around([(*shape, 1)[:3]], [_UNIT_SPACING])
         super().__init__(**options)
 
     def _thumbnail(self, volume: Tensor) -> Tensor:
-        return self.grid.thumbnail(volume, _UNIT_SPACING)
+        return self.grid.thumbnail(torch.atleast_3d(volume), _UNIT_SPACING)
 
 
 class PairwiseSSIM(_OnCommonGrid):
@@ -183,7 +189,7 @@ class CopyRate(_OnCommonGrid):
 
     def score(self, summaries: list[list[float]]) -> float:
         samples, real = np.array(summaries).T
-        return float((samples > copy_threshold(real)).mean())
+        return float((samples > self.detector.threshold(real.tolist()).value).mean())
 
 
 def _means(rows: Sequence[dict[Any, float]]) -> dict[Any, float]:

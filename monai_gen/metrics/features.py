@@ -17,6 +17,8 @@ _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.22
 class SliceFeatures:
     """Maps an (X, Y, Z) RAS image in 0-1 to (3, slices, width), for slices spread over the middle 60% of each axis.
 
+    With ``spatial_dims=2``, or for a picture, there is only the plane of the slices along Z: (1, slices, width).
+
     Args:
         network: a Hugging Face image model by name or folder, or a module from (N, 3, size, size) to (N, width).
         size: of the square that each slice is stretched to, before ImageNet's normalisation.
@@ -30,7 +32,9 @@ class SliceFeatures:
         size: int = 224,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        spatial_dims: int = 3,
     ) -> None:
+        self.spatial_dims = spatial_dims
         self.slices, self.size, self.device, self.precision = slices, size, resolve_device(device), precision
         network = load_pretrained(network, setting="extractor") if isinstance(network, str | Path) else network
         self.network = network.to(self.device).eval()
@@ -38,8 +42,8 @@ class SliceFeatures:
     @torch.no_grad()
     def __call__(self, image: Tensor) -> Tensor:
         pictures = []
-        for axis, length in enumerate(image.shape):
-            places = ((0.2 + 0.6 * (torch.arange(self.slices) + 0.5) / self.slices) * length).long()
+        for axis in [2] if self.spatial_dims == 2 or image.shape[2] == 1 else range(3):
+            places = ((0.2 + 0.6 * (torch.arange(self.slices) + 0.5) / self.slices) * image.shape[axis]).long()
             planes = image.movedim(axis, 0)[places].rot90(1, (1, 2))[:, None].float().clamp(0, 1)
             pictures.append(F.interpolate(planes, self.size, mode="bilinear", antialias=True))
         mean, deviation = (
@@ -50,4 +54,4 @@ class SliceFeatures:
         if not isinstance(output, Tensor):
             pooled = getattr(output, "pooler_output", None)
             output = output.last_hidden_state[:, 0] if pooled is None else pooled
-        return output.float().reshape(3, self.slices, -1).cpu()
+        return output.float().reshape(len(pictures), self.slices, -1).cpu()

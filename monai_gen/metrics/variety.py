@@ -1,6 +1,6 @@
 """How alike the members of a set are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -12,14 +12,13 @@ def _shared_box(first: Tensor, second: Tensor) -> tuple[slice, ...]:
     return tuple(slice(int(low), int(high) + 1) for low, high in zip(points.amin(0), points.amax(0), strict=True))
 
 
-def neighbour_ssim(thumbnails: Sequence[Tensor]) -> list[float]:
+def neighbour_ssim(thumbnails: Iterable[Tensor], *, spatial_dims: int = 3) -> list[float]:
     """The SSIM of the first thumbnail with the second, the third with the fourth, and so on, where both have voxels.
 
     No scan is in two pairs, so the values are independent.
     """
-    values = []
-    for index in range(1, len(thumbnails), 2):
-        first, second = thumbnails[index - 1], thumbnails[index]
+    values, queue = [], iter(thumbnails)
+    for first, second in zip(queue, queue, strict=False):
         box = _shared_box(first, second)
-        values.append(float(ssim(first[box][None, None], second[box][None, None])))
+        values.append(float(ssim(first[box][None, None], second[box][None, None], spatial_dims=spatial_dims)))
     return values

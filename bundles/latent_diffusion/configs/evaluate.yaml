@@ -5,6 +5,7 @@ train_data: null          # the scans that it was trained on; with a model, data
 model_dir: $None if @samples else 'output/model'   # optional with samples
 output_dir: report
 channels: null
+spatial_dims: 3           # 2 for pictures and stacks of slices; a 2D model implies it
 measures: [features, intensity, spectrum, variety, masks, copies, usefulness, autoencoder]
 max_scans: 200            # of each set; the search for copies and the segmenters' training take all
 false_alarms: 0.05        # the share of held-out scans that the threshold for copies may flag
@@ -29,6 +30,7 @@ real_scans:
   model: "@model"
   modality: "@modality"
   channels: "@channels"
+  spatial_dims: "@spatial_dims"
   cache: $@output_dir / 'cache/report'
   seed: "@seed"
 

@@ -10,7 +10,7 @@ host_labels: $[] if @data else ['liver']
 num_phantoms: 80
 
 presets:
-  diffusion_steps: {tiny: 1000, small: 3500, medium: 60000, maisi: 300000}
+  diffusion_steps: {tiny: 1000, small: 3500, medium: 60000, maisi: 300000, small_2d: 10000}
 
 include: [latent_diffusion/configs/pipeline.yaml]
 stages: [autoencoder, encode, diffusion, generate]
@@ -53,6 +53,7 @@ autoencoder_trainer: {...}
 autoencoder_validation: {...}
 autoencoder_validation_patches: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 controlnet_best: {...}
@@ -72,6 +73,7 @@ covariate_values: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}
+demographics: {...}
 diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 diffusion_best: {...}
 diffusion_denoiser: {...}

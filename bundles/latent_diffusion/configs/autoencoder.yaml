@@ -8,6 +8,7 @@ autoencoder_channels: <preset>       # each level after the first halves the siz
 autoencoder_res_blocks: <preset>
 autoencoder_norm_groups: <preset>
 autoencoder_norm_eps: <preset>       # a large one makes GroupNorm depend less on the patch that it sees
+maisi_autoencoder: <preset>          # build the AutoencoderKL below as AutoencoderKlMaisi, which NVIDIA's configs load
 latent_channels: <preset>
 kl_weight: <preset>
 spectral_weight: <preset>
@@ -33,7 +34,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 autoencoder_network:
   _target_: monai.networks.nets.AutoencoderKL
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   out_channels: $@dataset.num_channels
   latent_channels: "@latent_channels"
@@ -48,14 +49,14 @@ autoencoder_network:
 discriminator_network:
   _target_: monai.networks.nets.PatchDiscriminator
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   channels: "@discriminator_channels"
   num_layers_d: "@discriminator_layers"
   kernel_size: 3
   norm: instance
 
-autoencoder: $@model.start_autoencoder(@autoencoder_network)
+autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@maisi_autoencoder)
 discriminator: $monai_gen.networks.Architecture.of(@discriminator_network).build(@seed, 'discriminator')
 
 scan_cache: $monai_gen.data.ScanCache(@output_dir / 'cache/scans', @dataset)
@@ -140,6 +141,7 @@ autoencoder_loss_terms: {...}
 autoencoder_optimizer: {...}
 autoencoder_validation: {...}
 by_scan_size: {...}
+by_slice_size: {...}
 data_list: {...}
 dataset: {...}
 decoder: {...}

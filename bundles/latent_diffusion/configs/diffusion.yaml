@@ -32,7 +32,7 @@ scheduler:
 unet_network:
   _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
   _mode_: callable
-  spatial_dims: 3
+  spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
   out_channels: $@model.latent_channels()
   num_channels: "@unet_channels"
@@ -51,7 +51,8 @@ unet_network:
 volume_conditioners: $[]
 unet_conditioners: []                # your own
 default_guidance: $dict()            # stored in the model, by conditioner
-extra_conditioners: $[*@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+extra_conditioners: $[*@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 
 unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
 
@@ -123,6 +124,7 @@ diffusion_trainer:
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 by_scan_size: {...}
+by_slice_size: {...}
 connections: {...}
 data_list: {...}
 dataset: {...}

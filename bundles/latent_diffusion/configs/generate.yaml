@@ -19,13 +19,17 @@ false_alarms: 0.05
 
 # Where masks come from. With none of these three, images are generated without a mask.
 masks: null               # a label file, a folder of them or a data list
+mask_split: null          # of a data set with scans, only the masks of training or held_out cases
 mask_library: null        # MAISI's library, or a folder or list of your own, to choose from
 generate_masks: false     # use the model's mask model
 
 body_region: []           # head, chest, abdomen, lower
 anatomy: []               # labels that the mask must show, by id or name
 anatomy_sizes: {}         # for the mask model, such as {liver: 0.6}
+demographics: {}          # for MAISI's version 2 mask model, such as {age: 60, sex: F}
 mask_steps: null
+mask_model_guidance: null # of that model; null is 2
+augment_masks: null       # vary each library mask a little; null does so for MAISI's published ControlNets
 output_size: null         # null is the model's default; a mask file keeps its own grid
 spacing: null
 lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
@@ -52,10 +56,12 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 samples_dir: "@output_dir"
 
+chosen_masks: $monai_gen.generation.cases_of_split(@model, @masks or @data, @mask_split) if @mask_split and not isinstance(@masks, list) else @masks
+
 planned_requests:
   _target_: monai_gen.generation.plan_samples
   model: "@model"
-  masks: "@masks"
+  masks: "@chosen_masks"
   mask_library: "@mask_library"
   generate_masks: "@generate_masks"
   num_samples: "@num_samples"
@@ -64,7 +70,10 @@ planned_requests:
   body_region: "@body_region"
   anatomy: "@anatomy"
   anatomy_sizes: "@anatomy_sizes"
+  demographics: "@demographics"
   mask_steps: "@mask_steps"
+  mask_model_guidance: "@mask_model_guidance"
+  augment_masks: "@augment_masks"
   decoder: "@decoder"
   device: "@device"
   seed: "@seed"
@@ -139,6 +148,7 @@ sample_generator:
   quality_check: "@quality_check"
   max_attempts: "@max_attempts"
   save_labels: "@save_labels"
+  replace_changed: "@accept_changes"
   withhold: $@copy_guard.ready() if @withhold_copies else None
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
 

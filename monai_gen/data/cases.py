@@ -3,8 +3,8 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,10 @@ import numpy as np
 from scipy import ndimage
 
 from monai_gen.data.io.columns import FILE_COLUMNS as FILE_COLUMNS
-from monai_gen.data.io.formats import align_label, read_image, read_label, volume_stem
+from monai_gen.data.io.formats import align_label, read_image, volume_stem
+from monai_gen.data.labels.masks import Masks, find_masks
+from monai_gen.data.labels.names import ids_named
+from monai_gen.data.labels.numbering import in_common_table, in_models_table
 from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume, share_inside
 from monai_gen.errors import UserError, raise_problems
@@ -26,7 +29,10 @@ _MAX_NAME_BYTES = 150
 
 @dataclass(frozen=True)
 class Case:
-    """One scan. ``images`` is one file, or one for each channel; ``fields`` has the data list's other columns."""
+    """One scan. ``images`` is one file, or one for each channel; ``fields`` has the data list's other columns.
+
+    ``label`` is a file or folder, or the first of several. ``masks`` has them all, with the id of each name in them.
+    """
 
     name: str
     images: tuple[Path, ...] = ()
@@ -35,11 +41,14 @@ class Case:
     modality: str | None = None
     channels: tuple[int, ...] | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
+    masks: Masks | None = field(default=None, compare=False, repr=False)
 
     @property
     def files(self) -> list[Path]:
         """The files that training reads. A ready-made latent stands in for the scan."""
-        return [*([self.latent] if self.latent else self.images), *filter(None, (self.label, self.source))]
+        labels = self.masks.paths if self.masks and self.masks.path == self.label else [self.label]
+        files = (*([self.latent] if self.latent else self.images), *labels, self.source)
+        return list(dict.fromkeys(filter(None, files)))
 
     def file(self, column: str) -> Path | None:
         """The file in one of ``FILE_COLUMNS``."""
@@ -66,7 +75,33 @@ class Case:
         """The label map on the scan's RAS grid."""
         if self.label is None:
             return None
-        return align_label(read_label(self.label).to_ras(), shape, affine, paths=(self.label, self.files[0]))
+        return align_label(self.read_mask().to_ras(), shape, affine, paths=(self.label, self.files[0]))
+
+    def read_mask(self) -> Volume:
+        """The label map on its own grid and in its own orientation. Contours take their scan's."""
+        return self.found_masks().read()
+
+    def found_masks(self) -> Masks:
+        """``masks``, or for a case that no data list made, what the headers of ``label`` say."""
+        assert self.label is not None
+        if self.masks and self.masks.path == self.label:
+            return self.masks
+        try:
+            masks = find_masks(self.label, self.images)
+        except UserError as error:
+            raise UserError(f"The case {self.name}{':' * str(error).startswith('/')} {error}") from error
+        return in_common_table([masks], {})[0][0]
+
+
+def with_masks(cases: Sequence[Case], masks: Sequence[Masks]) -> list[Case]:
+    """``masks`` has one for each labelled case."""
+    remaining = iter(masks)
+    return [replace(case, masks=next(remaining)) if case.label else case for case in cases]
+
+
+def matched_to(cases: Sequence[Case], names: Mapping[int, str]) -> list[Case]:
+    """The cases with their labels read in a model's ids, by name. Each change is logged."""
+    return with_masks(cases, in_models_table([case.found_masks() for case in cases if case.label], names))
 
 
 def _on_grid_of(first: Volume, other: Volume, paths: tuple[Path, Path]) -> np.ndarray:
@@ -97,13 +132,37 @@ def _on_grid_of(first: Volume, other: Volume, paths: tuple[Path, Path]) -> np.nd
 class DataList:
     """``problems`` holds the faults of single entries, so that the data check can list them with its own.
 
-    ``channels`` names the contrasts of cases that have several.
+    ``channels`` names the contrasts of cases that have several. ``label_names`` is the table in which every case's
+    labels are read, and ``declared_names`` the part of it that is not from the label files themselves. ``regions``
+    and ``regions_class_order`` are nnU-Net's.
     """
 
     cases: list[Case]
     label_names: dict[int, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     channels: tuple[Channel, ...] = ()
+    declared_names: dict[int, str] | None = None
+    regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    regions_class_order: Sequence[int] = ()
+
+    def with_label_names(self, given: Mapping[int, str], known: Mapping[int, str] | None = None) -> "DataList":
+        """With ``given`` over the source's own table. Files that name their labels are renumbered to match.
+
+        Their other names get the ids that ``known`` has for them, such as those of a model that is trained further.
+        """
+        if not given and not known and self.declared_names is not None:
+            return self
+        declared = {**(self.label_names if self.declared_names is None else self.declared_names), **given}
+        masks, names = in_common_table([case.found_masks() for case in self.cases if case.label], declared, known)
+        return replace(self, cases=with_masks(self.cases, masks), label_names=names, declared_names=declared)
+
+    def without_regions(self, labels: Iterable[int | str]) -> list[int | str]:
+        """The labels, with each of nnU-Net's regions replaced by its ids."""
+        names, result = dict(enumerate([*self.regions, *self.label_names.values()])), list[int | str]()
+        for label in labels:
+            found = [] if isinstance(label, int) else ids_named(label, names)
+            result += self.regions.get(names[found[0]], [label]) if found else [label]
+        return list(dict.fromkeys(result))
 
 
 def case_names(paths: Sequence[Path]) -> list[str]:

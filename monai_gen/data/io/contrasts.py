@@ -142,6 +142,12 @@ class ContrastReader:
             channels=tuple(channels) if len(chosen) > 1 or chosen[0].window else (),
         )
 
+    def all_files(self, image: object) -> list[Path]:
+        """The row's scans, chosen or not."""
+        values = image.values() if isinstance(image, Mapping) else image if isinstance(image, list) else [image]
+        files = [listed_path(value, self.root) for value in values if value and isinstance(value, str | int)]
+        return [own for file in files for own in _numbered_files(file, len(self.declared)) or [file]]
+
     def of_mask(self, stated: object) -> str | None:
         """The modality that a row asks for. A mask needs none, so the header's counts only if it is known."""
         if text := self.modality or stated:
@@ -260,16 +266,16 @@ def _may_have_channels(path: Path) -> bool:
     return any(size > 1 for size in image.shape[3:])
 
 
-def common_channels(scans: Mapping[str, Scans], problems: list[str]) -> tuple[Channel, ...]:
+def common_channels(scans: Sequence[Scans], problems: list[str]) -> tuple[Channel, ...]:
     """The channels that the rows share. There are none if each case is of one modality, but not of the same."""
-    places = {own.channels: place for place, own in reversed(scans.items())}
+    places = {own.channels: own.files[0] for own in reversed(scans)}
     orders = {tuple(known_modality(channel.name) or channel.name for channel in own) for own in places if own}
     rules = {tuple((channel.modality, channel.window) for channel in own) for own in places}
-    is_mixed = any(own.modality == "multimodal" or any(c.window for c in own.channels) for own in scans.values())
+    is_mixed = any(own.modality == "multimodal" or any(c.window for c in own.channels) for own in scans)
     if len(orders) > 1 or (len(rules) > 1 and is_mixed):
         found = (f"{place} has {[f'{c.name} ({c.modality})' for c in own]}" for own, place in places.items())
         problems.append(f"The cases differ in their channels: {brief(found, 3)}. List the same ones, in one order.")
-    channels = next(iter(scans.values())).channels if len(rules) == 1 else ()
+    channels = scans[0].channels if len(rules) == 1 else ()
     if unknown := [channel.name for channel in channels if channel.modality == "unknown" and not channel.window]:
         logger.info("The channel(s) %s have no known modality, and are scaled as MR is.", brief(unknown))
     return channels

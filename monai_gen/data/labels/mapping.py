@@ -12,7 +12,7 @@ from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.formats import align_label, read_label, write_volume
 from monai_gen.data.labels import ct_labels
-from monai_gen.data.labels.names import embedded_label_names, find_label, label_ids, name_key, read_label_names
+from monai_gen.data.labels.names import find_label, label_ids, name_key, read_label_names
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
@@ -89,8 +89,7 @@ class LabelMapper:
 def _mapped(case: Case, mapper: LabelMapper, names: Mapping[int, str], body: int | None) -> Volume:
     if case.label is None:
         raise UserError(f"{case.images[0]} has no label file.")
-    mask = read_label(case.label)
-    names = names or embedded_label_names(case.label)
+    mask = case.read_mask()
     if not names:
         raise UserError(f"{case.label} does not name its labels. Give a JSON table with --label_names.")
     array = mapper.table(present_labels(mask.array), names)[mask.array]
@@ -117,7 +116,8 @@ def map_masks(
     """Write the renumbered masks, and a ``dataset.json`` that serves as ``masks``, ``mask_library`` or ``data``."""
     if not distributed.is_main():
         return
-    names = {**data_list.label_names, **read_label_names(label_names)}
+    data_list = data_list.with_label_names(read_label_names(label_names))
+    names = data_list.label_names
     body = next((label for label, name in mapper.names.items() if add_body and name_key(name) == ("body",)), None)
     entries, problems = [], list(data_list.problems)
     for case in data_list.cases:

@@ -13,13 +13,13 @@ from tqdm import tqdm
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.formats import read_volume, volume_stem
-from monai_gen.data.labels.names import embedded_label_names, read_label_names
+from monai_gen.data.labels.names import read_label_names
 from monai_gen.data.modality import Channel
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import array_checksum
-from monai_gen.generation.requests import requests_from_masks
+from monai_gen.files import array_checksum, content_checksum
 from monai_gen.nnunet.background import occupied_share
+from monai_gen.nnunet.regions import Region, regions_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ class CaseSet:
     label_names: Mapping[int, str] = field(default_factory=dict)
     channels: Sequence[Channel] = ()
     left_out: Mapping[str, str] = field(default_factory=dict)
+    regions: Sequence[Region] = ()
 
     @property
     def labelled(self) -> list[Examined]:
@@ -88,7 +89,9 @@ def _examine(case: Case, *, real: bool) -> Examined:
     image, label = read_case(case, real=real)
     masks = {array_checksum(label.array > 0)} if label else set()
     if real and label:
-        masks.add(requests_from_masks([case], 1)[0].digest)
+        own = case.read_mask()
+        masks.add(array_checksum(own.to_ras().array > 0))
+        masks.add(content_checksum(array_checksum(own.array), own.affine.round(4).tolist()))
     elif "mask_digest" in case.fields:
         masks.add(case.fields["mask_digest"])
     return Examined(
@@ -133,15 +136,14 @@ def _without_channel_numbers(cases: list[Examined]) -> list[Examined]:
 
 def examine_real_cases(data_list: DataList, *, label_names: Mapping[Any, Any] | Path | None = None) -> CaseSet:
     """Read every real case, and raise one error that lists every fault. ``label_names`` adds to the data's own."""
+    regions, data_list = regions_of(data_list), data_list.with_label_names(read_label_names(label_names))
     cases, faults = _examine_all(data_list.cases, real=True)
     problems = [*data_list.problems, *faults.values(), *_unequal_channels(cases)]
     problems += [f"{item.case.files[0]} is a sample. Give those as --samples." for item in cases if _is_sample(item)]
     raise_problems(f"The data has {len(problems)} problem(s):", problems)
-    first = next((item.case.label for item in cases if item.case.label), None)
-    if first is None:
+    if not any(item.case.label for item in cases):
         raise UserError("No real case has a label map, so nnU-Net would have nothing to validate on. Add labels.")
-    names = {**(data_list.label_names or embedded_label_names(first)), **read_label_names(label_names)}
-    return CaseSet(_without_channel_numbers(cases), names, data_list.channels)
+    return CaseSet(_without_channel_numbers(cases), data_list.label_names, data_list.channels, regions=regions)
 
 
 def _is_sample(item: Examined) -> bool:

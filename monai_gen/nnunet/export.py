@@ -101,7 +101,7 @@ def _description(entries: Sequence[_Entry], labels: LabelTable, channels: Channe
     content = {
         "description": f"{labelled - synthetic} real and {synthetic} synthetic cases, from monai_gen {__version__}",
         "channel_names": {str(index): name for index, name in enumerate(channels.names)},
-        "labels": {name: index for index, name in enumerate(labels.names)},
+        **labels.described(),
         "numTraining": labelled,
         "file_ending": _ENDING,
     }

@@ -4,12 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from monai_gen.data.labels.names import describe_labels, ids_named, ignore_label, label_ids
 from monai_gen.errors import UserError, brief
 from monai_gen.nnunet.cases import CaseSet
+from monai_gen.nnunet.regions import Region, renumbered
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,17 @@ class LabelTable:
     names: list[str]
     real: dict[int, int]
     synthetic: dict[int, int]
+    regions: Sequence[Region] = ()
+
+    def described(self) -> dict[str, Any]:
+        """The entries of ``dataset.json``."""
+        plain = {name: label for label, name in enumerate(self.names)}
+        if not self.regions:
+            return {"labels": plain}
+        unions = {name: labels if len(labels) > 1 else labels[0] for name, labels, _ in self.regions}
+        last = {_IGNORE: plain[_IGNORE]} if _IGNORE in plain else {}
+        order = [region.painted for region in self.regions]
+        return {"labels": {_BACKGROUND: 0, **unions, **last}, "regions_class_order": order}
 
     def renumber(self, array: np.ndarray, *, synthetic: bool) -> np.ndarray:
         """A label that is not in the table becomes background."""
@@ -47,10 +60,14 @@ def _namesake(label: int, name: str, names: Mapping[int, str]) -> int | None:
     return label if label in found else next(iter(found), None)
 
 
+def _real_ids(real: CaseSet) -> set[int]:
+    return {*_stated(real.label_names), *real.labels, *(n for region in real.regions for n in region.labels if n)}
+
+
 def _counterparts(real: CaseSet, samples: CaseSet) -> tuple[dict[int, str], dict[int, int]]:
     """Names by the real cases' ids, with further ids for the samples' own labels, and that id for each sample's id."""
     names, theirs = _stated(real.label_names), _stated(samples.label_names)
-    own = {*names, *real.labels}
+    own = _real_ids(real)
     ids = {label: _namesake(label, theirs[label], names) for label in samples.labels if label in theirs}
     matched = {label: found for label, found in ids.items() if found is not None}
     by_id = []
@@ -75,6 +92,19 @@ def _distinct(names: Mapping[int, str], order: Iterable[int]) -> list[str]:
     return [_BACKGROUND, *(names[label] + f" {label}" * (counts[names[label]] > 1) for label in order)]
 
 
+def _warn_of_changes(table: LabelTable, real: CaseSet) -> None:
+    for whose, ids in (("data", table.real), ("samples", table.synthetic)):
+        if changes := [f"{table.names[to]} from {old} to {to}" for old, to in sorted(ids.items()) if old != to]:
+            logger.warning("Labels of the %s are renumbered for nnU-Net: %s.", whose, ", ".join(changes))
+    if only := [
+        table.names[label] for label in sorted({*table.synthetic.values()} - {*map(table.real.get, real.labels)})
+    ]:
+        logger.warning(
+            "The labels %s are in samples and in no real case, where nnU-Net will learn them as background. Choose "
+            "with --save_labels, or give the data's labels the same names with --label_names.", brief(only),
+        )  # fmt: skip
+
+
 def match_labels(real: CaseSet, samples: CaseSet, *, keep: Sequence[int | str] | None = None) -> LabelTable:
     """The data's labels in their own order, then those that only samples have, and last nnU-Net's ``ignore``.
 
@@ -93,14 +123,8 @@ def match_labels(real: CaseSet, samples: CaseSet, *, keep: Sequence[int | str] |
         logger.info("These labels become background: %s.", describe_labels(dropped, names))
     order = sorted(kept, key=lambda label: (label == ignored, label))
     new = {label: index for index, label in enumerate(order, start=1)}
-    own = {label: new[label] for label in order if label in real.labels or label in real.label_names}
-    table = LabelTable(_distinct(names, order), own, {old: new[to] for old, to in matched.items() if to in new})
-    for whose, ids in (("data", table.real), ("samples", table.synthetic)):
-        if changes := [f"{table.names[to]} from {old} to {to}" for old, to in sorted(ids.items()) if old != to]:
-            logger.warning("Labels of the %s are renumbered for nnU-Net: %s.", whose, ", ".join(changes))
-    if only := [names[label] for label in order if label in matched.values() and label not in real.labels]:
-        logger.warning(
-            "The labels %s are in samples and in no real case, where nnU-Net will learn them as background. Choose "
-            "with --save_labels, or give the data's labels the same names with --label_names.", brief(only),
-        )  # fmt: skip
+    own, final = {label: new[label] for label in _real_ids(real) & kept}, _distinct(names, order)
+    theirs = {label: new[counterpart] for label, counterpart in matched.items() if counterpart in kept}
+    table = LabelTable(final, own, theirs, renumbered(real.regions, own, final))
+    _warn_of_changes(table, real)
     return table

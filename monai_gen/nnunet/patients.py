@@ -10,8 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from monai_gen.data.cases import case_names
 from monai_gen.data.io.formats import volume_stem
-from monai_gen.data.training.split import GroupRule
-from monai_gen.data.training.split import _group as group_of
+from monai_gen.data.training.split import GroupRule, group_of
 from monai_gen.errors import UserError, brief
 from monai_gen.files import content_checksum
 from monai_gen.nnunet.cases import CaseSet, Examined

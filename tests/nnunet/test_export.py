@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import shutil
 
@@ -119,6 +120,40 @@ def test_labels_become_consecutive_and_match_by_name(tmp_path, log):
     assert np.array_equal(voxels(out / "labelsTr/synthetic_a_000.nii.gz"), label == 1)
 
 
+def test_regions_stay_regions(tmp_path):
+    regions = {"labels": {"background": 0, "whole": [2, 5], "core": 5, "ignore": 6}, "regions_class_order": [2, 5]}
+    cases = {name: (pair(n)[0], np.array([0, 2, 5], np.uint8)[pair(n)[1]]) for n, name in enumerate("ab")}
+    made = {"a_000": (pair(5)[0], cases["a"][1], {"case": "a"})}
+    samples = write_samples(tmp_path / "samples", made, labels={"2": "label 2", "5": "core"})
+    out = export(tmp_path, data=listed(tmp_path, cases, **regions), samples=samples)
+    dataset = read_json(out / "dataset.json")
+    assert list(dataset["labels"].items()) == [("background", 0), ("whole", [1, 2]), ("core", 2), ("ignore", 3)]
+    assert dataset["regions_class_order"] == [1, 2]
+    assert all(np.array_equal(voxels(out / f"labelsTr/{name}.nii.gz"), pair(0)[1]) for name in ("a", "synthetic_a_000"))
+    verify_with_nnunet(out, required=False)
+
+
+def test_masks_by_organ_become_one_map(tmp_path):
+    rows = ["image,label_organ,label_lesion"]
+    for number, name in enumerate("ab"):
+        image, label = pair(number)
+        arrays = {
+            name: image,
+            f"{name}_organ": (label > 0).view(np.uint8),
+            f"{name}_lesion": (label == 2).view(np.uint8),
+        }
+        rows.append(",".join(str(save_nifti(tmp_path / f"{key}.nii.gz", array)) for key, array in arrays.items()))
+    (tmp_path / "cases.csv").write_text("\n".join(rows))
+    samples = write_samples(tmp_path / "samples", {"x_000": (pair(5)[0], pair(1)[1], {"case": "x"})})
+    out = export(tmp_path, data=tmp_path / "cases.csv", samples=samples)
+    dataset, splits = checked(out)
+    assert validated_without(splits, "synthetic_b_x_000") == ["b"] and dataset["channel_names"] == {"0": "MRI"}
+    ids = np.array([0, dataset["labels"]["organ"], dataset["labels"]["lesion"]])
+    assert all(
+        np.array_equal(voxels(out / f"labelsTr/{n}.nii.gz"), ids[pair(1)[1]]) for n in ("b", "synthetic_b_x_000")
+    )
+
+
 def test_labels_without_names_match_by_id(tmp_path, log):
     data = listed(tmp_path, {name: (pair(n)[0], pair(n)[1] * 2) for n, name in enumerate("ab")})
     header = {"labels": {"0": "background", "2": "label 2", "4": "lesion"}}
@@ -165,7 +200,9 @@ def test_two_patients_with_three_contrasts_reach_nnunet(real_data, tmp_path):
     verify_with_nnunet(out)
 
 
-def verify_with_nnunet(folder):
+def verify_with_nnunet(folder, *, required=True):
+    if not required and not importlib.util.find_spec("nnunetv2"):
+        return
     checks = pytest.importorskip("nnunetv2.experiment_planning.verify_dataset_integrity")
     checks.verify_dataset_integrity(str(folder), num_processes=1)
 

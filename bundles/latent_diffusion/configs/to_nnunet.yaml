@@ -8,11 +8,13 @@ data_root: null           # where a list's relative paths start; null is the lis
 modality: null            # such as ct or mri_t1; null takes it from the data or the samples
 channels: null            # which of the data's channels to use
 label_names: null         # a table of the data's ids and names, or a file with one
+label_order: []           # names that win where masks overlap, the last over all
+drop_labels: []           # names in the data's masks to read as background
 save_labels: null         # by name or by the data's id; null keeps all
 clear_background: null    # set samples to zero outside their tissue; null does so if the real scans are
 
 group_by: null            # a column or a regular expression; null is the generator's, or else a column such as patient
-num_folds: null           # null is the data's fold column, or else 5
+num_folds: null           # null is the data's fold column, or else 5, the first being its validation list
 seed: 0
 trust_untraced: false     # train on samples whose source is not in the data
 
@@ -30,6 +32,8 @@ data_list:
   modality: "@modality"
   channels: "@channels"
   data_root: "@data_root"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
 
 sample_list: $@samples and monai_gen.data.read_data_list(@samples)
 

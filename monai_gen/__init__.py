@@ -35,6 +35,7 @@ _SUBPACKAGES = (
     "runner",
     "planning",
     "sharing",
+    "nnunet",
     "api",
     "distributed",
 )

@@ -22,6 +22,7 @@ LAYERS = [
     "runner",
     "planning",
     "sharing",
+    "nnunet",
     "api",
 ]
 

@@ -26,6 +26,7 @@ _LOCATOR = ComponentLocator()  # It indexes MONAI on first use, which would slow
 _KEPT = ("converted", "model", "sentence_encoder")
 _NOT_HERE = {
     "output_dir": "call save(folder) on the sample",
+    "output_format": "call save(folder, output_format='dicom') on the sample",
     "num_samples": "give each sample its own index or seed, or use dataset()",
     "generate_handlers": "handlers attach to generate.yaml's engine",
 }

@@ -10,6 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gen.data.io.formats import volume_stem, write_volume
+from monai_gen.data.modality import Channel
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 from monai_gen.files import array_checksum
@@ -45,7 +46,8 @@ class Sample:
 
     def picture(self) -> PIL.Image.Image:
         """Three orthogonal slices of the mask and the image, with a legend."""
-        return sample_sheet([(self.record | {"name": self.name}, self._volumes())], self.label_names)
+        channels = [Channel(**channel) for channel in self.record.get("channels", ())]
+        return sample_sheet([(self.record | {"name": self.name}, self._volumes())], self.label_names, channels)
 
     def show(self) -> None:
         """Display ``picture()`` in the notebook, or else in the system's viewer."""
@@ -59,20 +61,23 @@ class Sample:
     def __repr__(self) -> str:
         return f"Sample({self.name!r}, shape={tuple(self.image.shape)}, labels={self.record['labels']})"
 
-    def save(self, path: str | os.PathLike) -> Path:
+    def save(self, path: str | os.PathLike, *, output_format: str = "nifti") -> Path:
         """Add the sample to a folder laid out as ``generate.yaml``'s, and return its image's file.
 
         A name that is taken gets a number. A path ending in ``.nii`` or ``.nii.gz`` is the image's own file, and the
-        label map goes beside it as ``NAME_label``.
+        label map goes beside it as ``NAME_label``. ``output_format="dicom"`` adds ``dicom/NAME/`` to a folder.
         """
         path, volumes = Path(path).expanduser(), self._volumes()
         if path.name.endswith((".nii", ".nii.gz")):
+            if output_format != "nifti":
+                raise UserError(f"{path} is a NIfTI file's name. For the output_format {output_format}, give a folder.")
             stem = volume_stem(path)
             for key, volume in volumes.items():
                 file = path if key == "image" else path.with_name(f"{stem}_{key}{path.name.removeprefix(stem)}")
                 write_volume(file, volume, synthetic=True, from_scan="from_scan" in self.record)
             return path
-        folder = SampleFolder(path)
+        folder = SampleFolder(path, output_format=output_format)
+        folder.label_names = self.label_names
         if path.is_file() or not folder.takes_single_samples:
             raise UserError(f"{path} holds other data, or the samples of a generate.yaml run. Choose another folder.")
         record = self.record | {"image_digest": array_checksum(volumes["image"].array)[:12]}

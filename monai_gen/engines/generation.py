@@ -54,7 +54,7 @@ class SampleGenerator(SampleMaker, JobEngine):
             synthesizer=synthesizer, manifest=manifest, seed=seed, modality=modality, quality_check=quality_check,
             max_attempts=max_attempts, save_labels=save_labels, withhold=withhold,
         )  # fmt: skip
-        self.folder = folder
+        self.folder, folder.label_names = folder, self.label_names()
         self.check_requests(requests)
         names = distributed.on_main_at_length(partial(self._tidy_folder, requests, replace_changed))
         self.requests = requests = renamed(requests, names)
@@ -72,8 +72,8 @@ class SampleGenerator(SampleMaker, JobEngine):
         changed = [own.name for own in requests if own.name in made and not self._is_current(own, made[own.name])]
         if changed and not replace_changed:
             raise UserError(
-                f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, size or "
-                "spacing. Choose a new output_dir, or use --accept_changes true to replace it."
+                f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, size, "
+                "spacing or format. Choose a new output_dir, or use --accept_changes true to replace it."
             )
         # A case's further samples go too, though fewer are asked for now.
         cases = {made[name]["case"] for name in changed}
@@ -84,9 +84,14 @@ class SampleGenerator(SampleMaker, JobEngine):
         return names
 
     def _is_current(self, request: SampleRequest, record: dict[str, Any]) -> bool:
-        return record["modality"] == self.modality_of(request) and (
-            record["mask_digest"] == request.digest
-            or is_released_sample(request, record, self.folder, self.save_labels)
+        lacks_dicom = self.folder.output_format == "dicom" and "image" in record and "dicom" not in record
+        return (
+            not lacks_dicom
+            and record["modality"] == self.modality_of(request)
+            and (
+                record["mask_digest"] == request.digest
+                or is_released_sample(request, record, self.folder, self.save_labels)
+            )
         )
 
     def _is_saved(self, request: SampleRequest) -> bool:

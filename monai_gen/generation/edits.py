@@ -13,8 +13,9 @@ from monai_gen.data.labels.lesions import remove_lesions
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.hidden_regions import ellipsoid, grown
 from monai_gen.data.volume import Volume
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError
-from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.generation.starting_scan import GivenScan, within_slices
 
 # A lesion's blurred rim lies outside its label, and would give a removed one away.
 _RIM_VOXELS = 2
@@ -32,6 +33,7 @@ class Edit:
         radius_mm: the range of a random lesion's radii; by default, 3 to 5 of the smallest voxel side.
         extension: voxels to add at the left, right, posterior, anterior, inferior and superior ends.
         blend, context: see ``GivenScan``.
+        grid: the model's. A 2D one changes only the slices that the lesion is in.
     """
 
     kind: Literal["insert", "remove", "extend"] = "insert"
@@ -41,6 +43,7 @@ class Edit:
     extension: Sequence[int] = (0, 0, 0, 0, 0, 8)
     blend: int = 2
     context: int = 32
+    grid: WorkingGrid = WorkingGrid()
 
     def __post_init__(self) -> None:
         if self.kind != "extend" and not self.lesions:
@@ -53,8 +56,14 @@ class Edit:
         source, bounds = case.normalize(scan, rule).array, rule.bounds(scan.array, case.modality or "unknown")
         own = case.read_label(scan.shape, scan.affine)
         label, original = np.zeros(scan.shape, np.uint8) if own is None else own.array[0], scan.array
+        stack_axis = self._stack_axis(scan)
         if self.kind == "extend":
             sides = np.reshape(self.extension, (3, 2))
+            if stack_axis is not None and sides[stack_axis].any():
+                raise UserError(
+                    f"extend_voxels adds slices to {case.images[0]}, and a 2D model cannot continue a stack. Set its "
+                    f"values {2 * stack_axis + 1} and {2 * stack_axis + 2} to 0, and extend the slices themselves."
+                )
             region = np.pad(np.zeros(scan.shape, bool), sides, constant_values=True)
             source, original = (np.pad(array, [(0, 0), *sides]) for array in (source, original))
             shift = np.eye(4)
@@ -69,8 +78,11 @@ class Edit:
                 if not (lesion := np.isin(label, self.lesions)).any():
                     raise UserError(f"{case.label or case.images[0]} has no label {list(self.lesions)} to remove.")
                 label = remove_lesions(label, dict.fromkeys(self.lesions, ()))
-            region, mask = grown(lesion, _RIM_VOXELS), native.from_ras(label[None])
-        return GivenScan(mask, source, region[None], bounds, original, self.blend, self.context)
+            region, mask = grown(lesion, within_slices(_RIM_VOXELS, stack_axis)), native.from_ras(label[None])
+        return GivenScan(mask, source, region[None], bounds, original, self.blend, self.context, stack_axis=stack_axis)
+
+    def _stack_axis(self, scan: Volume) -> int | None:
+        return self.grid.axes(scan.shape, scan.spacing)[2] if self.grid.spatial_dims == 2 else None
 
     def _new_lesion(self, case: Case, scan: Volume, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if (path := case.file("lesion_mask")) is not None:
@@ -86,6 +98,8 @@ class Edit:
             )
         low, high = self.radius_mm or np.multiply((3, 5), min(scan.spacing))
         radii = np.maximum(rng.uniform(low, high, 3) / scan.spacing, 1)
+        if (axis := self._stack_axis(scan)) is not None and min(radii[axis], scan.shape[axis]) == 1:
+            radii[axis] = 0.5  # It lies in one slice.
         core = ndimage.minimum_filter(host, (radii + 1).astype(int), mode="constant")
         centre = np.unravel_index(rng.choice(np.flatnonzero(core if core.any() else host)), host.shape)
         return ellipsoid(host.shape, centre, radii.tolist()) & host

@@ -31,6 +31,7 @@ def sampled_on(
         region=_hidden(grid, Volume(given.region, ras.affine), everything=given.original is not None),
         bounds=given.bounds and (0.0, 1.0),
         original=None if given.original is None else source,
+        stack_axis=None if given.stack_axis is None else 2,
     )
     image = synthesize(working, given=seen, **options).array
     if given.bounds is None:

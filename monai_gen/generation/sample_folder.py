@@ -13,7 +13,9 @@ import numpy as np
 
 from monai_gen import __version__
 from monai_gen.data.io import pictures
+from monai_gen.data.io.dicom.writing import require_dicom_writer, write_dicom
 from monai_gen.data.io.formats import read_volume, write_volume
+from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
 from monai_gen.files import content_checksum, move_aside, path_inside, read_json, write_json
@@ -37,7 +39,13 @@ def _unpacks(path: Path) -> bool:
         return False
 
 
-def _channels(records: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+def _row(record: Mapping[str, Any]) -> dict[str, Any]:
+    """MONAI's Auto3DSeg takes every item of a row's lists for a path, so they are text. The index has the channels."""
+    row = {key: value for key, value in record.items() if key != "channels"}
+    return {key: list(map(str, value)) if isinstance(value, list) else value for key, value in row.items()}
+
+
+def _channels(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Decathlon's ``modality`` for each channel, and nnU-Net's ``channel_names`` where there are several."""
     if not (channels := records[0].get("channels") if records else None):
         kinds = {_KINDS.get(record["modality"].partition("_")[0], "MRI") for record in records} or {"CT"}
@@ -45,17 +53,24 @@ def _channels(records: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, str]]
     return {
         "modality": {str(index): channel["modality"] for index, channel in enumerate(channels)},
         "channel_names": {str(index): channel["name"] for index, channel in enumerate(channels)},
+        "channels": channels,
     }
 
 
 class SampleFolder:
     """``imagesTr/``, ``labelsTr/`` and ``dataset.json``. A sample is finished once its record is written.
 
-    Samples that are no longer listed move to ``superseded/``.
+    Samples that are no longer listed move to ``superseded/``. With the ``output_format`` ``dicom``, each sample is
+    also in ``dicom/NAME/``, with segments named by ``label_names``, and its NIfTI has the same 16-bit values.
     """
 
-    def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
+    def __init__(self, path: Path | str, *, output_format: str = "nifti") -> None:
+        if output_format not in ("nifti", "dicom"):
+            raise UserError(f"output_format is {output_format!r}. Use nifti or dicom.")
+        if output_format == "dicom":
+            require_dicom_writer()
+        self.path, self.output_format = Path(path), output_format
+        self.label_names: Mapping[int, str] = {}
         self.contact_sheet = self.path / "contact_sheet.png"
         self._records = self.path / "records" / "samples"
 
@@ -82,7 +97,7 @@ class SampleFolder:
         return [record for path in sorted(self._records.glob("[!.]*.json")) if (record := self.record(path.stem))]
 
     def _files(self, record: Mapping[str, Any]) -> list[Path]:
-        files = (file for key, file in record.items() if str(file).startswith(f"./{key}sTr/"))
+        files = (file for key, file in record.items() if str(file).startswith((f"./{key}sTr/", f"./{key}/")))
         return [path_inside(self.path, file) for file in files]
 
     def _stamps(self, record: Mapping[str, Any]) -> list[list[int]]:
@@ -90,8 +105,18 @@ class SampleFolder:
 
     def damaged(self) -> list[str]:
         """The samples with a file that does not unpack. Only files that were touched since their record are read."""
-        touched = (own for own in self.records() if own.get(PRIVATE, {}).get("stamps") != self._stamps(own))
-        return [record["name"] for record in touched if not all(map(_unpacks, self._files(record)))]
+        return [record["name"] for record in self.records() if not self._is_whole(record)]
+
+    def _is_whole(self, record: Mapping[str, Any]) -> bool:
+        private = record.get(PRIVATE, {})
+        if private.get("dicom_bytes") != self._dicom_bytes(record):
+            return False
+        files = [file for file in self._files(record) if not file.is_dir()]
+        return private.get("stamps") == self._stamps(record) or all(map(_unpacks, files))
+
+    def _dicom_bytes(self, record: Mapping[str, Any]) -> int | None:
+        folders = [file for file in self._files(record) if file.is_dir()]
+        return sum(file.stat().st_size for file in folders[0].rglob("[!.]*.dcm")) if folders else None
 
     def set_aside(self, names: Sequence[str], reason: str) -> None:
         """Take samples off the list, and keep their files. ``reason`` continues "These samples"."""
@@ -108,14 +133,24 @@ class SampleFolder:
         self, name: str, image: Volume | None, label: Volume | None, details: Mapping[str, Any], **companions: Volume
     ) -> None:
         """Without an image, only the record is written: the sample was rejected. A companion goes to ``KEYsTr/``."""
-        files = {}
+        files, dicom = {}, self.path / "dicom" / name
+        if image is not None and (self.output_format == "dicom" or dicom.exists()):
+            files["dicom"] = f"./dicom/{name}"
+            image = self._write_dicom(dicom, image, label, details)
         for key, volume in (*companions.items(), ("label", label), ("image", image)):
             if image is not None and volume is not None:
                 files[key] = f"./{key}sTr/{name}.nii.gz"
                 write_volume(self.path / files[key], volume, synthetic=True, from_scan="from_scan" in details)
         record = {**dict(sorted(files.items())), "name": name, **details}
         record[PRIVATE] = {**record.get(PRIVATE, {}), "stamps": self._stamps(record)}
+        record[PRIVATE] |= {"dicom_bytes": self._dicom_bytes(record)} if "dicom" in files else {}
         write_json(self._records / f"{name}.json", record)
+
+    def _write_dicom(self, folder: Path, image: Volume, label: Volume | None, details: Mapping[str, Any]) -> Volume:
+        channels = [Channel(**channel) for channel in details.get("channels", ())]
+        channels = channels or IntensityRule().channels_of(details["modality"], len(image.array))
+        from_scan = "from_scan" in details
+        return write_dicom(folder, image, label, channels=channels, label_names=self.label_names, from_scan=from_scan)
 
     def write_index(self, label_names: Mapping[int, str]) -> dict[str, Any]:
         """Write ``dataset.json`` and the contact sheet for every finished sample, and return the first."""
@@ -136,7 +171,7 @@ class SampleFolder:
             },
             "numTraining": len(saved),
             "numTest": 0,
-            "training": saved,
+            "training": list(map(_row, saved)),
             "test": [],
             "rejected": [record for record in records if "image" not in record],
         }
@@ -174,4 +209,5 @@ class SampleFolder:
             (record, {key: read_volume(self.path / record[key]) for key in _PICTURED if key in record})
             for record in records
         )
-        pictures.write_picture(self.contact_sheet, sample_sheet(samples, label_names))
+        channels = [Channel(**channel) for channel in records[0].get("channels", ())]
+        pictures.write_picture(self.contact_sheet, sample_sheet(samples, label_names, channels))

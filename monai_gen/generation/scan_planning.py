@@ -134,7 +134,7 @@ class ScanPlanner:
                 f"{describe_labels(known, names)}."
             )
         hosts = label_ids(options.get("hosts") or (), names, setting="host_labels")
-        options |= {"lesions": lesions, "hosts": hosts}
+        options |= {"lesions": lesions, "hosts": hosts, "grid": manifest.grid}
         return Edit(**options)
 
     def _given(self, case: Case, source: Volume, spacing: Sequence[float] | None, **options: Any) -> GivenScan:

@@ -11,6 +11,11 @@ from monai_gen.data.labels.lesions import Box
 from monai_gen.data.volume import Volume
 
 
+def within_slices(voxels: int, stack_axis: int | None, *, across: int = 0) -> list[int]:
+    """A length for each axis, with another for a stack's."""
+    return [across if axis == stack_axis else voxels for axis in range(3)]
+
+
 @dataclass(frozen=True)
 class GivenScan:
     """Arrays are (channels, X, Y, Z), laid out as ``mask.to_ras()``.
@@ -23,6 +28,7 @@ class GivenScan:
         blend: the width in voxels of the margin around the region, in which the sample fades into the original.
         context: voxels around that margin which the model is shown. The rest of the scan is not processed.
         entries: more entries of the batch.
+        stack_axis: for a 2D model, the axis across the slices. Margins do not reach along it.
     """
 
     mask: Volume
@@ -33,14 +39,16 @@ class GivenScan:
     blend: int = 2
     context: int = 32
     entries: dict[str, Any] = field(default_factory=dict)
+    stack_axis: int | None = None
 
     @cached_property
     def box(self) -> Box:
         """The part of the scan to sample."""
         if self.original is None:
             return (slice(None),) * 3
-        (box,), margin = ndimage.find_objects(self.region[0].view(np.uint8)), self.blend + self.context
-        return tuple(slice(max(axis.start - margin, 0), axis.stop + margin) for axis in box)
+        (box,) = ndimage.find_objects(self.region[0].view(np.uint8))
+        margins = within_slices(self.blend + self.context, self.stack_axis)
+        return tuple(slice(max(axis.start - n, 0), axis.stop + n) for axis, n in zip(box, margins, strict=True))
 
     def composed(self, sample: np.ndarray) -> np.ndarray:
         """The result in the scan's own units, from a sample of ``box`` in about 0-1."""
@@ -50,7 +58,7 @@ class GivenScan:
         if self.original is None:
             return sample
         result, outside = self.original.copy(), ~self.region[0][self.box]
-        distance = ndimage.distance_transform_edt(outside)
+        distance = ndimage.distance_transform_edt(outside, within_slices(1, self.stack_axis, across=self.blend + 1))
         weight, inner = 1 - distance / (self.blend + 1), result[:, *self.box]
         np.copyto(inner, inner + weight * (sample - inner), casting="same_kind", where=distance <= self.blend)
         inner[:, ~outside] = sample[:, ~outside]

@@ -199,6 +199,7 @@ add(
     "[Whose masks](generation.md#training-or-held-out-masks) to use",
     _FREE,
 )
+add("output_format", Literal["nifti", "dicom"], "`dicom` adds [a series and a SEG](formats.md#writing-dicom)")
 add("mask_library", Path | None, "Masks to choose from", _INPUT, _FREE)
 add("generate_masks", bool, "Draw masks from the model's mask model")
 add(
@@ -269,6 +270,11 @@ add(
     "[Count](planning.md#a-gpu-that-is-not-here) the memory for a GPU of this size",
 )
 add("gpu_precision", Literal["fp32", "bf16", "fp16"], "That GPU's precision")
+
+add = _section("nnU-Net")
+add("num_folds", Annotated[int, Field(ge=2)] | None, "Of [the export](nnunet.md); unset, the data's `fold` column or 5")
+add("trust_untraced", bool, "Train on samples [whose source](nnunet.md#folds) is not in the data")
+add("clear_background", bool | None, "Set samples to zero outside their tissue; unset, if the real scans are")
 
 add = _section("Sharing and exchange")
 add("bundle_dir", Path, "The [bundle](sharing.md) to write. Its last part is the bundle's name.", _LITERAL)

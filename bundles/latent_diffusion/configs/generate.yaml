@@ -1,6 +1,7 @@
 # Stage 5: images, image/label pairs, or edits and translations of scans, from a model folder. Sampling's settings are in shared/common.yaml.
 model_dir: output/model
 output_dir: samples
+output_format: nifti      # dicom also writes each sample as a DICOM series with a DICOM-SEG
 num_samples: 1            # for each mask file; otherwise in all
 modality_guidance: null   # null is the model's default; 0 and 1 are off
 mask_guidance: null       # against the mask without its tumours
@@ -131,7 +132,7 @@ real_scans:
   train_data: "@train_data"
   model: "@model"
   modality: "@modality"
-  cache: $@model.path.parent / 'cache/report'   # it is patient data, and stays out of the samples' folder
+  cache: null   # what it would hold is patient data, so that stays in memory
 
 copy_guard: $monai_gen.evaluation.CopyGuard(@real_scans, false_alarms=@false_alarms)
 
@@ -143,7 +144,7 @@ sample_generator:
   modality: $@model.known_modality(@modality)
   synthesizer: "@synthesizer"
   manifest: $@model.manifest
-  folder: $monai_gen.generation.SampleFolder(@samples_dir)
+  folder: $monai_gen.generation.SampleFolder(@samples_dir, output_format=@output_format)
   seed: "@seed"
   quality_check: "@quality_check"
   max_attempts: "@max_attempts"

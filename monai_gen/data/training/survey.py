@@ -150,7 +150,8 @@ def _stamp(case: Case, rule: IntensityRule) -> str:
     for path in case.files:
         # A folder is a DICOM series; a header file may keep its voxels in a file beside it.
         detached = path.suffix.lower() in (".hdr", ".img", ".mhd", ".nhdr")
-        files += sorted(path.iterdir() if path.is_dir() else path.parent.glob(f"{path.stem}.*") if detached else [path])
+        beside = path.parent.glob(f"{path.stem}.*") if detached else [path]
+        files += sorted(path.rglob("*") if path.is_dir() else beside)
     times = [
         (file, (info := file.stat()).st_size, info.st_mtime_ns, info.st_ctime_ns) for file in files if file.exists()
     ]

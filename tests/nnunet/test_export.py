@@ -11,7 +11,9 @@ from monai.apps.auto3dseg import DataAnalyzer
 from monai.transforms import LoadImage
 from scipy import ndimage
 
+from monai_gen.data import IntensityRule
 from monai_gen.errors import UserError
+from monai_gen.nnunet import BackgroundRemoval
 from monai_gen.nnunet import folder as folder_module
 from tests.nnunet.rules import checked, validated_without, voxels, write_samples
 from tests.support import QUICK, ROOT, command, read_json, run_config, run_process, save_nifti, scan_pair, write_dataset
@@ -296,6 +298,18 @@ def test_samples_of_skull_stripped_scans_are_standardised_like_real_ones(tmp_pat
     assert gaps[0] < 0.15 and gaps[1] > 1.5
 
 
+@pytest.mark.slow
+def test_the_background_of_a_real_brain_is_found(real_data):
+    scan = np.stack([voxels(real_data / f"ms/patient07/{name}.nii.gz") for name in ("T1", "T2", "FLAIR")])
+    rule, brain = IntensityRule(), scan.any(axis=0)
+    # What a perfect generator would give, but for noise of 1% of its range.
+    made = rule.restore(rule.normalize(scan, "mri") + np.random.default_rng(0).normal(0, 0.01, scan.shape), "mri")
+    cleared = BackgroundRemoval()(made, np.zeros_like(scan[:1]))
+    gaps = [np.abs(standardised(own[2]) - standardised(scan[2]))[brain].mean() for own in (made, cleared)]
+    print(gaps)
+    assert gaps[0] > 1 and gaps[1] < 0.1
+
+
 def awkward_data(kind, folder):
     """Two cases, and a sample of the first."""
     if kind != "pictures":
@@ -368,4 +382,4 @@ def test_auto3dseg_reads_a_samples_folder(quick_run, tmp_path):
     save_nifti(image, voxels(image) + 1000, nib.load(image).affine)
     (case,) = analyzed(samples, tmp_path)
     assert case["label_stats"]["labels"] == np.unique(voxels(case["label_filepath"])).tolist()
-    assert case["image_stats"]["intensity"][0]["mean"] == pytest.approx(voxels(case["image_filepath"]).mean(), rel=1e-3)
+    assert case["image_stats"]["intensity"][0]["max"] == pytest.approx(voxels(image).max())

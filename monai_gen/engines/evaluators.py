@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from monai_gen import distributed
 from monai_gen.devices import autocast, resolve_device
+from monai_gen.engines.amp import precision_with_amp
 from monai_gen.engines.batches import Batch, batch_to_device, entry, prepared_batch
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
 from monai_gen.engines.optimizer_step import OptimizerStep
@@ -30,6 +31,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
 
     Args:
         weights: the trainer's ``OptimizerStep``, to validate its EMA.
+        amp, amp_kwargs: see ``BaseTrainer``.
     """
 
     def __init__(
@@ -40,6 +42,8 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         weights: OptimizerStep | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        amp: bool | None = None,
+        amp_kwargs: Mapping[str, Any] | None = None,
         prepare_batch: Callable = batch_to_device,
         key_val_metric: Mapping[str, Any] | None = None,
         additional_metrics: Mapping[str, Any] | None = None,
@@ -47,6 +51,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         **workflow_options: Any,
     ) -> None:
         super().__init__(resolve_device(device), val_data_loader, prepare_batch=prepare_batch, **workflow_options)
+        precision = precision_with_amp(precision, amp, amp_kwargs, self.state.device)
         self.network, self.weights, self.precision = to_device(network, self.state.device), weights, precision
         self._scores: list[dict[str, list[float]]] = []
         self.add_event_handler(Events.EPOCH_COMPLETED, self._average_scores)

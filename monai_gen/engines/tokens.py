@@ -17,6 +17,7 @@ from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, write_volume
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, crop_to
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.devices import autocast
 from monai_gen.engines.batches import Batch, batch_to_device
 from monai_gen.engines.evaluators import BaseEvaluator
@@ -85,7 +86,7 @@ class TokenEvaluator(BaseEvaluator):
 class LikelihoodMapper(JobEngine):
     """Writes ``folder/CASE.nii.gz`` on each scan's grid: the nats of surprise of the token there. High is unusual.
 
-    A case's own columns are its context. ``state.output`` has ``case`` and ``map``.
+    A case's own columns are its context. ``grid`` is the model's. ``state.output`` has ``case`` and ``map``.
     """
 
     def __init__(
@@ -96,14 +97,15 @@ class LikelihoodMapper(JobEngine):
         codec: Codec,
         intensity: IntensityRule,
         folder: Path,
+        grid: WorkingGrid | None = None,
         handlers: Iterable | None = None,
     ) -> None:
         self.token_model, self.codec, self.intensity, self.folder = token_model, codec, intensity, Path(folder)
-        self._reader = Prefetcher(self._read)
+        self.grid, self._reader = grid or WorkingGrid(), Prefetcher(self._read)
         super().__init__(cases, is_done=lambda _: False, handlers=handlers)
 
     def _read(self, case: Case) -> Volume:
-        return case.normalize(case.read_image(), self.intensity)
+        return self.grid.working(case.normalize(case.read_image(), self.intensity))
 
     def _stop_preparing(self) -> None:
         self._reader.close()
@@ -122,7 +124,7 @@ class LikelihoodMapper(JobEngine):
             raise UserError(f"{case.images[0]} is too large. {error}") from None
         surprise = model.on_grid(model.surprise(model(tokens, inputs), tokens), latent.shape[2:])
         fine = F.interpolate(surprise[None].cpu(), scale_factor=self.codec.factor, mode="trilinear")[0]
-        volume = read_image(case.images[0], case.channels).from_ras(crop_to(fine, scan.shape).numpy())
+        volume = self.grid.restored(crop_to(fine, scan.shape).numpy(), read_image(case.images[0], case.channels))
         write_volume(self.folder / f"{case.name}.nii.gz", volume)
         return {"case": case.name, "map": volume}
 

@@ -22,6 +22,7 @@ from monai_gen.devices import (
     send,
     uploads_in_background,
 )
+from monai_gen.engines.amp import precision_with_amp
 from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
 from monai_gen.engines.faults import FaultLog
 from monai_gen.engines.optimizer_step import OptimizerStep
@@ -47,6 +48,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         network: what is trained. Call it as ``self.model``, which adds data parallelism and compilation.
         optimizer: a PyTorch optimiser, or an ``OptimizerStep`` for accumulation, clipping, a schedule and an EMA.
         max_steps, max_epochs: the length of the run; give one of them.
+        amp, amp_kwargs: MONAI's way to choose ``precision``. Of ``amp_kwargs``, only ``dtype`` is taken.
         seed: of the training noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
         max_bad_steps: this many steps in a row with a loss or gradient that is not finite end the run.
         non_blocking: of a batch's upload; by default wherever that is safe.
@@ -65,6 +67,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
         max_epochs: int | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        amp: bool | None = None,
+        amp_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = 0,
         max_bad_steps: int = 10,
         compile: bool = False,
@@ -77,6 +81,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         **workflow_options: Any,
     ) -> None:
         device = resolve_device(device)
+        precision = precision_with_amp(precision, amp, amp_kwargs, device)
         non_blocking = uploads_in_background(device) if non_blocking is None else non_blocking
         super().__init__(
             device,

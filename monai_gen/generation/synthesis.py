@@ -58,7 +58,7 @@ class Synthesizer:
     ) -> None:
         if not 0 <= shared_noise <= 1:
             raise UserError(f"shared_noise is {shared_noise}. Give a share from 0 to 1.")
-        self.spatial_dims, self.shared_noise = spatial_dims_of(denoiser), shared_noise
+        self.spatial_dims, self.shared_noise = codec.spatial_dims or spatial_dims_of(denoiser), shared_noise
         dtype = compute_dtype(precision, next(denoiser.parameters()).device)
         self.denoiser = cast_weights(denoiser, dtype) if cast else denoiser
         self.codec, self.inferer, self.intensity = codec, inferer, intensity or IntensityRule()
@@ -180,8 +180,10 @@ class Synthesizer:
         if not np.isfinite(decoded).all():
             raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
         if given is not None and given.bounds is not None:
-            return mask.from_ras(given.composed(decoded.clip(0, 1 if is_ct(modality) else None)))
+            return mask.from_ras(given.composed(self.intensity.clip(decoded, modality)))
         image = self.intensity.restore(decoded, modality)
-        if controlled and is_ct(modality) and self.body_label is not None and (ras.array == self.body_label).any():
-            image[:, ras.array[0] == 0] = _AIR_HU
+        if controlled and self.body_label is not None and (ras.array == self.body_label).any():
+            for values, channel in zip(image, self.intensity.channels_of(modality, len(image)), strict=True):
+                if is_ct(channel.modality):
+                    values[ras.array[0] == 0] = _AIR_HU
         return mask.from_ras(image)

@@ -126,11 +126,14 @@ def load_exactly(network: nn.Module, state: Mapping[str, Tensor], *, source: obj
 def compression(autoencoder: nn.Module) -> int:
     """Image voxels for each latent voxel, along an axis."""
     layers = autoencoder.get_submodule("encoder").modules()
-    return math.prod(layer.stride[0] for layer in layers if isinstance(layer, nn.Conv2d | nn.Conv3d))
+    kind = nn.Conv2d if spatial_dims_of(autoencoder) == 2 else nn.Conv3d
+    return math.prod(layer.stride[0] for layer in layers if isinstance(layer, kind))
 
 
 def spatial_dims_of(network: nn.Module) -> int:
-    return 2 if any(isinstance(layer, nn.Conv2d) for layer in network.modules()) else 3
+    """2 if it has 2D convolutions and no 3D ones."""
+    found = {len(layer.stride) for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)}
+    return max(found, default=3)
 
 
 def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: int) -> Architecture:

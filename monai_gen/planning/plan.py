@@ -3,8 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -23,6 +22,7 @@ from monai_gen.planning.costs import StageCost
 from monai_gen.planning.counting import GpuCount
 from monai_gen.planning.rehearsal import Rehearsal
 from monai_gen.runner import Pipeline
+from monai_gen.runner.messages import quiet
 from monai_gen.runner.preflight import check_stages
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def plan_run(
     room = {"host": free_memory_gb() * GIB + resident_bytes(), "disk": shutil.disk_usage(output_dir).free}
     if gpu_memory_gb is None:
         logger.info("Timing a few steps of each stage.")
-        with TemporaryDirectory(prefix=".partial-plan-", dir=output_dir) as scratch, _quiet():
+        with TemporaryDirectory(prefix=".partial-plan-", dir=output_dir) as scratch, quiet():
             costs = [checking, *Rehearsal(parser, pipeline.stages, Path(scratch)).costs()]
         basis = f"Estimated from a few steps on {parser['device']} in {parser['precision']}, for a run from the start"
     else:
@@ -64,18 +64,6 @@ def plan_run(
     plan = {"basis": basis, "stages": list(map(asdict, costs)), "total": asdict(total), "advice": advice}
     write_json(output_dir / "plan.json", plan)
     return plan
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """A rehearsal's notes would be of scratch files and untrained networks."""
-    package = logging.getLogger("monai_gen")
-    level = package.level
-    package.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        package.setLevel(level)
 
 
 def _total(costs: Sequence[StageCost]) -> StageCost:

@@ -165,6 +165,7 @@ def test_python_gives_the_pipelines_sample_on_the_masks_grid(stacks, flat_run):
     assert len(list(flat_run.glob("previews/*/*.png"))) == 3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_exact(stacks, flat_run, tmp_path):
     options = FLAT | {"data": stacks, "output_dir": tmp_path, "stages": TO_SAMPLES}
     run_config("pipeline", **options, checkpoint_interval=3)

@@ -17,6 +17,7 @@ likelihood_mapper:
   token_model: $@model.token_model(@device, text_encoder=@sentence_encoder)
   codec: "@codec"
   intensity: $@model.manifest.intensity
+  grid: $@model.manifest.grid
   folder: $@output_dir / 'likelihood'
   handlers: [$monai_gen.handlers.ProgressBar('likelihood')]
 

@@ -15,7 +15,7 @@ from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief
 from monai_gen.files import content_checksum, read_json
 from monai_gen.generation.mask_library import fit_mask
-from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, context_v2, size_vector, tumours_of
 from monai_gen.inferers.mask_sampler import MaskSampler
@@ -40,6 +40,7 @@ def requests_from_mask_model(
     seed: int,
 ) -> list[SampleRequest]:
     """A mask that lacks any of ``anatomy`` or ``regions`` is drawn again. ``library`` may hold MAISI's size table."""
+    check_count(num_samples)
     manifest, version = sampler.model.manifest, sampler.maisi_version
     if demographics and version != 2:
         raise UserError(f"demographics is for MAISI's version 2 mask model, which {sampler.model.path} lacks.")

@@ -18,7 +18,7 @@ from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
 from monai_gen.files import array_checksum, content_checksum, path_inside, read_json
-from monai_gen.generation.requests import SampleRequest, mask_cases
+from monai_gen.generation.requests import SampleRequest, check_count, mask_cases
 from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.seeding import derive_seed, numpy_generator
 
@@ -36,6 +36,7 @@ class LibraryMask:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     regions: frozenset[int]
+    patient: str | None = None
 
 
 def read_library(source: Path) -> list[LibraryMask]:
@@ -44,12 +45,11 @@ def read_library(source: Path) -> list[LibraryMask]:
     if index is not None and index.match(MAISI_INDEX_PATTERN):
         return _read_maisi_index(index)
     library = []
-    for path in (case.label for case in mask_cases(source) if case.label):
+    for path, patient in ((case.label, case.fields.get("patient")) for case in mask_cases(source) if case.label):
         mask = read_label(path).to_ras()
         labels = frozenset(present_labels(mask.array))
-        library.append(
-            LibraryMask(path, labels, mask.shape, mask.spacing, frozenset(ct_labels.regions_present(labels)))
-        )
+        regions = frozenset(ct_labels.regions_present(labels))
+        library.append(LibraryMask(path, labels, mask.shape, mask.spacing, regions, patient))
     return library
 
 
@@ -133,6 +133,7 @@ def requests_from_library(
         misfit = np.abs(np.log(ratios[0])).sum() + 0.25 * np.abs(np.log(ratios[1])).sum()
         return round(float(misfit), 1), derive_seed(seed, "library", mask.path.name, mask.shape)
 
+    check_count(num_samples)
     unwanted = set(tumors) - set(anatomy)
     matching = [
         m for m in library if m.labels >= set(anatomy) and m.regions >= set(regions) and not m.labels & unwanted
@@ -161,6 +162,7 @@ def requests_from_library(
         mask, labels, content = chosen[index % len(chosen)]
         load = partial(_fitted, mask, shape, spacing, anatomy)
         hosts = {label: among for label, among in (lesions or {}).items() if label in labels}
+        notes = {"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)}
         requests.append(
             RevisedRequest(
                 Case("sample"),
@@ -170,7 +172,7 @@ def requests_from_library(
                 digest=content_checksum(content, seed) if augment else content,
                 released_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
                 released_mask=load,
-                notes={"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)},
+                notes=notes | ({} if mask.patient is None else {"patient": str(mask.patient)}),
                 shape=tuple(shape),
                 prefetch=True,
             )

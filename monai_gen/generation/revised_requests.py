@@ -8,6 +8,7 @@ import numpy as np
 
 from monai_gen.data.io.formats import read_label
 from monai_gen.data.volume import Volume
+from monai_gen.errors import UserError
 from monai_gen.files import content_checksum, path_inside
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
@@ -32,6 +33,10 @@ def is_released_sample(
         return False
     if request.released_mask is None or "label" not in record:
         return True
+    try:
+        saved = read_label(path_inside(folder.path, record["label"])).array
+    except UserError:
+        return True  # The folder finds it damaged, and it is made again.
     mask = request.released_mask().array
     expected = mask if save_labels is None else mask * np.isin(mask, list(save_labels))
-    return np.array_equal(read_label(path_inside(folder.path, record["label"])).array, expected)
+    return np.array_equal(saved, expected)

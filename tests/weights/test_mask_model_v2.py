@@ -134,9 +134,8 @@ def test_from_a_name_to_a_pair_by_demographics(imported, narrow, tmp_path, monke
     assert index["training"][0]["demographics"] == {"age": 60, "sex": "F"} and index["labels"]["129"] == "kidney mass"
     assert set(np.unique(nib.load(tmp_path / "samples/labelsTr/sample_000.nii.gz").dataobj)) == {0, 1, 28, 129, 200}
     asked.clear()
-    with pytest.raises(UserError, match="from another mask"):
-        run_config("maisi:generate", demographics={"age": 61, "sex": "F"}, accept_changes=True, **settings)
-    assert not asked
+    run_config("maisi:generate", demographics={"age": 61}, accept_changes=True, **settings)
+    assert read_json(tmp_path / "samples/dataset.json")["training"][0]["demographics"] == {"age": 61} and not asked
 
 
 def test_a_folder_keeps_its_version_and_either_can_be_chosen(imported, narrow, tmp_path):

@@ -31,12 +31,22 @@ _LESION_SCALE = (0.8, 1.2)
 
 @dataclass(frozen=True)
 class LibraryMask:
+    """``case`` is its entry in a folder or list. MAISI's index has none."""
+
     path: Path
     labels: frozenset[int]
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     regions: frozenset[int]
-    patient: str | None = None
+    case: Case | None = None
+
+    def read(self) -> Volume:
+        return self.case.read_mask() if self.case else read_label(self.path)
+
+    def notes(self) -> dict[str, str]:
+        """For a sample's record."""
+        patient = {"patient": str(self.case.fields["patient"])} if self.case and "patient" in self.case.fields else {}
+        return {"library_mask": self.case.name if self.case else volume_stem(self.path), **patient}
 
 
 def read_library(source: Path) -> list[LibraryMask]:
@@ -45,11 +55,12 @@ def read_library(source: Path) -> list[LibraryMask]:
     if index is not None and index.match(MAISI_INDEX_PATTERN):
         return _read_maisi_index(index)
     library = []
-    for path, patient in ((case.label, case.fields.get("patient")) for case in mask_cases(source) if case.label):
-        mask = read_label(path).to_ras()
+    for case in mask_cases(source):
+        assert case.label is not None
+        mask = case.read_mask().to_ras()
         labels = frozenset(present_labels(mask.array))
         regions = frozenset(ct_labels.regions_present(labels))
-        library.append(LibraryMask(path, labels, mask.shape, mask.spacing, regions, patient))
+        library.append(LibraryMask(case.label, labels, mask.shape, mask.spacing, regions, case))
     return library
 
 
@@ -90,7 +101,7 @@ def fit_mask(mask: Volume, shape: Sequence[int], spacing: Sequence[float], keep:
 
 
 def _fitted(mask: LibraryMask, shape: Sequence[int], spacing: Sequence[float], anatomy: Collection[int]) -> Volume:
-    return fit_mask(read_label(mask.path), shape, spacing, anatomy)
+    return fit_mask(mask.read(), shape, spacing, anatomy)
 
 
 def _augmented(
@@ -162,7 +173,6 @@ def requests_from_library(
         mask, labels, content = chosen[index % len(chosen)]
         load = partial(_fitted, mask, shape, spacing, anatomy)
         hosts = {label: among for label, among in (lesions or {}).items() if label in labels}
-        notes = {"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)}
         requests.append(
             RevisedRequest(
                 Case("sample"),
@@ -172,7 +182,7 @@ def requests_from_library(
                 digest=content_checksum(content, seed) if augment else content,
                 released_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
                 released_mask=load,
-                notes=notes | ({} if mask.patient is None else {"patient": str(mask.patient)}),
+                notes={**mask.notes(), "mask_reused": index >= len(chosen)},
                 shape=tuple(shape),
                 prefetch=True,
             )

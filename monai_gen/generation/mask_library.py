@@ -18,7 +18,7 @@ from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
 from monai_gen.files import array_checksum, content_checksum, path_inside, read_json
-from monai_gen.generation.requests import SampleRequest, mask_cases
+from monai_gen.generation.requests import SampleRequest, check_count, mask_cases
 from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.seeding import derive_seed, numpy_generator
 
@@ -31,11 +31,22 @@ _LESION_SCALE = (0.8, 1.2)
 
 @dataclass(frozen=True)
 class LibraryMask:
+    """``case`` is its entry in a folder or list. MAISI's index has none."""
+
     path: Path
     labels: frozenset[int]
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     regions: frozenset[int]
+    case: Case | None = None
+
+    def read(self) -> Volume:
+        return self.case.read_mask() if self.case else read_label(self.path)
+
+    def notes(self) -> dict[str, str]:
+        """For a sample's record."""
+        patient = {"patient": str(self.case.fields["patient"])} if self.case and "patient" in self.case.fields else {}
+        return {"library_mask": self.case.name if self.case else volume_stem(self.path), **patient}
 
 
 def read_library(source: Path) -> list[LibraryMask]:
@@ -44,12 +55,12 @@ def read_library(source: Path) -> list[LibraryMask]:
     if index is not None and index.match(MAISI_INDEX_PATTERN):
         return _read_maisi_index(index)
     library = []
-    for path in (case.label for case in mask_cases(source) if case.label):
-        mask = read_label(path).to_ras()
+    for case in mask_cases(source):
+        assert case.label is not None
+        mask = case.read_mask().to_ras()
         labels = frozenset(present_labels(mask.array))
-        library.append(
-            LibraryMask(path, labels, mask.shape, mask.spacing, frozenset(ct_labels.regions_present(labels)))
-        )
+        regions = frozenset(ct_labels.regions_present(labels))
+        library.append(LibraryMask(case.label, labels, mask.shape, mask.spacing, regions, case))
     return library
 
 
@@ -90,7 +101,7 @@ def fit_mask(mask: Volume, shape: Sequence[int], spacing: Sequence[float], keep:
 
 
 def _fitted(mask: LibraryMask, shape: Sequence[int], spacing: Sequence[float], anatomy: Collection[int]) -> Volume:
-    return fit_mask(read_label(mask.path), shape, spacing, anatomy)
+    return fit_mask(mask.read(), shape, spacing, anatomy)
 
 
 def _augmented(
@@ -133,6 +144,7 @@ def requests_from_library(
         misfit = np.abs(np.log(ratios[0])).sum() + 0.25 * np.abs(np.log(ratios[1])).sum()
         return round(float(misfit), 1), derive_seed(seed, "library", mask.path.name, mask.shape)
 
+    check_count(num_samples)
     unwanted = set(tumors) - set(anatomy)
     matching = [
         m for m in library if m.labels >= set(anatomy) and m.regions >= set(regions) and not m.labels & unwanted
@@ -170,7 +182,7 @@ def requests_from_library(
                 digest=content_checksum(content, seed) if augment else content,
                 released_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
                 released_mask=load,
-                notes={"library_mask": volume_stem(mask.path), "mask_reused": index >= len(chosen)},
+                notes={**mask.notes(), "mask_reused": index >= len(chosen)},
                 shape=tuple(shape),
                 prefetch=True,
             )

@@ -1,5 +1,7 @@
 """Which entries of a folder are volumes."""
 
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 from monai_gen.data.io.bitmaps import BITMAP_SUFFIXES, is_bitmap
@@ -11,8 +13,7 @@ from monai_gen.data.io.dicom.files import (
     dicom_modality,
     first_role,
     folders_below,
-    is_dicom_file,
-    series_in,
+    roles_in,
     visible,
 )
 from monai_gen.data.io.itk_files import METAIMAGE_SUFFIXES
@@ -37,27 +38,30 @@ def is_volume_file(path: Path) -> bool:
 
 def is_dicom_folder(path: Path) -> bool:
     """Whether a folder is one DICOM scan, and not a folder of cases. Masks and scouts may lie with the slices."""
-    if not path.is_dir() or _series_folders(path) != [path] or _has_a_series_in_each_file(path):
+    if not path.is_dir() or first_role(path) is Role.OTHER:
+        return False
+    if _with_scans(_roles_below(path)) != [path] or _dicom_cases(path) != [path]:
         return False
     return len(dicom_files(path)) >= sum(map(is_volume_file, visible(path)))
 
 
-def _series_folders(folder: Path) -> list[Path]:
-    """The folders with scans, at any depth. Those with scouts or screenshots count only if there is no other."""
-    roles = {path: first_role(path) for path in folders_below(folder)}
-    best = next(role for role in Role if role in roles.values())
-    return [path for path, role in roles.items() if role is best is not Role.OTHER]
+def _roles_below(folder: Path) -> dict[Path, Role]:
+    return {path: role for path in folders_below(folder) if (role := first_role(path)) is not Role.OTHER}
 
 
-def _has_a_series_in_each_file(folder: Path) -> bool:
-    """As a folder of radiographs or of enhanced files has."""
-    best, seen = first_role(folder), set()
-    for role, uid in series_in(folder):
-        if role is best:
-            if uid in seen:
-                return False
-            seen.add(uid)
-    return len(seen) > 1
+def _with_scans(roles: Mapping[Path, Role]) -> list[Path]:
+    """Folders of scouts or screenshots count only if there is no other."""
+    best = next((role for role in Role if role in roles.values()), None)
+    return [path for path, role in roles.items() if role is best]
+
+
+def _dicom_cases(folder: Path) -> list[Path]:
+    """The folder, or its files if each is a series of its own, as radiographs and enhanced files are."""
+    best, files = first_role(folder), {}
+    for path, role, uid in roles_in(folder):
+        if role is best and files.setdefault(uid, path) != path:
+            return [folder]
+    return list(files.values()) if len(files) > 1 else [folder]
 
 
 def list_volumes(folder: Path, passed_over: list[str] | None = None, *, contours: bool = False) -> list[Path]:
@@ -70,43 +74,33 @@ def list_volumes(folder: Path, passed_over: list[str] | None = None, *, contours
         passed_over: gets ``PATH (why)`` for everything else, except notes, tables and a header's voxel file.
         contours: also list RTSTRUCT and SEG files, and folders of them.
     """
-    entries, notes = visible(folder), [] if passed_over is None else passed_over
-    found = [path for path in entries if is_volume_file(path)]
-    loose = [path for path in entries if not is_volume_file(path) and is_dicom_file(path)]
-    found += _loose_dicom(folder, loose, contours)
-    subfolders = [path for path in entries if path.is_dir() and path not in found]
-    for path in subfolders:
-        found += _in_subfolder(path, notes, contours)
-    deeper = (path for top in subfolders for below in folders_below(top) for path in visible(below))
-    if not found and not any(map(is_volume_file, deeper)):
-        found = [path for path in entries if is_bitmap(path)]
-    taken = {*found, *subfolders, *(loose if folder in found else ())}
-    for path in entries:
-        if path not in taken and not path.name.lower().endswith((*_NOTE_SUFFIXES, *_VOXEL_FILE_SUFFIXES, "dicomdir")):
-            notes.append(f"{path} ({'a picture beside volumes' if is_bitmap(path) else 'not a volume'})")
+    entries, roles = visible(folder), _roles_below(folder)
+    series = [case for path in _with_scans(roles) for case in _dicom_cases(path)]
+    tops = {case: folder.joinpath(*case.relative_to(folder).parts[:1]) for case in series}
+    counts = Counter(tops.values())
+    found = {top if counts[top] == 1 else case for case, top in tops.items()}
+    if folder in found and len(loose := dicom_files(folder)) == 1:
+        found = found - {folder} | set(loose)
+    found |= {path for path in entries if is_volume_file(path) or (contours and _holds_contours(path, counts))}
+    if not found and not any(is_volume_file(path) for below in folders_below(folder) for path in visible(below)):
+        found = {path for path in entries if is_bitmap(path)}
+    if passed_over is not None:
+        reached = {*found, *tops.values(), *(dicom_files(folder) if folder in found else ())}
+        passed_over += [f"{path} ({why})" for path in entries if path not in reached and (why := _why_not(path, roles))]
+        aside = sorted(roles.keys() - {*_with_scans(roles), folder, *entries})
+        passed_over += [f"{path} ({_why_not(path, roles)})" for path in aside]
     return sorted(found)
 
 
-def _loose_dicom(folder: Path, files: list[Path], contours: bool) -> list[Path]:
-    """The cases among the DICOM files directly in a folder."""
-    if not files:
-        return []
-    labels = [file for file in files if dicom_modality(file) in CONTOUR_MODALITIES] if contours else []
-    best = first_role(folder)
-    if best is Role.OTHER or (best is not Role.SCAN and _series_folders(folder) != [folder]):
-        return labels
-    if len(files) > 1 and not _has_a_series_in_each_file(folder):
-        return [folder, *labels]
-    return [file for file, (role, _) in zip(files, series_in(folder), strict=False) if role is best] + labels
+def _holds_contours(path: Path, with_scans: Mapping[Path, int]) -> bool:
+    below = folders_below(path) if path.is_dir() and path not in with_scans else ()
+    files = [path, *(file for folder in below for file in dicom_files(folder))]
+    return any(dicom_modality(file) in CONTOUR_MODALITIES for file in files)
 
 
-def _in_subfolder(folder: Path, notes: list[str], contours: bool) -> list[Path]:
-    series = _series_folders(folder)
-    if contours and not series and any(dicom_modality(file) in CONTOUR_MODALITIES for file in dicom_files(folder)):
-        return [folder]
-    if not series:
-        notes.append(f"{folder} (a folder without a DICOM series)")
-    elif len(series) > 1:
-        others = (path for path in folders_below(folder) if path not in series and first_role(path) is not Role.OTHER)
-        notes += [f"{path} (a {first_role(path).value})" for path in others]
-    return [folder] if len(series) == 1 else series
+def _why_not(path: Path, roles: Mapping[Path, Role]) -> str | None:
+    if path.is_dir():
+        return f"a {roles[path].value}" if path in roles else "a folder without a DICOM scan"
+    if path.name.lower().endswith((*_NOTE_SUFFIXES, *_VOXEL_FILE_SUFFIXES, "dicomdir")):
+        return None
+    return "a picture beside volumes" if is_bitmap(path) else "not a scan"

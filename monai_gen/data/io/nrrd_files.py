@@ -67,7 +67,8 @@ def _grid(path: Path, header: Mapping[str, Any]) -> tuple[list[int], np.ndarray]
         axes = [axis for axis in range(rank) if kinds[axis] in _SPATIAL_KINDS][:3]
         spacings = np.nan_to_num(header.get("spacings", np.ones(rank)), nan=1)[axes]
         steps, units = np.diag(spacings), [header.get("units", [""] * rank)[axis] for axis in axes]
-        origin = np.nan_to_num(header.get("axis mins", np.full(rank, np.nan))[axes] + spacings / 2)
+        cells = np.not_equal(header.get("centerings", header.get("centers", [""] * rank)), "node")[axes]
+        origin = np.nan_to_num(header.get("axis mins", np.full(rank, np.nan))[axes] + cells * spacings / 2)
     if len(axes) < 2:
         raise UserError(f"{path} has {len(axes)} axes in space, so it is neither a 3D volume nor a slice.")
     space = header.get("space", "").lower()

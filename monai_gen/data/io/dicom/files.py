@@ -1,6 +1,8 @@
 """Telling DICOM files from others, and scans from what lies beside them."""
 
+import os
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from enum import Enum
@@ -12,12 +14,16 @@ from monai_gen.errors import UserError
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 CONTOUR_MODALITIES = ("RTSTRUCT", "SEG")
+_NOT_OPENED = (".gz", ".nii", ".nrrd", ".mha", ".png", ".json", ".npy", ".safetensors")
+_SPECTRA, _CAPTURE = "1.2.840.10008.5.1.4.1.1.4.2", "1.2.840.10008.5.1.4.1.1.7"
+_MOST_CAPTURES = 7
 
 
 class Role(Enum):
     """What a file is to a scan. Of several in one place, only those of the first role are read."""
 
     SCAN = "scan"
+    CAPTURE = "secondary capture"
     UNPLACED = "picture without a position"
     LOCALIZER = "localizer"
     DOSE = "dose grid"
@@ -31,8 +37,8 @@ def visible(folder: Path) -> list[Path]:
 
 
 def folders_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The folder and all its visible subfolders. Links are followed, but not in circles."""
-    if (real := folder.resolve()) not in above:
+    """The folder and all its visible, readable subfolders. Links are followed, but not in circles."""
+    if (real := folder.resolve()) not in above and os.access(folder, os.R_OK | os.X_OK):
         yield folder
         for path in visible(folder):
             if path.is_dir():
@@ -43,7 +49,7 @@ def is_dicom_file(path: Path) -> bool:
     """By its suffix, its ``DICM`` mark, or else the tags with which a file without a preamble starts."""
     if path.is_dir() or path.suffix.lower() in DICOM_SUFFIXES:
         return not path.is_dir()
-    if not path.is_file():
+    if not path.is_file() or path.suffix.lower() in _NOT_OPENED:
         return False
     with damage_named(path), path.open("rb") as stream:
         start = stream.read(512)
@@ -81,18 +87,20 @@ def dicom_modality(path: Path) -> str | None:
 
 
 def role_of(item: Any) -> Role:
-    if "Rows" not in item or item.get("Modality") in CONTOUR_MODALITIES or "DataPointRows" in item:
+    if "Rows" not in item or item.get("Modality") in CONTOUR_MODALITIES or item.get("SOPClassUID") == _SPECTRA:
         return Role.OTHER
     if item.get("Modality") == "RTDOSE":
         return Role.DOSE
     if "LOCALIZER" in (item.get("ImageType") or ()):
         return Role.LOCALIZER
     placed = ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence", "DetectorInformationSequence")
-    return Role.SCAN if any(item.get(keyword) for keyword in placed) else Role.UNPLACED
+    if not any(item.get(keyword) for keyword in placed):
+        return Role.UNPLACED
+    return Role.CAPTURE if item.get("SOPClassUID") == _CAPTURE else Role.SCAN
 
 
-def series_in(folder: Path) -> Iterator[tuple[Role, str]]:
-    """The role and series UID of each DICOM file directly in a folder, read only when asked for.
+def roles_in(folder: Path) -> Iterator[tuple[Path, Role, str]]:
+    """Each DICOM file directly in a folder, with its role and series UID, read only when asked for.
 
     A damaged file counts as a scan, so that its folder is listed and then refused by name.
     """
@@ -101,16 +109,17 @@ def series_in(folder: Path) -> Iterator[tuple[Role, str]]:
             if is_dicom_file(path):
                 item = read_dicom(path, pixels=False)
                 with dicom_damage_named(path):
-                    found = role_of(item), str(item.get("SeriesInstanceUID", ""))
+                    found = path, role_of(item), str(item.get("SeriesInstanceUID", ""))
                 yield found
         except UserError:
-            yield Role.SCAN, ""
+            yield path, Role.SCAN, ""
 
 
 def first_role(folder: Path) -> Role:
-    roles = {Role.OTHER}
-    for role, _ in series_in(folder):
-        if role is Role.SCAN:
-            return role
-        roles.add(role)
-    return next(role for role in Role if role in roles)
+    """Of the files directly in a folder. Converters save whole scans as captures, so many of those are a scan."""
+    counts = Counter([Role.OTHER])
+    for _, role, _ in roles_in(folder):
+        counts[role] += 1
+        if role is Role.SCAN or counts[Role.CAPTURE] > _MOST_CAPTURES:
+            return Role.SCAN
+    return next(role for role in Role if role in counts)

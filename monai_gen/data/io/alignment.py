@@ -23,6 +23,7 @@ _LEAST_OVERLAP = 0.9
 def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
     """A RAS label map on its image's RAS grid. ``paths`` are the label's file and the image's."""
     if label.has_grid(shape, affine):
+        _check_picture_order(paths)
         return Volume(label.array, affine)
     if (drawn := _drawn_on_the_scan(label, paths)) is not None and drawn.has_grid(shape, affine):
         return Volume(drawn.array, affine)
@@ -38,6 +39,16 @@ def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, path
     aligned = label.resampled(shape, affine)
     _name_losses(label, aligned, paths)
     return aligned
+
+
+def _check_picture_order(paths: tuple[Path, Path]) -> None:
+    """An array saved with an identity affine has a picture's grid, though its rows may be the picture's columns."""
+    others = [path for path in paths if not is_bitmap(path)]
+    if len(others) == 1 and (own := declared_affine(others[0])) is not None and np.array_equal(own, np.eye(4)):
+        raise UserError(
+            f"{paths[0]} and {paths[1]} are a picture and a NIfTI file with a blank header, so nothing says which way "
+            "up they match. Save both in one format."
+        )
 
 
 def _drawn_on_the_scan(label: Volume, paths: tuple[Path, Path]) -> Volume | None:
@@ -61,8 +72,8 @@ def _check_headers(
     both = f"{paths[0]} and {paths[1]}"
     if any(map(is_bitmap, paths)):
         raise UserError(
-            f"{both} differ in size or kind ({label.shape} and {tuple(shape)}), and a picture has no header to align "
-            "them by. Save both as pictures of one size."
+            f"{both} differ in size or format ({label.shape} and {tuple(shape)}), and a picture has no header to "
+            "align them by. Save both as pictures of one size."
         )
     blank = _has_blank_header(label.shape, label.affine), _has_blank_header(shape, affine)
     same_shape = sorted(label.shape) == sorted(shape)

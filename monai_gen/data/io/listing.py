@@ -21,8 +21,6 @@ from monai_gen.data.io.nifti import NIBABEL_SUFFIXES
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES
 
 VOLUME_SUFFIXES = (*NIBABEL_SUFFIXES, *NRRD_SUFFIXES, *METAIMAGE_SUFFIXES)
-_VOXEL_FILE_SUFFIXES = (".img", ".raw", ".zraw")
-_NOTE_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".md", ".yaml", ".yml", ".bval", ".bvec", ".log", ".html", ".pdf")
 
 
 def volume_stem(path: Path) -> str:
@@ -64,15 +62,12 @@ def _dicom_cases(folder: Path) -> list[Path]:
     return list(files.values()) if len(files) > 1 else [folder]
 
 
-def list_volumes(folder: Path, passed_over: list[str] | None = None, *, contours: bool = False) -> list[Path]:
+def list_volumes(folder: Path, *, contours: bool = False) -> list[Path]:
     """The volume files in ``folder``, and the DICOM series at any depth below it, without hidden ones.
 
     A subfolder with one series stands for it, so that the case has the patient's name. Pictures count only where
     there is no volume, here or deeper: beside volumes they are screenshots and the like.
-
-    Args:
-        passed_over: gets ``PATH (why)`` for everything else, except notes, tables and a header's voxel file.
-        contours: also list RTSTRUCT and SEG files, and folders of them.
+    With ``contours``, RTSTRUCT and SEG files, and folders of them, are listed too.
     """
     entries, roles = visible(folder), _roles_below(folder)
     series = [case for path in _with_scans(roles) for case in _dicom_cases(path)]
@@ -84,11 +79,6 @@ def list_volumes(folder: Path, passed_over: list[str] | None = None, *, contours
     found |= {path for path in entries if is_volume_file(path) or (contours and _holds_contours(path, counts))}
     if not found and not any(is_volume_file(path) for below in folders_below(folder) for path in visible(below)):
         found = {path for path in entries if is_bitmap(path)}
-    if passed_over is not None:
-        reached = {*found, *tops.values(), *(dicom_files(folder) if folder in found else ())}
-        passed_over += [f"{path} ({why})" for path in entries if path not in reached and (why := _why_not(path, roles))]
-        aside = sorted(roles.keys() - {*_with_scans(roles), folder, *entries})
-        passed_over += [f"{path} ({_why_not(path, roles)})" for path in aside]
     return sorted(found)
 
 
@@ -96,11 +86,3 @@ def _holds_contours(path: Path, with_scans: Mapping[Path, int]) -> bool:
     below = folders_below(path) if path.is_dir() and path not in with_scans else ()
     files = [path, *(file for folder in below for file in dicom_files(folder))]
     return any(dicom_modality(file) in CONTOUR_MODALITIES for file in files)
-
-
-def _why_not(path: Path, roles: Mapping[Path, Role]) -> str | None:
-    if path.is_dir():
-        return f"a {roles[path].value}" if path in roles else "a folder without a DICOM scan"
-    if path.name.lower().endswith((*_NOTE_SUFFIXES, *_VOXEL_FILE_SUFFIXES, "dicomdir")):
-        return None
-    return "a picture beside volumes" if is_bitmap(path) else "not a scan"

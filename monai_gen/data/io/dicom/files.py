@@ -115,6 +115,10 @@ def roles_in(folder: Path) -> Iterator[tuple[Path, Role, str]]:
             yield path, Role.SCAN, ""
 
 
+def series_in(folder: Path) -> Iterator[tuple[Role, str]]:
+    return ((role, uid) for _, role, uid in roles_in(folder))
+
+
 def first_role(folder: Path) -> Role:
     """Of the files directly in a folder. Converters save whole scans as captures, so many of those are a scan."""
     counts = Counter([Role.OTHER])

@@ -18,6 +18,7 @@ import nibabel as nib
 import numpy as np
 import pydicom
 from pydicom.errors import InvalidDicomError
+from scipy import ndimage
 
 from monai_gen.data.io.formats import read_volume
 from monai_gen.errors import UserError
@@ -93,6 +94,19 @@ def difference(volume, files, step=None):
     return ""
 
 
+def follows_upright_copy(volume, file):
+    """Whether dcm2niix's resampled copy of a tilted stack matches best with no shift along any axis."""
+    image = nib.load(file.with_name(file.name.replace(".nii", "_Tilt_1.nii")))
+    points = np.random.default_rng(0).integers(0, volume.shape, (50_000, 3))
+    places = nib.affines.apply_affine(np.linalg.solve(image.affine, volume.affine), points)
+    copy, values = image.get_fdata(dtype=np.float32), volume.array[0][tuple(points.T)]
+    errors = [
+        np.abs(ndimage.map_coordinates(copy, (places + shift).T, order=1, mode="nearest") - values).mean()
+        for shift in (np.zeros(3), *np.eye(3), *-np.eye(3))
+    ]
+    return np.argmin(errors) == 0 and errors[0] < 0.05 * values.std()
+
+
 def is_true_cause(message, items):
     """Checked on the headers, without the reader."""
     if "without a position" in message:
@@ -120,7 +134,8 @@ def outcome(folder, items, reference_folder, program):
         return "no reference", str(items[0].ImageType)
     fault = difference(volume, files)
     if fault and (step := tilted_step(items)) is not None:
-        fault, kind = difference(volume, files, step), "tilted: agree but for dcm2niix's slice step"
+        fault, kind = difference(volume, files, step), f"{kind}, tilted"
+        fault = fault or ("" if follows_upright_copy(volume, files[0][0]) else "it is not where the upright copy is")
     return "WRONG" if fault else kind, fault
 
 

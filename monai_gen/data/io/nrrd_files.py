@@ -1,5 +1,6 @@
 """NRRD files, read by pynrrd, and the layers of Slicer's segmentations."""
 
+import io
 import itertools
 import logging
 import re
@@ -31,6 +32,8 @@ def _header(path: Path, stream: IO[bytes]) -> dict[str, Any]:
     nrrd = formats_extra("nrrd", path)
     lines = []
     for line in itertools.takewhile(bytes.strip, stream):
+        if line.startswith((b"space directions:", b"space origin:", b"measurement frame:")):
+            line = re.sub(rb"(?<=[(,]) +| +(?=[,)])", b"", line)  # The format allows blanks here, and pynrrd does not.
         lines.append(line.decode(errors="replace"))
         if re.match(rb"data ?file: *LIST", line):
             break
@@ -50,7 +53,8 @@ def read_nrrd(path: Path) -> Stored:
         sizes = header["sizes"]
         shape = [*sizes[axes], *[1] * (3 - len(axes)), *np.delete(sizes, axes)]
         check_shape(path, shape)
-        array = nrrd.read_data(header, stream, str(path))
+        # Only from memory does pynrrd allow the bytes that some writers leave after the voxels.
+        array = nrrd.read_data(header, io.BytesIO(stream.read()), str(path))
     return Stored(np.moveaxis(array, axes, range(len(axes))).reshape(shape), affine)
 
 

@@ -1,0 +1,170 @@
+"""Units, forms and storage in headers, and labels whose headers disagree with those of their scans."""
+
+import nibabel as nib
+import nrrd
+import numpy as np
+import pytest
+from nibabel.affines import from_matvec
+from PIL import Image
+
+from monai_gen.data import Case, read_image, read_label
+from monai_gen.errors import UserError
+from tests.data.dicom_files import AXIAL, TO_LPS, assert_same_in_the_world, series, voxels
+
+GRID = from_matvec(np.diag([2.0, 2, 3]), [-20, -15, 10])
+OBLIQUE = np.array([[0, 0.3, 3, 5], [2, 0, 0, -7], [0, 1.98, -0.45, 9], [0, 0, 0, 1]])
+MASK = (np.abs(voxels(1)) // 400).astype(np.uint8)
+
+
+def scaled(affine, factor):
+    return np.diag([factor, factor, factor, 1]) @ affine
+
+
+def nifti(path, array, sform, *, qform=None, zooms=None, units="mm"):
+    """With the header as given, which NiBabel's images would mend."""
+    header = nib.Nifti1Image(array, sform, dtype=array.dtype).header
+    header.set_xyzt_units(units)
+    header.set_slope_inter(1, 0)
+    header.set_data_offset(352)
+    if qform is not None:
+        header.set_qform(qform, 1)
+    if zooms is not None:
+        header.set_zooms(zooms)
+    path.write_bytes(header.binaryblock + bytes(4) + array.tobytes("F"))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("options", "expected", "said"),
+    [
+        ({"sform": scaled(GRID, 1e3), "units": "micron"}, GRID, ""),
+        ({"sform": scaled(GRID, 1e-3), "units": "meter"}, GRID, ""),
+        ({"sform": GRID, "units": "meter"}, GRID, "taken to be mm"),
+        ({"sform": np.eye(4), "qform": GRID}, GRID, "qform is used"),
+        ({"sform": np.eye(4), "zooms": (2, 2, 3)}, np.diag([2.0, 2, 3, 1]), "pixdim"),
+        ({"sform": GRID, "qform": np.eye(4)}, GRID, "by its pixdim"),
+        ({"sform": GRID, "qform": GRID * [-1, 1, 1, 1]}, GRID, "LAS by its qform"),
+        ({"sform": GRID + np.eye(4, k=1)}, GRID + np.eye(4, k=1), ""),
+    ],
+)
+def test_a_nifti_is_placed_in_millimetres_and_doubts_are_said(options, expected, said, tmp_path, log):
+    assert_same_in_the_world(read_image(nifti(tmp_path / "a.nii", voxels(), **options)), voxels(), expected)
+    assert said in log.text and bool(said) == bool(log.text)
+
+
+def write_nrrd(path, array, affine=OBLIQUE, list_axis=None, **fields):
+    directions = affine[:3, :3].T if list_axis is None else np.insert(affine[:3, :3].T, list_axis, np.nan, 0)
+    nrrd.write(
+        str(path), array, {"space": "RAS", "space directions": directions, "space origin": affine[:3, 3]} | fields
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("a.nrrd", {"encoding": "bzip2"}),
+        ("a.NRRD", {"encoding": "ascii"}),
+        ("a.nhdr", {"affine": TO_LPS @ OBLIQUE, "space": "left-posterior-superior"}),
+        ("a.nrrd", {"affine": np.diag([-1, 1, 1, 1]) @ OBLIQUE, "space": "left-anterior-superior"}),
+        ("a.nrrd", {"affine": scaled(OBLIQUE, 1e3), "space units": ["microns"] * 3}),
+        ("a.nrrd", {"affine": scaled(OBLIQUE, 0.1), "space units": ["cm"] * 3}),
+    ],
+)
+def test_a_nrrd_is_read_in_any_space_unit_and_encoding(name, fields, tmp_path):
+    assert_same_in_the_world(read_image(write_nrrd(tmp_path / name, voxels(), **fields)), voxels(), OBLIQUE)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_a_list_axis_anywhere_gives_channels(axis, tmp_path):
+    path = write_nrrd(tmp_path / "a.nrrd", np.stack([voxels(0), voxels(1)], axis), list_axis=axis)
+    assert_same_in_the_world(read_image(path, [1]), voxels(1), OBLIQUE)
+
+
+def test_a_nrrd_with_a_file_for_each_slice_is_read(tmp_path):
+    for k in range(12):
+        (tmp_path / f"s{k:02d}.raw").write_bytes(voxels()[..., k].tobytes("F"))
+    header = "NRRD0004\ntype: short\ndimension: 3\nsizes: 10 8 12\nspacings: 2 2 3\nendian: little\nencoding: raw\n"
+    (tmp_path / "a.nhdr").write_text(header + "data file: s%02d.raw 0 11 1\n")
+    assert_same_in_the_world(read_image(tmp_path / "a.nhdr"), voxels(), np.diag([-2.0, -2, 3, 1]))
+
+
+def test_a_loosely_written_nrrd_is_read(tmp_path):
+    header, content = write_nrrd(tmp_path / "a.nrrd", MASK, encoding="raw").read_bytes().split(b"\n\n", 1)
+    (tmp_path / "a.nrrd").write_bytes(header.replace(b",", b", ") + b"\n\n" + content + b"\n")
+    assert_same_in_the_world(read_label(tmp_path / "a.nrrd"), MASK, OBLIQUE)
+
+
+def test_labels_of_64_bits_are_read(tmp_path):
+    header = b"NDims = 3\nDimSize = 10 8 12\nElementType = MET_LONG_LONG\nElementDataFile = LOCAL\n"
+    array = MASK.astype(np.int64)
+    (tmp_path / "a.mha").write_bytes(header + array.tobytes("F"))
+    for path in (tmp_path / "a.mha", write_nrrd(tmp_path / "a.nrrd", array), nifti(tmp_path / "a.nii", array, GRID)):
+        assert np.array_equal(read_label(path).array[0], MASK)
+
+
+def test_labels_scaled_into_bytes_are_rounded_and_a_blur_is_not(tmp_path):
+    labels = np.abs(voxels()) % 118
+    for name, array in (("sharp", labels), ("blurred", np.abs(voxels()) / 999)):
+        nib.save(nib.Nifti1Image(array.astype(np.float32), GRID, dtype=np.uint8), tmp_path / f"{name}.nii")
+    assert np.array_equal(read_label(tmp_path / "sharp.nii").array[0], labels)
+    with pytest.raises(UserError, match="not whole.*slope"):
+        read_label(tmp_path / "blurred.nii")
+
+
+@pytest.mark.parametrize("second", [2, 1])
+def test_a_segmentations_layers_are_merged_and_the_later_wins(second, tmp_path, log):
+    layers = np.stack([MASK > 0, second * (MASK == 2)]).astype(np.uint8)
+    fields = {"Segment0_Layer": 0, "Segment0_LabelValue": 1, "Segment1_Layer": 1, "Segment1_LabelValue": second}
+    label = read_label(write_nrrd(tmp_path / "a.seg.nrrd", layers, list_axis=0, Segment1_Name="tumor", **fields))
+    assert_same_in_the_world(label, MASK, OBLIQUE)
+    assert ("'tumor' becomes label 2" in log.text) == (second == 1)
+
+
+def aligned(image, label):
+    case = Case("case", (image,), label, modality="mri")
+    scan = case.read_image()
+    return case.read_label(scan.shape, scan.affine)
+
+
+@pytest.mark.parametrize(
+    ("scan", "label", "array"),
+    [
+        (np.diag([2.0, 2, 3, 1]), np.eye(4), MASK),
+        (np.diag([2.0, 2, 3, 1]), np.eye(4), MASK.T),
+        (np.diag([2.0, 2, 3, 1]), np.eye(4), MASK[:6]),
+        (np.eye(4), np.diag([2.0, 2, 3, 1]), MASK),
+        (GRID, from_matvec(np.eye(3), GRID[:3, 3]), MASK),
+        (from_matvec(np.eye(3), [0, 0, 1]), np.eye(4), MASK),
+    ],
+)
+def test_a_label_that_lost_its_header_is_refused(scan, label, array, tmp_path):
+    with pytest.raises(UserError, match="m.nii and .*a.nii .* header.*scan's affine"):
+        aligned(nifti(tmp_path / "a.nii", voxels(), scan), nifti(tmp_path / "m.nii", array, label))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"sform": scaled(GRID, 1e3), "units": "micron"}, GRID), ({"sform": np.eye(4), "qform": AXIAL}, AXIAL)],
+)
+def test_a_label_with_a_copy_of_its_scans_affine_follows_the_scan(options, expected, tmp_path):
+    label = nifti(tmp_path / "m.nii", MASK, options["sform"], units="unknown")
+    assert_same_in_the_world(aligned(nifti(tmp_path / "a.nii", voxels(), **options), label), MASK, expected)
+
+
+def test_labels_outside_the_scan_are_named(tmp_path, log):
+    larger = np.pad(MASK, [(0, 0), (0, 0), (0, 5)])
+    larger[:3, 0, -1] = 7
+    label = aligned(nifti(tmp_path / "a.nii", voxels(), GRID), nifti(tmp_path / "m.nii", larger, GRID))
+    assert np.array_equal(label.array[0], MASK) and "3 labelled voxels outside" in log.text and ": 7." in log.text
+
+
+def test_a_picture_is_a_label_only_where_its_pixels_are_the_scans(tmp_path):
+    Image.fromarray(MASK[..., 0].T).save(tmp_path / "m.png")
+    assert_same_in_the_world(
+        aligned(series(tmp_path / "a", voxels()[..., :1]), tmp_path / "m.png"), MASK[..., :1], AXIAL
+    )
+    Image.fromarray(MASK[..., 1].T).resize((20, 16)).save(tmp_path / "larger.png")
+    for scan in (tmp_path / "larger.png", nifti(tmp_path / "a.nii", voxels()[..., :1], np.eye(4))):
+        with pytest.raises(UserError, match="picture"):
+            aligned(scan, tmp_path / "m.png")

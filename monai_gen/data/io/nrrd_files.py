@@ -1,5 +1,6 @@
 """NRRD files, read by pynrrd, and the layers of Slicer's segmentations."""
 
+import io
 import itertools
 import logging
 import re
@@ -31,6 +32,8 @@ def _header(path: Path, stream: IO[bytes]) -> dict[str, Any]:
     nrrd = formats_extra("nrrd", path)
     lines = []
     for line in itertools.takewhile(bytes.strip, stream):
+        if line.startswith((b"space directions:", b"space origin:", b"measurement frame:")):
+            line = re.sub(rb"(?<=[(,]) +| +(?=[,)])", b"", line)  # The format allows blanks here, and pynrrd does not.
         lines.append(line.decode(errors="replace"))
         if re.match(rb"data ?file: *LIST", line):
             break
@@ -50,7 +53,8 @@ def read_nrrd(path: Path) -> Stored:
         sizes = header["sizes"]
         shape = [*sizes[axes], *[1] * (3 - len(axes)), *np.delete(sizes, axes)]
         check_shape(path, shape)
-        array = nrrd.read_data(header, stream, str(path))
+        # Only from memory does pynrrd allow the bytes that some writers leave after the voxels.
+        array = nrrd.read_data(header, io.BytesIO(stream.read()), str(path))
     return Stored(np.moveaxis(array, axes, range(len(axes))).reshape(shape), affine)
 
 
@@ -67,7 +71,8 @@ def _grid(path: Path, header: Mapping[str, Any]) -> tuple[list[int], np.ndarray]
         axes = [axis for axis in range(rank) if kinds[axis] in _SPATIAL_KINDS][:3]
         spacings = np.nan_to_num(header.get("spacings", np.ones(rank)), nan=1)[axes]
         steps, units = np.diag(spacings), [header.get("units", [""] * rank)[axis] for axis in axes]
-        origin = np.nan_to_num(header.get("axis mins", np.full(rank, np.nan))[axes] + spacings / 2)
+        cells = np.not_equal(header.get("centerings", header.get("centers", [""] * rank)), "node")[axes]
+        origin = np.nan_to_num(header.get("axis mins", np.full(rank, np.nan))[axes] + cells * spacings / 2)
     if len(axes) < 2:
         raise UserError(f"{path} has {len(axes)} axes in space, so it is neither a 3D volume nor a slice.")
     space = header.get("space", "").lower()

@@ -59,7 +59,8 @@ class WindowedSegmenter:
         shape, window = image.shape[1:], list(self.window)
         if self.shrink:
             window = list(map(min, window, round_up(shape, MULTIPLE)))
-        classes = len(self.labels or ()) or self._scores(torch.zeros(1, len(image), *window)).shape[1]
+        probe = [min(size, 2 * MULTIPLE) for size in window] if self.shrink else window
+        classes = len(self.labels or ()) or self._scores(torch.zeros(1, len(image), *probe)).shape[1]
         while self.shrink and classes * math.prod(window) > _MAX_SCORES and max(window) > MULTIPLE:
             window[window.index(max(window))] -= MULTIPLE
         window, result = [*window, 1][:3], torch.empty(shape, dtype=torch.int64)

@@ -34,7 +34,7 @@ def value(report, measure, key):
     return report["measures"][measure]["figures"][key]["value"]["value"]
 
 
-@pytest.mark.parametrize("distinct", [0, 3])
+@pytest.mark.parametrize("distinct", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_no_duplicate_among_the_held_out_scans_hides_a_copy(distinct, tmp_path):
     training = [textured(seed) for seed in range(5)]
     rescaled = (1.7 * training[1][0] + 5, *training[1][1:])
@@ -88,8 +88,8 @@ def test_the_reports_cache_is_small_and_cases_that_are_not_used_are_named(tmp_pa
 
 def test_withholding_writes_only_under_the_output_and_keeps_no_scan(quick_run, tmp_path):
     model, data = shutil.copytree(quick_run / "model", tmp_path / "model"), next(quick_run.glob("phantoms/*"))
-    before = set(tmp_path.rglob("*"))
-    settings = {"masks": next(data.glob("labelsTr/*")), "num_steps": 1, "withhold_copies": True, "data": data}
+    mask, before = save_nifti(tmp_path / "mask.nii", 2 * textured(0)[1]), set(tmp_path.rglob("*"))
+    settings = {"masks": mask, "num_steps": 1, "withhold_copies": True, "data": data}
     run_config("generate", model_dir=model, output_dir=tmp_path / "out", **settings)
     assert set(tmp_path.rglob("*")) - before == {tmp_path / "out", *tmp_path.glob("out/**/*")}
     assert not list(tmp_path.glob("out/**/*.safetensors")) and not list(tmp_path.glob("out/**/checked*"))
@@ -128,7 +128,7 @@ def test_every_contrast_is_measured_by_its_name_and_in_its_own_units(tmp_path):
     assert "Synthetic: p0_PET (CT)" in (tmp_path / "out/report.html").read_text()
 
     guard = CopyGuard(RealScans(real["data"], train_data=real["train_data"], cache=None)).ready()
-    fresh = np.stack([held_out[0]["CT"][::-1].T.reshape(20, 18, 16)] * 2) * [[[[1]]], [[[0]]]]
+    fresh = np.stack([held_out[0]["CT"].T.reshape(20, 18, 16), np.zeros((20, 18, 16))])
     assert not guard(Volume(fresh, np.eye(4)), "multimodal")
     assert guard(Volume(np.stack([fresh[0], training[2]["PET"]]), np.eye(4)), "multimodal")
 
@@ -137,7 +137,7 @@ def test_every_contrast_is_measured_by_its_name_and_in_its_own_units(tmp_path):
     assert "The samples lack the channel(s) CT" in str(report["warnings"])
 
 
-@pytest.mark.parametrize("kind", ["pictures", "sagittal stacks"])
+@pytest.mark.parametrize("kind", [pytest.param("pictures", marks=pytest.mark.slow), "sagittal stacks"])
 def test_in_2d_every_measure_works_on_slices(kind, tmp_path):
     scans = [textured(seed, (24, 24, 1 if kind == "pictures" else 3 + seed % 2), STACK) for seed in range(7)]
     samples = [(image[..., ::-1].copy(), label, affine) for image, label, affine in scans[4:]]

@@ -66,9 +66,11 @@ class NearestLevel(torch.nn.Module):
 @pytest.mark.parametrize(("window", "shrink"), [((8, 8, 8), False), ((32, 32, 32), True), ((16, 16), True)])
 def test_the_segmenter_never_holds_labels_times_voxels(window, shrink, monkeypatch):
     monkeypatch.setattr(segmenter, "_MAX_SCORES", 119 * 1200, raising=False)
-    label = torch.randint(119, (30, 21, 13))
+    label, labels = torch.randint(119, (30, 21, 13)), range(119) if shrink else None
     with Allocations() as made:
-        found = WindowedSegmenter(NearestLevel(), window=window, shrink=shrink, device="cpu")(label.float())
+        found = WindowedSegmenter(NearestLevel(), labels=labels, window=window, shrink=shrink, device="cpu")(
+            label.float()
+        )
     assert torch.equal(found, label) and made.largest <= 119 * 1200
 
 

@@ -9,9 +9,11 @@ import torch
 from scipy import ndimage
 
 from monai_gen.data import Volume, check_data, read_data_list
+from monai_gen.data.volume import crop_to
 from monai_gen.evaluation import Copies, CopyGuard, PowerSpectrum, RealScans, Report, Study
+from monai_gen.weights import ModelFolder
 from tests.evaluation import faults
-from tests.support import random_extractor, read_json, run_config, save_nifti
+from tests.support import QUICK, random_extractor, read_json, run_config, save_nifti
 
 STACK = np.diag([1.0, 1, 8, 1])
 
@@ -155,3 +157,24 @@ def test_in_2d_every_measure_works_on_slices(kind, tmp_path):
     closest = report["measures"]["copies"]["closest_pairs"][0]
     assert (closest["sample"], closest["training_scan"]) == ("image_000", "image_001") and closest["similarity"] > 0.99
     assert closest["slices"] == [0, 0 if kind == "pictures" else 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spatial_dims", [2, 3])
+def test_the_autoencoder_is_measured_for_each_contrast_on_its_working_grid(spatial_dims, tmp_path):
+    data = write_contrasts(tmp_path / "data", [ct_and_pet(seed) for seed in range(4)])
+    settings = {key: QUICK[key] for key in ("max_steps", "autoencoder_channels", "warmup_steps", "precision")}
+    settings |= {"spatial_dims": spatial_dims, "target_spacing": 1.25, "num_previews": 0}
+    run_config("autoencoder", data=data, output_dir=tmp_path / "run", **settings)
+    run_config("encode", data=data, output_dir=tmp_path / "run", spatial_dims=spatial_dims, target_spacing=1.25)
+    report = report_of(tmp_path, "autoencoder", model_dir=tmp_path / "run", data=data, samples=data, precision="fp32")
+    model = ModelFolder.open(tmp_path / "run")
+    (case,) = RealScans(data, cache=None, model=model).split.held_out.cases
+    image = torch.from_numpy(
+        model.manifest.grid.working(case.normalize(case.read_image(), model.manifest.intensity)).array
+    )
+    codec = model.codec("cpu")
+    decoded = crop_to(codec.decode(codec.normalize(codec.encode(image[None])[0]))[0], image.shape[1:])
+    assert image.shape[1] == 16
+    for name, error in zip(("CT", "PET"), (decoded - image).square().mean((1, 2, 3)), strict=True):
+        assert value(report, "autoencoder", f"psnr/{name}") == pytest.approx(-10 * float(error.log10()), abs=0.01)

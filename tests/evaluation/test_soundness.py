@@ -9,9 +9,11 @@ import torch
 from scipy import ndimage
 
 from monai_gen.data import Volume, check_data, read_data_list
+from monai_gen.data.volume import crop_to
 from monai_gen.evaluation import Copies, CopyGuard, PowerSpectrum, RealScans, Report, Study
+from monai_gen.weights import ModelFolder
 from tests.evaluation import faults
-from tests.support import random_extractor, read_json, run_config, save_nifti
+from tests.support import QUICK, random_extractor, read_json, run_config, save_nifti
 
 STACK = np.diag([1.0, 1, 8, 1])
 
@@ -34,7 +36,7 @@ def value(report, measure, key):
     return report["measures"][measure]["figures"][key]["value"]["value"]
 
 
-@pytest.mark.parametrize("distinct", [0, 3])
+@pytest.mark.parametrize("distinct", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_no_duplicate_among_the_held_out_scans_hides_a_copy(distinct, tmp_path):
     training = [textured(seed) for seed in range(5)]
     rescaled = (1.7 * training[1][0] + 5, *training[1][1:])
@@ -88,8 +90,8 @@ def test_the_reports_cache_is_small_and_cases_that_are_not_used_are_named(tmp_pa
 
 def test_withholding_writes_only_under_the_output_and_keeps_no_scan(quick_run, tmp_path):
     model, data = shutil.copytree(quick_run / "model", tmp_path / "model"), next(quick_run.glob("phantoms/*"))
-    before = set(tmp_path.rglob("*"))
-    settings = {"masks": next(data.glob("labelsTr/*")), "num_steps": 1, "withhold_copies": True, "data": data}
+    mask, before = save_nifti(tmp_path / "mask.nii", 2 * textured(0)[1]), set(tmp_path.rglob("*"))
+    settings = {"masks": mask, "num_steps": 1, "withhold_copies": True, "data": data}
     run_config("generate", model_dir=model, output_dir=tmp_path / "out", **settings)
     assert set(tmp_path.rglob("*")) - before == {tmp_path / "out", *tmp_path.glob("out/**/*")}
     assert not list(tmp_path.glob("out/**/*.safetensors")) and not list(tmp_path.glob("out/**/checked*"))
@@ -128,7 +130,7 @@ def test_every_contrast_is_measured_by_its_name_and_in_its_own_units(tmp_path):
     assert "Synthetic: p0_PET (CT)" in (tmp_path / "out/report.html").read_text()
 
     guard = CopyGuard(RealScans(real["data"], train_data=real["train_data"], cache=None)).ready()
-    fresh = np.stack([held_out[0]["CT"][::-1].T.reshape(20, 18, 16)] * 2) * [[[[1]]], [[[0]]]]
+    fresh = np.stack([held_out[0]["CT"].T.reshape(20, 18, 16), np.zeros((20, 18, 16))])
     assert not guard(Volume(fresh, np.eye(4)), "multimodal")
     assert guard(Volume(np.stack([fresh[0], training[2]["PET"]]), np.eye(4)), "multimodal")
 
@@ -137,7 +139,7 @@ def test_every_contrast_is_measured_by_its_name_and_in_its_own_units(tmp_path):
     assert "The samples lack the channel(s) CT" in str(report["warnings"])
 
 
-@pytest.mark.parametrize("kind", ["pictures", "sagittal stacks"])
+@pytest.mark.parametrize("kind", [pytest.param("pictures", marks=pytest.mark.slow), "sagittal stacks"])
 def test_in_2d_every_measure_works_on_slices(kind, tmp_path):
     scans = [textured(seed, (24, 24, 1 if kind == "pictures" else 3 + seed % 2), STACK) for seed in range(7)]
     samples = [(image[..., ::-1].copy(), label, affine) for image, label, affine in scans[4:]]
@@ -155,3 +157,24 @@ def test_in_2d_every_measure_works_on_slices(kind, tmp_path):
     closest = report["measures"]["copies"]["closest_pairs"][0]
     assert (closest["sample"], closest["training_scan"]) == ("image_000", "image_001") and closest["similarity"] > 0.99
     assert closest["slices"] == [0, 0 if kind == "pictures" else 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spatial_dims", [2, 3])
+def test_the_autoencoder_is_measured_for_each_contrast_on_its_working_grid(spatial_dims, tmp_path):
+    data = write_contrasts(tmp_path / "data", [ct_and_pet(seed) for seed in range(4)])
+    settings = {key: QUICK[key] for key in ("max_steps", "autoencoder_channels", "warmup_steps", "precision")}
+    settings |= {"spatial_dims": spatial_dims, "target_spacing": 1.25, "num_previews": 0}
+    run_config("autoencoder", data=data, output_dir=tmp_path / "run", **settings)
+    run_config("encode", data=data, output_dir=tmp_path / "run", spatial_dims=spatial_dims, target_spacing=1.25)
+    report = report_of(tmp_path, "autoencoder", model_dir=tmp_path / "run", data=data, samples=data, precision="fp32")
+    model = ModelFolder.open(tmp_path / "run")
+    (case,) = RealScans(data, cache=None, model=model).split.held_out.cases
+    image = torch.from_numpy(
+        model.manifest.grid.working(case.normalize(case.read_image(), model.manifest.intensity)).array
+    )
+    codec = model.codec("cpu")
+    decoded = crop_to(codec.decode(codec.normalize(codec.encode(image[None])[0]))[0], image.shape[1:])
+    assert image.shape[1] == 16
+    for name, error in zip(("CT", "PET"), (decoded - image).square().mean((1, 2, 3)), strict=True):
+        assert value(report, "autoencoder", f"psnr/{name}") == pytest.approx(-10 * float(error.log10()), abs=0.01)

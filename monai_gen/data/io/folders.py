@@ -102,7 +102,9 @@ def _with_segmentations(volumes: Sequence[Path]) -> list[Cells]:
     scans = [path for path in volumes if not _is_segmentation(path)]
     if len(scans) == len(labels) == 1:
         labels = dict(zip(map(_stem, scans), labels.values(), strict=True))
-    return [{"image": str(scan)} | ({"label": str(labels[own])} if (own := _stem(scan)) in labels else {}) for scan in scans]
+    return [
+        {"image": str(scan)} | ({"label": str(labels[own])} if (own := _stem(scan)) in labels else {}) for scan in scans
+    ]
 
 
 def _with_contours(folder: Path, rows: list[Cells]) -> list[Cells]:
@@ -130,7 +132,10 @@ def _series_uids(scan: Path) -> set[str]:
 def _referred_series(path: Path) -> set[str]:
     item = read_dicom(path, pixels=False)
     with dicom_damage_named(path):
-        holders = [*(item.get("ReferencedFrameOfReferenceSequence") or ()), *(item.get("ReferencedSeriesSequence") or ())]
+        holders = [
+            *(item.get("ReferencedFrameOfReferenceSequence") or ()),
+            *(item.get("ReferencedSeriesSequence") or ()),
+        ]
         return {str(tag.value) for holder in holders for tag in holder.iterall() if tag.keyword == "SeriesInstanceUID"}
 
 
@@ -140,7 +145,9 @@ def _labels_in(patient: Path) -> list[Path]:
     return [
         path
         for path in entries
-        if _is_segmentation(path) or contour_kind(path) or organ_of(without_prefix(volume_stem(path), [patient.name])) == ""
+        if _is_segmentation(path)
+        or contour_kind(path)
+        or organ_of(without_prefix(volume_stem(path), [patient.name])) == ""
     ]
 
 
@@ -159,7 +166,10 @@ def _patients(folder: Path) -> list[Cells]:
         is_clear = not any(known_modality(word) for path in organs for word in re.split(r"[\W_]+", names[path]))
         if is_clear and len(labels) < 2 and len(set(scans.values())) == len(scans) and len(plain) + bool(scans) == 1:
             image = str(plain[0]) if plain else {name: str(path) for path, name in scans.items()}
-            rows.append({"image": image} | ({"label": str(labels[0])} if labels else {"label": list(map(str, organs))} if organs else {}))
+            rows.append(
+                {"image": image}
+                | ({"label": str(labels[0])} if labels else {"label": list(map(str, organs))} if organs else {})
+            )
     return rows
 
 

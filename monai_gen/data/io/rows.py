@@ -9,7 +9,16 @@ from typing import Any
 
 from monai_gen.data.io.columns import column_key, contrast_of, file_names, listed_path, organ_of
 from monai_gen.data.io.folders import folder_rows
-from monai_gen.data.io.tables import NESTED_SUFFIXES, TABLE_SUFFIXES, Row, clean_keys, csv_rows, filled, read_table, read_text
+from monai_gen.data.io.tables import (
+    NESTED_SUFFIXES,
+    TABLE_SUFFIXES,
+    Row,
+    clean_keys,
+    csv_rows,
+    filled,
+    read_table,
+    read_text,
+)
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)

@@ -89,7 +89,10 @@ def contour_kind(path: Path) -> Literal["SEG", "RTSTRUCT"] | None:
     # Most files are slices, and their first few tags say so.
     pydicom = formats_extra("pydicom", path)
     with suppress(UserError), damage_named(path, pydicom.errors.InvalidDicomError, AttributeError):
-        if re.match("(CT|MR|Positron Emission Tomography) Image", pydicom.filereader.read_file_meta_info(path).MediaStorageSOPClassUID.name):
+        if re.match(
+            "(CT|MR|Positron Emission Tomography) Image",
+            pydicom.filereader.read_file_meta_info(path).MediaStorageSOPClassUID.name,
+        ):
             return None
     with suppress(UserError):
         modality = dicom_modality(path)

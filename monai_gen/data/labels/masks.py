@@ -90,7 +90,9 @@ class Masks:
         merged = Volume(np.array(labels, np.uint8 if max(labels) < 256 else np.int16)[holders.array], holders.affine)
         left = {0, *present_labels(merged.array)}
         if hidden := [segment.name for segment in segments if segment.label not in left]:
-            logger.warning("In %s, other labels cover all of %s. Set label_order to change that.", self.path, brief(hidden))
+            logger.warning(
+                "In %s, other labels cover all of %s. Set label_order to change that.", self.path, brief(hidden)
+            )
         return merged
 
 
@@ -116,7 +118,9 @@ def _renumbered(file: MaskFile, mask: Volume) -> Volume:
     _check_known(file, [segment for segment in file.segments if segment.number in present])
     moves = {segment.number: 0 if segment.dropped else segment.label or 0 for segment in file.segments}
     if clashes := [value for value in present if value and value not in moves and value in moves.values()]:
-        raise UserError(f"{file.path} has the unnamed label(s) {brief(clashes)}, whose ids its named ones take. Name them.")
+        raise UserError(
+            f"{file.path} has the unnamed label(s) {brief(clashes)}, whose ids its named ones take. Name them."
+        )
     table = np.zeros(max(present) + 1, np.int16)
     table[present] = [moves.get(value, value) for value in present]
     return Volume(table.astype(np.uint8 if table.max() < 256 else np.int16)[mask.array], mask.affine)
@@ -138,7 +142,9 @@ def without_prefix(stem: str, others: Sequence[str]) -> str:
     for count in range(len(words), 0, -1):
         prefix = "".join(words[:count]).rstrip("_ .-")
         pattern = re.escape(prefix) + ("([_ .-].*)?" if re.search(r"\d", prefix) else "")
-        if any(re.fullmatch(pattern, other, re.S) for other in others) and (count < len(words) or re.search(r"\d", prefix)):
+        if any(re.fullmatch(pattern, other, re.S) for other in others) and (
+            count < len(words) or re.search(r"\d", prefix)
+        ):
             return "".join(words[count:])
     return stem
 
@@ -180,7 +186,9 @@ def _in_folder(folder: Path, scans: Sequence[Path]) -> list[MaskFile]:
     if not paths:
         raise UserError(f"has the folder {folder} as its label, which holds no mask, RTSTRUCT or DICOM-SEG.")
     others = [] if contours else [path.name for path in visible(folder) if path.is_dir() and path not in scans]
-    if others := others + [path.name for path in list_volumes(folder) if path.is_file() and path not in (*paths, *scans)]:
+    if others := others + [
+        path.name for path in list_volumes(folder) if path.is_file() and path not in (*paths, *scans)
+    ]:
         logger.warning("In the labels of %s, these are left out: %s.", folder, brief(others))
     return [described(path, organ_name(path, [*scans, folder.parent])) for path in paths]
 

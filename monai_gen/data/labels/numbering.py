@@ -37,7 +37,9 @@ class _Table:
         for table in (self.names, self.known):
             found = [label for label in ids_named(segment.name, table) if table[label] not in others]
             if len(found) > 1 and segment.number not in found:
-                raise UserError(f"{file.path} has '{segment.name}', which could be any of {describe_labels(found, table)}.")
+                raise UserError(
+                    f"{file.path} has '{segment.name}', which could be any of {describe_labels(found, table)}."
+                )
             if found:
                 return segment.number if segment.number in found else found[0]
         return None
@@ -84,7 +86,7 @@ class _Table:
             yield f"labels are renumbered to match {against} by name: {', '.join(moves)}."
         renamed = [(own.name, own.label) for own in numbered if own.name in self.renamed and own.label]
         if words := [f"{label} is '{name}', and is read as '{self.names[label]}'" for name, label in renamed]:
-            yield f"{'; '.join(words)}. No name in {against} matches, so the number decides. Rename it if that is wrong."
+            yield f"{'; '.join(words)}. The number decides, since {against} has no such name. Check that."
 
 
 def _is_fit_id(file: MaskFile, segment: Segment, extend: bool) -> bool:
@@ -119,9 +121,10 @@ def in_common_table(
     files = [file for masks in all_masks for file in masks.files]
     table = _Table([file for file in files if file.kind != "plain"], names, known or {})
     table.add_missing(extend=True)
-    if not segments_of(names) and any(file.kind not in ("plain", "named") for file in files):
-        if bare := [file.path for file in files if file.kind == "plain"]:
-            logger.warning("%s name no labels, and are taken to have the other files' ids: %s. Set label_names if not.", brief(bare), describe_labels(table.names, table.names))
+    bare = [file.path for file in files if file.kind == "plain" and not file.segments]
+    if bare and any(file.kind not in ("plain", "named") for file in files):
+        message = "%s name no labels, and are taken to have the other files' ids: %s. Set label_names if not."
+        logger.warning(message, brief(bare), describe_labels(table.names, table.names))
     return _apply(all_masks, table, "the data's table"), dict(sorted(table.names.items()))
 
 
@@ -134,7 +137,8 @@ def with_table(all_masks: Sequence[Masks], names: Mapping[int, str]) -> list[Mas
         return replace(file, segments=tuple(dropped.get(own.number, own) for own in segments) if dropped else segments)
 
     return [
-        replace(masks, files=(named(masks.files[0]),)) if masks.files[0].kind == "plain" else masks for masks in all_masks
+        replace(masks, files=(named(masks.files[0]),)) if masks.files[0].kind == "plain" else masks
+        for masks in all_masks
     ]
 
 
@@ -149,11 +153,16 @@ def with_choices(all_masks: Sequence[Masks], order: Sequence[str], dropped: Sequ
     """``order`` ranks names above all others, its last highest. ``dropped`` are read as background."""
     if not order and not dropped:
         return list(all_masks)
-    names = dict(enumerate(dict.fromkeys(own.name for masks in all_masks for file in masks.files for own in file.segments)))
+    names = dict(
+        enumerate(dict.fromkeys(own.name for masks in all_masks for file in masks.files for own in file.segments))
+    )
 
     def chosen(name: str, setting: str) -> Collection[str]:
         if not (found := ids_named(str(name), names)):
-            raise UserError(f"{setting} has '{name}', which no label file names.{suggestion(str(name), names.values())} They name: {brief(names.values()) or 'nothing'}.")
+            raise UserError(
+                f"{setting} has '{name}', which no label file names.{suggestion(str(name), names.values())} "
+                f"They name: {brief(names.values()) or 'nothing'}."
+            )
         return [names[index] for index in found]
 
     ranks = {own: rank for rank, name in enumerate(order, start=1) for own in chosen(name, "label_order")}

@@ -68,7 +68,9 @@ def drawn_structures(path: Path, numbers: Sequence[int], scans: Sequence[Path]) 
         for index in set(slices) & set(range(len(planes))):
             planes[index] = filled_polygons(slices[index], planes.shape[1:])
         if outside := set(slices) - set(range(len(planes))):
-            logger.warning("%s has ROI %d on %d slice(s) beyond %s, which are cut off.", path, number, len(outside), scan)
+            logger.warning(
+                "%s has ROI %d on %d slice(s) beyond %s, which are cut off.", path, number, len(outside), scan
+            )
         yield Volume(array[None], affine)
 
 
@@ -89,6 +91,8 @@ def _fitting(path: Path, outlines: Sequence[np.ndarray], scans: Sequence[Path]) 
 
 
 def _check_frame_of_reference(path: Path, item: Any, scan: Path) -> None:
-    own = {str(roi.get("ReferencedFrameOfReferenceUID", "")) for roi in item.get("StructureSetROISequence") or ()} - {""}
+    own = {str(roi.get("ReferencedFrameOfReferenceUID", "")) for roi in item.get("StructureSetROISequence") or ()} - {
+        ""
+    }
     if own and scan.is_dir() and (frame := open_series(scan).frame_of_reference) and frame not in own:
         logger.warning("%s has another frame of reference than %s. Check that they belong together.", path, scan)

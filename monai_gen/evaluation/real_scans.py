@@ -108,9 +108,12 @@ class RealScans:
         rule = self.manifest.intensity or IntensityRule()
         return rule.model_copy(update={"channels": rule.channels or listed.channels})
 
-    def _read_real(self, source: Path, like: ScanSet | None = None) -> tuple[ScanSet, DataList]:
-        """With its channels in the order of the model's, or of ``like``."""
+    def _read_real(
+        self, source: Path, like: ScanSet | None = None, names: Mapping[int, str] | None = None
+    ) -> tuple[ScanSet, DataList]:
+        """With its channels in the order of the model's, or of ``like``, and its labels in their ids."""
         listed = read_data_list(source, modality=self.modality, channels=self.channels)
+        listed = listed.with_label_names({}, {**(names or {}), **self.manifest.labels.names})
         rule = like.intensity if like is not None else self._rule(listed)
         if len(rule.channels) > 1 and rule.channels != listed.channels:
             count = channel_count([case for case in listed.cases if case.images])
@@ -152,7 +155,7 @@ class RealScans:
         scans, listed = self._read_real(data or self._phantoms())
         warnings, training = _without_scans(listed.cases), scans.of([])
         if self.train_data:
-            training, also = self._read_real(self.train_data, scans)
+            training, also = self._read_real(self.train_data, scans, listed.label_names)
             warnings += _without_scans(also.cases)
         duplicates, hashes = _duplicates(scans, training), self.manifest.training_cases
         trained_on = set(hashes.hashes if hashes else ())
@@ -172,7 +175,7 @@ class RealScans:
         held_out, training = scans.of(case for case in scans.cases if case not in seen), training or scans.of(seen)
         if hashes and (absent := trained_on - {hashes.hash(facts.scan_digest) for facts in training.all_facts}):
             warnings.append(f"{len(absent)} of the model's training scans were not given, so no copy of them is found.")
-        names = {**self.manifest.labels.names, **listed.label_names}
+        names = {**self.manifest.labels.names, **(also.label_names if self.train_data else {}), **listed.label_names}
         if training:
             return Split(held_out, training, True, names, warnings, duplicates)
         warnings.append("No training scans are known, so data is halved to give two real sets. Set train_data.")

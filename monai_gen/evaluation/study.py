@@ -12,7 +12,7 @@ import torch
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
-from monai_gen.data.labels.names import describe_labels, name_key
+from monai_gen.data.labels.names import describe_labels, ids_named
 from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.evaluation.contrasts import Contrast, channel_count, paired, with_channels
@@ -89,8 +89,8 @@ class Study:
         return scans
 
     def _renumbered(self, names: Mapping[int, str], samples: ScanSet) -> list[str]:
-        ids = {name_key(name): label for label, name in self.label_names.items()}
-        moved = [label for label in samples.labels if ids.get(name_key(names.get(label, "?")), label) != label]
+        ids = {label: ids_named(names[label], self.label_names) for label in samples.labels if label in names}
+        moved = [label for label, real in ids.items() if real and label not in real]
         text = (
             f"The samples' labels {describe_labels(moved, names)} have other ids in the real scans, and labels are "
             "compared by id. Renumber them with the maisi bundle's map_masks.yaml."

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 from nibabel import affines
 from scipy import ndimage
 
-from monai_gen.data.cases import Case
+from monai_gen.data.cases import Case, matched_to
 from monai_gen.data.io.formats import read_label, volume_stem
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.lesions import vary_lesions
@@ -36,20 +36,23 @@ class LibraryMask:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     regions: frozenset[int]
+    case: Case | None = field(default=None, compare=False)
 
 
-def read_library(source: Path) -> list[LibraryMask]:
-    """MAISI's library, by its index or the folder that holds it, or any folder or list of masks."""
+def read_library(source: Path, label_names: Mapping[int, str] | None = None) -> list[LibraryMask]:
+    """MAISI's library, by its index or the folder that holds it, or any folder or list of masks.
+
+    Masks that name their labels are read in the ids of ``label_names``.
+    """
     index = next(iter(sorted(source.glob(MAISI_INDEX_PATTERN))), None) if source.is_dir() else source
     if index is not None and index.match(MAISI_INDEX_PATTERN):
         return _read_maisi_index(index)
     library = []
-    for path in (case.label for case in mask_cases(source) if case.label):
-        mask = read_label(path).to_ras()
+    for case in matched_to(mask_cases(source), label_names) if label_names else mask_cases(source):
+        mask = case.read_mask().to_ras()
         labels = frozenset(present_labels(mask.array))
-        library.append(
-            LibraryMask(path, labels, mask.shape, mask.spacing, frozenset(ct_labels.regions_present(labels)))
-        )
+        regions = frozenset(ct_labels.regions_present(labels))
+        library.append(LibraryMask(case.found_masks().path, labels, mask.shape, mask.spacing, regions, case))
     return library
 
 
@@ -90,7 +93,7 @@ def fit_mask(mask: Volume, shape: Sequence[int], spacing: Sequence[float], keep:
 
 
 def _fitted(mask: LibraryMask, shape: Sequence[int], spacing: Sequence[float], anatomy: Collection[int]) -> Volume:
-    return fit_mask(read_label(mask.path), shape, spacing, anatomy)
+    return fit_mask(mask.case.read_mask() if mask.case else read_label(mask.path), shape, spacing, anatomy)
 
 
 def _augmented(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gen.data.cases import Case
+from monai_gen.data.cases import Case, matched_to
 from monai_gen.data.io.formats import MAX_LABEL
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.lesions import vary_lesions
@@ -90,7 +90,7 @@ def plan_samples(
         model.stored("controlnet")
     if cases:
         _refuse_unused(settings, (), "With masks, each sample follows its mask on that mask's grid.")
-        requests = requests_from_masks(cases, num_samples)
+        requests = requests_from_masks(matched_to(cases, manifest.labels.names), num_samples)
     elif generate_masks:
         _refuse_unused(settings, (*_GRID, *_CHOICE, *_MASK_MODEL), "The mask model draws each mask anew.")
         sampler = MaskSampler(
@@ -129,7 +129,7 @@ def _from_library(library: Path, manifest: Manifest, augment: bool | None, **cho
     ]
     augment = has_published_controlnet(manifest) if augment is None else augment
     return requests_from_library(
-        read_library(library), tumors=tumors, label_names=names, augment=augment, lesions=_lesion_hosts(manifest),
+        read_library(library, names), tumors=tumors, label_names=names, augment=augment, lesions=_lesion_hosts(manifest),
         **choice,
     )  # fmt: skip
 

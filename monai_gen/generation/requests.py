@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from monai_gen.data.cases import Case
-from monai_gen.data.io.formats import read_label
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError, raise_problems
@@ -73,18 +71,15 @@ def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleR
     check_count(len(cases) * num_samples)
     requests, problems = [], []
     for case in cases:
-        assert case.label is not None
         try:
-            mask = read_label(case.label)
+            mask = case.read_mask()
         except UserError as error:
             problems.append(str(error))
             continue
         digest = content_checksum(array_checksum(mask.array), mask.affine.round(4).tolist())
         facts: dict[str, Any] = {"labels": present_labels(mask.array), "digest": digest}
         facts |= {"shape": mask.to_ras().shape, "prefetch": True}
-        requests += [
-            SampleRequest(case, index, partial(read_label, case.label), **facts) for index in range(num_samples)
-        ]
+        requests += [SampleRequest(case, index, case.read_mask, **facts) for index in range(num_samples)]
     raise_problems(f"{len(problems)} mask(s) cannot be used:", problems)
     return requests
 

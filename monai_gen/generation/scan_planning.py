@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_gen.data.cases import Case
+from monai_gen.data.cases import Case, DataList, matched_to
 from monai_gen.data.io.formats import read_image
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.names import describe_labels, label_ids
@@ -34,6 +34,8 @@ def scan_cases(
         raise UserError("Set --scans to a scan, a folder or a data list.")
     if isinstance(scans, Path | str):
         listed = read_data_list(scans, label=label)
+        if wanted := _models_channels(model, listed):
+            listed = read_data_list(scans, label=label, channels=wanted)
         raise_problems("The scans cannot be listed:", listed.problems)
         scans = listed_in(listed.cases, scans)
     manifest = model.manifest
@@ -45,7 +47,20 @@ def scan_cases(
     if modality is None:
         # A scan that is itself translated has the source's modality.
         check_modalities([c for c in scans if c.source or manifest.scan_task != "translation"], known)
+    scans = matched_to(scans, manifest.labels.names) if manifest.labels.names else scans
     return [replace(c, modality=modality or fitting_modality(c.modality, known) or known[0]) for c in scans]
+
+
+def _models_channels(model: ModelFolder, listed: DataList) -> list[str]:
+    """The names by which to choose the model's own contrasts from a list that has others, or another order."""
+    manifest = model.manifest
+    own = manifest.intensity.channels if manifest.intensity else ()
+    if not listed.channels or [c.modality for c in own] == [c.modality for c in listed.channels]:
+        return []
+    if own or model.stored("autoencoder").architecture.arguments.get("in_channels", 1) > 1:
+        return [channel.name for channel in own]
+    source = getattr(manifest.with_role("scan"), "source_modality", None)
+    return [source or (manifest.scans.modalities[0] if manifest.scans else "unknown")]
 
 
 @dataclass(frozen=True)

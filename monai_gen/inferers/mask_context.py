@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from monai_gen.data.labels import ct_labels
-from monai_gen.data.labels.names import name_key
+from monai_gen.data.labels.names import find_label
 from monai_gen.data.training.label_data import ABSENT
 from monai_gen.errors import UserError, brief, suggestion
 
@@ -38,20 +38,15 @@ def given_sizes(
 ) -> dict[int, float]:
     """Each size by its place in the context. Only ``optional`` labels may be absent."""
     controlled = [names.get(label, str(label)) for label in labels]
-    positions = {
-        name_key(text): index
-        for index, pair in enumerate(zip(controlled, map(str, labels), strict=True))
-        for text in pair
-    }
-    if "colon cancer primaries" in controlled:
-        positions[name_key("colon cancer")] = controlled.index("colon cancer primaries")
+    ids = dict(enumerate(map(str, labels)))
+    short = {index: "colon cancer" for index, name in enumerate(controlled) if name == "colon cancer primaries"}
     given = {}
     for name, size in sizes.items():
-        if name_key(name) not in positions:
+        found = (find_label(str(name), own, owner="anatomy_sizes") for own in (dict(enumerate(controlled)), ids, short))
+        if (position := next((index for index in found if index is not None), None)) is None:
             raise UserError(
                 f"anatomy_sizes has '{name}'.{suggestion(name, controlled)} It controls: {', '.join(controlled)}."
             )
-        position = positions[name_key(name)]
         if position in given:
             raise UserError(f"anatomy_sizes names {controlled[position]} twice. Keep one.")
         if not (0 <= size <= 1 or (size == ABSENT and labels[position] in optional)):

@@ -65,8 +65,15 @@ add = _section("Data")
 add("data", Path | None, "A [folder or data list](data.md); unset, phantoms", _INPUT, _FREE)
 add("data_root", Path | None, "Where a list's relative paths start; unset, its folder", _INPUT, _FREE)
 add("latents_dir", Path | None, "Where MAISI's latents of the listed scans are", _INPUT, _FREE)
-add("channels", list_of(NonNegativeInt, 1) | None, "Which channels of multi-channel scans to use, from 0")
-add("label_names", dict[Any, Any] | Path | None, "A table of ids and names, or a JSON or YAML file with one", _INPUT)
+add("channels", list_of(NonNegativeInt | str, 1) | None, "Which contrasts to use, by name or from 0; unset, all")
+add(
+    "label_names",
+    dict[Any, Any] | Path | None,
+    "A table of ids and names, or a [file](data.md#label-names) with one",
+    _INPUT,
+)
+add("label_order", _WORDS, "Names that win where [masks overlap](data.md#overlaps), the last over all", _LITERAL)
+add("drop_labels", _WORDS, "Names to read as background", _LITERAL)
 add("label_bits", Annotated[int, Field(ge=1, le=15)], "Bit planes of a new ControlNet, up to 15")
 add("roi_labels", _LABELS, "Lesions, by id or name", _TEXT)
 add("conditions", list_of(Literal["spacing", "modality", "region"]), "What a new U-Net is told; also `region`")

@@ -57,7 +57,7 @@ def check_continuation(
     changes = data_changes(record.read()["cases"], plain(dataset.fingerprint()))
     changes += [
         f"label {label} was '{name}', and is now '{dataset.label_names[label]}'"
-        for label, name in manifest.labels.names.items()
+        for label, name in model.earlier_label_names.items()
         if label in dataset.labels and dataset.label_names.get(label, name) != name
     ]
     return record.refuse_changes(settings, changes, accept=accept)
@@ -78,7 +78,9 @@ def begin_training(
             record.update(outdated=True)
         if not model.exists:
             record.update(stored=False)
-    Record(output_dir, "data").write(settings=_data_settings(model, dataset), cases=plain(dataset.fingerprint()))
+    Record(output_dir, "data").write(
+        settings=_data_settings(model, dataset), cases=plain(dataset.fingerprint()), labels=dataset.label_names
+    )
     model.begin()
     labels = model.manifest.labels
     names = labels.names | {label: name for label, name in dataset.label_names.items() if label in labels.seen}

@@ -10,6 +10,7 @@ from torch import nn
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, brief
+from monai_gen.files import read_json
 from monai_gen.weights.manifest import CaseHashes, Manifest
 from monai_gen.weights.model_folder import ModelFolder, serialized
 
@@ -36,7 +37,22 @@ class RunModel(ModelFolder):
 
     def intensity_rule(self, ct_window: Sequence[float], mr_percentiles: Sequence[float]) -> IntensityRule:
         declared = IntensityRule.model_validate({"ct_window": ct_window, "mr_percentiles": mr_percentiles})
-        return self.base_manifest.intensity or declared
+        rule = self.base_manifest.intensity or declared
+        # A run that began without names for its channels goes on without, since its caches are named after the rule.
+        is_unnamed = (record := self._data_record()) and "channels" not in record.get("settings", {})
+        return rule.model_copy(update={"channels": ()}) if is_unnamed and not rule.channels else rule
+
+    def _data_record(self) -> dict[str, Any]:
+        """Empty until something has been trained."""
+        record = self.path.parent / "records" / "data.json"
+        begun = record.exists() and (self.exists or any(self.path.parent.glob("checkpoints/*/*.pt")))
+        return read_json(record) if begun else {}
+
+    @property
+    def earlier_label_names(self) -> dict[int, str]:
+        """The table that this run has trained with so far."""
+        recorded = {int(label): name for label, name in self._data_record().get("labels", {}).items()}
+        return {**recorded, **self.manifest.labels.names}
 
     def target_spacing(self, declared: Sequence[float] | str | None) -> Sequence[float] | str | None:
         """A base model's unless one is declared. The median is taken once, for the run's first network."""

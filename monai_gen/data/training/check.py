@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from monai_gen.data.cases import Case, DataList
+from monai_gen.data.cases import DataList
 from monai_gen.data.io.tables import column_key
-from monai_gen.data.labels.names import embedded_label_names, label_ids, read_label_names
+from monai_gen.data.labels.names import label_ids, read_label_names
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
@@ -41,19 +41,23 @@ def check_data(
     target_spacing: Sequence[float] | Literal["median"] | None = None,
     spatial_dims: int = 3,
     base_columns: Collection[str] = (),
+    earlier_label_names: Mapping[int, str] | None = None,
 ) -> TrainingData:
     """Read every case, raise one error that lists every fault, and split what is sound.
 
     ``label_names`` is a table, or a file with one, that adds to the data's own. ``base_label_names`` are those of a
     model being fine-tuned, which the data must not contradict, and ``base_columns`` those that it reads.
+    Labels that their files name keep the ids of the base model, and of this run's ``earlier_label_names``.
     The other arguments are the settings of the same name.
     """
-    cases, intensity = data_list.cases, intensity or IntensityRule()
-    intensity = intensity.model_copy(update={"channels": intensity.channels or data_list.channels})
+    known = {**(earlier_label_names or {}), **(base_label_names or {})}
+    data_list = data_list.with_label_names(read_label_names(label_names), known)
+    cases, intensity = data_list.cases, _with_channels(intensity or IntensityRule(), data_list)
     facts, problems = survey(cases, intensity, memory=memory)
     problems = [*data_list.problems, *problems, *validation.scan_problems(cases, facts)]
     sound = [case for case in cases if case.name in facts]
-    names = _label_names(data_list, sound, label_names)
+    names = data_list.label_names
+    problems += validation.channel_conflicts(data_list.channels, intensity.channels)
     problems += validation.name_conflicts(facts, names, base_label_names or {})
     names = {**names, **(base_label_names or {})}
     for case in sound:
@@ -62,7 +66,7 @@ def check_data(
     with collected(problems):
         held_out = held_out_names(cases, fraction=val_fraction, fold=fold, group_by=group_by, seed=seed)
     with collected(problems):
-        roi_ids = label_ids(roi_labels, names, setting="roi_labels")
+        roi_ids = label_ids(data_list.without_regions(roi_labels), names, setting="roi_labels")
     train, held = ([case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True))
     text_column, categorical = text_column and column_key(text_column), [column_key(name) for name in categorical]
     covariates = list(dict.fromkeys([*map(column_key, covariates), *categorical]))
@@ -103,7 +107,9 @@ def _working_grid(spacing: Sequence[float] | str | None, spatial_dims: int, trai
     return WorkingGrid(values * (spatial_dims // len(values)), spatial_dims)
 
 
-def _label_names(data_list: DataList, sound: Sequence[Case], given: Mapping[Any, Any] | Path | None) -> dict[int, str]:
-    first_label = next((case.label for case in sound if case.label), None)
-    names = data_list.label_names or (embedded_label_names(first_label) if first_label else {})
-    return {**names, **read_label_names(given)}
+def _with_channels(rule: IntensityRule, data_list: DataList) -> IntensityRule:
+    """A rule that states that it has no channels stays so, where the cases' own modality scales them the same."""
+    needed = any(c.window for c in data_list.channels) or any(c.modality == "multimodal" for c in data_list.cases)
+    if rule.channels or ("channels" in rule.model_fields_set and not needed):
+        return rule
+    return rule.model_copy(update={"channels": data_list.channels}) if data_list.channels else rule

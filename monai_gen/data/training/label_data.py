@@ -10,8 +10,7 @@ import torch
 from scipy import ndimage, stats
 
 from monai_gen.data.cases import Case
-from monai_gen.data.io.formats import read_label
-from monai_gen.data.labels.names import describe_labels, label_ids
+from monai_gen.data.labels.names import describe_labels, ignore_label, label_ids
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
@@ -43,7 +42,7 @@ class LabelData(TrainingData):
         if not data.labelled:
             raise UserError("A mask model needs training cases with labels.")
         data = replace(data, **{role: [c for c in getattr(data, role) if c.label] for role in ("train", "validation")})  # type: ignore[arg-type]
-        foreground = [label for label in data.labels if label]
+        foreground = [label for label in data.labels if label and label != ignore_label(data.label_names)]
         chosen = label_ids(size_labels, data.label_names, setting="size_labels") if size_labels else foreground
         if absent := set(chosen) - set(foreground):
             raise UserError(
@@ -51,7 +50,7 @@ class LabelData(TrainingData):
             )
         volumes, whole = [], Counter[int]()
         for number, case in enumerate(data.cases):
-            mask = _mask(case)
+            mask = case.read_mask()
             volumes.append(np.bincount(mask.array.ravel(), minlength=max(chosen) + 1)[chosen] * np.prod(mask.spacing))
             for label, box in enumerate(ndimage.find_objects(mask.array[0]) if number < len(data.train) else [], 1):
                 whole[label] += box is None or ndimage.label(mask.array[0][box] == label, np.ones((3, 3, 3)))[1] == 1
@@ -94,8 +93,3 @@ class LabelData(TrainingData):
         if len(planes) == len(self.labels):
             return np.array(self.labels)[planes.argmax(0)]
         return np.array(self.labels)[np.tensordot(2 ** np.arange(len(planes)), planes.astype(int), 1)]
-
-
-def _mask(case: Case) -> Volume:
-    assert case.label is not None
-    return read_label(case.label)

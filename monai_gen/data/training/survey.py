@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
-from monai_gen.data.io.formats import read_image, read_label, read_volume
+from monai_gen.data.io.formats import read_image, read_volume
 from monai_gen.data.modality import IntensityRule, modality_doubt
 from monai_gen.data.training.survey_notes import SurveyNotes
 from monai_gen.data.volume import Volume, present_labels, share_inside
@@ -138,7 +138,7 @@ def _label_problems(case: Case) -> list[str]:
     """What is wrong with the label of a scan that could not be read."""
     try:
         if case.label is not None:
-            read_label(case.label)
+            case.read_mask()
     except UserError as error:
         return [str(error)]
     return []

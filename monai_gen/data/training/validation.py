@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from monai_gen.data.cases import FILE_COLUMNS, Case
-from monai_gen.data.labels.names import describe_labels, name_key
+from monai_gen.data.labels.names import describe_labels, ignore_label, name_key
+from monai_gen.data.modality import Channel
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import REGION_KEYS, TrainingData, case_regions
 from monai_gen.data.training.survey import CaseFacts
@@ -59,6 +60,13 @@ def name_conflicts(facts: Mapping[str, CaseFacts], names: Mapping[int, str], bas
         for label, name in sorted(names.items())
         if label in present and label in base and name_key(name) != name_key(base[label])
     ]
+
+
+def channel_conflicts(own: Sequence[Channel], base: Sequence[Channel]) -> list[str]:
+    if not own or [channel.modality for channel in own] == [channel.modality for channel in base or own]:
+        return []
+    own_names, base_names = (brief(f"{c.name} ({c.modality})" for c in channels) for channels in (own, base))
+    return [f"The data has the channels {own_names}, but base_model has {base_names}. Choose them with --channels."]
 
 
 def case_problems(case: Case, facts: CaseFacts, names: Mapping[int, str], bits: int, needs_region: bool) -> list[str]:
@@ -127,10 +135,19 @@ def _unlabelled(data: TrainingData) -> Iterator[str]:
         yield f"The only labelled cases are held out, so no network learns masks: {brief(held, 5)}."
 
 
+def _ignored(data: TrainingData) -> Iterator[str]:
+    label = ignore_label(data.label_names)
+    if files := [case.label for case in data.cases if label in data.facts[case.name].labels]:
+        yield (
+            f"The label {label} (ignore) marks voxels that nobody annotated in {brief(files, 100)}. It is kept apart "
+            "from the background, and a sample from such a mask has it too."
+        )
+
+
 def cautions(data: TrainingData) -> list[str]:
     """What does not stop training."""
     found = [caution for facts in data.facts.values() for caution in facts.cautions]
-    found += [*_duplicates(data), *_uneven_spacing(data), *_unlabelled(data)]
+    found += [*_duplicates(data), *_uneven_spacing(data), *_unlabelled(data), *_ignored(data)]
     if unnamed := [label for label in data.labels if label and label not in data.label_names]:
         found.append(f"The data does not name the labels {brief(unnamed)}. Name them with --label_names.")
     if absent := set(data.roi_labels) - set(data.labels):

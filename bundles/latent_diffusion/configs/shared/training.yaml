@@ -7,8 +7,10 @@ base_model: null          # a model folder to fine-tune
 data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms
 data_root: null           # where a list's relative paths start; null is the list's folder
 latents_dir: null         # where MAISI's NAME_emb.nii.gz files for the listed scans are
-channels: null            # which channels of multi-channel scans to use
+channels: null            # which contrasts to use, by index or name; null is all
 label_names: null         # a table of ids and names, or a file with one
+label_order: []           # names that win where masks overlap, the last over all others
+drop_labels: []           # names to read as background
 label_bits: 8             # labels run from 0 to 2**label_bits - 1
 roi_labels: []            # lesions, by id or name
 conditions: [spacing, modality]   # and region
@@ -64,6 +66,8 @@ data_list:
   channels: "@channels"
   data_root: "@data_root"
   latents_dir: "@latents_dir"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
 
 dataset:
   _target_: monai_gen.data.check_data
@@ -71,6 +75,7 @@ dataset:
   intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
   label_names: "@label_names"
   base_label_names: $@model.base_manifest.labels.names
+  earlier_label_names: $@model.earlier_label_names
   label_bits: $@model.label_bits(@label_bits)
   roi_labels: "@roi_labels"
   conditions: $@model.conditions(@conditions)

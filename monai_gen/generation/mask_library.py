@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 from nibabel import affines
 from scipy import ndimage
 
-from monai_gen.data.cases import Case
+from monai_gen.data.cases import Case, matched_to
 from monai_gen.data.io.formats import read_label, volume_stem
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.lesions import vary_lesions
@@ -38,7 +38,7 @@ class LibraryMask:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     regions: frozenset[int]
-    case: Case | None = None
+    case: Case | None = field(default=None, compare=False)
 
     def read(self) -> Volume:
         return self.case.read_mask() if self.case else read_label(self.path)
@@ -49,18 +49,20 @@ class LibraryMask:
         return {"library_mask": self.case.name if self.case else volume_stem(self.path), **patient}
 
 
-def read_library(source: Path) -> list[LibraryMask]:
-    """MAISI's library, by its index or the folder that holds it, or any folder or list of masks."""
+def read_library(source: Path, label_names: Mapping[int, str] | None = None) -> list[LibraryMask]:
+    """MAISI's library, by its index or the folder that holds it, or any folder or list of masks.
+
+    Masks that name their labels are read in the ids of ``label_names``.
+    """
     index = next(iter(sorted(source.glob(MAISI_INDEX_PATTERN))), None) if source.is_dir() else source
     if index is not None and index.match(MAISI_INDEX_PATTERN):
         return _read_maisi_index(index)
     library = []
-    for case in mask_cases(source):
-        assert case.label is not None
+    for case in matched_to(mask_cases(source), label_names) if label_names else mask_cases(source):
         mask = case.read_mask().to_ras()
         labels = frozenset(present_labels(mask.array))
         regions = frozenset(ct_labels.regions_present(labels))
-        library.append(LibraryMask(case.label, labels, mask.shape, mask.spacing, regions, case))
+        library.append(LibraryMask(case.found_masks().path, labels, mask.shape, mask.spacing, regions, case))
     return library
 
 

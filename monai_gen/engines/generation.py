@@ -81,6 +81,8 @@ class SampleGenerator(SampleMaker, JobEngine):
         folder.set_aside(sorted({*changed, *further}), "are of a mask, scan or row that has changed")
         folder.set_aside(orphans(requests, folder.records()), "are of cases that are no longer listed")
         folder.set_aside(folder.damaged(), "are damaged")
+        for request in requests:
+            folder.note_origin(request.name, origin(request.case))
         return names
 
     def _is_current(self, request: SampleRequest, record: dict[str, Any]) -> bool:

@@ -118,6 +118,12 @@ class SampleFolder:
         folders = [file for file in self._files(record) if file.is_dir()]
         return sum(file.stat().st_size for file in folders[0].rglob("[!.]*.dcm")) if folders else None
 
+    def note_origin(self, name: str, origin: Mapping[str, str]) -> None:
+        """A finished sample belongs to the list that last asked for it."""
+        record = self.record(name)
+        if record and not origin.items() <= (private := record.get(PRIVATE, {})).items():
+            write_json(self._records / f"{name}.json", record | {PRIVATE: private | dict(origin)})
+
     def set_aside(self, names: Sequence[str], reason: str) -> None:
         """Take samples off the list, and keep their files. ``reason`` continues "These samples"."""
         if not names:

@@ -34,7 +34,7 @@ class Cohort:
     def put(self, number, *, version=0, **columns):
         image, label = scan_pair(number + 100 * version, (8, 8, 8))
         label = np.roll(label, number + version, 1)
-        save_nifti(self.folder / f"p{number}/scan.nii", image + 40 * number * label)
+        save_nifti(self.folder / f"p{number}/scan.nii", image + 40.0 * number * label)
         save_nifti(self.folder / f"p{number}/mask.nii", label)
         files = {"image": f"p{number}/scan.nii", "label": f"p{number}/mask.nii"}
         self.rows[number] = files | {"modality": "mri_t1", "patient": f"patient {number}"} | columns

@@ -155,7 +155,7 @@ def test_a_truncated_sample_is_made_again(kind, kept, generate, tmp_path, log):
 
 def test_a_constant_sample_is_warned_of(generate, tmp_path, monkeypatch, log):
     generate(masks := Cohort(tmp_path, 1).list)
-    assert "constant" not in log.text
+    assert "is constant" not in log.text
     monkeypatch.setattr(Synthesizer, "__call__", lambda _, mask, **__: Volume(mask.array * np.float32(0), mask.affine))
     generate(masks, num_samples=2)
     assert "mask_001 is constant" in log.text

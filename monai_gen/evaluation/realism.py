@@ -68,7 +68,8 @@ class FeatureDistances:
             raise LeftOut("No extractor is set.")
         shapes = np.array([facts.shape for facts in study.held_out.all_facts])
         size = self.size or (112 if np.median(shapes[:, : study.spatial_dims].max(1)) <= 112 else 224)
-        options = {"spatial_dims": study.spatial_dims} | ({"slices": 1} if shapes[:, 2].max() == 1 else {})
+        options: dict[str, Any] = {"spatial_dims": study.spatial_dims}
+        options |= {"slices": 1} if shapes[:, 2].max() == 1 else {}
         try:
             extract = SliceFeatures(self.extractor, size=size, **options | self.options)
         except UserError as error:

@@ -49,7 +49,7 @@ class ReconstructionFidelity:
             return crop_to(codec.decode(latent)[0], scan.image.shape).float().cpu()
 
         def score(scan: Scan) -> dict[str, float]:
-            scan, scores = _working(scan, grid), {}
+            scan, scores = _working(scan, grid), dict[str, float]()
             for contrast, own, real in zip(contrasts, reconstruct(scan), scan.channels, strict=True):
                 found = fidelity_by_label(own[None], real[None], scan.label, spatial_dims=dims)
                 gap = radial_spectrum(own, spatial_dims=dims) - radial_spectrum(real, spatial_dims=dims)

@@ -83,7 +83,7 @@ def plan_samples(
     grid: dict[str, Any] = {"shape": output_size or manifest.scans.shape, "spacing": spacing or manifest.scans.spacing}
     wanted = label_ids(anatomy, drawn_label_names(manifest), setting="anatomy")
     regions = [ct_labels.region_index(name) for name in body_region]
-    choice = grid | {"num_samples": num_samples, "anatomy": wanted, "regions": regions, "seed": seed}
+    choice: dict[str, Any] = grid | {"num_samples": num_samples, "anatomy": wanted, "regions": regions, "seed": seed}
     cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
     generate_masks = generate_masks or bool(anatomy_sizes or demographics)
     if (cases or mask_library or generate_masks) and not manifest.follows_masks:
@@ -128,10 +128,8 @@ def _from_library(library: Path, manifest: Manifest, augment: bool | None, **cho
         label for label in ct_labels.TUMORS if name_key(names.get(label, "")) == name_key(ct_labels.LABEL_NAMES[label])
     ]
     augment = has_published_controlnet(manifest) if augment is None else augment
-    return requests_from_library(
-        read_library(library, names), tumors=tumors, label_names=names, augment=augment, lesions=_lesion_hosts(manifest),
-        **choice,
-    )  # fmt: skip
+    masks, hosts = read_library(library, names), _lesion_hosts(manifest)
+    return requests_from_library(masks, tumors=tumors, label_names=names, augment=augment, lesions=hosts, **choice)
 
 
 def _check_labels(requests: Sequence[SampleRequest], manifest: Manifest) -> None:

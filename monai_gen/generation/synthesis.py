@@ -161,7 +161,7 @@ class Synthesizer:
         shape = self.latent_shape(volumes["label"].shape[1:])
         if not isinstance(noise, Tensor):
             noise = self._noise(shape, torch_generator(*noise))
-        padded = (shape[1:] * self._factors).tolist()
+        padded = np.multiply(shape[1:], self._factors).tolist()
         batch |= {key: pad_to(torch.from_numpy(array), padded)[None] for key, array in volumes.items()}
         batch["latent_shape"] = torch.tensor([shape[1 : 1 + self.spatial_dims]])
         if self.spatial_dims == 2:

@@ -47,7 +47,7 @@ def _recorded_model(folder: Path) -> ModelFolder | None:
 def find_generator(samples: Path | None, *, model_dir: Path | None = None) -> Generator:
     """Read the manifest of ``model_dir``, or else of the model that the records of ``samples`` lead to."""
     folder = samples and (samples if samples.is_dir() else samples.parent).resolve()
-    model = ModelFolder.open(model_dir) if model_dir else folder and _recorded_model(folder)
+    model = ModelFolder.open(model_dir) if model_dir else _recorded_model(folder) if folder else None
     if model is None:
         return Generator()
     builds_on = _record(folder, "generate").get("builds_on") if folder else None

@@ -33,7 +33,8 @@ def regions_of(data_list: DataList) -> list[Region]:
             "exported: %s.", brief(data_list.regions),
         )  # fmt: skip
         return []
-    return [Region(*((single[label], [label]) if label in single else unions.pop(0)), label) for label in order]
+    parts = [(single[label], (label,)) if label in single else unions.pop(0) for label in order]
+    return [Region(name, labels, label) for (name, labels), label in zip(parts, order, strict=True)]
 
 
 def renumbered(regions: Sequence[Region], ids: Mapping[int, int], names: Sequence[str]) -> list[Region]:

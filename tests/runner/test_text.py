@@ -15,7 +15,12 @@ TEXT = st.text(
     st.sampled_from("$@%#:'\"\\{}[](),. 01ae_-é肝") | st.characters(codec="utf-8", min_codepoint=32), min_size=1
 )
 KEYS = ("text", "covariate_values", "label_names", "output_dir", "roi_labels")
-FEW = dict.fromkeys(KEYS) | {"covariate_values": {}, "output_dir": "o", "roi_labels": [], "run": [f"@{key}" for key in KEYS]}
+FEW = dict.fromkeys(KEYS) | {
+    "covariate_values": {},
+    "output_dir": "o",
+    "roi_labels": [],
+    "run": [f"@{key}" for key in KEYS],
+}
 
 
 def parsed(overrides, flags=None):

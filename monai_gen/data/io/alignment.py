@@ -78,7 +78,7 @@ def _check_headers(
     blank = _has_blank_header(label.shape, label.affine), _has_blank_header(shape, affine)
     same_shape = sorted(label.shape) == sorted(shape)
     sizes = [np.sort(voxel_sizes(grid)[np.greater(s, 1)]) for s, grid in ((label.shape, label.affine), (shape, affine))]
-    if same_shape and not np.allclose(*sizes, rtol=0.02):
+    if same_shape and not np.allclose(sizes[0], sizes[1], rtol=0.02):
         spacings = " and ".join(" x ".join(f"{size:.3g}" for size in voxel_sizes(a)) for a in (label.affine, affine))
         cause = f"have one shape, but voxels of {spacings} mm, so one of them has lost its header"
     elif blank[0] != blank[1] and (same_shape or not same_extent):

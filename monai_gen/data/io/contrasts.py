@@ -62,7 +62,7 @@ def _implied(name: str) -> str | None:
 def declared_contrasts(header: Mapping[str, Any], source: Path) -> list[Contrast]:
     """From ``channels``, nnU-Net's ``channel_names`` or Decathlon's ``modality``: a list or a table."""
     keys = [key for key in ("channels", "channel_names", "modality") if key in header]
-    table = next((header[key] for key in keys if key != "channels" or isinstance(header[key], Mapping | list)), [])
+    table: Any = next((header[key] for key in keys if key != "channels" or isinstance(header[key], Mapping | list)), [])
     if not isinstance(table, Mapping):
         items = table if isinstance(table, list) else [table]
     elif all(str(key).isdecimal() for key in table):

@@ -55,7 +55,7 @@ def _with_scans(roles: Mapping[Path, Role]) -> list[Path]:
 
 def _dicom_cases(folder: Path) -> list[Path]:
     """The folder, or its files if each is a series of its own, as radiographs and enhanced files are."""
-    best, files = first_role(folder), {}
+    best, files = first_role(folder), dict[str, Path]()
     for path, role, uid in roles_in(folder):
         if role is best and files.setdefault(uid, path) != path:
             return [folder]

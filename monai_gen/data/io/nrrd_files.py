@@ -95,7 +95,7 @@ def merged_layers(path: Path, layers: np.ndarray) -> np.ndarray | None:
     numbers = sorted({int(match[1]) for key in header if (match := re.match(r"Segment(\d+)_", key))})
     if not numbers:
         return None
-    merged, taken = np.zeros((1, *layers.shape[1:]), np.int32), set()
+    merged, taken = np.zeros((1, *layers.shape[1:]), np.int32), set[int]()
     with damage_named(path, IndexError):
         # Before Slicer 4.11, each segment had a layer of its own, with the value 1.
         values = [int(header.get(f"Segment{number}_LabelValue", 1)) for number in numbers]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import chardetng_py
+import webencodings
 import yaml
 
 from monai_gen.data.io.columns import column_key, contrast_of, file_names, organ_of
@@ -60,13 +61,12 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     # A Western domain makes the detector keep to cp1252 unless another script is plain to see.
-    is_utf16 = content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if is_utf16 else chardetng_py.detect(content, allow_utf8=True, tld=b"fr")
-    text = content.decode(encoding, errors="replace").removeprefix("\ufeff")
-    if not encoding.lower().startswith("utf") and (words := re.findall(r"\b[a-zA-Z]*[^\0-\x7f]+\w*", text)):
+    codec = codecs.lookup(chardetng_py.detect(content, allow_utf8=True, tld=b"fr"))
+    text, encoding = webencodings.decode(content, webencodings.Encoding(codec.name, codec))
+    if not encoding.name.startswith("utf") and (words := re.findall(r"\b[a-zA-Z]*[^\0-\x7f]+\w*", text)):
         logger.warning(
             "%s is not valid UTF-8, and is read as %s: %s. If that looks wrong, save it as UTF-8.",
-            path, encoding, brief(dict.fromkeys(words), 3),
+            path, encoding.name, brief(dict.fromkeys(words), 3),
         )  # fmt: skip
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 

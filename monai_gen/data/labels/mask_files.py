@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from monai_gen.data.io.dicom.files import CONTOUR_MODALITIES, dicom_modality, is_dicom_file
 from monai_gen.data.io.formats import read_label, read_volume, whole_labels
 from monai_gen.data.io.listing import is_volume_file
@@ -75,7 +73,7 @@ class MaskFile:
             for segment in self.segments:
                 if not 0 <= segment.layer < len(layers):
                     raise UserError(f"{self.path} lacks the layer of its segment '{segment.name}'. Save it again.")
-                yield segment, Volume(np.equal(layers[None, segment.layer], segment.number), volume.affine)
+                yield segment, Volume(layers[None, segment.layer] == segment.number, volume.affine)
 
 
 def segments_of(names: Mapping[int, str]) -> tuple[Segment, ...]:

@@ -46,7 +46,7 @@ class _Table:
 
     def _renamed(self) -> dict[str, int]:
         """A table may have another word for a value of label maps, if they agree on it and none uses that word."""
-        claimed, uses = {self.find(*pair) for pair in self._kept()}, defaultdict(set)
+        claimed, uses = {self.find(*pair) for pair in self._kept()}, defaultdict[object, set[object]](set)
         for _, segment in self._kept():
             uses[segment.name].add(segment.number)
             uses[segment.number].add(segment.name)

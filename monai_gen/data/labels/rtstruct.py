@@ -51,7 +51,7 @@ def drawn_structures(path: Path, numbers: Sequence[int], scans: Sequence[Path]) 
     """A boolean volume for each ROI, on the first of ``scans`` in whose slices the contours lie."""
     if not scans:
         raise UserError(f"{path} has contours, which need their scan's grid. List that scan beside it, under image.")
-    item, outlines = read_dicom(path), defaultdict(list)
+    item, outlines = read_dicom(path), defaultdict[int, list[np.ndarray]](list)
     with dicom_damage_named(path):
         for roi in item.ROIContourSequence:
             points = (np.array(own.ContourData, float).reshape(-1, 3) * [-1, -1, 1] for own in _closed(roi))

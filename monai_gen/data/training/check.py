@@ -100,8 +100,8 @@ def _working_grid(spacing: Sequence[float] | str | None, spatial_dims: int, trai
     if spacing is None or not train:
         return own
     if spacing == "median":
-        spacing = np.median([facts.on(own).spacing for facts in train], axis=0)[:spatial_dims].round(4)
-    values = np.ravel(spacing).astype(float).tolist()
+        spacing = np.median([facts.on(own).spacing for facts in train], axis=0)[:spatial_dims].round(4).tolist()
+    values = np.ravel(np.asarray(spacing)).astype(float).tolist()
     if len(values) not in (1, spatial_dims):
         raise UserError(f"target_spacing is {values}. Give one value, {spatial_dims} for {spatial_dims}D, or median.")
     return WorkingGrid(values * (spatial_dims // len(values)), spatial_dims)

@@ -203,7 +203,7 @@ class LatentPatches(_Patches):
             start = self._start_around_label(case, latent_shape, latent_size, rng) or start
         mean, deviation = (self.cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
         item = _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
-        corner = (start * factors).tolist()
+        corner = np.multiply(start, factors).tolist()
         if self.data.spatial_dims == 2:
             item["slice_place"] = slice_places(shape[2])[start[2]]
         if self.labelled:

@@ -70,12 +70,12 @@ def read_series(path: Path) -> Stored:
     for depth, frames in enumerate(series.slices):
         for volume, frame in enumerate(frames):
             places[frame.path][frame] = depth, volume
-    count, array = len(series.slices[0]), np.empty(0)
+    count, array = len(series.slices[0]), np.empty((0,) * 5)
     for file, own in places.items():
-        for place, values in zip(own.values(), frame_values(file, list(own)), strict=True):
+        for (depth, volume), values in zip(own.values(), frame_values(file, list(own)), strict=True):
             if not array.size:
                 array = np.empty((*series.shape, count, values.shape[2]), np.float32, order="F")
-            array[:, :, *place] = values
+            array[:, :, depth, volume] = values
     if array.shape[4] > 1 and not (array == array[..., :1]).all():
         return Stored(array, series.affine, channels_are="colour channels")
     return Stored(array[..., 0], series.affine, channels_are="volumes at repeated positions, such as echoes or times")

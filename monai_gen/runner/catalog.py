@@ -69,10 +69,10 @@ add("channels", list_of(NonNegativeInt | str, 1) | None, "Which contrasts to use
 add(
     "label_names",
     dict[Any, Any] | Path | None,
-    "A table of ids and names, or a [file](data.md#label-names) with one",
+    "A table of ids and names, or a [file](labels.md#label-names) with one",
     _INPUT,
 )
-add("label_order", _WORDS, "Names that win where [masks overlap](data.md#overlaps), the last over all", _LITERAL)
+add("label_order", _WORDS, "Names that win where [masks overlap](labels.md#overlaps), the last over all", _LITERAL)
 add("drop_labels", _WORDS, "Names to read as background", _LITERAL)
 add("label_bits", Annotated[int, Field(ge=1, le=15)], "Bit planes of a new ControlNet, up to 15")
 add("roi_labels", _LABELS, "Lesions, by id or name", _TEXT)

@@ -94,9 +94,19 @@ def difference(volume, files, step=None):
     return ""
 
 
-def follows_upright_copy(volume, file):
-    """Whether dcm2niix's resampled copy of a tilted stack matches best with no shift along any axis."""
-    image = nib.load(file.with_name(file.name.replace(".nii", "_Tilt_1.nii")))
+def upright_copy(file):
+    """dcm2niix's resampled copy of a tilted stack, and how far it had to move along z to start in its own first slice.
+
+    For one direction of tilt, dcm2niix's two files of a series do not agree.
+    """
+    own, image = nib.load(file), nib.load(file.with_name(file.name.replace(".nii", "_Tilt_1.nii")))
+    normal, affine = np.cross(*own.affine[:3, :2].T), image.affine.copy()
+    affine[2, 3] += (moved := normal @ (own.affine - affine)[:3, 3] / normal[2])
+    return nib.Nifti1Image(image.dataobj, affine), moved
+
+
+def follows(volume, image):
+    """Whether the image matches best with no shift along any axis."""
     points = np.random.default_rng(0).integers(0, volume.shape, (50_000, 3))
     places = nib.affines.apply_affine(np.linalg.solve(image.affine, volume.affine), points)
     copy, values = image.get_fdata(dtype=np.float32), volume.array[0][tuple(points.T)]
@@ -135,7 +145,10 @@ def outcome(folder, items, reference_folder, program):
     fault = difference(volume, files)
     if fault and (step := tilted_step(items)) is not None:
         fault, kind = difference(volume, files, step), f"{kind}, tilted"
-        fault = fault or ("" if follows_upright_copy(volume, files[0][0]) else "it is not where the upright copy is")
+        copy, moved = upright_copy(files[0][0])
+        fault = fault or ("" if follows(volume, copy) else "it is not where the upright copy is")
+        if not fault and abs(moved) > 0.05:
+            return kind, f"dcm2niix's upright copy is {abs(moved):.1f} mm from its own first file, and was moved there"
     return "WRONG" if fault else kind, fault
 
 

@@ -76,12 +76,12 @@ def _merged(layers: Sequence[Mapping[str, Any]], folder: Path) -> tuple[dict[str
     directives: dict[str, Any] = reduce(
         layered, [{k: v for k, v in layer.items() if is_directive(k)} for layer in layers], {}
     )
-    base = included(directives, folder)
-    base = monai_names.properties({*base, *layers[0]}) | base
+    shipped = included(directives, folder)
+    base = monai_names.properties({*shipped, *layers[0]}) | shipped
     own = [{key: value for key, value in layer.items() if not is_directive(key)} for layer in layers]
     config: dict[str, Any] = {"_meta_": {}} | reduce(layered, own, base)
     # These are the user's choice even where they equal the default.
-    if restated := {key for layer in own for key in layer if key in base and not is_placeholder(layer[key])}:
+    if restated := {key for layer in own for key in layer if key in shipped and not is_placeholder(layer[key])}:
         config["_meta_"] = config["_meta_"] | {"restated": sorted(restated)}
     return config, set(base)
 

@@ -88,7 +88,7 @@ def _tiles(shape: Sequence[int], window: Sequence[int], voxels: int) -> Iterator
     With each comes the part that it is most central to: its place in the image, and in the box.
     """
     size = list(shape)
-    while math.prod(size) > voxels and (larger := [axis for axis in range(3) if size[axis] > window[axis]]):
+    while math.prod(map(max, size, window)) > voxels and (larger := [n for n in range(3) if size[n] > window[n]]):
         axis = max(larger, key=lambda axis: size[axis] / window[axis])
         size[axis] = max(size[axis] // 2, window[axis])
     spans = [list(_spans(*lengths)) for lengths in zip(shape, size, window, strict=True)]

@@ -22,7 +22,7 @@ def test_samples_come_as_dicom_from_the_config_and_from_python(quick_run, tmp_pa
     series, nifti = read_image(out / record["dicom"]), nib.load(out / record["image"])
     assert np.array_equal(series.array[0], nifti.dataobj) and series.has_grid(nifti.shape, nifti.affine)
     segments = pydicom.dcmread(out / record["dicom"] / "segmentation.dcm").SegmentSequence
-    assert [own.SegmentLabel for own in segments] == [index["labels"][str(n)] for n in record["labels"] if n]
+    assert [own.SegmentLabel for own in segments] == [index["labels"][n] for n in record["labels"] if int(n)]
 
     (out / record["dicom"] / "image/00002.dcm").unlink()
     run_config("generate", **settings, output_format="dicom")

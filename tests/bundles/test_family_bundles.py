@@ -152,9 +152,8 @@ def test_a_frozen_encoder_keeps_the_latents_and_the_unet_while_the_decoder_train
     before, after = (ModelFolder.open(folder).tensors("autoencoder") for folder in (quick_run, run))
     moved = {key.partition(".")[0] for key in before if not torch.equal(before[key], after[key])}
     assert moved == {"decoder", "post_quant_conv"} and "6 of 6 are already done" in log.text
-    assert "starts again" not in log.text and ModelFolder.open(run).stored("unet") == ModelFolder.open(
-        quick_run
-    ).stored("unet")
+    assert log.text.count("starts again") == log.text.count("generate starts again") == 1
+    assert ModelFolder.open(run).stored("unet") == ModelFolder.open(quick_run).stored("unet")
 
 
 def test_interpolation_runs_from_one_scans_code_to_the_next_ones(tmp_path):

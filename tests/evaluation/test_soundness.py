@@ -1,5 +1,6 @@
 """The report with duplicates, failing measures, several contrasts and slices."""
 
+import contextlib
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from scipy import ndimage
 
 from monai_gen.data import Volume, check_data, read_data_list
 from monai_gen.data.volume import crop_to
+from monai_gen.errors import UserError
 from monai_gen.evaluation import Copies, CopyGuard, PowerSpectrum, RealScans, Report, Study
 from monai_gen.weights import ModelFolder
 from tests.evaluation import faults
@@ -92,7 +94,9 @@ def test_withholding_writes_only_under_the_output_and_keeps_no_scan(quick_run, t
     model, data = shutil.copytree(quick_run / "model", tmp_path / "model"), next(quick_run.glob("phantoms/*"))
     mask, before = save_nifti(tmp_path / "mask.nii", 2 * textured(0)[1]), set(tmp_path.rglob("*"))
     settings = {"masks": mask, "num_steps": 1, "withhold_copies": True, "data": data}
-    run_config("generate", model_dir=model, output_dir=tmp_path / "out", **settings)
+    with contextlib.suppress(UserError):  # An untrained model's one sample may be withheld.
+        run_config("generate", model_dir=model, output_dir=tmp_path / "out", **settings)
+    assert (tmp_path / "out/dataset.json").exists()
     assert set(tmp_path.rglob("*")) - before == {tmp_path / "out", *tmp_path.glob("out/**/*")}
     assert not list(tmp_path.glob("out/**/*.safetensors")) and not list(tmp_path.glob("out/**/checked*"))
 

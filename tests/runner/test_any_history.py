@@ -138,12 +138,15 @@ class Run(RuleBasedStateMachine):
         """Each listed one is what today's model makes of its patient's present mask."""
         rows = read_json(folder / "dataset.json")["training"] if (folder / "dataset.json").exists() else []
         patients = {row["patient"]: row for row in self.cohort.rows.values()}
-        assert len({row["patient"] for row in rows}) == len(rows)
+        assert len({row.get("patient") for row in rows}) == len(rows)
         model = monai_gen.load(self.cohort.run, precision="fp32") if rows else None
         for row in rows:
-            own = patients[row["patient"]]
-            mask = shutil.copy(self.folder / own["label"], self.folder / f"{row['case']}.nii")
-            fresh = model.generate(mask, seed=row["seed"], num_steps=row["num_steps"], modality=own["modality"])
+            mask, options = None, {"seed": row["seed"], "num_steps": row["num_steps"]}
+            if ModelFolder.open(self.cohort.run).has("controlnet"):
+                own = patients[row["patient"]]
+                mask = shutil.copy(self.folder / own["label"], self.folder / f"{row['case']}.nii")
+                options["modality"] = own["modality"]
+            fresh = model.generate(mask, **options)
             assert np.array_equal(nib.load(folder / row["image"]).get_fdata(), fresh.image[0]), row["name"]
         return rows
 

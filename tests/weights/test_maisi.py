@@ -361,7 +361,7 @@ def test_generated_masks_come_from_the_size_vector_and_channel_table(ct_model, t
         num_steps=1,
         quality_check="skip",
     )
-    assert read_json(tmp_path / "out/dataset.json")["training"][0]["anatomy_sizes"][1] == 0.7
+    assert read_json(tmp_path / "out/dataset.json")["training"][0]["anatomy_sizes"][1] == "0.7"
 
 
 def test_fine_tuning_on_maisis_latents_adds_a_label_and_keeps_the_scale(ct_model, tmp_path):

@@ -82,8 +82,9 @@ def check_data(
     facts = {name: own.on(grid) for name, own in facts.items()}
     patients = {case.name: group_of(case, group_by) for case in cases} if group_by else {}
     data = TrainingData(
-        train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates, categorical, grid, patients
-    )
+        train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates,
+        categorical=categorical, grid=grid, patients=patients,
+    )  # fmt: skip
     logger.info(data.summary())
     read = {text_column, *covariates, *base_columns, isinstance(group_by, str) and column_key(group_by)}
     if unread := validation.unread_columns(cases, read | ({"fold"} if fold is not None else set())):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ class TrainingData:
     roi_labels: list[int]
     text_column: str | None = None
     covariate_columns: Sequence[str] = ()
+    _: KW_ONLY
     categorical: Sequence[str] = ()
     grid: WorkingGrid = WorkingGrid()
     patients: Mapping[str, str] = field(default_factory=dict)

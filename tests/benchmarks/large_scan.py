@@ -23,10 +23,12 @@ from monai_gen.runner import resolve
 from tests.support import config_path, random_extractor, read_json, run_config
 
 NETWORKS = {
-    "max_steps": 1,
+    "autoencoder_steps": 60,  # With fewer, every sample is air, and the report refuses it.
+    "diffusion_steps": 1,
+    "controlnet_steps": 1,
     "warmup_steps": 0,
     "autoencoder_channels": [4, 4, 4],
-    "unet_channels": [4, 8],
+    "unet_channels": [4, 4, 8, 8],  # The middle block has attention, which on a shallow network is very slow.
     "mask_embedding_channels": 4,
     "adversarial_start": 0,
     "num_previews": 1,

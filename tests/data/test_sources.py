@@ -52,13 +52,14 @@ def test_json_and_yaml_lists_and_bare_folders_agree(tmp_path):
     assert [case.label for case in read_data_list(tmp_path / "imagesTr").cases] == [None] * 4
 
 
-def test_an_nnunet_folder(tmp_path):
+def test_an_nnunet_folder(tmp_path, log):
     for channel in range(2):
         save_nifti(tmp_path / f"imagesTr/a_000{channel}.nii.gz", scan_pair(channel)[0])
     save_nifti(tmp_path / "labelsTr/a.nii.gz", scan_pair()[1])
     header = {"channel_names": {"0": "T2", "1": "ADC"}, "labels": {"background": 0, "organ": 1, "all": [1, 2]}}
-    (tmp_path / "dataset.json").write_text(json.dumps(header))
+    (tmp_path / "dataset.json").write_text(json.dumps(header | {"file_ending": ".nii.gz"}))
     data_list = read_data_list(tmp_path, channels=[1])
+    assert "left out" not in log.text
     (case,) = data_list.cases
     assert (case.modality, case.label.name, data_list.label_names) == (
         "mri_adc",

@@ -155,7 +155,7 @@ def _name_left_out(source: Path, header: Mapping[str, Any], cases: Sequence[Case
     for key, value in header.items():
         is_cases = isinstance(value, list) and any(isinstance(item, Mapping) and "image" in item for item in value)
         is_named = key in ("test", "testing", "train", "val", "valid") and isinstance(value, list) and value
-        if key not in SECTIONS and (is_cases or is_named or file_names(value)):
+        if key not in (*SECTIONS, "file_ending") and (is_cases or is_named or file_names(value)):
             count = f", with {len(value)} entries," if isinstance(value, list) else ""
             message = "The section '%s' of %s%s is left out. Only training and validation are read."
             logger.warning(message, key, source, count)

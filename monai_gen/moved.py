@@ -46,6 +46,7 @@ _MOVED = {
     "networks.field_conditioners": "networks.conditioners.fields",
     "networks.group_norm": "networks.tuning.group_norm",
     "networks.mask_embedding": "networks.tuning.mask_embedding",
+    "networks.pretrained": "pretrained",
     "networks.volume_conditioners": "networks.conditioners.volumes networks.conditioners.masks",
     "runner.config": "runner.workflow runner.expressions runner.resolution",
     "runner.settings": "runner.stages",

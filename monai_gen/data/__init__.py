@@ -6,6 +6,7 @@ from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.mapping import LabelMapper, map_masks
 from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.phantoms import write_phantoms
+from monai_gen.data.training.augmentation import AugmentedCopies
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.check import check_data
 from monai_gen.data.training.dataset import TrainingData
@@ -19,6 +20,7 @@ from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.moved import moved_names
 
 __all__ = [
+    "AugmentedCopies",
     "Case",
     "Channel",
     "DataList",

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError
 from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Chart, Figure, Finding, LeftOut, require
+from monai_gen.evaluation.round_trip import reconstruction_on_own_grid
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import Study
 from monai_gen.files import weights_checksum
@@ -23,9 +25,11 @@ from monai_gen.metrics.features import PLANES, SliceFeatures
 from monai_gen.metrics.intensity import label_medians
 from monai_gen.metrics.intervals import Estimate, difference_of, jackknife
 from monai_gen.metrics.spectrum import BAND_EDGES, fine_detail, radial_spectrum
+from monai_gen.metrics.two_sample import classifier_auc
 
 _QUESTION = "Does it look real?"
 _EXAMPLES = 4
+_RECONSTRUCTED = 32
 _DISTANCES = ("frechet", "Fréchet", frechet_distance), ("kernel", "Kernel", kernel_distance)
 
 
@@ -52,15 +56,22 @@ def _range_of(study: Study, contrast: Contrast) -> tuple[float, float]:
 class FeatureDistances:
     """Fréchet and kernel distances from the held-out scans, in each plane, or in 2D in that of the slices.
 
+    It also says how well a classifier tells the samples from those scans, and with a model, how far real scans are
+    once they have passed through its autoencoder.
+
     Args:
         extractor: see ``SliceFeatures``. If it is None or cannot be loaded, the report leaves this out.
         size: by default 224, or 112 for scans that are no larger.
+        encoder, decoder: inferers for the reconstructions, such as the streaming ones.
     """
 
     question = _QUESTION
 
-    def __init__(self, extractor: Any, *, size: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, extractor: Any, *, size: int | None = None, encoder: Any = None, decoder: Any = None, **options: Any
+    ) -> None:
         self.extractor, self.size, self.options = extractor, size, options
+        self.encoder, self.decoder = encoder, decoder
 
     def __call__(self, study: Study) -> Finding:
         require(2, samples=study.samples, held_out_scans=study.held_out, other_real_scans=study.real)
@@ -76,13 +87,12 @@ class FeatureDistances:
             raise LeftOut(str(error)) from error
         protocol = {"weights": weights_checksum(extract.network)[:12], "size": size, "slices": extract.slices}
         protocol["precision"] = extract.precision
-        held_out, *sets = (
-            scans.by_channel("features", extract, protocol)
-            for scans in (study.capped(study.held_out), *study.equal_sets())
-        )
+        reference, *compared = study.capped(study.held_out), *study.equal_sets()
+        held_out, *sets = (scans.by_channel("features", extract, protocol) for scans in (reference, *compared))
         finding = Finding(
             "Distances from the held-out scans, on features of slices; lower is nearer. Both columns use the same "
-            "number of scans, since the Fréchet distance falls as sets grow.",
+            "number of scans, since the Fréchet distance falls as sets grow. The classifier's AUC is 0.5 where it "
+            "cannot tell the sets apart, and 1 where it always can.",
             protocol={"extractor": str(self.extractor).partition("(")[0], **protocol},
         )
         views = {"mean": [0, 1, 2], **{plane: [axis] for axis, plane in enumerate(PLANES)}}
@@ -94,7 +104,37 @@ class FeatureDistances:
                 value, real = _not_negative(value), _not_negative(real)
             figure = Figure(contrast.title(f"{title} distance, {key}"), value, real)
             finding.figures[contrast.key(f"{name}_{key}")] = figure
+        groups = [study.mask_groups(scans, reference) for scans in compared]
+        for contrast in study.contrasts:
+            pairs = zip(sets, groups, strict=True)
+            aucs = (classifier_auc(own[contrast.index], held_out[contrast.index], masks) for own, masks in pairs)
+            finding.figures[contrast.key("classifier_auc")] = Figure(contrast.title("A classifier's AUC"), *aucs)
+        if (rebuilt := self._reconstructed(study, compared[1], extract, protocol)) is not None:
+            statistic = partial(_mean_over, views["mean"], frechet_distance)
+            for contrast in study.contrasts:
+                both = (own[contrast.index][:_RECONSTRUCTED] for own in (rebuilt, sets[1]))
+                distances = (_not_negative(jackknife(statistic, own, held_out[contrast.index])) for own in both)
+                title = contrast.title("Fréchet distance of reconstructed real scans")
+                finding.figures[contrast.key("frechet_reconstructions")] = Figure(title, *distances)
         return finding
+
+    def _reconstructed(self, study: Study, real: ScanSet, extract: SliceFeatures, protocol: object) -> Tensor | None:
+        """(channels, scans, ...): the features of the first real scans' reconstructions."""
+        if study.model is None or not study.model.has("autoencoder"):
+            return None
+        codec, grid = (
+            study.model.codec(extract.device, encoder=self.encoder, decoder=self.decoder),
+            study.model.manifest.grid,
+        )
+
+        def features(scan: Scan) -> Tensor:
+            return torch.stack([extract(image) for image in reconstruction_on_own_grid(scan, codec, grid)])
+
+        # The autoencoder needs every channel, also those that the samples lack.
+        scans = replace(real, cases=real.cases[:_RECONSTRUCTED], picked=None)
+        maker = study.model.stored("autoencoder").sha256, getattr(self.decoder, "precision", "fp32"), grid
+        found = torch.stack(list(scans.values("reconstructed", features, protocol, maker)), dim=1)
+        return found if real.picked is None else found[list(real.picked)]
 
 
 def _mean_over(planes: list[int], distance: Callable[[Tensor, Tensor], float], first: Tensor, second: Tensor) -> float:

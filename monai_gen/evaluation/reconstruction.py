@@ -3,15 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from monai_gen.data.volume import Volume, crop_to
-from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
 from monai_gen.evaluation.realism import strip_of
+from monai_gen.evaluation.round_trip import on_working_grid, reconstruction
 from monai_gen.evaluation.scans import Scan
 from monai_gen.evaluation.study import Study
 from monai_gen.metrics.fidelity import fidelity_by_label
@@ -44,13 +41,9 @@ class ReconstructionFidelity:
         channels = sets[0].intensity.channels_of(study.modality, sets[0].num_channels)
         contrasts = [Contrast(index, channel, len(channels) == 1) for index, channel in enumerate(channels)]
 
-        def reconstruct(scan: Scan) -> Tensor:
-            latent = codec.normalize(codec.encode(scan.channels[None])[0])
-            return crop_to(codec.decode(latent)[0], scan.image.shape).float().cpu()
-
         def score(scan: Scan) -> dict[str, float]:
-            scan, scores = _working(scan, grid), dict[str, float]()
-            for contrast, own, real in zip(contrasts, reconstruct(scan), scan.channels, strict=True):
+            scan, scores = on_working_grid(scan, grid), dict[str, float]()
+            for contrast, own, real in zip(contrasts, reconstruction(scan, codec), scan.channels, strict=True):
                 found = fidelity_by_label(own[None], real[None], scan.label, spatial_dims=dims)
                 gap = radial_spectrum(own, spatial_dims=dims) - radial_spectrum(real, spatial_dims=dims)
                 found["fine_detail"] = float(fine_detail(gap))
@@ -64,8 +57,8 @@ class ReconstructionFidelity:
             "through the same decoder.",
             columns=("Held-out scans", "Training scans" if study.split.is_training else "Other real scans"),
         )
-        scan = _working(sets[0].read(case := sets[0].cases[0]), grid)
-        for contrast, image in zip(contrasts, reconstruct(scan), strict=True):
+        scan = on_working_grid(sets[0].read(case := sets[0].cases[0]), grid)
+        for contrast, image in zip(contrasts, reconstruction(scan, codec), strict=True):
             for name, title in _titles(study, sets[0].labels).items():
                 key = contrast.key(name)
                 means = (mean_of(row[key] for row in own if key in row) for own in rows)
@@ -73,15 +66,6 @@ class ReconstructionFidelity:
             shown = {"Reconstruction": image, f"Real: {case.name}": None}
             finding.pictures.append([(contrast.title(k), strip_of(study, scan, x, contrast)) for k, x in shown.items()])
         return finding
-
-
-def _working(scan: Scan, grid: WorkingGrid) -> Scan:
-    if not grid.spacing:
-        return scan
-    affine = np.diag([*scan.spacing, 1.0])
-    image = grid.working(Volume(scan.channels.numpy(), affine))
-    label = None if scan.label is None else grid.working_label(Volume(scan.label.numpy()[None], affine)).array[0]
-    return Scan(torch.from_numpy(image.array), None if label is None else torch.from_numpy(label), image.spacing)
 
 
 def _titles(study: Study, labels: list[int]) -> dict[str, str]:

@@ -156,6 +156,14 @@ class Study:
         }
         return {source: scans for source, scans in groups.items() if scans}
 
+    def mask_groups(self, *sets: ScanSet) -> list[object]:
+        """For each scan of these sets, a value that it shares with those that have the same mask."""
+        groups: list[object] = []
+        for scans in sets:
+            digests = dict(zip((case.name for case in scans.labelled.cases), _mask_digests(scans), strict=True))
+            groups += [digests.get(case.name, object()) for case in scans.cases]
+        return groups
+
     def label_name(self, label: int) -> str:
         return self.label_names.get(label, f"label {label}")
 

@@ -30,6 +30,8 @@ def verdict(
                 f"To a pretrained network, the {subject} are {found[0] / found[1]:.1f} times as far from real scans as "
                 "other real scans are."
             )
+        if found := figure("features", f"classifier_auc{suffix}"):
+            sentences.append(f"A classifier tells them from real scans with an AUC of {found[0]:.2f}; chance is 0.5.")
         if found := figure("spectrum", f"fine_detail{suffix}"):
             gap = min(found[0], found[0] - found[1], key=abs)  # To the nearer of the two real sets.
             look = "smoother than" if gap < 0 else "grainier than"

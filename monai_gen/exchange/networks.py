@@ -1,5 +1,7 @@
 """All of a model's networks as one module."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -28,5 +30,6 @@ class Networks(nn.ModuleDict):
         """MONAI's diffusion networks cannot be scripted, so TorchScript gets a trace of the call alone."""
         autoencoder = self["autoencoder"]
         first = next(layer for layer in autoencoder.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
-        image = first.weight.new_zeros(1, first.in_channels, *[4 * compression(autoencoder)] * len(first.stride))
+        channels = first.in_channels // math.prod(getattr(autoencoder, "fold", ()))
+        image = first.weight.new_zeros(1, channels, *[4 * compression(autoencoder)] * len(first.stride))
         return nn.Sequential(torch.jit.trace(Networks(autoencoder=autoencoder).eval(), image))

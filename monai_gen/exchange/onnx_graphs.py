@@ -8,6 +8,7 @@ import torch
 from monai.utils import optional_import
 from torch import Tensor, nn
 
+from monai_gen.data.slices import along_axes
 from monai_gen.data.volume import round_up
 from monai_gen.errors import UserError
 from monai_gen.exchange.probes import control_input, output_error, unet_inputs
@@ -67,9 +68,9 @@ def save_model_as_onnx(model: ModelFolder, folder: Path, size: Sequence[int] | N
     if model.manifest.control_conditioners:
         raise UserError("A ControlNet with conditioners of its own has no ONNX graph. Use --weight_format npy.")
     scans, codec = model.manifest.scans, model.codec()
-    multiple = codec.factor * (model.stored("unet").architecture.stride if model.has("unet") else 1)
-    shape = [length // codec.factor for length in round_up(size or (scans.shape if scans else [64] * 3), multiple)]
-    shape = shape[: model.manifest.spatial_dims]
+    dims, stride = model.manifest.spatial_dims, model.stored("unet").architecture.stride if model.has("unet") else 1
+    lengths = zip((size or (scans.shape if scans else [64] * 3))[:dims], along_axes(codec.factor, dims), strict=False)
+    shape = round_up([-(-length // factor) for length, factor in lengths], stride)
     with seeded("probe"):
         graphs: dict[str, Any] = {
             "decoder": (_Decoder(codec), {"latent": torch.randn(1, model.latent_channels(), *shape)})

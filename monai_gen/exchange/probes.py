@@ -12,6 +12,7 @@ from monai_gen.data.phantoms import make_phantom
 from monai_gen.networks import CodeConditioner
 from monai_gen.networks.architecture import compression, spatial_dims_of
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.networks.tuning.mask_embedding import embedding_factors
 from monai_gen.seeding import numpy_generator, seeded
 
 PROBED = (
@@ -38,8 +39,8 @@ def unet_inputs(unet: Any, shape: Sequence[int]) -> dict[str, Tensor]:
 
 def control_input(controlnet: Any, shape: Sequence[int]) -> Tensor:
     embedding = controlnet.controlnet_cond_embedding
-    factor = 2 ** (len(embedding.blocks) // 2)
-    return (torch.rand(1, embedding.conv_in.in_channels, *(size * factor for size in shape)) < 0.2).float()
+    sizes = (size * factor for size, factor in zip(shape, embedding_factors(embedding), strict=True))
+    return (torch.rand(1, embedding.conv_in.in_channels, *sizes) < 0.2).float()
 
 
 @torch.no_grad()

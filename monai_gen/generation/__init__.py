@@ -2,6 +2,7 @@
 
 from monai_gen.generation.fields import with_fields
 from monai_gen.generation.maker import MadeSample, SampleMaker
+from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.planning import plan_samples, with_varied_lesions
 from monai_gen.generation.provenance import cases_of_run, cases_of_split
 from monai_gen.generation.requests import SampleRequest
@@ -11,8 +12,8 @@ from monai_gen.generation.synthesis import Synthesizer
 
 __all__ = [
     "MadeSample",
-    "SampleMaker",
     "SampleFolder",
+    "SampleMaker",
     "SampleRequest",
     "ScanPlanner",
     "Synthesizer",
@@ -21,5 +22,6 @@ __all__ = [
     "plan_samples",
     "scan_cases",
     "with_fields",
+    "with_outlines",
     "with_varied_lesions",
 ]

@@ -133,6 +133,7 @@ class SampleMaker:
         if self.save_labels is not None:
             kept = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
             labels = present_labels(kept.array)
+        mask = request.outlined(mask) if request.outlined else mask
         return LoadedRequest(request, mask, given, self.modality_of(request), entries, kept, labels)
 
     def modality_of(self, request: SampleRequest) -> str:
@@ -255,7 +256,8 @@ class SampleMaker:
 
     def label_names(self) -> dict[int, str]:
         """Of the labels that samples keep."""
-        names = drawn_label_names(self.manifest)
+        names, labels = drawn_label_names(self.manifest), self.manifest.labels
+        names = {label: name for label, name in names.items() if not (labels.body_is_optional and label == labels.body)}
         return {label: name for label, name in names.items() if self.save_labels is None or label in self.save_labels}
 
     def _check_grid(self, request: SampleRequest, ras: Volume) -> None:

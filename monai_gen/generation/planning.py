@@ -148,9 +148,8 @@ def _check_labels(requests: Sequence[SampleRequest], manifest: Manifest) -> None
             describe_labels(unseen, labels.names),
             brief(affected),
         )
-    if labels.body is not None and (
-        bare := [r.case.name for r in requests if r.labels and labels.body not in r.labels]
-    ):
+    bare = [request.case.name for request in requests if request.labels and labels.body not in request.labels]
+    if bare and labels.body is not None and not labels.body_is_optional:
         logger.warning(
             "The model expects the body label, %d, around the organs, and %s lack(s) it. The maisi bundle's "
             "map_masks.yaml adds it from the CT.", labels.body, brief(dict.fromkeys(bare)),

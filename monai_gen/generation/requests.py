@@ -32,6 +32,7 @@ class SampleRequest:
         shape: the size in RAS of the volume to sample, if it is known before loading. Small ones can then be batched.
         prefetch: loading may run in another thread, beside sampling. It must then run no network, and draw on no
             global random generator.
+        outlined: gives the mask as the networks should read it. The sample is saved with the mask as it was.
     """
 
     case: Case
@@ -46,6 +47,7 @@ class SampleRequest:
     noise_index: int | None = None
     shape: Sequence[int] | None = None
     prefetch: bool = False
+    outlined: Callable[[Volume], Volume] | None = field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
-from monai_gen.data.slices import along_axes, as_stacks, slice_places
+from monai_gen.data.slices import along_axes, as_stacks, latent_positions, slice_places
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
 from monai_gen.device_memory import is_out_of_memory
 from monai_gen.devices import compute_dtype
@@ -66,7 +66,7 @@ class Synthesizer:
 
     def latent_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """(channels, x, y, z) for a RAS image of this size."""
-        padded = round_up(shape, along_axes(self.codec.factor * self.denoiser.stride, self.spatial_dims))
+        padded = round_up(shape, (self._factors * along_axes(self.denoiser.stride, self.spatial_dims)).tolist())
         return self.denoiser.latent_channels, *(padded // self._factors).tolist()
 
     @property
@@ -164,6 +164,9 @@ class Synthesizer:
         padded = np.multiply(shape[1:], self._factors).tolist()
         batch |= {key: pad_to(torch.from_numpy(array), padded)[None] for key, array in volumes.items()}
         batch["latent_shape"] = torch.tensor([shape[1 : 1 + self.spatial_dims]])
+        if "position" in self.denoiser.conditioners:
+            corner = [0] * 3 if given is None else [axis.start or 0 for axis in given.box]
+            batch["position"] = latent_positions(corner, padded, ras.shape, self._factors)[None]
         if self.spatial_dims == 2:
             batch["slice_place"] = slice_places(ras.shape[2])[slice(None) if given is None else given.box[2]]
         return batch, noise.reshape(1, *shape)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.data.io import pictures
+from monai_gen.data.slices import along_axes
 from monai_gen.data.training.label_data import LabelData
 from monai_gen.data.training.loaders import pad_collate
 from monai_gen.engines import BaseTrainer
@@ -176,7 +177,9 @@ class SamplePreview(_Preview):
         self.inferer, self.codec, self.guided, self.scales = inferer, codec, guided, scales
 
     def _bounds(self, trainer: Any) -> tuple[int, int]:
-        return min(_MAX_LATENT_VOXELS, _MAX_IMAGE_VOXELS // self.codec.factor**3), trainer.network.stride
+        return min(
+            _MAX_LATENT_VOXELS, _MAX_IMAGE_VOXELS // math.prod(along_axes(self.codec.factor, 3))
+        ), trainer.network.stride
 
     def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
         real = self.codec.normalize(batch["image"])

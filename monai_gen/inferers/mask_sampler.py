@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.utils import ensure_tuple
 
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.ct_cleanup import clean_ct_mask
@@ -103,7 +104,8 @@ class MaskSampler:
 
     def _decoded(self, sizes: Sequence[float], spacing: Sequence[float], key: Sequence[Any]) -> np.ndarray:
         denoiser, codec = self._networks
-        shape = [size // codec.factor for size in round_up(self.description.shape, codec.factor * denoiser.stride)]
+        factor = max(ensure_tuple(codec.factor))
+        shape = [size // factor for size in round_up(self.description.shape, factor * denoiser.stride)]
         noise = torch.randn(1, denoiser.latent_channels, *shape, generator=torch_generator(*key))
         context = size_context(sizes) if self.description.size_labels else list(sizes)
         batch = {"context": torch.tensor([[context]]), "spacing": torch.tensor([spacing])}

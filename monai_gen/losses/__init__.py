@@ -2,6 +2,7 @@
 
 from monai_gen.losses.image_space import ImageSpaceLoss
 from monai_gen.losses.masked import masked_mean
+from monai_gen.losses.perceptual import SliceFeatureLoss, perceptual_loss
 from monai_gen.losses.reconstruction import FeatureLoss, SpectralLoss, kl_divergence
 from monai_gen.losses.roi import RegionContrastiveLoss, RoiWeights
 
@@ -10,7 +11,9 @@ __all__ = [
     "ImageSpaceLoss",
     "RegionContrastiveLoss",
     "RoiWeights",
+    "SliceFeatureLoss",
     "SpectralLoss",
     "kl_divergence",
     "masked_mean",
+    "perceptual_loss",
 ]

@@ -40,6 +40,12 @@ class SpectralLoss(nn.Module):
         return loss * (masked_mean(prediction * (target - target.mean(axes, keepdim=True))) > 0)
 
 
+def feature_distance(first: Tensor, second: Tensor) -> Tensor:
+    """The mean squared distance between two feature maps, after each place's vector is scaled to unit length."""
+    a, b = (F.normalize(features.float(), dim=1, eps=1e-6) for features in (first, second))
+    return masked_mean((a - b).square().sum(1, True))
+
+
 class FeatureLoss(nn.Module):
     """A perceptual loss: the squared distance between unit-length features of a frozen network.
 
@@ -72,8 +78,5 @@ class FeatureLoss(nn.Module):
         predicted, wanted = (
             self.network(((x - mean) / (deviation + 1e-3)).flatten(0, 1)[:, None]) for x in (prediction, target)
         )
-        distances = [
-            (F.normalize(a.float(), dim=1, eps=1e-6) - F.normalize(b.float(), dim=1, eps=1e-6)).square().sum(1, True)
-            for a, b in zip(predicted, wanted, strict=True)
-        ]
-        return torch.stack([masked_mean(distance) for distance in distances]).mean(0).view(len(target), -1).mean(1)
+        distances = [feature_distance(*pair) for pair in zip(predicted, wanted, strict=True)]
+        return torch.stack(distances).mean(0).view(len(target), -1).mean(1)

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monai_gen.devices import autocast, resolve_device
-from monai_gen.networks.pretrained import load_pretrained
+from monai_gen.pretrained import imagenet_normalized, load_pretrained
 
 PLANES = ("sagittal", "coronal", "axial")
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class SliceFeatures:
@@ -46,11 +45,8 @@ class SliceFeatures:
             places = ((0.2 + 0.6 * (torch.arange(self.slices) + 0.5) / self.slices) * image.shape[axis]).long()
             planes = image.movedim(axis, 0)[places].rot90(1, (1, 2))[:, None].float().clamp(0, 1)
             pictures.append(F.interpolate(planes, self.size, mode="bilinear", antialias=True))
-        mean, deviation = (
-            torch.tensor(x, device=self.device).view(3, 1, 1) for x in (_IMAGENET_MEAN, _IMAGENET_DEVIATION)
-        )
         with autocast(self.precision, self.device):
-            output = self.network((torch.cat(pictures).to(self.device) - mean) / deviation)
+            output = self.network(imagenet_normalized(torch.cat(pictures).to(self.device)))
         if not isinstance(output, Tensor):
             pooled = getattr(output, "pooler_output", None)
             output = output.last_hidden_state[:, 0] if pooled is None else pooled

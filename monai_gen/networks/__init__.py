@@ -13,7 +13,7 @@ from monai_gen.networks.conditioners.fields import (
     conditioners_for_fields,
 )
 from monai_gen.networks.conditioners.masks import LabelConditioner, MaskConditioner
-from monai_gen.networks.conditioners.place import PlaceConditioner, conditioners_for_stacks
+from monai_gen.networks.conditioners.place import PlaceConditioner, PositionConditioner, conditioners_for_stacks
 from monai_gen.networks.conditioners.unet_inputs import (
     ContextConditioner,
     ModalityConditioner,
@@ -40,6 +40,7 @@ __all__ = [
     "MaskConditioner",
     "ModalityConditioner",
     "PlaceConditioner",
+    "PositionConditioner",
     "RegionConditioner",
     "ScanConditioner",
     "SpacingConditioner",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,14 @@ from monai.networks.nets import (
     DiffusionModelUNet,
     PatchDiscriminator,
 )
+from monai.utils import ensure_tuple, ensure_tuple_rep
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
+from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError, brief
 from monai_gen.extensions import load_extensions
+from monai_gen.networks.by_axis import ByAxisControlNet, FoldedAutoencoder
 from monai_gen.seeding import seeded
 
 _KNOWN_CLASSES: dict[str, type[nn.Module]] = {}
@@ -38,7 +41,7 @@ def register_network(network_class: type[nn.Module]) -> type[nn.Module]:
 
 for _class in (
     AutoencoderKL, AutoencoderKlMaisi, DiffusionModelUNet, DiffusionModelUNetMaisi, ControlNet, ControlNetMaisi,
-    PatchDiscriminator, VQVAE, DecoderOnlyTransformer,
+    PatchDiscriminator, VQVAE, DecoderOnlyTransformer, FoldedAutoencoder, ByAxisControlNet,
 ):  # fmt: skip
     register_network(_class)
 
@@ -81,8 +84,14 @@ class Architecture(BaseModel):
 
     @property
     def stride(self) -> int:
-        """How much smaller the deepest level is than the input: an autoencoder's compression, along an axis."""
-        return compression(self.skeleton()) if self.name == "VQVAE" else 2 ** (len(self.encoder.channels) - 1)
+        """How much smaller the deepest level is than the input: an autoencoder's highest compression along an axis."""
+        halving = self.name != "VQVAE" and "fold" not in self.arguments
+        return 2 ** (len(self.encoder.channels) - 1) if halving else compression(self.skeleton())
+
+    @property
+    def factor(self) -> Factor:
+        """An autoencoder's compression."""
+        return factor_of(self.skeleton()) if "fold" in self.arguments else self.stride
 
     def build(self, *seed: object) -> Any:
         """A new network that keeps this description as ``architecture``."""
@@ -124,10 +133,36 @@ def load_exactly(network: nn.Module, state: Mapping[str, Tensor], *, source: obj
 
 
 def compression(autoencoder: nn.Module) -> int:
-    """Image voxels for each latent voxel, along an axis."""
+    """Image voxels for each latent voxel, along the axis that is compressed most."""
     layers = autoencoder.get_submodule("encoder").modules()
     kind = nn.Conv2d if spatial_dims_of(autoencoder) == 2 else nn.Conv3d
-    return math.prod(layer.stride[0] for layer in layers if isinstance(layer, kind))
+    fold = max(autoencoder.fold) if isinstance(autoencoder, FoldedAutoencoder) else 1
+    return fold * math.prod(layer.stride[0] for layer in layers if isinstance(layer, kind))
+
+
+def factor_of(autoencoder: nn.Module) -> Factor:
+    """``compression``, with a value for each axis where they differ."""
+    if not isinstance(autoencoder, FoldedAutoencoder):
+        return compression(autoencoder)
+    return tuple(own * compression(autoencoder) // max(autoencoder.fold) for own in autoencoder.fold)
+
+
+def with_compression(architecture: Architecture, factors: Sequence[int]) -> Architecture:
+    """The autoencoder, with folding in the place of the first levels that would halve an axis beyond its factor."""
+    levels, arguments = len(architecture.channels), dict(architecture.arguments)
+    factors, highest = list(factors[: arguments["spatial_dims"]]), architecture.stride
+    if max(factors) != highest or any(highest % own for own in factors):
+        raise UserError(
+            f"compression is {factors}. With {levels} autoencoder_channels, give powers of two, the highest {highest}."
+        )
+    if min(factors) == highest:
+        return architecture
+    if architecture.name != "AutoencoderKL":
+        raise UserError(f"compression is {factors}, and {architecture.name} compresses all axes alike. Unset it.")
+    for key in ("channels", "num_res_blocks", "attention_levels"):
+        arguments[key] = list(ensure_tuple_rep(arguments[key], levels))[-min(factors).bit_length() :]
+    fold = [own // min(factors) for own in factors]
+    return Architecture(name=FoldedAutoencoder.__name__, arguments=arguments | {"fold": fold})
 
 
 def spatial_dims_of(network: nn.Module) -> int:
@@ -136,13 +171,17 @@ def spatial_dims_of(network: nn.Module) -> int:
     return max(found, default=3)
 
 
-def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: int) -> Architecture:
+def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: Factor) -> Architecture:
     """Complete a ControlNet with its U-Net's sizes, and give its mask embedding a level for each halving."""
     own = Architecture.of(declared)
     accepted = inspect.signature(own.network_class).parameters
     arguments = {key: value for key, value in unet.arguments.items() if key in accepted}
     arguments["num_channels" if "num_channels" in accepted else "channels"] = unet.channels
     arguments |= own.arguments
-    widths, levels = arguments["conditioning_embedding_num_channels"], int(math.log2(factor)) + 1
+    widths, levels = arguments["conditioning_embedding_num_channels"], max(ensure_tuple(factor)).bit_length()
     arguments["conditioning_embedding_num_channels"] = ([widths[0]] * levels + list(widths))[-levels:]
-    return Architecture(name=own.name, arguments=arguments)
+    if not isinstance(factor, Sequence):
+        return Architecture(name=own.name, arguments=arguments)
+    if own.name != "ControlNetMaisi":
+        raise UserError(f"The autoencoder compresses by {list(factor)}, which {own.name} cannot. Use ControlNetMaisi.")
+    return Architecture(name=ByAxisControlNet.__name__, arguments=arguments | {"factor": list(factor)})

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from monai.networks.nets import VQVAE
 from torch import Tensor
 
-from monai_gen.data.slices import as_slices, as_stacks, slices_together
+from monai_gen.data.slices import Factor, along_axes, as_slices, as_stacks, slices_together
 from monai_gen.data.volume import pad_to, round_up
 from monai_gen.devices import send
 from monai_gen.errors import UserError
-from monai_gen.networks.architecture import compression, spatial_dims_of
+from monai_gen.networks.architecture import factor_of, spatial_dims_of
 from monai_gen.networks.autoencoders import decoded, posterior
 
 # Just over 160**3, the largest patch of the small presets. MAISI's encoder needs about 3 GB for it in bf16.
@@ -64,9 +65,9 @@ class Codec:
         return next(self.autoencoder.parameters()).device  # type: ignore[union-attr]
 
     @property
-    def factor(self) -> int:
-        """Image voxels for each latent voxel, along an axis."""
-        return 1 if self.autoencoder is None else compression(self.autoencoder)
+    def factor(self) -> Factor:
+        """Image voxels for each latent voxel along an axis, or along each if they differ."""
+        return 1 if self.autoencoder is None else factor_of(self.autoencoder)
 
     @property
     def codebook(self) -> Tensor:
@@ -103,7 +104,9 @@ class Codec:
     def decode(self, latent: Tensor) -> Tensor:
         """The image of a normalised latent. Gradients reach the latent, unless the decoder streams."""
         if self.spatial_dims == 2 and latent.ndim == 5:
-            parts = as_slices(latent).split(slices_together([size * self.factor for size in latent.shape[2:]]))
+            parts = as_slices(latent).split(
+                slices_together(np.multiply(latent.shape[2:], along_axes(self.factor, 2)).tolist())
+            )
             return as_stacks(torch.cat([self.decode(part) for part in parts]), len(latent))
         latent = self.denormalize(latent)
         return latent if self.autoencoder is None else self.decoder(latent, self.autoencoder)

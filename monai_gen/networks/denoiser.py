@@ -1,7 +1,7 @@
 """The U-Net, its conditioners and an optional ControlNet: the one network that training and sampling call."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from monai_gen.device_memory import is_out_of_memory
 from monai_gen.diffusion import Process, process_for
 from monai_gen.errors import UserError
+from monai_gen.networks.augmentation_code import told_of
 from monai_gen.networks.conditioned import Conditioned, Conditions, gathered
-from monai_gen.networks.conditioners.base import Conditioner, Inputs
+from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
 from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
@@ -33,6 +34,8 @@ class Denoiser(Conditioned):
         control_conditioners: those that only the ControlNet reads, and that train with it.
         activation_checkpointing: recompute each block in the backward pass, to save memory.
         tune: run faster twins of the networks, which share their parameters. The networks given stay stock.
+        unet_reads_augmentation: give the U-Net a training batch's ``augmentation`` code. A ControlNet always gets it,
+            but a frozen U-Net that was trained without it must not.
     """
 
     _max_stacked_voxels = MAX_STACKED_VOXELS
@@ -47,8 +50,10 @@ class Denoiser(Conditioned):
         control_conditioners: Sequence[Conditioner] = (),
         activation_checkpointing: bool = False,
         tune: bool = True,
+        unet_reads_augmentation: bool = False,
     ) -> None:
         super().__init__()
+        self.unet_reads_augmentation = unet_reads_augmentation
         self.process = process_for(scheduler)
         if activation_checkpointing and not tune:
             raise UserError("activation_checkpointing needs tune=True.")
@@ -84,6 +89,13 @@ class Denoiser(Conditioned):
             for frozen in (self.unet, *(x for name, x in self.conditioners.items() if name not in self.control_names)):
                 frozen.eval()
         return self
+
+    def inputs(self, batch: Batch, dropped: Mapping[str, Sequence[bool]] | None = None) -> Inputs:
+        if "augmentation" not in batch:
+            return super().inputs(batch, dropped)
+        if self.controlnet is None and not self.unet_reads_augmentation:
+            raise UserError("The batch is augmented, which would leak into samples. Set unet_reads_augmentation.")
+        return super().inputs(batch, dropped) | {"augmentation": batch["augmentation"]}
 
     def _embedded(self, inputs: Inputs) -> Inputs:
         if "control" not in inputs or not self.tune:
@@ -121,6 +133,7 @@ class Denoiser(Conditioned):
         return None
 
     def _predict(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        code, inputs = inputs.get("augmentation"), {key: x for key, x in inputs.items() if key != "augmentation"}
         shared = {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}
         x, arguments = _network_inputs(noisy, shared)
         if "control" in inputs:
@@ -128,8 +141,10 @@ class Denoiser(Conditioned):
             if not self.tune and not own["control"].is_floating_point():
                 bits = self.controlnet.controlnet_cond_embedding.conv_in.in_channels
                 own = own | {"control": bit_planes(own["control"], bits)}
-            arguments = _with_residuals(arguments, self.controlnet, own_x, timesteps, own)
-        return self.unet(x, timesteps, **arguments).float()
+            with told_of(self.controlnet, code):
+                arguments = _with_residuals(arguments, self.controlnet, own_x, timesteps, own)
+        with told_of(self.unet, code if self.unet_reads_augmentation else None):
+            return self.unet(x, timesteps, **arguments).float()
 
 
 def _network_inputs(noisy: Tensor, inputs: Inputs) -> tuple[Tensor, Inputs]:

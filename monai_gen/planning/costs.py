@@ -17,7 +17,10 @@ _QUICK_SECONDS = 3.0
 
 @dataclass
 class StageCost:
-    """None is not known. Memory is the peak of the whole process while the stage runs."""
+    """None is not known. Memory is the peak of the whole process while the stage runs.
+
+    ``setup_seconds`` is the part of a trainer's time that does not grow with its steps.
+    """
 
     name: str
     work: str = ""
@@ -26,6 +29,7 @@ class StageCost:
     device_bytes: int | None = None
     disk_bytes: int | None = None
     out_of_memory: bool = False
+    setup_seconds: float = 0.0
 
 
 def now(device: torch.device) -> float:

@@ -42,6 +42,8 @@ class GpuCount:
             raise UserError("gpu_memory_gb counts 3D networks only, and spatial_dims is 2. Unset it to time 2D here.")
         self.stored = self.setting("model").base_manifest.networks
         self.autoencoder = self._architecture("autoencoder", parser)
+        if "fold" in self.autoencoder.arguments or len(set(parser.get("compression") or ())) > 1:
+            raise UserError("gpu_memory_gb counts only a compression that is the same for all axes. Unset one of them.")
         self.factor, self.parser = self.autoencoder.stride, parser
         self.largest = max(self.data.shapes.tolist(), key=math.prod)
         self._voxels = sum(math.prod(facts.shape) for facts in self.data.facts.values())

@@ -46,8 +46,12 @@ def plan_run(
     parser, output_dir = pipeline.parser, Path(pipeline.parser.get_parsed_content("output_dir"))
     data = parser.get_parsed_content("dataset")
     checking = StageCost("check", f"{len(data.cases):,} scans", time.perf_counter() - started, resident_bytes())
+    shared = dict(parser.ref_resolver.resolved_content)
+    pipeline.follow("recipe_planner", shared)
     check_stages(parser, pipeline.stages)
     output_dir.mkdir(parents=True, exist_ok=True)
+    if gpu_memory_gb is None:
+        pipeline.follow("step_planner", shared)
     room = {"host": free_memory_gb() * GIB + resident_bytes(), "disk": shutil.disk_usage(output_dir).free}
     if gpu_memory_gb is None:
         logger.info("Timing a few steps of each stage.")

@@ -109,7 +109,7 @@ class Rehearsal:
         if "scan_cache" in behind(self.parser.get(), [stage.engine]) and not (self.scratch / "cache/scans").exists():
             cache = self._built("scan_cache")
             cost.seconds = self._scale * timed(lambda: list(map(cache.prepare, self.few.cases)), self.device)
-            cost.disk_bytes = round(self._scale * size_of(cache.folder))
+            cost.setup_seconds, cost.disk_bytes = cost.seconds, round(self._scale * size_of(cache.folder))
         # A step costs more once the discriminator trains.
         for count, from_step in ((min(start, steps), math.inf), (max(steps - start, 0), 0)):
             if count:
@@ -144,9 +144,11 @@ class Rehearsal:
         return seconds
 
     def _encoding(self, stage: Stage, cost: StageCost) -> None:
-        cost.work = f"{len(self.data.cases):,} scans"
-        cost.seconds = self._scale * timed(self._built(stage.engine).run, self.device)
-        cost.disk_bytes = round(self._scale * size_of(self.scratch / "cache/latents"))
+        copies = len(getattr(self._built("latent_cache"), "copies", ()))
+        whole, few = (_voxels(data, data.cases) + copies * _voxels(data, data.train) for data in (self.data, self.few))
+        cost.work = f"{len(self.data.cases) + copies * len(self.data.train):,} scans"
+        cost.seconds = whole / few * timed(self._built(stage.engine).run, self.device)
+        cost.disk_bytes = round(whole / few * size_of(self.scratch / "cache/latents"))
 
     def _generation(self, stage: Stage, cost: StageCost) -> None:
         requests, held_out = self._built("requests"), self._built("held_out_cases") or ()

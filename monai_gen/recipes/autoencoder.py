@@ -1,5 +1,6 @@
 """Start and save of an autoencoder, and of the statistics of its latents."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from monai_gen.data import TrainingData
 from monai_gen.networks import Architecture
+from monai_gen.networks.architecture import with_compression
 from monai_gen.networks.autoencoders import encoder_state
 from monai_gen.networks.initialization import open_bottleneck
 from monai_gen.weights import RunModel
@@ -15,11 +17,18 @@ from monai_gen.weights.maisi.definitions import as_maisi_autoencoder
 from monai_gen.weights.manifest import LatentStatistics
 
 
-def start_autoencoder(model: RunModel, declared: partial, *, as_maisi: bool = False) -> nn.Module:
-    """The base model's, or else a new one. ``as_maisi`` puts MAISI's class in the place of ``AutoencoderKL``."""
+def start_autoencoder(
+    model: RunModel, declared: partial, *, as_maisi: bool = False, compression: Sequence[int] | None = None
+) -> nn.Module:
+    """The base model's, or else a new one.
+
+    ``as_maisi`` puts MAISI's class in the place of ``AutoencoderKL``. ``compression`` has a factor for each axis.
+    """
     if (network := model.from_base("autoencoder")) is None:
         architecture = Architecture.of(declared)
-        network = (as_maisi_autoencoder(architecture) if as_maisi else architecture).build(model.seed, "autoencoder")
+        architecture = as_maisi_autoencoder(architecture) if as_maisi else architecture
+        architecture = with_compression(architecture, compression) if compression else architecture
+        network = architecture.build(model.seed, "autoencoder")
         if isinstance(network, AutoencoderKL):
             open_bottleneck(network)
     return network

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from monai_gen.data import TrainingData
+from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError, brief
 from monai_gen.networks import Conditioner, Denoiser, MaskConditioner
 from monai_gen.networks.adapters import widened
@@ -58,8 +59,29 @@ def start_controlnet(
     return channels_last(network)
 
 
-def save_controlnet(model: RunModel, denoiser: Denoiser, data: TrainingData, guidance: float = 1.0) -> None:
-    """``guidance`` becomes the default guidance of a new ControlNet, whose ``control`` conditioner comes last."""
+def added_body_label(model: RunModel, data: TrainingData) -> int | None:
+    """The id for a body label that is made from the CT: the base model's, or else the highest that is free.
+
+    None if the data has no labelled CT, or has a body label of its own.
+    """
+    own, base = Labels.of(data, Labels()), model.base_manifest.labels
+    channels = (data.intensity.channels_of(case.modality or "", data.num_channels) for case in data.train if case.label)
+    if own.body is not None or not any(is_ct(channel.modality) for each in channels for channel in each):
+        return None
+    taken = {label for facts in data.facts.values() for label in facts.labels}
+    free = set(range(1, 2**data.label_bits)) - taken - {*data.label_names, *base.seen}
+    if (label := base.body if base.body not in (None, *taken) else max(free, default=None)) is None:
+        raise UserError("add_body needs a free label id, and the data uses all. Raise label_bits, or unset add_body.")
+    return label
+
+
+def save_controlnet(
+    model: RunModel, denoiser: Denoiser, data: TrainingData, guidance: float = 1.0, *, body_label: int | None = None
+) -> None:
+    """``guidance`` becomes the default guidance of a new ControlNet, whose ``control`` conditioner comes last.
+
+    ``body_label`` is the one that was made from the CT, if any.
+    """
     *others, control = denoiser.conditioners.values()
     sampling, extra = model.manifest.sampling, [item for item in others if item.name in denoiser.control_names]
     if not _continues_base(model, control):
@@ -76,6 +98,6 @@ def save_controlnet(model: RunModel, denoiser: Denoiser, data: TrainingData, gui
         mask_conditioner=control.architecture,
         control_conditioners=[item.architecture for item in extra],
         sampling=sampling,
-        labels=Labels.of(data, model.base_manifest.labels),
+        labels=Labels.of(data, model.base_manifest.labels).with_added_body(body_label),
         scans=scans,
     )

@@ -90,7 +90,7 @@ def save_unet(
 ) -> None:
     """``guidance`` has default scales by conditioner. LoRA is merged in, and also saved by itself."""
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
-    sections = generator_sections(model, denoiser, data)
+    sections = generator_sections(model, denoiser, data) | {"unet_reads_augmentation": denoiser.unet_reads_augmentation}
     if defaults := denoiser.by_name(guidance or {}):
         sections["sampling"] = before.sampling.model_copy(update={"guidance": before.sampling.guidance | defaults})
     if any(conditioner.channels for conditioner in conditioners.values()):

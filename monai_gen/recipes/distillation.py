@@ -10,6 +10,7 @@ from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
 from monai_gen.networks.autoencoders import LightAutoencoder, encoder_state
+from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.networks.initialization import open_bottleneck
 from monai_gen.weights import RunModel
 
@@ -19,6 +20,10 @@ def new_student(teacher: Any, channels: Sequence[int], encoder_channels: Sequenc
     encoder: Architecture = teacher.architecture.encoder
     if not isinstance(teacher, AutoencoderKL):
         raise UserError("Distillation needs a KL autoencoder as its teacher, and base_model has a VQ one.")
+    if isinstance(teacher, FoldedAutoencoder):
+        raise UserError(
+            "base_model compresses by axis, and has no layer at the image's resolution for a student to spare."
+        )
     # A large epsilon keeps a norm from depending on the patch that it sees.
     arguments = {"decoder_channels": list(channels), "norm_eps": max(encoder.arguments.get("norm_eps", 0), 1.0)}
     if encoder_channels is not None:

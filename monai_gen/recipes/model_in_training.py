@@ -20,6 +20,7 @@ class ModelInTraining(RunModel):
     start_conditioners = diffusion.start_conditioners
     save_unet = diffusion.save_unet
 
+    added_body_label = controlnet.added_body_label
     start_mask_conditioner = controlnet.start_mask_conditioner
     start_control_conditioners = controlnet.start_control_conditioners
     start_controlnet = controlnet.start_controlnet

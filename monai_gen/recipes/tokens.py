@@ -65,7 +65,7 @@ def start_token_model(
         refuse_new_context(lacking_in_base(model, extra))
         conditioners = model.base.conditioners(**outside)
         return TokenModel(transformer, codebook, model.base_manifest.token_grid or (), conditioners=conditioners)
-    grid = token_grid(data, model.factor())
+    grid = token_grid(data, model.stored("autoencoder").architecture.stride)
     transformer = new_transformer(
         declared, len(codebook), grid, with_context=bool(extra), weights=weights, seed=model.seed
     )

@@ -74,9 +74,14 @@ add(
 )
 add("label_order", _WORDS, "Names that win where [masks overlap](labels.md#overlaps), the last over all", _LITERAL)
 add("drop_labels", _WORDS, "Names to read as background", _LITERAL)
+add("add_body", bool, "Add a [body label](realism.md#a-body-label) from the CT, in training or in `map_masks.yaml`")
 add("label_bits", Annotated[int, Field(ge=1, le=15)], "Bit planes of a new ControlNet, up to 15")
 add("roi_labels", _LABELS, "Lesions, by id or name", _TEXT)
-add("conditions", list_of(Literal["spacing", "modality", "region"]), "What a new U-Net is told; also `region`")
+add(
+    "conditions",
+    list_of(Literal["spacing", "modality", "region", "position"]),
+    "What a new U-Net is told; also `region`, and a patch's [`position`](realism.md#position)",
+)
 add("text_column", str | None, "The column with a sentence to [steer by](steering.md#text-and-covariates)", _LITERAL)
 add("covariates", _WORDS, "Columns with a number or a category to steer by", _TEXT)
 add("categorical", _WORDS, "Covariates whose numbers are only names, such as site ids", _LITERAL)
@@ -96,8 +101,10 @@ add("phantom_size", triple_of(Annotated[int, Field(ge=16, le=512)]), "In voxels"
 
 add = _section("Training")
 add("preset", str, "`tiny`, `small`, `medium` or `maisi`: see [which preset](planning.md#which-preset)", _TEXT)
+add("planned_recipe", bool, "Fit the preset to the scans' [size and spacing](realism.md#a-planned-recipe)", _FREE)
 add("base_model", Path | None, "A model folder to [fine-tune](data.md#fine-tuning)", _INPUT, _FREE)
 add("max_steps", _COUNT | None, "Replaces every stage's own steps", _NOTED)
+add("time_budget", _POSITIVE | None, "Minutes to [divide among the stages](planning.md#a-time-budget)", _FREE)
 add("batch_size", _COUNT | None, "Replaces every stage's own batch size", _NOTED)
 add("learning_rate", _POSITIVE | None, "Replaces every stage's own learning rate")
 add("optimizer", Literal["muon", "adamw"], "`muon` or `adamw`")
@@ -126,6 +133,9 @@ add("max_masks", _COUNT | None, "Held-out cases that a pipeline generates from",
 add = _section("Autoencoder")
 add("autoencoder_patch_size", patch_size_of(_COUNT) | None, "In voxels, at most the median scan; unset, whole scans")
 add("autoencoder_channels", _WIDTHS, "For each level; each after the first halves the size")
+add(
+    "compression", patch_size_of(_COUNT) | None, "[For each axis](realism.md#a-planned-recipe); unset, the same for all"
+)
 add("autoencoder_res_blocks", _COUNT, "For each level")
 add("autoencoder_norm_groups", _COUNT, "Of its GroupNorm")
 add("autoencoder_norm_eps", PositiveFloat, "A large one makes GroupNorm depend less on the patch that it sees")
@@ -138,7 +148,13 @@ add("adversarial_start", NonNegativeInt, "The step from which the discriminator 
 add("discriminator_channels", _COUNT, "Of MONAI's `PatchDiscriminator`")
 add("discriminator_layers", _COUNT, "Of the same")
 add("discriminator_learning_rate", PositiveFloat, "Of its AdamW")
-add("perceptual_weights", Path | None, "A local MedicalNet ResNet-10 file, for a perceptual term", _INPUT)
+add(
+    "perceptual_network",
+    str | None,
+    "A Hugging Face ResNet, for a [perceptual term](realism.md#a-perceptual-term)",
+    _TEXT,
+)
+add("perceptual_weights", Path | None, "Or a local MedicalNet ResNet-10 file", _INPUT)
 add("perceptual_weight", _WEIGHT, "Of that term")
 add("feature_matching_weight", _WEIGHT, "See the [options](families.md#autoencoder-options)")
 add("latent_dropout", _SHARE, "The share of latent elements that are zeroed in training")
@@ -171,6 +187,9 @@ add("flow_base_voxels", _COUNT | None, "Times shift towards noise by the cube ro
 add("modality_dropout", _SHARE, "The share of samples without their modality, which guidance needs")
 add("mask_dropout", _SHARE, "The same for the mask")
 add("condition_dropout", _SHARE, "The same for a given scan, the text and each covariate")
+add("augmented_copies", Annotated[int, Field(ge=0, le=256)], "[Copies](realism.md#augmentation) of each training scan")
+add("augmented_share", _SHARE, "The share of samples that are such a copy")
+add("body_dropout", _SHARE, "The share of masks without the label that `add_body` makes")
 add("unet_conditioners", Any, "[Your own](own_conditioner.md), for the U-Net")
 add("control_conditioners", Any, "Your own, for the ControlNet alone")
 add("mask_embedding_channels", _WIDTHS, "For each level of the mask's embedding; the last ones needed are used")
@@ -207,6 +226,11 @@ add(
     _FREE,
 )
 add("output_format", Literal["nifti", "dicom"], "`dicom` adds [a series and a SEG](formats.md#writing-dicom)")
+add(
+    "outline_from_scans",
+    bool,
+    "Take the [body's outline](realism.md#a-body-label) from each mask's CT, if the model can",
+)
 add("mask_library", Path | None, "Masks to choose from", _INPUT, _FREE)
 add("generate_masks", bool, "Draw masks from the model's mask model")
 add(
@@ -306,4 +330,3 @@ add("library_dir", Path | None, "Where it is unpacked; unset, `MODEL_DIR_masks`"
 add("ignore_keys", _WORDS, "Surplus tensors to leave out; `*` matches anything")
 add("aliases", dict[str, int | str], "For `map_masks.yaml`: your names, each with the model's name or id", _TEXT)
 add("keep_unmatched", bool, "Give other names free ids, rather than dropping them")
-add("add_body", bool, "Add the body label from the CT")

@@ -86,11 +86,13 @@ class Pipeline:
             model = parser.get_parsed_content("model")
             dataset = parser.get_parsed_content("dataset") if isinstance(model, RunModel) else None
             shared = dict(parser.ref_resolver.resolved_content)
+            self.follow("recipe_planner", shared)
             check_stages(parser, self.stages)
             check_settings_are_used(parser, self.stages)
             if dataset is not None and self.stages:
                 if self._is_worth_a_trial(output_dir):
                     try_stages(parser, self.stages, output_dir)
+                self.follow("step_planner", shared)
                 anew = self.stages[0].name == "autoencoder" and not any(output_dir.glob("checkpoints/autoencoder/*.pt"))
                 distributed.on_main(
                     partial(begin_training, model, dataset, output_dir, parser["accept_changes"], anew=anew)
@@ -113,6 +115,16 @@ class Pipeline:
                 samples = SampleFolder(parser.get_parsed_content("samples_dir"))
                 logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
 
+    def follow(self, key: str, shared: dict[str, Any]) -> None:
+        """Let one of the config's planners replace settings. Of what is built, only the rest of ``shared`` is kept."""
+        parser = self.parser
+        if key in parser and (planner := parser.get_parsed_content(key)) is not None:
+            parser.update(settings := planner(parser, self.stages))
+            for stale in [name for name in shared if name.partition("::")[0] in settings]:
+                del shared[stale]
+            parser.parse(reset=True)
+            parser.ref_resolver.resolved_content.update(shared)
+
     def _is_worth_a_trial(self, output_dir: Path) -> bool:
         """At a run's first start, if its later stages are far off. Ranks would wait for each other."""
         lengths = (f"{stage.name}_length" for stage in self.stages[:-1])
@@ -125,6 +137,7 @@ class Pipeline:
         output_dir = Path(parser.get_parsed_content("output_dir"))
         with _locked(output_dir):
             model, dataset = (parser.get_parsed_content(key) for key in ("model", "dataset"))
+            self.follow("recipe_planner", dict(parser.ref_resolver.resolved_content))
             if any(case.latent for case in dataset.cases):
                 logger.info("These cases are latents. Train with their base_model, and without the autoencoder stage.")
                 stages = [stage for stage in stages if model.base is not None and stage.name != "autoencoder"]

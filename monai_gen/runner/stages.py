@@ -100,6 +100,10 @@ def _check_scans(parser: ConfigParser) -> None:
     _check_validation(parser)
     if latents := [case.latent for case in parser.get_parsed_content("dataset").cases if not case.images]:
         raise UserError(f"{latents[0]} is a latent, and an autoencoder trains on scans. Leave that stage out.")
+    if (network := parser.get("perceptual_network")) and network == parser.get("extractor"):
+        raise UserError(
+            f"perceptual_network and extractor are both {network}, which would flatter the report. Change one."
+        )
 
 
 _TRAINER: dict[str, Any] = {"trains": True, "check": _check_validation}

@@ -116,19 +116,30 @@ class Scans(_Section):
 
 
 class Labels(_Section):
-    """``seen`` occurred in training. With a ``body`` label, everything outside the mask is air."""
+    """``seen`` occurred in training. With a ``body`` label, everything outside the mask is air.
+
+    ``body_is_optional`` says that training made that label from the CT, and also showed masks without it.
+    """
 
     names: dict[int, str] = {}
     seen: list[int] = []
     body: int | None = None
     intensity_limits: dict[str, IntensityLimit] = {}
+    body_is_optional: bool = False
 
     @classmethod
     def of(cls, data: TrainingData, base: "Labels") -> "Labels":
         names = {**data.label_names, **base.names}
         bodies = [label for label in data.labels if label and name_key(names.get(label, "")) == ("body",)]
         seen = sorted({*data.labels, *base.seen})
-        return cls(names=names, seen=seen, body=next(iter(bodies), None), intensity_limits=base.intensity_limits)
+        own = cls(names=names, seen=seen, body=next(iter(bodies), None), intensity_limits=base.intensity_limits)
+        return own.with_added_body(base.body if base.body_is_optional and not bodies else None)
+
+    def with_added_body(self, label: int | None) -> "Labels":
+        if label is None:
+            return self
+        names, seen = {label: "body", **self.names}, sorted({*self.seen, label})
+        return self.model_copy(update={"names": names, "seen": seen, "body": label, "body_is_optional": True})
 
 
 class CaseHashes(_Section):
@@ -153,7 +164,10 @@ class Origin(_Section):
 
 
 class Manifest(_Section):
-    """``mask_conditioner`` gives the ControlNet's ``control``, and ``control_conditioners`` its other own inputs."""
+    """``mask_conditioner`` gives the ControlNet's ``control``, and ``control_conditioners`` its other own inputs.
+
+    ``unet_reads_augmentation`` says that the U-Net was trained with the codes of augmented copies.
+    """
 
     format_version: int = 1
     networks: dict[str, StoredNetwork] = {}
@@ -172,6 +186,7 @@ class Manifest(_Section):
     licence: str | None = None
     token_grid: tuple[int, int, int] | None = None
     target_spacing: list[PositiveFloat] | None = None
+    unet_reads_augmentation: bool = False
 
     @model_serializer(mode="wrap")
     def _in_oldest_format(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -180,10 +195,13 @@ class Manifest(_Section):
         places = [
             (content, "control_conditioners"),
             (content, "target_spacing"),
+            (content, "unet_reads_augmentation"),
+            (content["labels"], "body_is_optional"),
             *((item, "shared_sha256") for item in content["networks"].values()),
         ]
         used = [section.get(key) or section.pop(key, None) for section, key in places]
-        newer = any(used) or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
+        folds = any("fold" in item.architecture.arguments for item in self.networks.values())
+        newer = any(used) or folds or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
         return content | {"format_version": 2 if newer else 1}
 
     @property

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from monai_gen.data.slices import Factor
 from monai_gen.devices import resolve_device
 from monai_gen.diffusion import Process
 from monai_gen.errors import UserError, raise_problems
@@ -127,8 +128,8 @@ class ModelFolder:
     def _frozen(self, part: str, device: torch.device | str) -> Any:
         return self.network(part).to(resolve_device(device)).eval().requires_grad_(False)
 
-    def factor(self) -> int:
-        return self.stored("autoencoder").architecture.stride
+    def factor(self) -> Factor:
+        return self.stored("autoencoder").architecture.factor
 
     def latent_channels(self) -> int:
         return latent_channels(self.stored("autoencoder").architecture.skeleton())

@@ -125,6 +125,7 @@ class RunModel(ModelFolder):
         if "autoencoder" in replaced and not self.base_has_generator:
             parts |= {"unet", "transformer", *(f"{item.build().name}_conditioner" for item in manifest.conditioners)}
             sections += ["latent", "process", "conditioners", "scans", "token_grid", "sampling", "labels"]
+            sections += ["unet_reads_augmentation"]
         if (parts or "unet" in replaced) and "controlnet" in manifest.networks.keys() - base.networks.keys():
             parts |= {"controlnet", *(f"{item.name}_conditioner" for item in self.control_conditioners())}
             sections += ["mask_conditioner", "control_conditioners"]

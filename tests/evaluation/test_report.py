@@ -9,6 +9,7 @@ import torch
 from monai_gen.data import Volume, read_data_list
 from monai_gen.data.phantoms import make_phantom
 from monai_gen.errors import UserError
+from monai_gen.evaluation import round_trip
 from monai_gen.evaluation.scans import ScanSet
 from monai_gen.generation.synthesis import Synthesizer
 from tests.evaluation import faults
@@ -63,8 +64,20 @@ def test_blur_is_caught_and_fresh_scans_pass(extractor, evaluate, phantoms):
     for name in ("spectrum fine_detail", "intensity label_4", "features frechet_mean", "features kernel_mean"):
         assert overlap(*figure(good, *name.split())) and not overlap(*figure(bad, *name.split())), name
     assert figure(bad, "spectrum", "fine_detail")[0]["high"] < -5
-    assert "about as sharp as real" in good["verdict"][1] and "smoother than real" in bad["verdict"][1]
+    assert "about as sharp as real" in good["verdict"][2] and "smoother than real" in bad["verdict"][2]
+    assert figure(good, "features", "classifier_auc")[0]["low"] < 0.6 and "an AUC of 1.00" in bad["verdict"][1]
     assert bad["page"].index(bad["verdict"][0]) < bad["page"].index("<table>")
+
+
+def test_reconstructions_are_as_far_as_their_autoencoder_takes_them(evaluate, phantoms, quick_run, monkeypatch):
+    def distances(**settings):
+        report = evaluate(phantoms["fresh"], "features", model_dir=quick_run, extractor=random_extractor(), **settings)
+        return [own["value"] for own in figure(report, "features", "frechet_reconstructions")]
+
+    untrained, real = distances()
+    monkeypatch.setattr(round_trip, "reconstruction", lambda scan, codec: scan.channels)
+    lossless, same = distances(extractor_size=20)
+    assert untrained > 10 * real and lossless == pytest.approx(same)
 
 
 def test_one_image_repeated_is_caught(evaluate, phantoms):

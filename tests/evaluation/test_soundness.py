@@ -155,7 +155,7 @@ def test_in_2d_every_measure_works_on_slices(kind, tmp_path):
     settings = {"extractor": random_extractor(), "extractor_size": 16, "segmenter_steps": 40, "spatial_dims": 2}
     report = report_of(tmp_path, "features,intensity,spectrum,variety,masks,copies", **sources, **settings)
     assert list(report["left_out"]) == ["usefulness", "autoencoder"]
-    assert list(report["measures"]["features"]["figures"]) == ["frechet_mean", "kernel_mean"]
+    assert list(report["measures"]["features"]["figures"]) == ["frechet_mean", "kernel_mean", "classifier_auc"]
     assert abs(value(report, "spectrum", "fine_detail")) < 1.5
     assert report["measures"]["masks"]["figures"]["dice_held_out_masks"]["real"]["value"] > 0.5
     closest = report["measures"]["copies"]["closest_pairs"][0]

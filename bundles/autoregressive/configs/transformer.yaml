@@ -18,10 +18,13 @@ presets:
   transformer_heads: {tiny: 3, small: 4, medium: 8, maisi: 8}
 
 include: [shared/sampling.yaml, latent_diffusion/configs/shared/denoising.yaml, {file: latent_diffusion/configs/shared/trainer.yaml, STAGE: transformer}]
-without: [latent_patch_size, roi_weight, image_loss_weight, image_loss_level, num_steps, solver]
+without: [latent_patch_size, roi_weight, image_loss_weight, image_loss_level, num_steps, solver, augmented_copies, augmented_share, add_body]
 stages: [transformer]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+
+latent_augmentation: null
+added_body_label: null
 
 # Its tokens, positions and cross-attention follow from the autoencoder and the data.
 transformer_network:

@@ -5,6 +5,7 @@ autoencoder_batch_size: <preset>
 autoencoder_learning_rate: <preset>
 autoencoder_patch_size: <preset>
 autoencoder_channels: <preset>       # each level after the first halves the size
+compression: null                    # for each axis, such as [4, 4, 2] for thick slices; null is the same for all
 autoencoder_res_blocks: <preset>
 autoencoder_norm_groups: <preset>
 autoencoder_norm_eps: <preset>       # a large one makes GroupNorm depend less on the patch that it sees
@@ -18,7 +19,8 @@ feature_matching_weight: 0           # of the discriminator's inner features
 discriminator_channels: <preset>
 discriminator_layers: <preset>
 discriminator_learning_rate: <preset>
-perceptual_weights: null             # a MedicalNet ResNet-10 file turns the perceptual term on
+perceptual_network: null             # a Hugging Face ResNet, such as microsoft/resnet-50, turns the perceptual term on
+perceptual_weights: null             # as does a MedicalNet ResNet-10 file
 perceptual_weight: 0.1
 latent_dropout: 0                    # the share of latent elements that are zeroed in training
 encoder_freeze_step: null            # from here only the decoder trains, and latents stay valid
@@ -56,7 +58,7 @@ discriminator_network:
   kernel_size: 3
   norm: instance
 
-autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@maisi_autoencoder)
+autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@maisi_autoencoder, compression=@compression)
 discriminator: $monai_gen.networks.Architecture.of(@discriminator_network).build(@seed, 'discriminator')
 
 scan_cache: $monai_gen.data.ScanCache(@output_dir / 'cache/scans', @dataset)
@@ -129,7 +131,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: "@adversarial_weight"
   adversarial_start: "@adversarial_start"
-  perceptual_loss: $monai_gen.losses.FeatureLoss.from_medicalnet(@perceptual_weights)
+  perceptual_loss: $monai_gen.losses.perceptual_loss(@perceptual_network, @perceptual_weights)
   perceptual_weight: "@perceptual_weight"
   activation_checkpointing: "@activation_checkpointing"
 

@@ -8,6 +8,7 @@ controlnet_time_shift: <preset>      # above 1 trains more at high noise, where 
 mask_embedding_channels: <preset>
 default_mask_guidance: <preset>      # stored in the model, for generation
 label_weight: <preset>               # of the loss over all labels, if there are no roi_labels
+body_dropout: 0.25                   # the share of masks without the label that add_body makes
 contrastive_weight: 0                # MAISI v2 uses 0.01; it needs roi_labels
 
 include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: controlnet}]
@@ -35,6 +36,7 @@ controlnet_denoiser:
   conditioners: $@model.conditioners(**@connections)
   control_conditioners: $@model.start_control_conditioners(@mask_conditioner, @control_conditioners, **@connections)
   activation_checkpointing: "@activation_checkpointing"
+  unet_reads_augmentation: $@model.manifest.unet_reads_augmentation
 
 controlnet_patches:
   _target_: monai_gen.data.LatentPatches
@@ -45,6 +47,8 @@ controlnet_patches:
   labelled: true
   extras: "@patch_extras"
   reader: "@controlnet_denoiser"
+  augmented_share: "@augmented_share"
+  body_dropout: "@body_dropout"
   seed: "@seed"
 
 controlnet_validation_patches:
@@ -56,6 +60,7 @@ controlnet_validation_patches:
   labelled: true
   extras: "@patch_extras"
   reader: "@controlnet_denoiser"
+  body_dropout: 0
   seed: "@seed"
 
 controlnet_evaluator:
@@ -85,6 +90,7 @@ controlnet_export:
   network: "@controlnet_denoiser"
   data: "@dataset"
   guidance: $@default_mask_guidance if @mask_dropout else 1
+  body_label: "@added_body_label"
 
 controlnet_trained: "@controlnet_denoiser"
 
@@ -117,6 +123,7 @@ dropout: {...}
 encoder: {...}
 evaluator: {...}
 inferer: {...}
+latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
 model: {...}

@@ -52,7 +52,8 @@ volume_conditioners: $[]
 unet_conditioners: []                # your own
 default_guidance: $dict()            # stored in the model, by conditioner
 stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
-extra_conditioners: $[*@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] if 'position' in @conditions else []
+extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 
 unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
 
@@ -62,6 +63,7 @@ diffusion_denoiser:
   scheduler: $@model.start_process(@scheduler)
   conditioners: $@model.start_conditioners(@unet, @condition_scale, @extra_conditioners, **@connections)
   activation_checkpointing: "@activation_checkpointing"
+  unet_reads_augmentation: $bool(@latent_cache.copies and @augmented_share)
 
 diffusion_patches:
   _target_: monai_gen.data.LatentPatches
@@ -72,6 +74,7 @@ diffusion_patches:
   labelled: $'mask' in @diffusion_denoiser.conditioners
   extras: "@patch_extras"
   reader: "@diffusion_denoiser"
+  augmented_share: "@augmented_share"
   seed: "@seed"
 
 diffusion_validation_patches:
@@ -139,6 +142,7 @@ dropout: {...}
 encoder: {...}
 evaluator: {...}
 inferer: {...}
+latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
 model: {...}

@@ -71,6 +71,7 @@ encoder: {...}
 evaluator: {...}
 guidance: {...}
 inferer: {...}
+latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
 mask_requests: {...}

@@ -79,6 +79,8 @@ all_measures:
     _target_: monai_gen.evaluation.FeatureDistances
     extractor: "@extractor"
     size: "@extractor_size"
+    encoder: "@encoder"
+    decoder: "@decoder"
     device: "@device"
     precision: "@precision"
   intensity: {_target_: monai_gen.evaluation.LabelIntensities}

@@ -35,6 +35,7 @@ output_size: null         # null is the model's default; a mask file keeps its o
 spacing: null
 lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
 lesion_shift_mm: 0
+outline_from_scans: true  # for a model trained with add_body: place the skin as in the CT that a mask is listed with
 
 # For a model that starts from real scans. docs/steering.md explains these.
 scans: null               # a scan, a folder or a data list
@@ -104,7 +105,8 @@ scan_planner:
   seed: "@seed"
 
 scan_requests: $@scan_planner.requests(@scans, num_samples=@num_samples, label=@label, lesion_mask=@lesion_mask)
-requests: $monai_gen.generation.with_fields(@scan_requests or @mask_requests, @model, text=@text, covariates=@covariate_values)
+outlined_requests: $monai_gen.generation.with_outlines(@mask_requests, @model, wanted=@outline_from_scans)
+requests: $monai_gen.generation.with_fields(@scan_requests or @outlined_requests, @model, text=@text, covariates=@covariate_values)
 
 sampling_denoiser: $@model.denoiser(@device, control=@requests[0].has_mask or bool(@scans), codec=@codec, text_encoder=@sentence_encoder)
 

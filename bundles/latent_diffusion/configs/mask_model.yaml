@@ -4,11 +4,16 @@ base_model: null          # the image model
 size_labels: []           # the labels whose sizes can be asked for, by id or name; by default all
 
 include: [autoencoder.yaml, diffusion.yaml]
+without: [augmented_copies, add_body, planned_recipe, compression]
 stages: [autoencoder, encode, diffusion]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 conditions: []
+latent_augmentation: null
+added_body_label: null
+recipe_planner: null
+autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@maisi_autoencoder)
 latent_patch_size: null
 adversarial_weight: 0
 target_key: classes

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.formats import align_label, read_label, write_volume
 from monai_gen.data.labels import ct_labels
+from monai_gen.data.labels.body import body_mask
 from monai_gen.data.labels.names import find_label, label_ids, name_key, read_label_names
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, present_labels
@@ -19,26 +19,6 @@ from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.files import write_json
 
 logger = logging.getLogger(__name__)
-
-_BODY_HU = -800
-_TABLE_THICKNESS_MM = 6.0
-
-
-def body_mask(ct: Volume) -> np.ndarray:
-    """Voxels above -800 HU in a RAS CT, without the table, and with the lungs and other enclosed air."""
-    tissue = ct.array[0] > _BODY_HU
-    # Opening within each slice cuts thin things from the body: the table's shell, sheets and tubes.
-    size = [2 * max(round(_TABLE_THICKNESS_MM / spacing), 1) + 1 for spacing in ct.spacing[:2]] + [1]
-    pieces, count = ndimage.label(ndimage.maximum_filter(ndimage.minimum_filter(tissue, size), size))
-    if not count:
-        return np.zeros_like(tissue)
-    volumes = np.bincount(pieces.ravel())[1:]
-    # Arms and legs can be pieces of their own. They are thick, where what is left of a table is flat.
-    heights = np.array([box[1].stop - box[1].start for box in ndimage.find_objects(pieces)]) * ct.spacing[1]
-    widths = np.array([box[0].stop - box[0].start for box in ndimage.find_objects(pieces)]) * ct.spacing[0]
-    kept = (volumes == volumes.max()) | ((volumes > 0.02 * volumes.max()) & (widths < 3 * heights))
-    body = ndimage.maximum_filter(np.r_[False, kept][pieces], (3, 3, 1)) & tissue
-    return np.stack([ndimage.binary_fill_holes(plane) for plane in np.moveaxis(body, 2, 0)], axis=2)
 
 
 class LabelMapper:

@@ -13,6 +13,8 @@ from scipy import ndimage
 from torch import Tensor
 
 from monai_gen.data.cases import Case
+from monai_gen.data.slices import Factor
+from monai_gen.data.training.augmentation import AugmentedCopies
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.packing import packed, rounded, unpacked
 from monai_gen.errors import UserError
@@ -97,12 +99,36 @@ class LatentCache(_TensorCache):
 
     Args:
         autoencoder: the identity of the weights that make the latents.
-        factor: image voxels for each latent voxel, along an axis.
+        factor: image voxels for each latent voxel, along an axis or along each.
+        augmentation: gives each training scan copies, which ``copies`` holds: a cache for each number.
+        body_label: what the label maps of CT get inside the body, where they have background.
     """
 
-    def __init__(self, folder: Path, data: TrainingData, *, autoencoder: str, factor: int) -> None:
-        super().__init__(folder, data, autoencoder)
-        self.factor = factor
+    def __init__(
+        self,
+        folder: Path,
+        data: TrainingData,
+        *,
+        autoencoder: str,
+        factor: Factor,
+        augmentation: AugmentedCopies | None = None,
+        body_label: int | None = None,
+    ) -> None:
+        maker = [autoencoder, *([] if body_label is None else [body_label])]
+        super().__init__(folder, data, *maker)
+        self.factor, self.augmentation, self.body_label = factor, augmentation, body_label
+        self.copies = [
+            LatentCache(folder, data, autoencoder=content_checksum(*maker, own), factor=factor)
+            for own in (augmentation.identities(data) if augmentation else ())
+        ]
+        self._augmented = {case.name for case in data.train if case.latent is None}
+
+    def copies_of(self, case: Case) -> list["LatentCache"]:
+        """Held-out cases have none, and neither have those that are given as latents."""
+        return self.copies if case.name in self._augmented else []
+
+    def is_complete(self, case: Case) -> bool:
+        return all(cache.has(case) for cache in (self, *self.copies_of(case)))
 
     def write(self, case: Case, mean: Tensor, deviation: Tensor, label: np.ndarray | None) -> None:
         """``mean`` and ``deviation`` are (C, x, y, z); ``label`` is (1, X, Y, Z)."""
@@ -117,7 +143,7 @@ class LatentCache(_TensorCache):
         self._write(case, tensors)
 
     def require(self, cases: Sequence[Case]) -> None:
-        if missing := [case.name for case in cases if not self.has(case)]:
+        if missing := [case.name for case in cases if not self.is_complete(case)]:
             raise UserError(
                 f"{len(missing)} case(s), such as {missing[0]}, have no latent from this autoencoder and intensity "
                 "rule. Run encode.yaml with the same data and output_dir."

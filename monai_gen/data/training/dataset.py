@@ -11,7 +11,7 @@ import numpy as np
 from monai_gen.data.cases import Case
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.names import describe_labels, label_ids, name_key
-from monai_gen.data.modality import MODALITY_CODES, IntensityRule
+from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
 from monai_gen.data.training.survey import CaseFacts, number_list
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
@@ -106,6 +106,15 @@ class TrainingData:
         facts = self.facts[case.name]
         label = case.read_label(facts.own_shape or facts.shape, np.array(facts.affine))
         return self.grid.working_label(label) if label and facts.is_regridded else label
+
+    def ct(self, case: Case) -> Volume | None:
+        """The case's first CT contrast in HU, on its own RAS grid, or None if it has none."""
+        channels = self.intensity.channels_of(case.modality or "unknown", self.facts[case.name].num_channels)
+        index = next((index for index, channel in enumerate(channels) if is_ct(channel.modality)), None)
+        if index is None or case.latent is not None:
+            return None
+        scan = case.read_image()
+        return Volume(scan.array[index : index + 1], scan.affine)
 
     def fingerprint(self) -> dict[str, Any]:
         """What must stay the same, case by case, for a run to continue."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from monai_gen.data.cases import Case
-from monai_gen.data.slices import along_axes, slice_places
+from monai_gen.data.slices import Factor, along_axes, latent_positions, slice_places
+from monai_gen.data.training.augmentation import CODE_LENGTH
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.volume import pad_to, round_up
@@ -40,7 +41,7 @@ class Patch:
         return pad_to(cache.read(self.case, key, self.start, self.size), self.size)
 
 
-def fitted_patch_size(data: TrainingData, size: Sequence[int], multiple: int) -> tuple[int, ...]:
+def fitted_patch_size(data: TrainingData, size: Sequence[int], multiple: Factor) -> tuple[int, ...]:
     """One size for every case makes an item independent of its batch. It need not exceed most scans."""
     dims = data.spatial_dims
     if len(size) < dims:
@@ -60,7 +61,7 @@ class _Patches(Dataset):
         data: TrainingData,
         cases: Sequence[Case],
         patch_size: Sequence[int] | None,
-        multiple: int,
+        multiple: Factor,
         transform: Callable[[Item], Item] | None,
         seed: int,
     ) -> None:
@@ -150,7 +151,7 @@ class ScanPatches(_Patches):
 class LatentPatches(_Patches):
     """Random patches of fresh posterior draws, unscaled, with each case's spacing, modality and regions.
 
-    A slice also has its ``slice_place``.
+    A slice also has its ``slice_place``, and with a ``PositionConditioner`` in ``reader`` a patch has its ``position``.
 
     Args:
         patch_size: in latent voxels, or None for whole volumes.
@@ -159,6 +160,8 @@ class LatentPatches(_Patches):
             label, an ROI label if there is one.
         extras: each adds volumes that a conditioner reads, as ``extra(patch, item)``.
         reader: a conditioner, or a denoiser or token model with its own, to read each case's columns.
+        augmented_share: of the items that are one of the cache's copies. Each item then has its ``augmentation`` code.
+        body_dropout: the share of the items whose label map loses the body label that the cache added.
     """
 
     def __init__(
@@ -173,13 +176,21 @@ class LatentPatches(_Patches):
         reader: Any = None,
         transform: Callable[[Item], Item] | None = None,
         seed: int = 0,
+        augmented_share: float = 0.0,
+        body_dropout: float = 1.0,
     ) -> None:
+        if extras and cache.copies and augmented_share:
+            raise UserError(
+                "Models that read a given scan cannot train on augmented copies. Set augmented_copies to 0."
+            )
+        self.augmented_share, self.body_dropout = augmented_share if cache.copies else 0.0, body_dropout
+        self._has_position = "position" in getattr(reader, "conditioners", ())
         cases = [case for case in cases if case.label or not labelled]
         cache.require(cases)
-        patch_size = patch_size and [size * cache.factor for size in patch_size]
-        super().__init__(cache.data, cases, patch_size, stride * cache.factor, transform, seed)
-        self.cache, self.labelled, self.extras = cache, labelled, extras
         self._factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
+        patch_size = patch_size and (self._factors[: len(patch_size)] * patch_size).tolist()
+        super().__init__(cache.data, cases, patch_size, np.multiply(stride, cache.factor).tolist(), transform, seed)
+        self.cache, self.labelled, self.extras = cache, labelled, extras
         self.reader, problems = reader, list[str]()
         self.columns = {case.name: reader.fields_of(case) for case in cases} if reader else {}
         for name, fields in self.columns.items():
@@ -196,18 +207,22 @@ class LatentPatches(_Patches):
         return self.__dict__ | {"reader": None, "_entries": entries}
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
-        factors = self._factors
+        factors, (cache, item) = self._factors, self._source(case, rng)
         latent_shape, latent_size = (-(-np.array(shape) // factors)).tolist(), (size // factors).tolist()
         start = random_start(latent_shape, latent_size, rng)
         if self.labelled and rng.random() < 0.5:
-            start = self._start_around_label(case, latent_shape, latent_size, rng) or start
-        mean, deviation = (self.cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
-        item = _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
+            start = self._start_around_label(cache, case, latent_shape, latent_size, rng) or start
+        mean, deviation = (cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
+        item |= _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
         corner = np.multiply(start, factors).tolist()
         if self.data.spatial_dims == 2:
             item["slice_place"] = slice_places(shape[2])[start[2]]
+        if self._has_position:
+            item["position"] = latent_positions(corner, size, shape, factors)
         if self.labelled:
-            label = self.cache.read(case, "label", corner, size)
+            label = cache.read(case, "label", corner, size)
+            if self.cache.body_label is not None and rng.random() < self.body_dropout:
+                label[label.short() == self.cache.body_label] = 0
             item["label"] = pad_to(label, size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
         for extra in self.extras:
             item |= extra(Patch(case, corner, tuple(size), rng), item)
@@ -219,10 +234,19 @@ class LatentPatches(_Patches):
         }
         return item | {key: torch.as_tensor(value) for key, value in entries.items()}
 
+    def _source(self, case: Case, rng: np.random.Generator) -> tuple[LatentCache, Item]:
+        """The scan's own cache or a copy's, and the entry that tells the networks which."""
+        if self.cache.augmentation is None or not self.augmented_share:
+            return self.cache, {}
+        if not (copies := self.cache.copies_of(case)) or rng.random() >= self.augmented_share:
+            return self.cache, {"augmentation": torch.zeros(CODE_LENGTH)}
+        number = int(rng.integers(len(copies)))
+        return copies[number], {"augmentation": torch.from_numpy(self.cache.augmentation.code(self.data, case, number))}
+
     def _start_around_label(
-        self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator
+        self, cache: LatentCache, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator
     ) -> list[int] | None:
-        points = self.cache.read(case, "points").numpy()
+        points = cache.read(case, "points").numpy()
         in_roi = np.isin(points[:, 0], self.data.roi_labels)
         points = points[in_roi] if in_roi.any() else points
         return start_around(rng.choice(points)[1:] // self._factors, shape, size, rng) if len(points) else None

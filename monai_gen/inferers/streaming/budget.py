@@ -11,6 +11,7 @@ from monai_gen.inferers.streaming.device_plan import DevicePlan, plan_sweeps
 from monai_gen.inferers.streaming.geometry import INPUT, Geometry
 from monai_gen.inferers.streaming.layers import decoder_layers, encoder_layers
 from monai_gen.inferers.streaming.memory_plan import Step, host_bytes, plan_steps, scratch_bytes
+from monai_gen.networks.by_axis import FoldedAutoencoder
 
 GIB = 2**30
 
@@ -53,6 +54,8 @@ def streaming_cost(
     The autoencoder may be on the meta device. ``device_memory_gb=None`` stands for a CPU. An autoencoder that cannot
     be streamed raises ``NotStreamableError``.
     """
+    if encode and isinstance(autoencoder, FoldedAutoencoder):
+        shape = [size // own for size, own in zip(shape, autoencoder.fold, strict=True)]
     geometry = geometry_of(autoencoder, shape, dtype, encode=encode, argmax=argmax)
     room = None if device_memory_gb is None else device_memory_gb * GIB - weight_bytes(autoencoder)
     return plan_within(geometry, weight_bytes(autoencoder), room, memory_limit_gb * GIB)[1]

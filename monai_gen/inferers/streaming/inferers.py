@@ -25,6 +25,7 @@ from monai_gen.inferers.streaming.layers import Layer, NotStreamableError, decod
 from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
 from monai_gen.networks.architecture import spatial_dims_of
+from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
@@ -187,8 +188,9 @@ class StreamingDecoder(_StreamingInferer):
         def finish(values: Tensor) -> Tensor:
             return values.argmax(-1, keepdim=True).short() if argmax else values.float()
 
-        if _can_stream(inputs, network, decoder_layers):
+        if not (argmax and isinstance(network, FoldedAutoencoder)) and _can_stream(inputs, network, decoder_layers):
             image = self._stream(inputs, network, finish, encode=False, argmax=argmax)
+            image = network.unfolded(image) if isinstance(network, FoldedAutoencoder) else image
         else:
             image = finish(self._whole(network.decode, inputs, network).movedim(1, -1)).movedim(-1, 1)
         return image.to(inputs.device)
@@ -207,11 +209,12 @@ class StreamingEncoder(_StreamingInferer):
         def finish(slab: Tensor) -> Tensor:
             return as_slab(torch.cat(posterior(as_batch(slab)), dim=1))
 
-        if not _can_stream(inputs, network, encoder_layers):
+        blocks = network.folded(inputs) if isinstance(network, FoldedAutoencoder) else inputs
+        if not _can_stream(blocks, network, encoder_layers):
             mean, deviation = self._whole(network.encode, inputs, network)
         elif _device_of(network).type == "cpu":
-            mean, deviation = posterior(self._stream(inputs, network, lambda slab: slab, encode=True, argmax=False))
+            mean, deviation = posterior(self._stream(blocks, network, lambda slab: slab, encode=True, argmax=False))
         else:  # Slab by slab, so that the features need not cross the bus and come back.
-            both = self._stream(inputs, network, finish, encode=True, argmax=False)
+            both = self._stream(blocks, network, finish, encode=True, argmax=False)
             mean, deviation = (half.contiguous() for half in both.chunk(2, dim=1))
         return mean.float().to(inputs.device), deviation.float().to(inputs.device)

@@ -10,6 +10,10 @@ from monai.networks.nets import autoencoderkl as plain
 from torch import nn
 
 from monai_gen.networks.autoencoders import LightDecoder
+from monai_gen.networks.by_axis import FoldedAutoencoder
+
+# The inferers fold and unfold for the second.
+_AUTOENCODERS = (plain.AutoencoderKL, FoldedAutoencoder)
 
 
 class NotStreamableError(Exception):
@@ -91,7 +95,7 @@ def _flatten(blocks: Iterable[nn.Module]) -> list[Layer]:
 
 
 def _blocks(autoencoder: Any, part: str, method: str, kinds: tuple[type, ...]) -> Iterable[nn.Module]:
-    stock = getattr(type(autoencoder), method, None) is getattr(plain.AutoencoderKL, method)
+    stock = getattr(type(autoencoder), method, None) in (getattr(kind, method) for kind in _AUTOENCODERS)
     if not stock or type(getattr(autoencoder, part)) not in kinds:
         raise NotStreamableError(f"the {part} of {type(autoencoder).__name__}")
     return getattr(autoencoder, part).blocks

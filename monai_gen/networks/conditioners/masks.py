@@ -1,13 +1,16 @@
 """Conditioners on a label map."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from monai.utils import ensure_tuple_rep
 from torch import Tensor
 
 from monai_gen.data.labels.lesions import remove_lesions
+from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
@@ -46,11 +49,12 @@ class MaskConditioner(Conditioner):
         return {"control": torch.from_numpy(np.stack(healthy)).reshape(label.shape).to(label.device)}
 
 
-def share_by_block(mask: Tensor, factor: int) -> Tensor:
+def share_by_block(mask: Tensor, factor: Factor) -> Tensor:
     """The share of each block, ``factor`` voxels wide, that a boolean (B, 1, ...) mask covers."""
-    for axis in range(2, mask.ndim):
-        mask = mask.unflatten(axis, (-1, factor)).sum(axis + 1, dtype=torch.int16)
-    return mask.float() / factor ** (mask.ndim - 2)
+    factors = ensure_tuple_rep(factor, mask.ndim - 2)
+    for axis, own in enumerate(factors, start=2):
+        mask = mask.unflatten(axis, (-1, own)).sum(axis + 1, dtype=torch.int16)
+    return mask.float() / math.prod(factors)
 
 
 @register_network
@@ -59,15 +63,15 @@ class LabelConditioner(Conditioner):
 
     Args:
         labels: those that get a channel. The others count as background.
-        factor: image voxels for each latent voxel, along an axis.
+        factor: image voxels for each latent voxel, along an axis or along each.
     """
 
     name = "mask"
     role = "mask"
 
-    def __init__(self, labels: Sequence[int], factor: int) -> None:
+    def __init__(self, labels: Sequence[int], factor: Factor) -> None:
         self.labels, self.factor = [int(label) for label in labels if label], factor
-        super().__init__(labels=self.labels, factor=factor)
+        super().__init__(labels=self.labels, factor=list(factor) if isinstance(factor, Sequence) else factor)
         if not self.labels:
             raise UserError("A label map cannot be concatenated, since no training case has labels.")
         self.channels = len(self.labels)

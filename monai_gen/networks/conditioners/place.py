@@ -1,4 +1,4 @@
-"""The conditioner that tells a 2D model which slice of a stack it is drawing."""
+"""Conditioners that tell a model which part of a scan it is drawing."""
 
 import torch
 
@@ -17,6 +17,20 @@ class PlaceConditioner(Conditioner):
     def forward(self, batch: Batch) -> Inputs:
         angle = torch.pi * self._take(batch, "slice_place").float()
         return {"concat": torch.stack([angle.cos(), angle.sin()], dim=1)}
+
+
+@register_network
+class PositionConditioner(Conditioner):
+    """``position`` (B, 3, x, y, z), concatenated: where each latent voxel lies in its scan, from -1 to 1."""
+
+    name = "position"
+
+    def __init__(self, spatial_dims: int = 3) -> None:
+        super().__init__(spatial_dims=spatial_dims)
+        self.channels = spatial_dims
+
+    def forward(self, batch: Batch) -> Inputs:
+        return {"concat": self._take(batch, "position")[:, : self.channels].float()}
 
 
 def conditioners_for_stacks(data: TrainingData) -> list[Conditioner]:

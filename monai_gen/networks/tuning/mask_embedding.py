@@ -1,6 +1,8 @@
 """The ControlNet's embedding of a label map."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
@@ -44,6 +46,12 @@ def _planes(label: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     return ((label[:, 0, ..., None] >> shifts) & 1).to(dtype).movedim(-1, 1)
 
 
+def embedding_factors(embedding: Any) -> list[int]:
+    """How much it shrinks each axis."""
+    layers = (embedding.conv_in.conv, *(block.conv for block in embedding.blocks))
+    return [math.prod(strides) for strides in zip(*(layer.stride for layer in layers), strict=True)]
+
+
 class MaskEmbedding(ControlNetConditioningEmbedding):
     """MONAI's embedding, which also takes a label map in place of its bit planes, or a finished embedding."""
 
@@ -59,9 +67,9 @@ class MaskEmbedding(ControlNetConditioningEmbedding):
         if training and not self.checkpointing:
             return self._embed(conditioning)
         # Bit planes take 32 bytes a voxel. With no normalisation here, slabs and a halo give the same result.
-        factor = 2 ** (len(self.blocks) // 2)
+        factor = embedding_factors(self)[0]
         thickness = factor * (4 if training else max(_SLAB_VOXELS // conditioning[:, 0, 0].numel() // factor, 8))
-        halo, slabs = 3 * factor, []
+        halo, slabs = 3 * 2 ** (len(self.blocks) // 2), []
         for start in range(0, conditioning.shape[2], thickness):
             low = max(start - halo, 0)
             label = conditioning[:, :, low : start + thickness + halo]

@@ -21,7 +21,7 @@ from monai_gen.weights.safe_load import load_torch_file
 logger = logging.getLogger(__name__)
 
 _DEFINITIONS, _LABELS = "networks.json", "label_dict.json"
-_FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder")
+_FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder", "FoldedAutoencoder")
 _INPUT_LAYERS = {
     "spacing": ("spacing_layer",),
     "region": ("top_region_index_layer", "bottom_region_index_layer"),

@@ -2,6 +2,7 @@
 include: [../encode.yaml]
 
 latent_patch_size: <preset>          # in latent voxels; null trains on whole volumes
+augmented_share: 0.75                # the share of samples that are augmented_copies
 modality_dropout: 0.1                # the share of samples without their modality, which guidance needs
 mask_dropout: 0.1                    # the same for the mask,
 condition_dropout: 0.1               # and for a given scan, the text and each covariate

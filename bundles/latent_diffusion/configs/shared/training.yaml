@@ -2,6 +2,7 @@
 include: [common.yaml, presets.yaml]
 
 preset: tiny              # tiny, small, medium or maisi
+planned_recipe: false     # fit its compression, patches and depth to the scans' size and spacing
 base_model: null          # a model folder to fine-tune
 
 data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms
@@ -13,7 +14,7 @@ label_order: []           # names that win where masks overlap, the last over al
 drop_labels: []           # names to read as background
 label_bits: 8             # labels run from 0 to 2**label_bits - 1
 roi_labels: []            # lesions, by id or name
-conditions: [spacing, modality]   # and region
+conditions: [spacing, modality]   # and region, position
 text_column: null         # a column of the data list with a sentence for each case
 covariates: []            # columns with a number or a category
 categorical: []           # those of them whose numbers are only names, such as site ids
@@ -30,6 +31,7 @@ phantom_size: [48, 48, 32]
 max_steps: null           # these three replace every stage's own value
 batch_size: null
 learning_rate: null
+time_budget: null         # minutes for the whole run, which then sets the steps by this machine's speed
 optimizer: <preset>
 accumulation_steps: 1
 warmup_steps: <preset>
@@ -52,6 +54,9 @@ checkpoint_interval: <preset>
 checkpoint_seconds: <preset>
 keep_checkpoints: 2
 train_handlers: []        # your own, for every trainer
+
+recipe_planner: $monai_gen.planning.plan_recipe if @planned_recipe else None
+step_planner: $monai_gen.planning.TimeBudget(@time_budget) if @time_budget else None
 
 model:
   _target_: monai_gen.recipes.ModelInTraining

@@ -3,9 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from monai.utils import optional_import
+from torch import Tensor
 
 from monai_gen.errors import UserError
+
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def imagenet_normalized(pictures: Tensor) -> Tensor:
+    """Grey (N, 1, height, width) pictures in 0-1 as the three channels that image networks were trained on."""
+    mean, deviation = (
+        torch.tensor(x, device=pictures.device).view(3, 1, 1) for x in (_IMAGENET_MEAN, _IMAGENET_DEVIATION)
+    )
+    return (pictures - mean) / deviation
 
 
 def load_pretrained(name: str | Path, *, setting: str, kind: str = "AutoModel") -> Any:

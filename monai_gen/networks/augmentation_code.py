@@ -1,0 +1,26 @@
+"""Tells a stock U-Net or ControlNet how a training sample was augmented."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# About half of what MONAI's class embedding starts with, for a typical code.
+_STRENGTH = 0.5
+
+
+def told_of(network: Any, code: Tensor | None) -> AbstractContextManager:
+    """A block in which each part of the (B, parts) code adds a fixed wave to the network's embedding of time.
+
+    Every block learns to read that. It needs no weights, and a sample's code is zero, so the network stays stock.
+    """
+    if code is None:
+        return nullcontext()
+
+    def add(_module: Any, _inputs: Any, embedding: Tensor) -> Tensor:
+        parts, places = (torch.arange(count, device=code.device) for count in (code.shape[1], embedding.shape[1]))
+        waves = torch.cos(torch.pi * torch.outer(parts + 1.0, places + 0.5) / len(places))
+        return embedding + _STRENGTH * (code[:, :, None] * waves).sum(1).to(embedding.dtype)
+
+    return network.time_embed.register_forward_hook(add)

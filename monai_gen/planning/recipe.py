@@ -1,0 +1,130 @@
+"""``planned_recipe``: compression, patch sizes and depth that follow the scans' size and spacing."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.bundle import ConfigParser
+
+from monai_gen import distributed
+from monai_gen.data import TrainingData
+from monai_gen.data.slices import along_axes
+from monai_gen.networks import Architecture
+from monai_gen.runner import Stage
+from monai_gen.runner.records import Record
+
+logger = logging.getLogger(__name__)
+
+# Beyond a factor of 4, an autoencoder blurs what no later stage restores.
+_MOST_HALVINGS = 2
+_LEAST_PATCH = 16
+# The U-Net's deepest level keeps this many voxels along each axis, within these numbers of levels.
+_DEEPEST, _FEWEST_LEVELS, _MOST_LEVELS = 4, 3, 4
+# Scans that are this much longer than a patch leave it in doubt where it lies.
+_LONGER = 1.25
+
+
+def halved(spacing: Sequence[float], times: int) -> list[int]:
+    """The factor of each axis after so many rounds, which each halve the axes under twice the finest's spacing."""
+    factors = np.ones(len(spacing), int)
+    for _ in range(times):
+        sizes = factors * np.asarray(spacing)
+        factors[sizes < 2 * sizes.min()] *= 2
+    return factors.tolist()
+
+
+def shrunk(shape: Sequence[int], voxels: int) -> list[int]:
+    """The box of at most so many voxels that is left after cutting from the longest axis."""
+    size = list(shape)
+    while math.prod(size) > voxels:
+        size[size.index(max(size))] -= 1
+    return size
+
+
+def plan_recipe(parser: ConfigParser, stages: Sequence[Stage]) -> dict[str, Any]:
+    """The settings to replace: only such as are left to the preset. A run that has begun keeps its recorded ones."""
+    output_dir, data = Path(parser.get_parsed_content("output_dir")), parser.get_parsed_content("dataset")
+    record, plan = Record(output_dir, "recipe"), _Plan(parser, data)
+
+    def settled() -> dict[str, Any]:
+        earlier = record.read().get("settings", {}) if any(output_dir.glob("checkpoints/*/*.pt")) else {}
+        plan.fill(earlier)
+        record.write(settings=earlier | plan.settings, shape=plan.shape.tolist(), spacing=plan.spacing)
+        return plan.settings
+
+    settings = distributed.on_main(settled)
+    logger.info(
+        "The recipe for scans of %s voxels at %s mm:\n%s",
+        plan.shape.tolist(), plan.spacing, "\n".join(f"  {key}: {value}" for key, value in settings.items()),
+    )  # fmt: skip
+    return settings
+
+
+class _Plan:
+    """The preset's latent patch is the budget: the voxels that a step can afford."""
+
+    def __init__(self, parser: ConfigParser, data: TrainingData) -> None:
+        self.parser, self.data, self.dims = parser, data, data.spatial_dims
+        self.shape = np.median(data.shapes[:, : self.dims], axis=0).astype(int)
+        self.spacing = np.median(data.spacings[:, : self.dims], axis=0).round(3).tolist()
+        self.model, self.settings, self.earlier = parser.get_parsed_content("model"), dict[str, Any](), dict[str, Any]()
+        row, preset = parser["presets"]["latent_patch_size"], parser["preset"]
+        side = row.get(f"{preset}_2d", row[preset]) if self.dims == 2 else row[preset]
+        self.budget = side and side**self.dims
+
+    def fill(self, earlier: dict[str, Any]) -> None:
+        self.earlier = earlier
+        if "autoencoder_channels" in self.parser and "autoencoder" not in self.model.base_manifest.networks:
+            factors = self._autoencoder()
+        else:
+            source = self.model if self.model.has("autoencoder") else self.model.base or self.model
+            factors = list(along_axes(source.factor(), self.dims))
+        if "latent_patch_size" in self.parser and self.budget:
+            self._denoiser(np.array(factors[: self.dims]))
+
+    def _choose(self, key: str, value: Any, *, is_open: bool | None = None) -> Any:
+        """The setting's value: the user's, or else the recorded one, or else this."""
+        if not (key in self.parser["_meta_"]["from_preset"] if is_open is None else is_open):
+            return self.parser.get_parsed_content(key)
+        self.settings[key] = self.earlier.get(key, value)
+        return self.settings[key]
+
+    def _autoencoder(self) -> list[int]:
+        setting = self.parser.get_parsed_content
+        declared = Architecture.of(setting("autoencoder_network"))
+        by_axis = declared.name == "AutoencoderKL" and not setting("maisi_autoencoder")
+        spacing, widths = self.spacing if by_axis else [1.0] * self.dims, list(setting("autoencoder_channels"))
+        if self.budget:
+            fits = (n for n in range(1, _MOST_HALVINGS) if np.prod(self.shape / halved(spacing, n)) <= self.budget)
+            levels = next(fits, _MOST_HALVINGS) + 1
+            widths = self._choose("autoencoder_channels", ([widths[0]] * levels + widths)[-levels:])
+        factors = halved(spacing, len(widths) - 1)
+        is_open = not setting("compression")
+        factors = (
+            self._choose("compression", factors if len(set(factors)) > 1 else None, is_open=is_open)
+            or [max(factors)] * self.dims
+        )
+        if patch := setting("autoencoder_patch_size"):
+            sizes = (
+                max(size * own // max(factors), min(size, _LEAST_PATCH))
+                for size, own in zip(patch, factors, strict=False)
+            )
+            self._choose("autoencoder_patch_size", list(sizes))
+        return factors
+
+    def _denoiser(self, factors: np.ndarray) -> None:
+        latent = (-(-self.shape // factors)).tolist()
+        patch = (self._choose("latent_patch_size", shrunk(latent, self.budget)) or latent)[: self.dims]
+        patch = np.minimum(patch, latent)
+        if "unet_channels" not in self.parser or self.model.base_has_generator:
+            return
+        widths = list(self.parser.get_parsed_content("unet_channels"))
+        levels = int(np.clip(math.floor(math.log2(patch.min() / _DEEPEST)) + 1, _FEWEST_LEVELS, _MOST_LEVELS))
+        self._choose("unet_channels", (widths + [widths[-1]] * levels)[:levels])
+        long = np.percentile(self.data.shapes[:, : self.dims], 90, axis=0) / factors
+        conditions = list(self.parser.get_parsed_content("conditions"))
+        is_open = "conditions" not in self.parser["_meta_"].get("restated", ())
+        self._choose("conditions", conditions + ["position"] * bool((long > _LONGER * patch).any()), is_open=is_open)

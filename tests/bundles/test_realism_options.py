@@ -1,0 +1,183 @@
+"""Augmented copies, the body label, positions and the planned recipe, through the pipeline."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Events
+
+import monai_gen
+from monai_gen.data import read_image, read_label
+from monai_gen.errors import UserError
+from monai_gen.planning.recipe import halved, shrunk
+from monai_gen.weights import ModelFolder
+from tests.support import QUICK, read_json, results, run_config, save_nifti, small_denoiser
+
+TRAIN = "autoencoder,diffusion,controlnet,generate"
+FEW = {key: x for key, x in QUICK.items() if "phantom" not in key} | {"roi_labels": [], "stages": TRAIN}
+ALL = FEW | {"augmented_copies": 3, "add_body": True, "conditions": "spacing,modality,position", "max_steps": 6}
+
+
+def write_cts(folder, shape=(24, 20, 8), spacing=(4, 4, 9)):
+    """An elliptic body of its own size in each scan, with a gland on either side."""
+    x, y = np.ogrid[-1 : 1 : shape[0] * 1j, -1 : 1 : shape[1] * 1j]
+    rows = []
+    for index in range(4):
+        label = np.zeros(shape, np.uint8)
+        label[7:10, 8:12, 2:5], label[14:16, 8:12, 2:5] = 1, 2
+        body = (np.hypot(x, y) < 0.65 + 0.05 * index)[..., None]
+        image = np.where(body, 100.0 * label + np.random.default_rng(index).normal(0, 20, shape), -1000)
+        rows.append({"image": f"ct{index}.nii", "label": f"mask{index}.nii"})
+        for key, array in (("image", image.astype(np.float32)), ("label", label)):
+            save_nifti(folder / rows[-1][key], array, np.diag([*spacing, 1]))
+    content = {"modality": "CT", "labels": {"1": "left gland", "2": "right gland"}, "training": rows[:3]}
+    (folder / "list.json").write_text(json.dumps(content | {"validation": rows[3:]}))
+    return folder / "list.json"
+
+
+class Batches:
+    def __init__(self, stop=None):
+        self.seen, self.stop = [], stop
+
+    def attach(self, trainer):
+        @trainer.on(Events.ITERATION_STARTED)
+        def note():
+            self.seen.append(trainer.state.batch)
+            if (type(trainer).__name__, trainer.state.step) == self.stop:
+                raise KeyboardInterrupt
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, batches = tmp_path_factory.mktemp("realism"), Batches()
+    settings = ALL | {"data": write_cts(folder), "batch_size": 4}
+    run_config("pipeline", output_dir=folder / "run", controlnet_handlers=[batches], **settings)
+    return folder, settings, {key: torch.cat([own[key] for own in batches.seen]) for key in ("augmentation", "label")}
+
+
+def test_training_sees_copies_with_their_codes_and_masks_with_and_without_the_body(trained):
+    *_, seen = trained
+    codes, labels = seen["augmentation"], seen["label"]
+    assert {tuple(code[:2].tolist()) for code in codes} == {(0, 0), (1, 0), (0, 1), (1, 1)}
+    assert 0.5 <= (labels == 255).flatten(1).any(1).float().mean() < 1
+    for code, label in zip(codes, labels, strict=True):
+        if not code[1]:
+            # The larger gland is the left one, unless the scan is mirrored.
+            assert ((label == 1).sum() > (label == 2).sum()) != bool(code[0])
+
+
+def test_a_run_resumes_exactly_even_without_its_cache(trained, tmp_path):
+    folder, settings, _ = trained
+    for stop in (("DiffusionTrainer", 3), ("ControlNetTrainer", 2)):
+        with pytest.raises((KeyboardInterrupt, SystemExit)):
+            run_config(
+                "pipeline", output_dir=tmp_path, checkpoint_interval=1, train_handlers=[Batches(stop)], **settings
+            )
+        shutil.rmtree(tmp_path / "cache")
+    run_config("pipeline", output_dir=tmp_path, **settings)
+    assert results(tmp_path) == results(folder / "run")
+
+
+def test_the_skin_follows_the_listed_ct_and_the_saved_mask_is_the_users(trained, tmp_path, log):
+    folder, *_ = trained
+    manifest, model = ModelFolder.open(folder / "run").manifest, monai_gen.load(folder / "run", precision="fp32")
+    assert (manifest.labels.body, manifest.unet_reads_augmentation) == (255, True)
+    run_config("generate", model_dir=folder / "run", masks=folder / "list.json", num_steps=2, output_dir=tmp_path)
+    index = read_json(tmp_path / "dataset.json")
+    assert list(index["labels"]) == ["0", "1", "2"] and "expects the body label" not in log.text
+    for number, row in enumerate(index["training"]):
+        air = read_image(folder / f"ct{number}.nii").array == -1000
+        assert (read_image(tmp_path / row["image"]).array[air] == -1000).all()
+        assert np.array_equal(read_label(tmp_path / row["label"]).array, read_label(folder / f"mask{number}.nii").array)
+    alone = model.generate(folder / "mask3.nii", num_steps=2).image.numpy()
+    assert "the model places the skin" in log.text and (alone[air] > -1000).any()
+
+
+def test_an_outline_of_the_users_is_kept_and_a_missing_scan_is_named(trained, tmp_path):
+    folder, *_ = trained
+    model, mask = monai_gen.load(folder / "run", precision="fp32"), read_label(folder / "mask0.nii")
+    mask.array[0, 3:20, 3:17][mask.array[0, 3:20, 3:17] == 0] = 255
+    sample = model.generate(save_nifti(tmp_path / "own.nii", mask.array[0], mask.affine), num_steps=1)
+    assert np.array_equal(sample.label, mask.array) and (sample.image.numpy()[mask.array == 0] == -1000).all()
+    (tmp_path / "list.csv").write_text(f"image,label\ngone.nii,{folder / 'mask0.nii'}")
+    with pytest.raises(UserError, match="(?s)outline_from_scans false.*gone.nii does not exist"):
+        run_config("generate", model_dir=folder / "run", masks=tmp_path / "list.csv", output_dir=tmp_path / "out")
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_code_of_zero_is_the_stock_network_and_a_frozen_unet_gets_only_what_it_knows(reads):
+    denoiser, embeddings = small_denoiser(control=True, unet_reads_augmentation=reads), []
+    batch = {"spacing": torch.ones(1, 3), "modality": torch.ones(1), "label": torch.ones(1, 1, 16, 16, 16).byte()}
+    denoiser.unet.middle_block.resnet_1.register_forward_pre_hook(lambda _, inputs: embeddings.append(inputs[1]))
+    noisy, time = torch.randn(1, 2, 4, 4, 4), torch.tensor([300.0])
+    codes = [{"augmentation": torch.eye(12)[:1]}, {"augmentation": torch.zeros(1, 12)}, {}]
+    mirrored, untouched, sampled = (denoiser(noisy, time, denoiser.inputs(batch | code)) for code in codes)
+    assert torch.equal(untouched, sampled) and not torch.allclose(mirrored, sampled)
+    assert torch.equal(embeddings[0], embeddings[2]) != reads
+    with pytest.raises(UserError, match="would leak"):
+        small_denoiser().inputs(batch | codes[0])
+
+
+def test_a_patch_has_the_positions_that_sampling_gives_that_part_of_the_scan(trained, tmp_path):
+    folder, settings, _ = trained
+    run, batches = shutil.copytree(folder / "run", tmp_path / "run"), Batches()
+    own = {"latent_patch_size": 4, "max_steps": 8, "accept_changes": True, "stages": "diffusion"}
+    parser = run_config("pipeline", output_dir=run, diffusion_handlers=[batches], **settings | own).parser
+    conditioner, given = parser.get_parsed_content("sampling_denoiser").conditioners["position"], []
+    conditioner.register_forward_hook(lambda *call: given.append(call[2]["concat"][0]))
+    parser.get_parsed_content("synthesizer")(read_label(folder / "mask0.nii"), modality="ct", noise=[0])
+    (whole,), corners = given, set()
+    assert whole[0, :, 0, 0].tolist() == pytest.approx(np.arange(-11, 12, 2) / 12)
+    for patch in torch.cat([batch["position"] for batch in batches.seen]):
+        ((x, y, z),) = (whole == patch[:, :1, :1, :1]).all(0).nonzero().tolist()
+        assert torch.equal(patch, whole[:, x : x + 4, y : y + 4, z : z + 4])
+        corners.add((x, y, z))
+    assert len(corners) > 3
+
+
+@pytest.mark.parametrize(
+    ("spacing", "times", "factors"),
+    [
+        ((1, 1, 1), 2, [4, 4, 4]),
+        ((3.9, 3.9, 2.5), 2, [4, 4, 4]),
+        ((1, 1, 3.3), 2, [4, 4, 2]),
+        ((5, 0.7, 0.7), 2, [1, 4, 4]),
+    ],
+)
+def test_thick_axes_are_halved_last(spacing, times, factors):
+    assert halved(spacing, times) == factors and shrunk([128, 128, 20], 40**3) == [56, 57, 20]
+
+
+@pytest.mark.parametrize("config", ["pipeline", "inpainting:pipeline"])
+def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
+    settings = {key: x for key, x in FEW.items() if key not in ("autoencoder_channels", "stages")}
+    settings |= {"planned_recipe": True, "output_dir": tmp_path / "run"}
+    (tmp_path / "less.yaml").write_text("presets: {latent_patch_size: {tiny: 6}}")
+    settings |= {"stages": TRAIN} if config == "pipeline" else {"roi_labels": 1}
+    run_config(config, tmp_path / "less.yaml", data=write_cts(tmp_path, (48, 40, 8)), **settings)
+    plan, model = read_json(tmp_path / "run/records/recipe.json")["settings"], ModelFolder.open(tmp_path / "run")
+    assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression: [4, 4, 2]" in log.text
+    assert plan["latent_patch_size"] == [7, 7, 4] and "unet_channels" not in plan
+    assert (
+        model.manifest.conditioner("PositionConditioner")
+        and read_json(model.path / "manifest.json")["format_version"] == 2
+    )
+    assert read_image(next(tmp_path.glob("run/samples/imagesTr/*"))).shape == (48, 40, 8)
+    thin = write_cts(tmp_path, (48, 40, 8), spacing=(4, 4, 4))
+    run_config(config, tmp_path / "less.yaml", data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})
+    assert read_json(tmp_path / "run/records/recipe.json")["settings"] == plan
+    if config == "pipeline":
+        run_config("exchange", model_dir=model.path, weights_dir=tmp_path / "arrays")
+        run_config("package", model_dir=model.path, bundle_dir=tmp_path / "thick")
+        with pytest.raises(UserError, match="no place for a FoldedAutoencoder"):
+            run_config("maisi:export", model_dir=model.path, weights_dir=tmp_path / "maisi")
+
+
+def test_all_of_it_in_2d(tmp_path):
+    settings = ALL | {"data": write_cts(tmp_path), "spatial_dims": 2, "planned_recipe": True, "max_steps": 2}
+    run_config("pipeline", output_dir=tmp_path / "run", **settings)
+    sample, scan = read_image(next(tmp_path.glob("run/samples/imagesTr/*"))), read_image(tmp_path / "ct3.nii")
+    assert (sample.array[scan.array == -1000] == -1000).all()
+    assert ModelFolder.open(tmp_path / "run").network("unet").in_channels == 4 + 2 + 2

@@ -1,6 +1,7 @@
 """The two promises. The release's own code, from its archive, says what it offers and stores a run of every family."""
 
 import pkgutil
+import re
 import shutil
 import sys
 
@@ -33,6 +34,11 @@ def bundles(request, stored):
     return TODAY if request.param == "today's bundles" else stored / "bundles"
 
 
+def same_default(before, now):
+    """A record, such as a section of the manifest, may have gained fields at its end."""
+    return before == now or re.fullmatch(rf"{re.escape(before[:-1])}(, \w+=[^,]+)+\)", now)
+
+
 def broken_calls(before, now):
     """How calls that suited the parameters ``before`` would fail, or change their meaning."""
     if before is None:
@@ -47,7 +53,7 @@ def broken_calls(before, now):
             faults.append(f"{name} is gone")
         elif kind == "POSITIONAL_OR_KEYWORD" and new[name][:2] != (place, kind):
             faults.append(f"{name} has moved")
-        elif default not in ("required", new[name][2]):
+        elif default != "required" and not same_default(default, new[name][2]):
             faults.append(f"{name} was {default} by default")
     return faults
 

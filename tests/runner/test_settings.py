@@ -69,13 +69,15 @@ def test_every_wrong_value_is_listed(tmp_path):
 
 
 def test_every_flat_setting_has_a_type():
-    def is_flat(key, value):
-        component = isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@", '["$'))
-        return not component and key not in ("include", "without", "imports", "patch_extras", "volume_conditioners")
+    def is_component(value):
+        return isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@", '["$'))
 
-    assert {key for key, values in shipped_values().items() if any(is_flat(key, value) for value in values)} <= set(
-        SETTING_TYPES
-    )
+    def is_flat(values):
+        given = [value for value in values if value is not None]  # One bundle may switch off another's component.
+        return not given or not all(map(is_component, given))
+
+    lists = {"include", "without", "imports", "patch_extras", "volume_conditioners"}
+    assert {key for key, values in shipped_values().items() if is_flat(values)} - lists <= set(SETTING_TYPES)
     assert {name for name, setting in SETTINGS.items() if setting.section != "Each trainer"} <= set(shipped_values())
 
 

@@ -34,6 +34,7 @@ _SUBPACKAGES = (
     "evaluation",
     "runner",
     "planning",
+    "few_labels",
     "sharing",
     "nnunet",
     "api",

@@ -28,7 +28,7 @@ run. The last column says what another value means for a stage that
 """
 _PACKAGES = ("engines", "handlers", "networks", "diffusion", "inferers", "generation", "data", "losses", "metrics")
 _PACKAGES += ("weights", "recipes", "segmentation", "evaluation", "exchange", "sharing", "runner", "planning")
-_PACKAGES += ("nnunet",)
+_PACKAGES += ("few_labels", "nnunet")
 
 
 def _defaults() -> dict[str, Any]:

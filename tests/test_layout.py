@@ -21,6 +21,7 @@ LAYERS = [
     "evaluation",
     "runner",
     "planning",
+    "few_labels",
     "sharing",
     "nnunet",
     "api",

@@ -1,7 +1,7 @@
 """Configs, settings and stages: what the bundles need of MONAI's runner beyond what it does itself."""
 
 from monai_gen.moved import moved_names
-from monai_gen.runner import catalog  # noqa: F401  (It registers the shipped settings.)
+from monai_gen.runner import catalog, few_labels  # noqa: F401  (They register the shipped settings.)
 from monai_gen.runner.pipeline import Pipeline, check_run, run_stages
 from monai_gen.runner.resolution import flat_config, resolve
 from monai_gen.runner.settings import Setting, register_setting

@@ -160,6 +160,8 @@ class Pipeline:
             self._engine(stage).run()
             return 0
         started, results = time.monotonic(), StageResults(stage, self.parser, output_dir)
+        if (upstream := f"{stage.name}_builds_on") in self.parser:
+            results.builds_on |= self.parser.get_parsed_content(upstream)
         distributed.on_main(results.check)
         with _locked(results.folder) if results.folder != output_dir else ExitStack():
             engine = self._engine(stage)

@@ -31,6 +31,7 @@ class WindowedSegmenter:
         labels: the label of each class; by default, its own number.
         window: in voxels. Two lengths are for a 2D network, which gets the slices along Z.
         shrink: let the window be smaller, for a small image or for very many classes.
+        blend: how overlapping windows are weighted: ``constant``, or ``gaussian`` to trust their middles.
     """
 
     def __init__(
@@ -42,8 +43,9 @@ class WindowedSegmenter:
         shrink: bool = False,
         device: str | torch.device | None = None,
         precision: str = "fp32",
+        blend: str = "constant",
     ) -> None:
-        self.labels, self.window, self.shrink = labels, tuple(window), shrink
+        self.labels, self.window, self.shrink, self.blend = labels, tuple(window), shrink, blend
         self.device, self.precision = resolve_device(device), precision
         network = network.eval() if isinstance(network, nn.Module) else _read_network(Path(network))
         self.network = to_device(network, self.device)
@@ -67,7 +69,7 @@ class WindowedSegmenter:
         table = torch.tensor(self.labels) if self.labels else torch.arange(max(classes, 2))
         for tile, core, kept in _tiles(shape, window, _MAX_SCORES // classes):
             logits: Any = sliding_window_inference(
-                pad_to(image[:, *tile], window)[None], window, 1, self._scores, sw_device=self.device
+                pad_to(image[:, *tile], window)[None], window, 1, self._scores, mode=self.blend, sw_device=self.device
             )
             logits = logits[0][:, *kept]
             result[core] = table[(logits.max(0).indices if classes > 1 else (logits[0] > 0).long()).cpu()]

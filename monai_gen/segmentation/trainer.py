@@ -1,21 +1,44 @@
-"""Training of a segmenter."""
+"""Training and validation of a segmenter."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from monai.losses import DiceCELoss
 from torch import Tensor
 
-from monai_gen.engines import BaseTrainer
+from monai_gen.devices import autocast
+from monai_gen.engines import BaseEvaluator, BaseTrainer
 from monai_gen.engines.batches import Batch
+from monai_gen.metrics.fidelity import dice
 
 
 class SegmenterTrainer(BaseTrainer):
-    """Dice and cross-entropy of the network's scores for ``batch["image"]`` against the classes ``batch["label"]``."""
+    """Trains any network that scores each class of each voxel of ``batch["image"]``, against ``batch["label"]``.
 
-    loss = DiceCELoss(to_onehot_y=True, softmax=True, batch=True)
+    Args:
+        loss_function: of (scores, classes), as MONAI's are; by default Dice and cross-entropy.
+        options: see ``BaseTrainer``.
+    """
+
+    loss: Callable[..., Tensor] = DiceCELoss(to_onehot_y=True, softmax=True, batch=True)
+
+    def __init__(self, *, loss_function: Callable[..., Tensor] | None = None, **options: Any) -> None:
+        self.loss = loss_function or self.loss
+        super().__init__(**options)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         return {"image": batch["image"], "label": batch["label"], "pred": self.model(batch["image"]).float()}
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         return {"segmentation": self.loss(output["pred"].contiguous(), output["label"])}
+
+
+class SegmenterEvaluator(BaseEvaluator):
+    """``dice`` of each item, over the classes that it has."""
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        with autocast(self.precision, batch["image"].device):
+            scores = self.network(batch["image"]).float()
+        found = torch.tensor([dice(own.argmax(0), true[0]) for own, true in zip(scores, batch["label"], strict=True)])
+        return {"image": batch["image"], "label": batch["label"], "pred": scores}, {"dice": found.nan_to_num(1.0)}

@@ -1,0 +1,98 @@
+"""Which cases have labels, which get the teacher's, and the synthetic ones beside them."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from monai_gen.data import Case, DataList, TrainingData, read_data_list
+from monai_gen.data.training.split import GroupRule, group_of, held_out_names
+from monai_gen.data.training.survey import CaseFacts, survey
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import content_checksum, read_json
+from monai_gen.seeding import derive_seed
+from monai_gen.segmentation import LabelFolder
+
+logger = logging.getLogger(__name__)
+
+# A field of a case. No column's key has a space.
+GUESSED = "labelled by the teacher"
+
+
+def patient_of(case: Case, group_by: GroupRule = None) -> str:
+    return group_of(case, group_by) if group_by else str(case.fields.get("patient", case.name))
+
+
+def hold_out_labelled(
+    data_list: DataList,
+    *,
+    val_fraction: float = 0.2,
+    max_labelled: int | None = None,
+    fold: int | None = None,
+    group_by: GroupRule = None,
+    seed: int = 0,
+) -> DataList:
+    """The list, with ``val_fraction`` of its labelled patients held out, rounded down, unless it has its own split.
+
+    Beyond ``max_labelled``, training cases lose their labels, which are then never read.
+    """
+    cases = data_list.cases
+    patients = {case.name: patient_of(case, group_by) for case in cases}
+    labelled = sorted((case for case in cases if case.label), key=lambda c: derive_seed(seed, patients[c.name]))
+    if not (held_out := held_out_names(cases, fraction=0, fold=fold, group_by=group_by, seed=seed)):
+        order = list(dict.fromkeys(patients[case.name] for case in labelled))
+        chosen = order[: math.floor(val_fraction * len(order))]
+        held_out = {name for name, patient in patients.items() if patient in chosen}
+    dropped = [case.name for case in labelled if case.name not in held_out][max_labelled or len(cases) :]
+    if dropped:
+        logger.info("max_labelled is %d, so the labels of these cases are left out: %s.", max_labelled, brief(dropped))
+
+    def revised(case: Case) -> Case:
+        if case.name in held_out:
+            return replace(case, fields={**case.fields, "held_out": True})
+        return replace(case, label=None, masks=None) if case.name in dropped else case
+
+    return replace(data_list, cases=list(map(revised, cases)))
+
+
+def _of_cases(data: TrainingData, cases: Sequence[Case], facts: Mapping[str, CaseFacts]) -> TrainingData:
+    facts = {name: own.on(data.grid) for name, own in facts.items()}
+    return replace(data, train=list(cases), validation=[], facts=data.facts | facts)
+
+
+def with_guessed_labels(data: TrainingData, folder: LabelFolder, *, memory: Path | None = None) -> TrainingData:
+    """The training cases, of which the unlabelled ones have their label maps in ``folder``."""
+    unlabelled = [case for case in data.train if not case.label]
+    if missing := [case.name for case in unlabelled if not folder.file(case).exists()]:
+        raise UserError(f"{folder.path} has no label for {brief(missing, 3)}. Run the pseudo_label stage first.")
+    guessed = [replace(case, label=folder.file(case), fields={**case.fields, GUESSED: True}) for case in unlabelled]
+    facts, problems = survey(guessed, data.intensity, memory=memory)
+    raise_problems("Correct these label maps, or delete them to have them made again:", problems)
+    return _of_cases(data, [*(case for case in data.train if case.label), *guessed], facts)
+
+
+def confident_cases(data: TrainingData, folder: LabelFolder, share: float) -> TrainingData:
+    """Of ``with_guessed_labels``, the cases with labels of their own, and the surest ``share`` of the others."""
+    guessed = [case for case in data.train if GUESSED in case.fields]
+    found = [case for case in guessed if any(data.facts[case.name].labels)]
+    found.sort(key=lambda case: -(folder.record(case).get("confidence") or 0))
+    left_out = {case.name for case in guessed} - {case.name for case in found[: round(share * len(guessed))]}
+    return replace(data, train=[case for case in data.train if case.name not in left_out])
+
+
+def synthetic_pairs(data: TrainingData, samples: Path, *, memory: Path | None = None) -> TrainingData:
+    """A folder of samples, read as the real scans are. Those that a real scan's check would refuse are left out."""
+    index = samples / "dataset.json"
+    cases = read_data_list(samples).cases if index.exists() and read_json(index)["training"] else []
+    facts, problems = survey(cases, data.intensity, memory=memory)
+    if problems:
+        logger.warning("%d pair(s) are left out. %s", len(problems), brief(problems, 2))
+    if not facts:
+        logger.warning("%s has no pair to train on.", samples)
+    return _of_cases(data, [case for case in cases if case.name in facts], facts)
+
+
+def contents_of(data: TrainingData) -> str:
+    """A checksum of the training cases' voxels and labels, for a stage's ``builds_on``."""
+    return content_checksum(sorted(data.facts[case.name].digest for case in data.train))

@@ -1,0 +1,154 @@
+"""A stored segmenter: ``segmenter.json`` and its weights. It may share a folder with a generator."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.networks import nets
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from safetensors.torch import load_file
+from scipy import ndimage
+from torch import nn
+
+from monai_gen.data import IntensityRule, TrainingData
+from monai_gen.data.working_grid import WorkingGrid
+from monai_gen.errors import UserError
+from monai_gen.files import (
+    check_format_version,
+    content_checksum,
+    file_checksum,
+    path_inside,
+    read_json,
+    write_bytes,
+    write_json,
+)
+from monai_gen.networks import Architecture, register_network
+from monai_gen.networks.architecture import load_exactly
+from monai_gen.weights.model_folder import serialized
+
+SEGMENTER_FORMAT_VERSION = 1
+
+_DESCRIPTION = "segmenter.json"
+# A label counts as one piece if its largest holds this share of it, in every labelled scan.
+_ONE_PIECE = 0.97
+
+for _class in (
+    nets.UNet, nets.BasicUNet, nets.DynUNet, nets.AttentionUnet, nets.VNet, nets.HighResNet, nets.SegResNet,
+    nets.SegResNetDS, nets.MedNeXt, nets.UNETR, nets.SwinUNETR,
+):  # fmt: skip
+    register_network(_class)
+
+
+class SegmenterDescription(BaseModel):
+    """``labels`` has the label of each class. Those in ``one_piece`` keep only their largest piece."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = SEGMENTER_FORMAT_VERSION
+    architecture: Architecture
+    file: str
+    sha256: str
+    labels: list[int]
+    label_names: dict[int, str]
+    one_piece: list[int]
+    window: list[PositiveInt]
+    modalities: list[str]
+    num_channels: PositiveInt
+    intensity: IntensityRule
+    target_spacing: list[PositiveFloat] | None
+
+    @property
+    def grid(self) -> WorkingGrid:
+        return WorkingGrid(self.target_spacing, len(self.window))
+
+
+def pieces_of(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The numbered pieces of a boolean volume, and the size of each. Number 0, the outside, has none."""
+    pieces = ndimage.label(inside, np.ones((3, 3, 3)))[0]
+    return pieces, np.bincount(pieces[inside], minlength=1)
+
+
+def one_piece_labels(data: TrainingData) -> list[int]:
+    """Those that are one piece in every labelled training scan, and no lesion."""
+    whole = set(data.labels) - {0, *data.roi_labels}
+    for label in filter(None, map(data.network_label, data.train)):
+        for value, box in enumerate(ndimage.find_objects(label.array[0]), start=1):
+            if box is not None and value in whole:
+                sizes = pieces_of(label.array[0][box] == value)[1]
+                whole -= {value} if sizes.max() < _ONE_PIECE * sizes.sum() else set()
+    return sorted(whole)
+
+
+class SegmenterFolder:
+    """Reads and writes a segmenter."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+
+    @classmethod
+    def open(cls, path: Path | str) -> "SegmenterFolder":
+        """A folder that must already hold a segmenter. A run's ``output_dir`` stands for its model."""
+        for folder in (cls(path), cls(Path(path) / "model")):
+            if folder.exists:
+                return folder
+        raise UserError(
+            f"{path} holds no segmenter: it has no {_DESCRIPTION}. The few_labels bundle's pipeline.yaml writes one to "
+            "OUTPUT_DIR/model, once its stages have run."
+        )
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / _DESCRIPTION).is_file()
+
+    @property
+    def description(self) -> SegmenterDescription:
+        path = self.open(self.path).path / _DESCRIPTION
+        content = read_json(path)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        check_format_version(path, version, SEGMENTER_FORMAT_VERSION)
+        try:
+            return SegmenterDescription.model_validate(content)
+        except ValidationError as error:
+            raise UserError(f"{path} is not valid. Copy the model folder again. {error}") from error
+
+    @property
+    def identity(self) -> str:
+        """Changes with anything that changes its label maps."""
+        return content_checksum(self.description.model_dump(mode="json"))
+
+    def network(self) -> Any:
+        """A stock MONAI network on the CPU, with the stored weights."""
+        description = self.description
+        path = path_inside(self.path, description.file)
+        if not path.is_file() or file_checksum(path) != description.sha256:
+            raise UserError(f"{path} is missing, or does not match its checksum. Copy the model folder again.")
+        return load_exactly(description.architecture.build(), load_file(path), source=path)
+
+    def save(
+        self, network: nn.Module, data: TrainingData, *, window: Sequence[int], largest_piece: bool = True
+    ) -> None:
+        """Store a network that an ``Architecture`` built, whose classes are ``class_labels(data)``, all or nothing."""
+        (content, checksum), before = serialized(network), self.description.file if self.exists else None
+        description = SegmenterDescription(
+            architecture=network.architecture,  # type: ignore[arg-type]
+            file=f"segmenter-{checksum[:12]}.safetensors",
+            sha256=checksum,
+            labels=class_labels(data),
+            label_names={label: name for label, name in data.label_names.items() if label in data.labels},
+            one_piece=one_piece_labels(data) if largest_piece else [],
+            window=list(window),
+            modalities=data.modalities,
+            num_channels=data.num_channels,
+            intensity=data.intensity,
+            target_spacing=data.grid.spacing and list(data.grid.spacing),  # type: ignore[arg-type]
+        )
+        write_bytes(self.path / description.file, content)
+        write_json(self.path / _DESCRIPTION, description.model_dump(mode="json"))
+        if before not in (None, description.file):
+            path_inside(self.path, str(before)).unlink(missing_ok=True)
+
+
+def class_labels(data: TrainingData) -> list[int]:
+    """The label of each class, with the background first."""
+    return sorted({0, *data.labels})

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +43,20 @@ def twin_of(module: Module) -> Module:
     twin = copy.copy(module)
     twin._modules = {name: None if child is None else twin_of(child) for name, child in module._modules.items()}
     return twin
+
+
+def add_residuals_out_of_place(unet: Any) -> None:
+    """MAISI's U-Net adds a ControlNet's residuals to tensors that its own backward pass needs. Make it copy them."""
+    if hasattr(unet, "_apply_down_blocks"):
+        unet._apply_down_blocks = partial(_down_blocks_with_residuals, unet)
+
+
+def _down_blocks_with_residuals(unet: Any, h: Tensor, emb: Tensor, context: Any, residuals: Any) -> Any:
+    h, skips = type(unet)._apply_down_blocks(unet, h, emb, context, None)
+    if residuals is None:
+        return h, skips
+    skips = [skip + residual for skip, residual in zip(skips, residuals, strict=True)]
+    return skips[-1], skips  # In place, the last residual also reaches the middle block.
 
 
 def restart_loader(engine: Any) -> None:

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from monai.networks.schedulers import RFlowScheduler, Scheduler
@@ -51,6 +51,9 @@ class Process(BaseModel, ABC):
     @abstractmethod
     def sampling_timesteps(self, num_steps: int, shape: Sequence[int]) -> Tensor:
         """Falling timesteps, one for each network call. The last step goes on to the clean sample."""
+
+    def check_sampling(self, *, num_steps: int | None = None, solver: Any = None, timesteps: Any = None) -> None:
+        """Refuse a way of sampling that the networks were not trained for. Only a student has any."""
 
     def _coefficients(self, timesteps: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor | float]:
         alpha, sigma = self.mixture(timesteps.to(like.device).reshape(-1, *[1] * (like.ndim - 1)))

@@ -65,6 +65,7 @@ def solve(
     """
     if isinstance(solver, str) and solver not in SOLVERS:
         raise UserError(f"solver is '{solver}'. Use {' or '.join(SOLVERS)}.")
+    process.check_sampling(solver=solver, timesteps=timesteps)
     if timesteps is None:
         if num_steps is None:
             raise UserError("Give num_steps or timesteps.")

@@ -7,9 +7,12 @@ from monai_gen.engines.distillation import DistillationTrainer
 from monai_gen.engines.encoding import LatentEncoder
 from monai_gen.engines.evaluators import AutoencoderEvaluator, BaseEvaluator, DiffusionEvaluator, SampleEvaluator
 from monai_gen.engines.generation import SampleGenerator
+from monai_gen.engines.light_decoder import LightDecoderEvaluator, LightDecoderTrainer
 from monai_gen.engines.maisi import MAISIControlNetTrainer
 from monai_gen.engines.muon import Muon, make_optimizer
 from monai_gen.engines.optimizer_step import OptimizerStep, WarmupDecay
+from monai_gen.engines.student import StudentEvaluator, StudentTrainer
+from monai_gen.engines.teaching import TeacherSampler
 from monai_gen.engines.tokens import LikelihoodMapper, TokenEvaluator, TokenTrainer
 from monai_gen.engines.trainer import BaseTrainer
 
@@ -23,12 +26,17 @@ __all__ = [
     "DiffusionTrainer",
     "DistillationTrainer",
     "LatentEncoder",
+    "LightDecoderEvaluator",
+    "LightDecoderTrainer",
     "LikelihoodMapper",
     "MAISIControlNetTrainer",
     "Muon",
     "OptimizerStep",
     "SampleEvaluator",
     "SampleGenerator",
+    "StudentEvaluator",
+    "StudentTrainer",
+    "TeacherSampler",
     "TokenEvaluator",
     "TokenTrainer",
     "WarmupDecay",

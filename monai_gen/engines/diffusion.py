@@ -8,6 +8,7 @@ from torch import Tensor
 
 from monai_gen.devices import send
 from monai_gen.diffusion.process import shift_levels
+from monai_gen.diffusion.student import NOT_TRAINABLE, StudentProcess
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.nulls import NullsInLoader
 from monai_gen.engines.trainer import BaseTrainer
@@ -61,6 +62,8 @@ class DiffusionTrainer(BaseTrainer):
         train_handlers: Iterable | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(denoiser.process, StudentProcess):
+            raise UserError(f"The model {NOT_TRAINABLE}")
         self.denoiser, self.process, self.codec = denoiser, denoiser.process, codec or Codec()
         self.loss_function, self.time_shift = elementwise_loss(loss_function), time_shift
         self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss

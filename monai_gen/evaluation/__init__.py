@@ -1,5 +1,7 @@
 """The report: whether synthetic scans look real, are varied, follow their masks, are new and are useful."""
 
+from monai_gen.evaluation.comparison import Comparison, SampleSets, Side
+from monai_gen.evaluation.comparison_measures import ComparedDice, ComparedFeatures, ComparedImages, ComparedLesions
 from monai_gen.evaluation.copying import Copies, CopyGuard
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, Measure
 from monai_gen.evaluation.real_scans import RealScans
@@ -13,6 +15,11 @@ from monai_gen.evaluation.variety import Variety
 
 __all__ = [
     "AutoencoderLoss",
+    "ComparedDice",
+    "ComparedFeatures",
+    "ComparedImages",
+    "ComparedLesions",
+    "Comparison",
     "Copies",
     "CopyGuard",
     "FeatureDistances",
@@ -26,8 +33,10 @@ __all__ = [
     "RealScans",
     "ReconstructionFidelity",
     "Report",
+    "SampleSets",
     "Segmenter",
     "SegmenterRecipe",
+    "Side",
     "Study",
     "Usefulness",
     "Variety",

@@ -1,6 +1,7 @@
 """From settings to requests, from a request to a sample, and the folder that samples go to."""
 
 from monai_gen.generation.fields import with_fields
+from monai_gen.generation.lessons import Lessons, plan_lessons
 from monai_gen.generation.maker import MadeSample, SampleMaker
 from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.planning import plan_samples, with_varied_lesions
@@ -9,16 +10,24 @@ from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
 from monai_gen.generation.synthesis import Synthesizer
+from monai_gen.generation.taught_patches import DecodedPatches, TrajectoryPatches
+from monai_gen.generation.trajectories import TrajectoryCache, TrajectoryRecorder
 
 __all__ = [
+    "DecodedPatches",
+    "Lessons",
     "MadeSample",
     "SampleFolder",
     "SampleMaker",
     "SampleRequest",
     "ScanPlanner",
     "Synthesizer",
+    "TrajectoryCache",
+    "TrajectoryPatches",
+    "TrajectoryRecorder",
     "cases_of_run",
     "cases_of_split",
+    "plan_lessons",
     "plan_samples",
     "scan_cases",
     "with_fields",

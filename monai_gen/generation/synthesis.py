@@ -18,8 +18,8 @@ from monai_gen.errors import UserError
 from monai_gen.generation.batching import batch_size_for, sample_latents
 from monai_gen.generation.stacks import slice_batches, stack_noise
 from monai_gen.generation.starting_scan import GivenScan
-from monai_gen.inferers.sampler import sample_latent
-from monai_gen.networks import Codec
+from monai_gen.inferers.sampler import Sampler, sample_latent
+from monai_gen.networks import Codec, Denoiser
 from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.tuning.fast import cast_weights
@@ -58,6 +58,10 @@ class Synthesizer:
     ) -> None:
         if not 0 <= shared_noise <= 1:
             raise UserError(f"shared_noise is {shared_noise}. Give a share from 0 to 1.")
+        if isinstance(denoiser, Denoiser):
+            denoiser.check_guidance(guidance or {})
+            if isinstance(inferer, Sampler):
+                inferer.check(denoiser.process)
         self.spatial_dims, self.shared_noise = codec.spatial_dims or spatial_dims_of(denoiser), shared_noise
         dtype = compute_dtype(precision, next(denoiser.parameters()).device)
         self.denoiser = cast_weights(denoiser, dtype) if cast else denoiser

@@ -4,7 +4,7 @@ from monai_gen.handlers.best import BestWeights
 from monai_gen.handlers.cadence import every_steps
 from monai_gen.handlers.checkpoint import Checkpointer
 from monai_gen.handlers.export import ModelExport
-from monai_gen.handlers.preview import ReconstructionPreview, SamplePreview
+from monai_gen.handlers.preview import LightDecoderPreview, ReconstructionPreview, SamplePreview, StudentPreview
 from monai_gen.handlers.progress import ProgressBar
 from monai_gen.handlers.tensorboard import TensorBoardCurves
 from monai_gen.handlers.tracking import MLflowRun
@@ -13,11 +13,13 @@ from monai_gen.handlers.validation import Validation
 __all__ = [
     "BestWeights",
     "Checkpointer",
+    "LightDecoderPreview",
     "MLflowRun",
     "ModelExport",
     "ProgressBar",
     "ReconstructionPreview",
     "SamplePreview",
+    "StudentPreview",
     "TensorBoardCurves",
     "Validation",
     "every_steps",

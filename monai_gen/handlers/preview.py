@@ -1,6 +1,7 @@
 """Pictures of how training is going, from the EMA weights and fixed noise."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,15 +15,18 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.data.io import pictures
+from monai_gen.data.modality import IntensityRule
 from monai_gen.data.slices import along_axes
 from monai_gen.data.training.label_data import LabelData
 from monai_gen.data.training.loaders import pad_collate
 from monai_gen.engines import BaseTrainer
+from monai_gen.engines.batches import batch_to_device
 from monai_gen.handlers.cadence import every_steps
 from monai_gen.inferers.sampler import sample_latent
 from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.seeding import torch_generator
+from monai_gen.weights import Manifest
 
 Panel = tuple[str, Image]
 
@@ -84,12 +88,15 @@ class _Preview:
         return panels, shown
 
     def _write(self, trainer: BaseTrainer, panels: dict[tuple[int, int], Panel], shown: set[int]) -> None:
-        data = self.dataset.data
-        labels = set(data.labels) if isinstance(data, LabelData) else shown
-        legend = {int(label): data.label_names.get(label, "") for label in labels if label}
+        legend = {int(label): name for label, name in self._names(shown).items() if label}
         columns = sum(row == 0 for row, _ in panels)
         sheet = pictures.contact_sheet([panels[place] for place in sorted(panels)], columns=columns, legend=legend)
         pictures.write_picture(self.folder / f"step_{trainer.state.step:07d}.png", sheet)
+
+    def _names(self, shown: set[int]) -> dict[int, str]:
+        data = self.dataset.data
+        labels = set(data.labels) if isinstance(data, LabelData) else shown
+        return {label: data.label_names.get(label, "") for label in labels}
 
     def _bounds(self, trainer: Any) -> tuple[int, int]:
         """The most voxels of ``batch["image"]`` to preview, and what each axis must be a multiple of."""
@@ -196,3 +203,60 @@ class SamplePreview(_Preview):
         scales = self.scales if trainer.dropout.get(guided) else (1.0,)
         samples = {f"{guided} guidance {scale:g}": partial(sample, scale) for scale in scales}
         return {"real, decoded": partial(self.codec.decode, real), **samples}
+
+
+class _TaughtPreview(_Preview):
+    """For datasets over a teacher's cached samples. ``manifest`` is the teacher's."""
+
+    def __init__(self, folder: Path | str, datasets: Sequence[Any], *, manifest: Manifest, **options: Any) -> None:
+        super().__init__(folder, datasets, **options)
+        self.manifest = manifest
+
+    def _names(self, shown: set[int]) -> dict[int, str]:
+        return {label: self.manifest.labels.names.get(label, "") for label in shown}
+
+    def _facts(self, index: int) -> dict[str, Any]:
+        return self.dataset.cache.facts(self.dataset.requests[index])
+
+    def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:
+        if centre is None or not self.manifest.follows_masks:
+            return []
+        return [("mask", pictures.label_strip(_volume(batch["label"])[0], centre, self._facts(index)["spacing"]))]
+
+    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None) -> Image:
+        facts, rule = self._facts(index), self.manifest.intensity or IntensityRule()
+        array, modality = np.nan_to_num(_volume(image.float())), facts["modality"]
+        centre = centre or pictures.slice_centre(array.shape[1:], None)
+        channels = rule.channels_of(modality, len(array))
+        return pictures.channel_strips(rule.restore(array, modality), channels, centre, facts["spacing"])
+
+
+class StudentPreview(_TaughtPreview):
+    """The mask, the teacher's sample, and the student's from the same noise. Both are decoded by ``codec``."""
+
+    def __init__(self, folder: Path | str, datasets: Sequence[Any], *, codec: Codec, **options: Any) -> None:
+        super().__init__(folder, datasets, **options)
+        self.codec = codec
+
+    def _bounds(self, trainer: Any) -> tuple[int, int]:
+        return _MAX_LATENT_VOXELS, trainer.denoiser.stride
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
+        return {
+            "teacher": partial(self.codec.decode, batch["image"]),
+            "student": lambda: self.codec.decode(trainer.sample(batch_to_device(batch, trainer.state.device))),
+        }
+
+
+class LightDecoderPreview(_TaughtPreview):
+    """A patch from the teacher's decoder, and the light decoder's of the same latent."""
+
+    def _bounds(self, trainer: Any) -> tuple[int, int]:
+        return sys.maxsize, 1  # The latent and the image are cropped together, by the dataset.
+
+    def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
+        def decoded() -> Tensor:
+            with trainer.autocast():
+                return trainer.network(batch["latent"].to(trainer.state.device))
+
+        return {"teacher's decoder": lambda: batch["image"], "light decoder": decoded}

@@ -8,7 +8,7 @@ from monai.inferers import Inferer
 from torch import Tensor
 
 from monai_gen.devices import autocast
-from monai_gen.diffusion import SOLVERS, solve
+from monai_gen.diffusion import SOLVERS, Process, solve
 from monai_gen.diffusion.solvers import Solver
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import Conditioned
@@ -39,6 +39,10 @@ class Sampler(Inferer):
         self.timesteps = None if timesteps is None else torch.as_tensor(timesteps)
         self.num_steps, self.solver = num_steps if timesteps is None else len(timesteps), solver
         self.callback = callback
+
+    def check(self, process: Process) -> None:
+        """Refuse now what this process would refuse at the first sample."""
+        process.check_sampling(num_steps=self.num_steps, solver=self.solver, timesteps=self.timesteps)
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, network: Any, conditions: Any = None) -> Tensor:

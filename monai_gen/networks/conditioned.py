@@ -93,7 +93,7 @@ class Conditioned(nn.Module):
             if not self.by_name({name: scale}):
                 raise UserError(f"{name}_guidance is {scale}, but this model is not sampled with a {name}. Unset it.")
         given = {name: conditioner(batch) for name, conditioner in self.conditioners.items()}
-        inputs = self._embedded({key: x for name, own in given.items() for key, x in self._keyed(name, own).items()})
+        inputs = self.embedded({key: x for name, own in given.items() for key, x in self._keyed(name, own).items()})
         guides = []
         for name, scale in self.by_name(scales).items():
             changed: Inputs = {}
@@ -102,10 +102,11 @@ class Conditioned(nn.Module):
                 if not all(torch.equal(value, given[nulled][key]) for key, value in null.items()):
                     changed |= self._keyed(nulled, null)
             if changed:
-                guides.append((scale, inputs | self._embedded(changed)))
+                guides.append((scale, inputs | self.embedded(changed)))
         return Conditions(inputs, guides)
 
-    def _embedded(self, inputs: Inputs) -> Inputs:
+    def embedded(self, inputs: Inputs) -> Inputs:
+        """With the work done that many calls can share."""
         return inputs
 
 

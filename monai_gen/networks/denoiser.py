@@ -9,8 +9,9 @@ from monai.networks.schedulers import Scheduler
 from torch import Tensor, nn
 
 from monai_gen.device_memory import is_out_of_memory
-from monai_gen.diffusion import Process, process_for
+from monai_gen.diffusion import Process, StudentProcess, process_for
 from monai_gen.errors import UserError
+from monai_gen.internals import add_residuals_out_of_place
 from monai_gen.networks.augmentation_code import told_of
 from monai_gen.networks.conditioned import Conditioned, Conditions, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
@@ -26,7 +27,7 @@ _CONTROLNET_INPUTS = ("context", "class_labels")
 
 
 class Denoiser(Conditioned):
-    """Predicts the process's target from a noisy latent. With a ControlNet, the U-Net is frozen.
+    """Predicts the process's target from a noisy latent. With a ControlNet, the U-Net is frozen by default.
 
     Args:
         scheduler: a MONAI scheduler, or a process.
@@ -36,6 +37,7 @@ class Denoiser(Conditioned):
         tune: run faster twins of the networks, which share their parameters. The networks given stay stock.
         unet_reads_augmentation: give the U-Net a training batch's ``augmentation`` code. A ControlNet always gets it,
             but a frozen U-Net that was trained without it must not.
+        train_unet: let the U-Net train beside its ControlNet. It needs ``tune``.
     """
 
     _max_stacked_voxels = MAX_STACKED_VOXELS
@@ -51,12 +53,13 @@ class Denoiser(Conditioned):
         activation_checkpointing: bool = False,
         tune: bool = True,
         unet_reads_augmentation: bool = False,
+        train_unet: bool = False,
     ) -> None:
         super().__init__()
-        self.unet_reads_augmentation = unet_reads_augmentation
+        self.unet_reads_augmentation, self.train_unet = unet_reads_augmentation, train_unet
         self.process = process_for(scheduler)
-        if activation_checkpointing and not tune:
-            raise UserError("activation_checkpointing needs tune=True.")
+        if (activation_checkpointing or train_unet) and not tune:
+            raise UserError(f"{'train_unet' if train_unet else 'activation_checkpointing'} needs tune=True.")
         self.tune = tune
         self.unet: Any = tuned(unet, checkpointing=activation_checkpointing) if tune else unet
         self.controlnet: Any = (
@@ -68,7 +71,9 @@ class Denoiser(Conditioned):
             raise UserError(f"The U-Net already reads {clash[0]}. Give it to one network, or under another name.")
         self.control_names = [item.name for item in own]
         self.set_conditioners([*shared, *own])
-        if controlnet is not None:
+        if train_unet:
+            add_residuals_out_of_place(self.unet)
+        elif controlnet is not None:
             require_trained(unet)
             unet.eval()
             freeze(self.unet)
@@ -85,7 +90,7 @@ class Denoiser(Conditioned):
 
     def train(self, mode: bool = True) -> "Denoiser":
         super().train(mode)
-        if self.controlnet is not None:
+        if self.controlnet is not None and not self.train_unet:
             for frozen in (self.unet, *(x for name, x in self.conditioners.items() if name not in self.control_names)):
                 frozen.eval()
         return self
@@ -97,7 +102,20 @@ class Denoiser(Conditioned):
             raise UserError("The batch is augmented, which would leak into samples. Set unet_reads_augmentation.")
         return super().inputs(batch, dropped) | {"augmentation": batch["augmentation"]}
 
-    def _embedded(self, inputs: Inputs) -> Inputs:
+    def check_guidance(self, guidance: Mapping[str, float]) -> None:
+        """Refuse scales that a student does not have baked in."""
+        if isinstance(self.process, StudentProcess):
+            for key, scale in guidance.items():
+                for name in self.by_name({key: scale}):
+                    self.process.check_guidance(name, scale, setting=f"{key}_guidance")
+
+    def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
+        if guidance and isinstance(self.process, StudentProcess):
+            self.check_guidance(guidance)
+            guidance = {key: scale for key, scale in guidance.items() if not self.by_name({key: scale})}
+        return super().prepare(batch, guidance)
+
+    def embedded(self, inputs: Inputs) -> Inputs:
         if "control" not in inputs or not self.tune:
             return inputs
         return inputs | {"control": EmbeddedControl(self.controlnet.controlnet_cond_embedding(inputs["control"]))}

@@ -2,5 +2,6 @@
 
 from monai_gen.recipes.mask_model import MaskModelInTraining
 from monai_gen.recipes.model_in_training import ModelInTraining
+from monai_gen.recipes.student import StudentModel
 
-__all__ = ["MaskModelInTraining", "ModelInTraining"]
+__all__ = ["MaskModelInTraining", "ModelInTraining", "StudentModel"]

@@ -15,7 +15,9 @@ from monai_gen.networks.initialization import open_bottleneck
 from monai_gen.weights import RunModel
 
 
-def new_student(teacher: Any, channels: Sequence[int], encoder_channels: Sequence[int] | None, seed: int) -> Any:
+def new_student(
+    teacher: Any, channels: Sequence[int], encoder_channels: Sequence[int] | None, seed: int, *, norm_eps: float = 1.0
+) -> Any:
     """A ``LightAutoencoder`` for this teacher. Without ``encoder_channels`` it has the teacher's encoder, frozen."""
     encoder: Architecture = teacher.architecture.encoder
     if not isinstance(teacher, AutoencoderKL):
@@ -25,7 +27,7 @@ def new_student(teacher: Any, channels: Sequence[int], encoder_channels: Sequenc
             "base_model compresses by axis, and has no layer at the image's resolution for a student to spare."
         )
     # A large epsilon keeps a norm from depending on the patch that it sees.
-    arguments = {"decoder_channels": list(channels), "norm_eps": max(encoder.arguments.get("norm_eps", 0), 1.0)}
+    arguments = {"decoder_channels": list(channels), "norm_eps": max(encoder.arguments.get("norm_eps", 0), norm_eps)}
     if encoder_channels is not None:
         if len(encoder_channels) != (levels := len(encoder.channels)):
             raise UserError(f"student_encoder_channels needs {levels} values, one for each of the teacher's levels.")

@@ -169,6 +169,15 @@ add("student_encoder_channels", _WIDTHS | None, "For each of the teacher's level
 add("teacher_weight", _WEIGHT, "Of matching the teacher's images")
 add("latent_weight", _WEIGHT, "Of matching its latents")
 
+add = _section("Few steps")
+add("num_calls", Annotated[int, Field(ge=1, le=8)], "In which the [student](few_steps.md) samples: usually 2, 4 or 1")
+add("num_teacher_samples", _FEW, "That the student trains on", _NOTED)
+add("student_loss", Literal["l1", "l2"], "`l1` or `l2`")
+add("student_patch_size", triple_of(_COUNT) | None, "In latent voxels; unset, whole samples")
+add("num_decoded_samples", _FEW, "Of the teacher's samples, how many the light decoder trains on", _NOTED)
+add("light_decoder_patch_size", triple_of(_COUNT) | None, "In latent voxels; unset, whole samples")
+add("num_compared", Annotated[int, Field(ge=2, le=100_000)], "Samples of each side, from held-out masks", _FREE)
+
 add = _section("Diffusion and ControlNet")
 add(
     "latent_patch_size", patch_size_of(_COUNT) | None, "In latent voxels, at most the median scan; unset, whole volumes"

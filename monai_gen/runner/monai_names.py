@@ -19,7 +19,7 @@ def properties(keys: Container[str]) -> dict[str, Any]:
         return {}
     pipeline = {"_target_": _PIPELINE, "stages": "@stages"}
     found: dict[str, Any] = {"evaluator": pipeline, "dataset_dir": f"@{data_setting(keys)}"}
-    if "data_list" in keys:
+    if "data_list" in keys or "train_handlers" in keys:
         return found | {
             "train": {"trainer": pipeline | {"max_epochs": None}, "dataset": "@dataset", "inferer": "@inferer"}
         }

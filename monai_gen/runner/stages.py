@@ -6,6 +6,7 @@ from typing import Any, Literal
 from monai.bundle import ConfigParser
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
+from monai_gen.diffusion.student import NOT_TRAINABLE
 from monai_gen.errors import UserError, suggestion
 from monai_gen.moved import moved_names
 from monai_gen.runner.settings import Setting, register_setting
@@ -106,8 +107,14 @@ def _check_scans(parser: ConfigParser) -> None:
         )
 
 
+def _check_denoising(parser: ConfigParser) -> None:
+    _check_validation(parser)
+    if (model := parser.get_parsed_content("model")).base_manifest.is_student:
+        raise UserError(f"base_model, {model.base.path}, {NOT_TRAINABLE}")
+
+
 _TRAINER: dict[str, Any] = {"trains": True, "check": _check_validation}
-_ON_LATENTS: dict[str, Any] = _TRAINER | {"needs": ("encode",)}
+_ON_LATENTS: dict[str, Any] = _TRAINER | {"needs": ("encode",), "check": _check_denoising}
 for _stage in (
     Stage(
         name="autoencoder",

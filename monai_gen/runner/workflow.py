@@ -17,6 +17,7 @@ from monai_gen.device_memory import default_device_memory_gb, free_device_memory
 from monai_gen.devices import free_memory_gb, resolve_device, resolve_precision
 from monai_gen.errors import collected, raise_problems
 from monai_gen.internals import callers, mark_uninitialized
+from monai_gen.runner import teaching as teaching  # Registers its stages.
 from monai_gen.runner.earlier_runs import keep_earlier_presets
 from monai_gen.runner.messages import install_messages, show_messages, unwrapped_errors
 from monai_gen.runner.records import Record

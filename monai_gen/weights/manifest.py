@@ -12,14 +12,15 @@ from monai_gen.data.labels.names import name_key
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.working_grid import WorkingGrid
-from monai_gen.diffusion import DiscreteProcess, FlowProcess
+from monai_gen.diffusion import DiscreteProcess, FlowProcess, StudentProcess
 from monai_gen.files import content_checksum
 from monai_gen.networks import Architecture, MaskConditioner
 from monai_gen.networks.conditioners.base import Role
 
-MODEL_FORMAT_VERSION = 2
+MODEL_FORMAT_VERSION = 3
 
 AnyProcess = Annotated[FlowProcess | DiscreteProcess, Field(discriminator="kind")]
+ImageProcess = Annotated[FlowProcess | DiscreteProcess | StudentProcess, Field(discriminator="kind")]
 Triple = tuple[float, float, float]
 
 
@@ -173,7 +174,7 @@ class Manifest(_Section):
     networks: dict[str, StoredNetwork] = {}
     intensity: IntensityRule | None = None
     latent: LatentStatistics | None = None
-    process: AnyProcess | None = None
+    process: ImageProcess | None = None
     conditioners: list[Architecture] = []
     mask_conditioner: Architecture | None = None
     control_conditioners: list[Architecture] = []
@@ -202,7 +203,12 @@ class Manifest(_Section):
         used = [section.get(key) or section.pop(key, None) for section, key in places]
         folds = any("fold" in item.architecture.arguments for item in self.networks.values())
         newer = any(used) or folds or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
-        return content | {"format_version": 2 if newer else 1}
+        return content | {"format_version": 3 if self.is_student else 2 if newer else 1}
+
+    @property
+    def is_student(self) -> bool:
+        """Whether it samples in a few fixed calls, which an earlier release would take for ordinary steps."""
+        return isinstance(self.process, StudentProcess)
 
     @property
     def spatial_dims(self) -> int:

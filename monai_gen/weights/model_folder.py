@@ -201,6 +201,11 @@ class ModelFolder:
 
     def denoiser(self, device: torch.device | str = "cpu", *, control: bool = True, **outside: Any) -> Denoiser:
         """The frozen denoiser, with the ControlNet if there is one and ``control`` asks for it."""
+        if not control and self.manifest.is_student and self.manifest.follows_masks:
+            raise UserError(
+                f"The model in {self.path} is a student that has learnt to sample from masks only. Set masks, "
+                "mask_library or generate_masks, or use its teacher."
+            )
         own = self.connected(self.control_conditioners() if control else [], device=device, **outside)
         self._warn_if_stale(*(("unet", "controlnet") if own else ("unet",)))
         denoiser = Denoiser(

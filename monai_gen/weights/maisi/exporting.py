@@ -82,6 +82,11 @@ def _check_networks(manifest: Manifest) -> None:
             "MAISI's layout is for 3D models, and this one is 2D (spatial_dims 2). Use the latent_diffusion bundle's "
             "exchange.yaml."
         )
+    if manifest.is_student:
+        raise UserError(
+            "MAISI's sampling has no place for a few-step student's fixed timesteps. Export its teacher, or use the "
+            "latent_diffusion bundle's exchange.yaml."
+        )
     names_by_part = {part: item.architecture.name for part, item in manifest.networks.items()}
     foreign = [name for part, name in names_by_part.items() if name in _FOREIGN or part.endswith("_conditioner")]
     if foreign := foreign + [item.name for item in manifest.control_conditioners]:

@@ -1,0 +1,112 @@
+"""Training of a few-step student on its teacher's trajectories."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monai_gen.devices import autocast, send
+from monai_gen.diffusion import StudentProcess
+from monai_gen.engines.batches import Batch
+from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
+from monai_gen.engines.evaluators import BaseEvaluator
+from monai_gen.engines.trainer import BaseTrainer
+from monai_gen.errors import UserError
+from monai_gen.losses import RoiWeights, masked_mean
+from monai_gen.networks import Denoiser
+
+
+class StudentCalls(nn.Module):
+    """All of a student's calls in one forward pass, as data parallelism needs, with the mask embedded once."""
+
+    def __init__(self, denoiser: Denoiser) -> None:
+        super().__init__()
+        if not isinstance(denoiser.process, StudentProcess):
+            raise UserError("A student's denoiser needs a StudentProcess as its scheduler.")
+        self.denoiser, self.process = denoiser, denoiser.process
+
+    def forward(self, positions: Tensor, inputs: dict[str, Any], own_starts: bool = True) -> Tensor:
+        """Where each call ends, from the teacher's ``positions`` where each starts. Both are (B, calls, C, ...).
+
+        With ``own_starts`` only the first of those is used, as in sampling. No gradient passes from call to call.
+        """
+        process, inputs, ends = self.process, self.denoiser.embedded(inputs), list[Tensor]()
+        times = torch.tensor(process.call_timesteps)
+        norms, times = sum(process.mixture(times)).tolist(), send(times, positions.device)  # type: ignore[union-attr]
+        for index, (tau, following) in enumerate(pairwise(process.taus)):
+            position = ends[-1].detach() if own_starts and ends else positions[:, index]
+            noisy, timesteps = position * norms[index], times[index].expand(len(position))
+            clean, noise = process.split(self.denoiser(noisy, timesteps, inputs), noisy, timesteps)
+            ends.append(position + (following - tau) * (noise - clean))
+        return torch.stack(ends, dim=1)
+
+
+def _starts(batch: Batch) -> Tensor:
+    return batch["positions"].unflatten(1, (-1, batch["image"].shape[1]))
+
+
+class StudentTrainer(BaseTrainer):
+    """Makes each of the denoiser's few Euler steps end where its teacher was, on batches of ``TrajectoryPatches``.
+
+    There is a term ``call_N`` for each call: the error at the step's end over the step's length, which is the error of
+    its mean velocity. ``state.output`` has the teacher's latent as ``image`` and the student's as ``pred``, and every
+    step's end as ``ends`` and ``target``.
+
+    Args:
+        denoiser: with a ``StudentProcess``, and best with its teacher's weights.
+        loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
+        own_starts: start each call where the student's last one ended, so that it learns to mend that one's error.
+            Otherwise each starts where the teacher was.
+        roi: weights the loss over small structures of ``batch["label"]``.
+        options: see ``BaseTrainer``.
+    """
+
+    def __init__(
+        self,
+        *,
+        denoiser: Denoiser,
+        loss_function: str | ElementwiseLoss = "l1",
+        own_starts: bool = True,
+        roi: RoiWeights | None = None,
+        **options: Any,
+    ) -> None:
+        calls = StudentCalls(denoiser)
+        self.denoiser, self.lengths = denoiser, [tau - following for tau, following in pairwise(calls.process.taus)]
+        self.loss_function, self.own_starts, self.roi = elementwise_loss(loss_function), own_starts, roi
+        super().__init__(network=calls, **options)
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        starts, latent = _starts(batch), batch["image"]
+        ends = self.model(starts, self.denoiser.inputs(batch), self.own_starts)
+        target = torch.cat([starts[:, 1:], latent[:, None]], dim=1)
+        label = batch.get("label", latent)
+        return {"image": latent, "label": label, "pred": ends[:, -1], "ends": ends, "target": target}
+
+    def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
+        weights = self.roi(batch["label"], output["pred"].shape[2:]) if self.roi and self.roi.labels else 1.0
+        terms = {}
+        for index, length in enumerate(self.lengths):
+            error = self.loss_function(output["ends"][:, index] / length, output["target"][:, index] / length)
+            terms[f"call_{index + 1}"] = masked_mean(error * weights, batch.get("valid")) / len(self.lengths)
+        return terms
+
+    def sample(self, batch: Batch) -> Tensor:
+        """The student's latent from the batch's noise."""
+        with self.autocast():
+            return self.network(_starts(batch), self.denoiser.inputs(batch))[:, -1]
+
+
+class StudentEvaluator(BaseEvaluator):
+    """``loss``: the RMS error of the student's latent from the teacher's noise, over the deviation of the teacher's."""
+
+    def __init__(self, *, denoiser: Denoiser, **options: Any) -> None:
+        self.denoiser = denoiser
+        super().__init__(network=StudentCalls(denoiser), **options)
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        latent = batch["image"]
+        with autocast(self.precision, latent.device):
+            sample = self.network(_starts(batch), self.denoiser.inputs(batch))[:, -1]
+        loss = masked_mean((sample - latent).square(), batch.get("valid")).sqrt() / latent.flatten(1).std(1)
+        return {"image": latent, "label": batch.get("label", latent), "pred": sample}, {"loss": loss}

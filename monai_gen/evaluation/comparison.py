@@ -1,0 +1,153 @@
+"""A student beside its teacher, from the same masks and the same noise, with no real scan."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from monai_gen import distributed
+from monai_gen.engines import SampleGenerator
+from monai_gen.evaluation.failures import caught
+from monai_gen.evaluation.real_scans import RealScans
+from monai_gen.evaluation.scans import ScanSet
+from monai_gen.files import content_checksum, read_json, write_json
+from monai_gen.generation import Lessons, SampleFolder, SampleRequest, Synthesizer
+from monai_gen.generation.trajectories import sampling_protocol
+from monai_gen.handlers import ProgressBar
+from monai_gen.metrics.intervals import Estimate, mean_of
+from monai_gen.weights import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+TEACHER = "teacher"
+# By title, a figure for each side.
+Rows = dict[str, dict[str, Estimate | None]]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One way of sampling, and the model folder that its networks are from."""
+
+    synthesizer: Synthesizer
+    model: ModelFolder
+
+
+@dataclass(frozen=True)
+class SampleSets:
+    """``sides`` have the same cases in the same order. ``reference`` is the teacher's, from the training masks.
+
+    ``pairs`` are the positions of two samples that differ only in their noise.
+    """
+
+    sides: Mapping[str, ScanSet]
+    reference: ScanSet
+    pairs: Sequence[tuple[int, int]]
+
+
+class Comparison:
+    """Writes each side's samples under ``OUTPUT_DIR/comparison``, and the figures to ``OUTPUT_DIR/comparison.json``.
+
+    Args:
+        sides: by name. One must be ``teacher``.
+        measures: by name, functions from ``SampleSets`` to rows. One that fails is left out, with its reason.
+        timed: how many samples of each side are made once more, by themselves, for their time.
+    """
+
+    def __init__(
+        self,
+        *,
+        sides: Mapping[str, Side],
+        lessons: Lessons,
+        measures: Mapping[str, Callable[[SampleSets], Rows] | None],
+        output_dir: Path,
+        modality: str | None = None,
+        timed: int = 3,
+        seed: int = 0,
+    ) -> None:
+        self.sides, self.lessons, self.measures, self.output_dir = sides, lessons, measures, Path(output_dir)
+        self.modality, self.timed, self.seed = modality, timed, seed
+
+    def run(self) -> None:
+        held_out, teacher = self.lessons.held_out, self.sides[TEACHER]
+        makers = {name: self._generate(name, side, held_out) for name, side in self.sides.items()}
+        self._generate("reference", teacher, self.lessons.train[: len(held_out)])
+        rows = distributed.on_main_at_length(lambda: self._speeds(makers))
+        sets, notes = self._read(held_out)
+        for name, measure in self.measures.items():
+            causes: list[str] = []
+            with caught(causes):
+                rows |= measure(sets) if measure else {}
+            notes += [f"The measure '{name}' is left out. {cause}" for cause in causes]
+        if distributed.is_main():
+            figures = {title: {name: own and asdict(own) for name, own in row.items()} for title, row in rows.items()}
+            write_json(self.output_dir / "comparison.json", {"samples": len(held_out), "rows": figures, "notes": notes})
+            logger.info("\n".join([*_table(rows), *notes, f"Intervals are in {self.output_dir / 'comparison.json'}"]))
+
+    def _folder(self, name: str) -> Path:
+        return self.output_dir / "comparison" / name
+
+    def _generate(self, name: str, side: Side, requests: Sequence[SampleRequest]) -> SampleGenerator:
+        own, manifest = side.synthesizer, side.model.manifest
+        settings = sampling_protocol(own.inferer, own.guidance), own.precision, self.seed, self.modality
+        key = content_checksum(manifest.model_dump(mode="json"), settings, [(x.name, x.digest) for x in requests])
+        distributed.on_main(lambda: _keep_if_made_with(self._folder(name), key))
+        generator = SampleGenerator(
+            requests=requests,
+            synthesizer=own,
+            manifest=manifest,
+            folder=SampleFolder(self._folder(name)),
+            seed=self.seed,
+            modality=self.modality,
+            quality_check="skip",
+            handlers=[ProgressBar(name)],
+        )
+        generator.run()
+        return generator
+
+    def _speeds(self, makers: Mapping[str, SampleGenerator]) -> Rows:
+        """From the mask to the image, without reading and writing. The sides take turns."""
+        seconds: dict[str, list[float]] = {name: [] for name in makers}
+        calls: dict[str, list[float]] = {name: [] for name in makers}
+        for request in self.lessons.held_out[: self.timed]:
+            for name, maker in makers.items():
+                loaded, sizes = maker.load_request(request), list[int]()
+                unet: Any = maker.synthesizer.denoiser.unet
+                with unet.register_forward_pre_hook(lambda _, inputs, sizes=sizes: sizes.append(len(inputs[0]))):
+                    start = time.perf_counter()
+                    maker.draw_image(loaded)
+                    seconds[name].append(time.perf_counter() - start)
+                calls[name].append(sum(sizes))
+        found = {"Network calls": calls, "Seconds for a sample": seconds}
+        return {title: {name: mean_of(own) for name, own in row.items()} for title, row in found.items()}
+
+    def _read(self, requests: Sequence[SampleRequest]) -> tuple[SampleSets, list[str]]:
+        """A sample that any side could not use is left out of all."""
+        reader = RealScans(None, cache=self.output_dir / "cache" / "comparison", model=self.sides[TEACHER].model)
+        found, notes = {}, list[str]()
+        for name in (*self.sides, "reference"):
+            found[name], _, problems = reader.read(self._folder(name), None, None)
+            notes += [f"A sample of the {name} is left out: {problem}" for problem in problems]
+        cases = {name: {case.name: case for case in found[name].cases} for name in self.sides}
+        kept = [n for n, request in enumerate(requests) if all(request.name in own for own in cases.values())]
+        sides = {name: found[name].of(own[requests[n].name] for n in kept) for name, own in cases.items()}
+        pairs = [(place, place + 1) for place, n in enumerate(kept) if n % 2 == 0 and n + 1 in kept]
+        return SampleSets(sides, found["reference"], pairs), notes
+
+
+def _keep_if_made_with(folder: Path, key: str) -> None:
+    note = folder / "made_with.json"
+    if note.exists() and read_json(note) != key:
+        shutil.rmtree(folder)
+    write_json(note, key)
+
+
+def _table(rows: Rows) -> list[str]:
+    names, width = list(dict.fromkeys(name for row in rows.values() for name in row)), max(map(len, rows), default=0)
+    lines = [" " * width + "".join(f"{name:>15}" for name in names)]
+    for title, row in rows.items():
+        cells = (f"{own.value:.4g}" if (own := row.get(name)) else "" for name in names)
+        lines.append(f"{title:{width}}" + "".join(f"{cell:>15}" for cell in cells))
+    return lines

@@ -1,0 +1,92 @@
+"""What a teacher samples for its student: many requests to learn from, and others to be judged on."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from monai_gen.errors import UserError
+from monai_gen.generation.modalities import fitting_modality
+from monai_gen.generation.planning import plan_samples
+from monai_gen.generation.provenance import cases_of_split
+from monai_gen.generation.requests import SampleRequest, check_count
+from monai_gen.seeding import derive_seed
+from monai_gen.weights import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT = "held_out"
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """``held_out`` has pairs of requests that share a mask, one pair after another."""
+
+    train: list[SampleRequest]
+    held_out: list[SampleRequest]
+
+    @classmethod
+    def of(cls, requests: Sequence[SampleRequest]) -> "Lessons":
+        """From ``plan_lessons``' requests, which generation's functions may have revised since."""
+        train = [request for request in requests if not request.notes.get(_HELD_OUT)]
+        return cls(train, [request for request in requests if request.notes.get(_HELD_OUT)])
+
+
+def plan_lessons(
+    teacher: ModelFolder,
+    *,
+    count: int,
+    held_out: int,
+    masks: Path | None = None,
+    mask_split: str | None = None,
+    val_fraction: float = 0.15,
+    seed: int = 0,
+    **options: Any,
+) -> list[SampleRequest]:
+    """``count`` requests to train on, and then ``held_out`` from the ``val_fraction`` of the masks that those leave.
+
+    Masks are used again, with other noise, as often as it takes. A request that names no modality takes each of the
+    teacher's in turn. ``options`` are those of ``plan_samples``.
+    """
+    check_count(count + held_out)
+    if teacher.manifest.follows_masks and not (masks or options.get("mask_library")):
+        raise UserError(
+            f"The model in {teacher.path} follows masks, so its student needs some to learn from. Set --masks to a "
+            "folder or a data list of label maps, or set --mask_library."
+        )
+    pairs = math.ceil(held_out / 2)
+    cases = cases_of_split(teacher, masks, mask_split) if mask_split else masks
+    planned = plan_samples(teacher, masks=cases, num_samples=1 if masks else count + pairs, seed=seed, **options)
+    train, kept = _split(planned, val_fraction, seed) if masks else (planned[:count], planned[count:])
+    known = teacher.manifest.scans.modalities if teacher.manifest.scans else ["unknown"]
+    requests = [
+        _with_modality(replace(train[n % len(train)], index=n // len(train)) if masks else train[n], known, n, train)
+        for n in range(count)
+    ]
+    for n in range(2 * pairs):
+        request = _with_modality(kept[n // 2 % len(kept)], known, n // 2, kept)
+        index = (n // 2 // len(kept)) * 2 + n % 2 if masks else n
+        # Beyond the training indices, in case both sets have the mask.
+        index += count if kept is train or not masks else 0
+        requests.append(replace(request, index=index, notes=request.notes | {_HELD_OUT: True}))
+    return requests
+
+
+def _split(requests: list[SampleRequest], share: float, seed: int) -> tuple[list[SampleRequest], list[SampleRequest]]:
+    drawn = sorted(requests, key=lambda request: derive_seed(seed, "lessons", request.case.name))
+    if len(drawn) < 2 or not share:
+        logger.warning("No mask is held out, so the student is compared on masks that it knows, with other noise.")
+        return drawn, drawn
+    kept = min(max(round(share * len(drawn)), 1), len(drawn) - 1)
+    return drawn[kept:], drawn[:kept]
+
+
+def _with_modality(request: SampleRequest, known: Sequence[str], number: int, cycle: Sequence[Any]) -> SampleRequest:
+    stated = request.case.modality
+    if stated not in (None, "unknown") and ("modality" in request.case.fields or fitting_modality(stated, known)):
+        return request
+    # A mask moves on to the next modality each time that its turn comes.
+    turn = number % len(cycle) + number // len(cycle)
+    return replace(request, case=replace(request.case, modality=known[turn % len(known)]))

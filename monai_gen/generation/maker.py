@@ -234,7 +234,7 @@ class SampleMaker:
     def _record(self, loaded: LoadedRequest, attempts: int, faults: list[str] | None) -> dict[str, Any]:
         request, inferer = loaded.request, self.synthesizer.inferer
         channels = self.manifest.intensity.channels if self.manifest.intensity else ()
-        solver = getattr(inferer, "solver", type(inferer))
+        solver, reuse = getattr(inferer, "solver", type(inferer)), getattr(inferer, "reuse", None)
         return {
             "modality": loaded.modality,
             "case": request.case.name,
@@ -245,6 +245,7 @@ class SampleMaker:
             "index": request.index,
             "solver": getattr(solver, "__name__", solver),
             "num_steps": getattr(inferer, "num_steps", None),
+            **({"reuse": reuse, "reuse_interval": vars(inferer).get("reuse_interval")} if reuse else {}),
             "guidance": self.synthesizer.guidance,
             "attempts": attempts,
             "quality": "unchecked" if faults is None else "failed" if faults else "passed",

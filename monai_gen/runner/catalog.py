@@ -265,6 +265,13 @@ add("lesion_scale", range_of(Annotated[float, Field(gt=0, le=10)]) | None, "Resi
 add("lesion_shift_mm", _WEIGHT, "Move each lesion up to this far")
 for _name in ("modality", "mask", "scan", "text", "covariate"):
     add(f"{_name}_guidance", _WEIGHT | None, "A [guidance](generation.md#guidance) scale; unset, the model's")
+add(
+    "reuse",
+    Literal["controlnet", "deep"] | None,
+    "What some steps [extrapolate from earlier ones](few_steps.md#faster-with-no-training); unset, nothing",
+)
+add("reuse_interval", _COUNT, "Every so many steps are computed whole")
+add("check_reuse", bool, "Measure its error on the first sample, which takes two more", _FREE)
 add("quality_check", Literal["reject", "warn", "skip"] | None, "Unset, it rejects if the model has intensity limits")
 add("max_attempts", _COUNT, "Draws of noise before a sample is rejected", _FREE)
 add("save_labels", _LABELS | None, "Labels to keep in the saved masks; unset, all", _TEXT)

@@ -10,6 +10,9 @@ text: null                # for a model trained with text_column; null takes eac
 text_guidance: null
 covariate_values: {}      # such as {age: 60}; the same
 covariate_guidance: null
+reuse: null               # controlnet or deep: faster and less exact, by extrapolating those from earlier steps
+reuse_interval: 2         # every so many steps are computed whole
+check_reuse: true         # measure its error, at the cost of two more samples
 quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
 max_attempts: 3
 save_labels: null         # by id or name; null keeps all
@@ -121,7 +124,7 @@ synthesizer:
   _target_: monai_gen.generation.Synthesizer
   denoiser: "@sampling_denoiser"
   codec: "@codec"
-  inferer: "@inferer"
+  inferer: $monai_gen.inferers.with_reuse(@inferer, @reuse, interval=@reuse_interval)
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
@@ -138,6 +141,7 @@ real_scans:
 
 copy_guard: $monai_gen.evaluation.CopyGuard(@real_scans, false_alarms=@false_alarms)
 
+reuse_error: $monai_gen.handlers.ReuseError() if @reuse and @check_reuse else None
 generate_handlers: []  # your own
 
 sample_generator:
@@ -153,7 +157,7 @@ sample_generator:
   save_labels: "@save_labels"
   replace_changed: "@accept_changes"
   withhold: $@copy_guard.ready() if @withhold_copies else None
-  handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+  handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers", "@reuse_error"]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 decoder: {...}

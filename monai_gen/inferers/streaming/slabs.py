@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from monai_gen.inferers.streaming.activations import CACHED_VALUES, Activation
 from monai_gen.inferers.streaming.layers import Layer
+from monai_gen.inferers.streaming.upsampling import folded_convolution, is_worth_folding, tap_kernel
 from monai_gen.networks.tuning.convolutions import convolve
 
 
@@ -29,6 +30,7 @@ class SlabPass:
         self.layer, self.source, self.skip, self.device, self.dtype = layer, source, skip, device, dtype
         self.weight, self.bias = self._parameters(layer.conv)
         self.shortcut = self._parameters(layer.shortcut) if isinstance(layer.shortcut, nn.Conv3d) else None
+        self.taps = tap_kernel(self.weight) if is_worth_folding(layer, device, dtype) else None
         self.affine = None
         if (norm := layer.norm) is not None:
             mean, variance = source.group_statistics(norm.num_groups)
@@ -59,6 +61,8 @@ class SlabPass:
         conv, edge = self.layer.conv, self.layer.end_padding
         padding = int(conv.padding[0])
         window = self._window(*self.layer.window(start, stop))
+        if self.taps is not None:
+            return as_batch(folded_convolution(window, self.taps, self.bias, str(self.layer.upsample)))
         if edge:
             window = F.pad(window, (0, 0, 0, edge, 0, edge))
         return convolve(as_batch(window), self.weight, self.bias, conv.stride, (0, padding, padding))
@@ -80,7 +84,10 @@ class SlabPass:
         if mode := self.layer.upsample:
             first, last = max((start - 1) // 2, 0), min(stop // 2 + 1, depth)
             coarse = as_batch(self.source.read(first, last).to(self.device, self.dtype))
-            planes = as_slab(F.interpolate(coarse, scale_factor=2.0, mode=mode))[start - 2 * first : stop - 2 * first]
+            factors = 2.0 if self.taps is None else (2.0, 1.0, 1.0)
+            planes = as_slab(F.interpolate(coarse, scale_factor=factors, mode=mode))[
+                start - 2 * first : stop - 2 * first
+            ]
         else:
             planes = self.source.read(start, stop).to(self.device)
         if self.affine is None and (start, stop) == (low, high):

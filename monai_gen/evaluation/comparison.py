@@ -76,7 +76,9 @@ class Comparison:
         self._generate("reference", teacher, self.lessons.train[: len(held_out)])
         rows = distributed.on_main_at_length(lambda: self._speeds(makers))
         sets, notes = self._read(held_out)
-        for name, measure in self.measures.items():
+        usable = len(sets.sides[TEACHER]) > 1 and len(sets.reference) > 1
+        notes += [] if usable else ["Too few samples are left to measure. Look at the previews, and train for longer."]
+        for name, measure in self.measures.items() if usable else ():
             causes: list[str] = []
             with caught(causes):
                 rows |= measure(sets) if measure else {}

@@ -28,7 +28,7 @@ from monai_gen.weights.maisi.variants import VARIANTS
 from tests.benchmarks import workloads as work
 from tests.support import relative_error
 
-# Each side is a workload and a precision. Ratios are to the first side; errors to the last stock one.
+# Each side is a workload and a precision. Ratios are to the first side; errors to the last stock or released one.
 TASKS = {
     "decode": {
         "stock windows": (work.stock_decode, "auto"),
@@ -51,11 +51,25 @@ TASKS = {
         "ours fp32, checkpointing": (partial(work.our_training, keep_gradients=True, checkpointing=True), "fp32"),
     },
     "volume": {"stock as shipped": (work.stock_volume, "auto"), "ours auto": (work.our_volume, "auto")},
+    "student": {"stock fp32": (work.stock_volume, "fp32"), "student fp32": (work.student_volume, "fp32")},
+    "no_training": {
+        "released fp32": (work.released_volume, "fp32"),
+        "ours fp32": (partial(work.our_volume, image=True), "fp32"),
+        **{
+            f"{steps} multistep, {reuse or 'no reuse'}": (
+                partial(work.our_volume, image=True, solver="multistep", num_steps=steps, reuse=reuse),
+                "fp32",
+            )
+            for steps, reuse in ((15, None), (10, None), (15, "controlnet"), (15, "deep"))
+        },
+    },
     "large": {
         "ours at the size": (partial(work.our_decode, limit=1.5), "auto"),
         "ours at twice the size": (partial(work.our_decode, limit=1.5), "auto"),
     },
 }
+# These compute something else by design, and with random weights their error says nothing. sampling.py measures it.
+APPROXIMATE = ("student", "multistep")
 # Short tasks are called once to warm up, and then this many times.
 WARM_CALLS = {"step": 3, "train": 3, "activations": 1}
 
@@ -156,14 +170,14 @@ def report(task, options, device, peaks, folder):
         for side, found in runs.items()
         if found
     }
-    reference = next((side for side in reversed(medians) if side.startswith("stock")), None)
+    reference = next((side for side in reversed(medians) if side.startswith(("stock", "released"))), None)
     agree = all(runs.values())
     print(f"{task}:")
     for side, median in medians.items():
         seconds, precision = median["seconds"], resolve_precision(TASKS[task][side][1], device)
         first, times = next(iter(medians.values())), [round(result["seconds"], 2) for result in runs[side]]
         line = f"  {side:26}{seconds:8.2f} s {first['seconds'] / seconds:6.2f}x {median['memory']:7.3f} GiB"
-        if reference not in (None, side):
+        if reference not in (None, side) and not any(word in side for word in APPROXIMATE):
             error = relative_error(torch.load(folder / side), torch.load(folder / reference))
             exact = precision == "fp32" and device.type == "cpu"
             agree &= side.startswith("stock") or error < (1e-4 if exact and task != "volume" else 0.1)

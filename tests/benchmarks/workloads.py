@@ -3,6 +3,11 @@
 Each function prepares its side and returns the call to time, which returns a tensor to compare.
 """
 
+import importlib
+import shutil
+import sys
+import tempfile
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,17 +17,20 @@ from monai.networks.schedulers import RFlowScheduler
 from monai_gen import devices
 from monai_gen.data import Volume
 from monai_gen.devices import autocast, compute_dtype, reusing_freed_memory
-from monai_gen.diffusion import FlowProcess
+from monai_gen.diffusion import FlowProcess, StudentProcess
 from monai_gen.engines import ControlNetTrainer, make_optimizer
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.inferers import Sampler, StreamingDecoder
 from monai_gen.losses import RoiWeights
 from monai_gen.networks import Architecture, Codec, Denoiser, MaskConditioner, conditioners_for
 from monai_gen.networks.tuning.fast import cast_weights
+from monai_gen.recipes.distillation import new_student
+from monai_gen.runner import resolve
 from monai_gen.weights.maisi.variants import VARIANTS
-from tests.support import randomized
+from tests.support import ROOT, config_path, randomized
 
 TIME, ROI_LABEL, ROI_WEIGHT = 600.0, 26, 100
+FLOW = FlowProcess(base_voxels=32**3)
 
 
 def network(part, device, **changes):
@@ -74,10 +82,9 @@ def stock_predictor(batch, device):
     return predict, controlnet
 
 
-def our_denoiser(device, layout=None, **options):
+def our_denoiser(device, layout=None, process=FLOW, **options):
     unet, controlnet = network("unet", device), network("controlnet", device)
     conditioners = [*conditioners_for(unet, scale=100), MaskConditioner()]
-    process = FlowProcess(base_voxels=32**3)
     return laid_out(Denoiser(unet, process, conditioners=conditioners, controlnet=controlnet, **options), layout)
 
 
@@ -207,18 +214,62 @@ def stock_volume(shape, device, precision):
     return generate
 
 
-def our_volume(shape, device, precision):
+def synthesis(shape, precision, denoiser, autoencoder, sampler, *, image=False):
+    """The call gives the latent, or else the image."""
     batch, latents = inputs(shape, "cpu"), []
 
     def inferer(*arguments):
-        latents.append(Sampler(num_steps=30, solver="euler")(*arguments))
+        latents.append(sampler(*arguments))
         return latents[-1]
 
-    codec = Codec(network("autoencoder", device), decoder=StreamingDecoder(precision=precision))
-    synthesizer = Synthesizer(denoiser=our_denoiser(device).eval(), codec=codec, inferer=inferer, precision=precision)
+    codec = Codec(autoencoder, decoder=StreamingDecoder(precision=precision))
+    synthesizer = Synthesizer(denoiser=denoiser.eval(), codec=codec, inferer=inferer, precision=precision)
+    mask = Volume(batch["label"][0].numpy(), np.diag([1.5, 1.5, 1.5, 1]))
 
     def generate():
-        synthesizer(Volume(batch["label"][0].numpy(), np.diag([1.5, 1.5, 1.5, 1])), modality="ct", noise=batch["noise"])
-        return latents.pop()
+        volume, latent = synthesizer(mask, modality="ct", noise=batch["noise"]), latents.pop()
+        return torch.from_numpy(volume.array) if image else latent
+
+    return generate
+
+
+def our_volume(shape, device, precision, image=False, **sampling):
+    sampler = Sampler(**{"num_steps": 30, "solver": "euler"} | sampling)
+    return synthesis(shape, precision, our_denoiser(device), network("autoencoder", device), sampler, image=image)
+
+
+def student_volume(shape, device, precision, calls=2):
+    """With the light decoder of few_steps.yaml's maisi preset."""
+    process = StudentProcess(teacher=FLOW, call_timesteps=FLOW.sampling_timesteps(calls, shape).tolist())
+    channels = resolve(config_path("few_steps"), {"preset": "maisi"})["student_channels"]
+    light = new_student(network("autoencoder", "cpu"), channels, None, 0).to(device)
+    sampler = Sampler(num_steps=calls, solver="euler")
+    return synthesis(shape, precision, our_denoiser(device, process=process), light, sampler)
+
+
+def released_volume(shape, device, precision):
+    """``our_volume``'s image from version 0.1.0, which takes the place of today's package in this process."""
+    batch, folder = inputs(shape, "cpu"), tempfile.TemporaryDirectory()
+    unet, controlnet, autoencoder = (network(part, device) for part in ("unet", "controlnet", "autoencoder"))
+    shutil.unpack_archive(ROOT / "tests/fixtures/release_0.1.0.tar.gz", folder.name)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "monai_gen"]:
+        del sys.modules[name]
+    sys.path.insert(0, folder.name)
+    data, diffusion, inferers, networks = (
+        importlib.import_module(f"monai_gen.{name}") for name in ("data", "diffusion", "inferers", "networks")
+    )
+    conditioners = [*networks.conditioners_for(unet, scale=100), networks.MaskConditioner()]
+    process = diffusion.FlowProcess(base_voxels=FLOW.base_voxels)
+    synthesizer = inferers.Synthesizer(
+        denoiser=networks.Denoiser(unet, process, conditioners=conditioners, controlnet=controlnet).eval(),
+        codec=networks.Codec(autoencoder, decoder=inferers.StreamingDecoder(precision=precision)),
+        inferer=inferers.Sampler(num_steps=30, solver="euler"),
+        precision=precision,
+    )
+    mask = data.Volume(batch["label"][0].numpy(), np.diag([1.5, 1.5, 1.5, 1]))
+
+    def generate():
+        assert inferers.__file__.startswith(folder.name)
+        return torch.from_numpy(synthesizer(mask, modality="ct", noise=batch["noise"]).array)
 
     return generate

@@ -29,7 +29,9 @@ from tests.support import (
 from tests.weights.published import ct_mask, narrow_the_variants, write_published
 
 SHORT = {
-    "max_steps": 3,
+    "student_steps": 3,
+    "light_decoder_steps": 10,
+    "light_decoder_learning_rate": 0.02,
     "num_teacher_samples": 4,
     "num_compared": 4,
     "num_steps": 3,
@@ -59,22 +61,36 @@ def voxels(path):
 
 
 @pytest.fixture(scope="module")
-def student(quick_run, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("student")
-    features = {"comparison::measures::features::extractor": random_extractor(), "extractor_size": 8}
-    distil(quick_run, folder, **features, **{"comparison::measures::lesions::max_width": 16})
+def base(quick_run, tmp_path_factory):
+    """A run with its phantoms. Four steps leave a ControlNet without effect, so its weights are shaken."""
+    folder = tmp_path_factory.mktemp("base")
+    for name in ("model", "phantoms"):
+        shutil.copytree(quick_run / name, folder / name)
+    model, generator = ModelFolder.open(folder), torch.Generator().manual_seed(0)
+    networks = {part: model.network(part) for part in ("unet", "controlnet")}
+    for kernel in (x for network in networks.values() for x in network.parameters() if x.ndim == 5):
+        kernel.data += torch.randn(kernel.shape, generator=generator) * kernel[0].numel() ** -0.5
+    model.save(networks)
     return folder
 
 
-def test_the_student_is_an_ordinary_model_that_an_earlier_release_refuses(student, quick_run, tmp_path):
-    model, teacher = ModelFolder.open(student), ModelFolder.open(quick_run)
+@pytest.fixture(scope="module")
+def student(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("student")
+    features = {"comparison::measures::features::extractor": random_extractor(), "extractor_size": 8}
+    distil(base, folder, **features, **{"comparison::measures::lesions::max_width": 16})
+    return folder
+
+
+def test_the_student_is_an_ordinary_model_that_an_earlier_release_refuses(student, base, tmp_path):
+    model, teacher = ModelFolder.open(student), ModelFolder.open(base)
     assert all(model.stored(part).sha256 != teacher.stored(part).sha256 for part in teacher.manifest.networks)
     assert model.stored("autoencoder").identity == teacher.stored("autoencoder").identity
     with pytest.raises(UserError, match="Upgrade"):
         check_format_version(model.path, read_json(model.path / "manifest.json")["format_version"], 2)
 
     compared = min(student.glob("comparison/student/imagesTr/*_000.nii.gz"))
-    mask = masks_of(quick_run) / compared.name.replace("_000.nii", ".nii")
+    mask = masks_of(base) / compared.name.replace("_000.nii", ".nii")
     run_config("generate", model_dir=student, masks=mask, output_dir=tmp_path, precision="fp32")
     (row,) = read_json(tmp_path / "dataset.json")["training"]
     assert (row["num_steps"], row["solver"], row["guidance"]) == (2, "euler", teacher.manifest.sampling.guidance)
@@ -95,17 +111,17 @@ def test_the_comparison_has_every_measure_and_counts_guided_calls(student):
     assert rows["PSNR against the teacher's, dB"]["student"] == pytest.approx(psnr, abs=0.01)
 
 
-def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(quick_run, tmp_path):
+def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base, tmp_path):
     few = {"num_teacher_samples": 1, "max_validation_cases": 1, "max_steps": 1, "num_previews": 0}
-    distil(quick_run, tmp_path, stages="light_decoder", mask_guidance=50, **few)
+    distil(base, tmp_path, stages="light_decoder", mask_guidance=5, **few)
     assert not ModelFolder.open(tmp_path).manifest.is_student
-    parser = distil(quick_run, tmp_path, stages="teach", mask_guidance=50, **few).parser
+    parser = distil(base, tmp_path, stages="teach", mask_guidance=5, **few).parser
     request, cache = parser.get_parsed_content("lessons").train[0], parser.get_parsed_content("taught_cache")
     item = parser.get_parsed_content("student_patches")[0]
     with cache.open(request) as file:
         noise = file.get_tensor("positions")[0].float()
     teacher = parser.get_parsed_content("teacher_synthesizer")
-    teacher.body_label, whole = None, ModelFolder.open(quick_run).codec().decode(item["image"][None])[0]
+    teacher.body_label, whole = None, ModelFolder.open(base).codec().decode(item["image"][None])[0]
     guided = teacher(request.load(), modality="ct", noise=noise).array
     teacher.guidance = {}
     unguided = teacher(request.load(), modality="ct", noise=noise).array
@@ -128,43 +144,43 @@ def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(quick
         ({"masks": None}, "from masks only"),
     ],
 )
-def test_generation_refuses_what_the_student_cannot_honour(student, quick_run, tmp_path, settings, message):
+def test_generation_refuses_what_the_student_cannot_honour(student, base, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
-        run_config("generate", model_dir=student, output_dir=tmp_path, **{"masks": masks_of(quick_run)} | settings)
+        run_config("generate", model_dir=student, output_dir=tmp_path, **{"masks": masks_of(base)} | settings)
     assert not list(tmp_path.glob("imagesTr/*"))
 
 
-def test_a_student_is_no_base_for_training_and_no_maisi_model(student, quick_run, tmp_path):
+def test_a_student_is_no_base_for_training_and_no_maisi_model(student, base, tmp_path):
     with pytest.raises(UserError, match="no longer denoise"):
         run_config("pipeline", base_model=student, output_dir=tmp_path / "tuned", **QUICK)
     assert not list(tmp_path.glob("tuned/checkpoints"))
     with pytest.raises(UserError, match="student already"):
-        distil(student, tmp_path / "again", masks=masks_of(quick_run))
+        distil(student, tmp_path / "again", masks=masks_of(base))
     with pytest.raises(UserError, match="few-step student"):
         export_maisi(student, tmp_path / "maisi")
 
 
-def test_wrong_inputs_are_refused_before_the_teacher_samples(student, quick_run, tmp_path):
-    run, other = shutil.copytree(student, tmp_path / "run"), shutil.copytree(quick_run / "model", tmp_path / "b/model")
-    fewer = shutil.copytree(masks_of(quick_run), tmp_path / "fewer", ignore=shutil.ignore_patterns("*000*", "*001*"))
+def test_wrong_inputs_are_refused_before_the_teacher_samples(student, base, tmp_path):
+    run, other = shutil.copytree(student, tmp_path / "run"), shutil.copytree(base / "model", tmp_path / "b/model")
+    fewer = shutil.copytree(masks_of(base), tmp_path / "fewer", ignore=shutil.ignore_patterns("*000*", "*001*"))
     unet = ModelFolder(other).network("unet")
     next(unet.parameters()).data += 1
     ModelFolder(other).save({"unet": unet})
     for teacher, folder, settings, message in (
-        (quick_run, tmp_path / "new", {"masks": None}, "Set --masks"),
-        (quick_run, tmp_path / "new", {"text_guidance": 2}, "not sampled with a text"),
-        (quick_run, tmp_path / "b", {}, "is not from this run"),
-        (quick_run, run, {"mask_guidance": 3}, "mask_guidance was None"),
-        (quick_run, run, {"masks": fewer}, "gone"),
-        (other, run, {"masks": masks_of(quick_run), "accept_changes": True}, "another base_model"),
+        (base, tmp_path / "new", {"masks": None}, "Set --masks"),
+        (base, tmp_path / "new", {"text_guidance": 2}, "not sampled with a text"),
+        (base, tmp_path / "b", {}, "is not from this run"),
+        (base, run, {"mask_guidance": 3}, "mask_guidance was None"),
+        (base, run, {"masks": fewer}, "gone"),
+        (other, run, {"masks": masks_of(base), "accept_changes": True}, "another base_model"),
     ):
         with pytest.raises(UserError, match=message):
             distil(teacher, folder, **settings)
     assert len(list(tmp_path.glob("*/cache/teacher/*"))) == 1
 
 
-def test_held_out_lessons_share_no_mask_with_training_and_come_in_pairs(quick_run):
-    lessons = Lessons.of(plan_lessons(ModelFolder.open(quick_run), masks=masks_of(quick_run), count=12, held_out=4))
+def test_held_out_lessons_share_no_mask_with_training_and_come_in_pairs(base):
+    lessons = Lessons.of(plan_lessons(ModelFolder.open(base), masks=masks_of(base), count=12, held_out=4))
     trained, held_out = ([own.case.name for own in part] for part in (lessons.train, lessons.held_out))
     assert len(set(trained)) == 5 and not set(trained) & set(held_out) and held_out[::2] == held_out[1::2]
     assert len({own.name for own in lessons.train + lessons.held_out}) == 16
@@ -179,12 +195,12 @@ class Crash:
             raise UserError("planted crash")
 
 
-def test_an_interrupted_run_ends_in_the_same_weights(student, quick_run, tmp_path):
+def test_an_interrupted_run_ends_in_the_same_weights(student, base, tmp_path):
     for stage in ("student", "light_decoder"):
         with pytest.raises(UserError, match="planted crash"):
-            distil(quick_run, tmp_path, checkpoint_interval=1, **TRAINING, **{f"{stage}_handlers": [Crash()]})
+            distil(base, tmp_path, checkpoint_interval=1, **TRAINING, **{f"{stage}_handlers": [Crash()]})
         next(tmp_path.glob("cache/teacher/*/*")).write_bytes(b"cut short")
-    distil(quick_run, tmp_path, **TRAINING)
+    distil(base, tmp_path, **TRAINING)
     assert results(tmp_path) == results(student)
 
 
@@ -214,22 +230,22 @@ def test_other_conditioners_and_autoencoders(overlay, tmp_path, log):
     run_config("pipeline", f"overlays/{overlay}", output_dir=tmp_path / "teacher", **QUICK | stages)
     masks = next(tmp_path.glob("teacher/phantoms/*"))
     source = {"masks": None, "mask_library": masks} if overlay == "vq" else {"masks": masks, "mask_split": "training"}
-    distil(tmp_path / "teacher", tmp_path / "run", student_patch_size=2, max_steps=1, num_compared=2, **source)
+    distil(tmp_path / "teacher", tmp_path / "run", student_patch_size=4, max_steps=1, num_compared=2, **source)
     assert read_json(tmp_path / "run/comparison.json")["rows"]["Network calls"]["student"]["value"] == 2
     assert ("VQ autoencoder, so there is no light_decoder stage" in log.text) == (overlay == "vq")
 
 
 @pytest.mark.slow
-def test_two_ranks_train_as_a_batch_of_two(quick_run, tmp_path):
-    settings = SHORT | {"base_model": quick_run, "masks": masks_of(quick_run), "optimizer": "adamw"}
+def test_two_ranks_train_as_a_batch_of_two(base, tmp_path):
+    settings = SHORT | {"base_model": base, "masks": masks_of(base), "optimizer": "adamw"}
     run_process(command("few_steps", ranks=2, output_dir=tmp_path / "two", **settings))
-    distil(quick_run, tmp_path / "one", batch_size=2, optimizer="adamw", **TRAINING)
+    distil(base, tmp_path / "one", batch_size=2, optimizer="adamw", **TRAINING)
 
     def kernels(run, part):
         return torch.cat([x.flatten() for _, x in sorted(ModelFolder.open(run).tensors(part).items()) if x.ndim == 5])
 
     for part in ("unet", "controlnet"):
-        start, one, two = (kernels(run, part) for run in (quick_run, tmp_path / "one", tmp_path / "two"))
+        start, one, two = (kernels(run, part) for run in (base, tmp_path / "one", tmp_path / "two"))
         assert relative_error(two - start, one - start) < 0.02
     assert (
         read_json(tmp_path / "two/comparison.json")["rows"]["PSNR against the teacher's, dB"]["student"]["count"] == 4
@@ -241,7 +257,19 @@ def distil_on_sim(teacher, folder):
 
 
 @pytest.mark.slow
-def test_on_another_device(quick_run, tmp_path):
+def test_on_another_device(base, tmp_path):
     with sim_process() as call:
-        assert not call(watched, distil_on_sim, quick_run, tmp_path)
+        assert not call(watched, distil_on_sim, base, tmp_path)
     assert len(read_json(tmp_path / "comparison.json")["rows"]) >= 6
+
+
+@pytest.mark.slow
+def test_the_report_and_a_packaged_bundle_take_a_student(student, base, tmp_path):
+    samples, data = student / "comparison/student", masks_of(base).parent
+    measures = {"measures": "intensity,autoencoder", "precision": "fp32"}
+    run_config("evaluate", model_dir=student, samples=samples, data=data, output_dir=tmp_path / "report", **measures)
+    assert read_json(tmp_path / "report/report.json")["measures"]["autoencoder"]["figures"]["psnr"]["value"]
+    run_config("package", model_dir=student, bundle_dir=tmp_path / "bundle")
+    mask = next(masks_of(base).iterdir())
+    packaged, own = (monai_gen.load(x, precision="fp32").generate(mask).image for x in (tmp_path / "bundle", student))
+    assert own.std() > 0 and (packaged - own).abs().max() < 0.002

@@ -169,6 +169,15 @@ add("student_encoder_channels", _WIDTHS | None, "For each of the teacher's level
 add("teacher_weight", _WEIGHT, "Of matching the teacher's images")
 add("latent_weight", _WEIGHT, "Of matching its latents")
 
+add = _section("Few steps")
+add("num_calls", Annotated[int, Field(ge=1, le=8)], "In which the [student](few_steps.md) samples: usually 2, 4 or 1")
+add("num_teacher_samples", _FEW, "That the student trains on", _NOTED)
+add("student_loss", Literal["l1", "l2"], "`l1` or `l2`")
+add("student_patch_size", triple_of(_COUNT) | None, "In latent voxels; unset, whole samples")
+add("num_decoded_samples", _FEW, "Of the teacher's samples, how many the light decoder trains on", _NOTED)
+add("light_decoder_patch_size", triple_of(_COUNT) | None, "In latent voxels; unset, whole samples")
+add("num_compared", Annotated[int, Field(ge=2, le=100_000)], "Samples of each side, from held-out masks", _FREE)
+
 add = _section("Diffusion and ControlNet")
 add(
     "latent_patch_size", patch_size_of(_COUNT) | None, "In latent voxels, at most the median scan; unset, whole volumes"
@@ -256,6 +265,13 @@ add("lesion_scale", range_of(Annotated[float, Field(gt=0, le=10)]) | None, "Resi
 add("lesion_shift_mm", _WEIGHT, "Move each lesion up to this far")
 for _name in ("modality", "mask", "scan", "text", "covariate"):
     add(f"{_name}_guidance", _WEIGHT | None, "A [guidance](generation.md#guidance) scale; unset, the model's")
+add(
+    "reuse",
+    Literal["controlnet", "deep"] | None,
+    "What some steps [extrapolate from earlier ones](few_steps.md#faster-with-no-training); unset, nothing",
+)
+add("reuse_interval", _COUNT, "Every so many steps are computed whole")
+add("check_reuse", bool, "Measure its error on the first sample, which takes two more", _FREE)
 add("quality_check", Literal["reject", "warn", "skip"] | None, "Unset, it rejects if the model has intensity limits")
 add("max_attempts", _COUNT, "Draws of noise before a sample is rejected", _FREE)
 add("save_labels", _LABELS | None, "Labels to keep in the saved masks; unset, all", _TEXT)

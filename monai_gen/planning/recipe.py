@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Beyond a factor of 4, an autoencoder blurs what no later stage restores.
 _MOST_HALVINGS = 2
+# A latent may have this many times the voxels of a patch, before it is halved again.
+_MOST_PATCHES = 2
 _LEAST_PATCH = 16
 # The U-Net's deepest level keeps this many voxels along each axis, within these numbers of levels.
 _DEEPEST, _FEWEST_LEVELS, _MOST_LEVELS = 4, 3, 4
@@ -72,8 +74,8 @@ class _Plan:
         self.spacing = np.median(data.spacings[:, : self.dims], axis=0).round(3).tolist()
         self.model, self.settings, self.earlier = parser.get_parsed_content("model"), dict[str, Any](), dict[str, Any]()
         row, preset = parser["presets"]["latent_patch_size"], parser["preset"]
-        side = row.get(f"{preset}_2d", row[preset]) if self.dims == 2 else row[preset]
-        self.budget = side and side**self.dims
+        self.side = row.get(f"{preset}_2d", row[preset]) if self.dims == 2 else row[preset]
+        self.budget = self.side and self.side**self.dims
 
     def fill(self, earlier: dict[str, Any]) -> None:
         self.earlier = earlier
@@ -98,9 +100,10 @@ class _Plan:
         by_axis = declared.name == "AutoencoderKL" and not setting("maisi_autoencoder")
         spacing, widths = self.spacing if by_axis else [1.0] * self.dims, list(setting("autoencoder_channels"))
         if self.budget:
-            fits = (n for n in range(1, _MOST_HALVINGS) if np.prod(self.shape / halved(spacing, n)) <= self.budget)
+            room = _MOST_PATCHES * self.budget
+            fits = (n for n in range(1, _MOST_HALVINGS) if np.prod(self.shape / halved(spacing, n)) <= room)
             levels = next(fits, _MOST_HALVINGS) + 1
-            widths = self._choose("autoencoder_channels", ([widths[0]] * levels + widths)[-levels:])
+            widths = self._choose("autoencoder_channels", ([widths[0]] * (levels - len(widths)) + widths)[:levels])
         factors = halved(spacing, len(widths) - 1)
         is_open = not setting("compression")
         factors = (
@@ -108,6 +111,7 @@ class _Plan:
             or [max(factors)] * self.dims
         )
         if patch := setting("autoencoder_patch_size"):
+            patch = [size * 3 // 4 for size in patch] if self._is_fine(factors) else patch
             sizes = (
                 max(size * own // max(factors), min(size, _LEAST_PATCH))
                 for size, own in zip(patch, factors, strict=False)
@@ -115,16 +119,31 @@ class _Plan:
             self._choose("autoencoder_patch_size", list(sizes))
         return factors
 
+    def _is_fine(self, factors: Iterable[int]) -> bool:
+        """Whether large volumes are halved once, where the presets expect twice."""
+        return self.dims == 3 and self.data.has_large_scans and max(factors) == 2
+
     def _denoiser(self, factors: np.ndarray) -> None:
         latent = (-(-self.shape // factors)).tolist()
-        patch = (self._choose("latent_patch_size", shrunk(latent, self.budget)) or latent)[: self.dims]
-        patch = np.minimum(patch, latent)
+        all_fit = (self.data.shapes[:, : self.dims] <= self.side * factors).all() and not self._is_fine(factors)
+        wanted = [self.side] * self.dims if all_fit else shrunk(latent, self.budget)
+        patch = np.minimum((self._choose("latent_patch_size", wanted) or latent)[: self.dims], latent)
         if "unet_channels" not in self.parser or self.model.base_has_generator:
             return
         widths = list(self.parser.get_parsed_content("unet_channels"))
+        if self._is_fine(factors):
+            widths = [max(widths[0] // 2, self.parser.get_parsed_content("unet_norm_groups")), *widths]
+            self._for_a_fine_latent()
         levels = int(np.clip(math.floor(math.log2(patch.min() / _DEEPEST)) + 1, _FEWEST_LEVELS, _MOST_LEVELS))
         self._choose("unet_channels", (widths + [widths[-1]] * levels)[:levels])
         long = np.percentile(self.data.shapes[:, : self.dims], 90, axis=0) / factors
         conditions = list(self.parser.get_parsed_content("conditions"))
         is_open = "conditions" not in self.parser["_meta_"].get("restated", ())
         self._choose("conditions", conditions + ["position"] * bool((long > _LONGER * patch).any()), is_open=is_open)
+
+    def _for_a_fine_latent(self) -> None:
+        """It has eight times the voxels, so one is a batch, and the shift of noise levels has another base."""
+        for key in ("diffusion_batch_size", "controlnet_batch_size"):
+            if key in self.parser:
+                self._choose(key, 1)
+        self._choose("flow_base_voxels", self.budget // 8)

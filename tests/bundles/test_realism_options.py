@@ -175,6 +175,29 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
             run_config("maisi:export", model_dir=model.path, weights_dir=tmp_path / "maisi")
 
 
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((36, 50, 36), {"autoencoder_channels": [16, 16], "latent_patch_size": [40, 40, 40]}),
+        (
+            (92, 64, 98),
+            {
+                "autoencoder_channels": [16, 16],
+                "autoencoder_patch_size": [24, 24, 24],
+                "latent_patch_size": [44, 32, 45],
+                "unet_channels": [16, 32, 64, 64],
+                "diffusion_batch_size": 1,
+            },
+        ),
+        ((128, 128, 80), {"autoencoder_channels": [16, 16, 32], "unet_channels": [32, 64, 64]}),
+    ],
+)
+def test_scans_are_halved_once_while_their_latent_is_about_a_patch(shape, expected, tmp_path):
+    settings = {"data": write_cts(tmp_path, shape, spacing=(3, 3, 3)), "output_dir": tmp_path / "run"}
+    run_config("pipeline", preset="small", planned_recipe=True, stages=[], **settings)
+    assert expected.items() <= read_json(tmp_path / "run/records/recipe.json")["settings"].items()
+
+
 def test_all_of_it_in_2d(tmp_path):
     settings = ALL | {"data": write_cts(tmp_path), "spatial_dims": 2, "planned_recipe": True, "max_steps": 2}
     run_config("pipeline", output_dir=tmp_path / "run", **settings)

@@ -10,7 +10,7 @@ from monai_gen.errors import UserError
 from monai_gen.files import atomic_path
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.checkpoints import CheckpointFolder
-from tests.fixtures.make import continue_run, control_kernels
+from tests.fixtures.make import continue_run, control_kernels, sample_student
 from tests.support import ROOT, read_json, relative_error, run_config
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -50,6 +50,13 @@ def test_a_packaged_bundle_of_format_2_still_runs_by_its_own_config(tmp_path):
     config = FIXTURES / "format_2/bundle/configs/inference.json"
     run_config(config, masks=mask, output_dir=tmp_path, num_steps=2, precision="fp32", device="cpu")
     assert relative_error(*(nib.load(p).get_fdata() for p in (tmp_path / "imagesTr" / expected.name, expected))) < 1e-4
+
+
+def test_a_student_of_format_3_still_gives_its_sample(tmp_path):
+    fixture = FIXTURES / "format_3"
+    assert read_json(fixture / "model/manifest.json")["format_version"] == 3
+    paths = sample_student(fixture / "model", tmp_path), fixture / "sample.nii.gz"
+    assert relative_error(*(nib.load(path).get_fdata() for path in paths)) < 1e-4
 
 
 def test_a_model_that_needs_nothing_new_is_written_as_format_1(quick_run):

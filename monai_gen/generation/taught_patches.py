@@ -54,7 +54,8 @@ class _TaughtPatches(Dataset):
             shape = np.array(file.get_slice("positions").get_shape()[2:])
             factors = packed_shape(file.get_slice, "label")[1:] // shape
             size = np.minimum(self.patch_size or shape, shape)
-            start = np.array(random_start(shape, size, numpy_generator(self.seed, "patch", epoch, request.name)))
+            rng = numpy_generator(self.seed, "patch", epoch, request.name)
+            start = np.array(random_start(shape.tolist(), size.tolist(), rng), dtype=int)
             box = [slice(int(low), int(low + length)) for low, length in zip(start, size, strict=True)]
             item = self._read(request, file, box, (start * factors).tolist(), (size * factors).tolist())
         return item | {"valid": torch.ones_like(item["image"][:1]), "case": request.name}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class TrajectoryRecorder(Synthesizer):
     """Samples as ``Synthesizer`` does, and keeps the way and the networks' batch in place of an image."""
 
     def __init__(self, *, taus: Sequence[float], inferer: Callable[..., Tensor], **options: Any) -> None:
-        super().__init__(inferer=lambda *arguments: trajectory(inferer, *arguments, taus), **options)
+        super().__init__(inferer=partial(trajectory, inferer, taus=taus), **options)
 
     def record(self, mask: Volume, **options: Any) -> tuple[dict[str, Any], Tensor]:
         """The batch of one sample, and its (len(taus), C, x, y, z) positions. ``options`` are a call's."""

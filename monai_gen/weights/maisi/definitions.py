@@ -4,7 +4,7 @@ from typing import Any
 
 from monai.utils import ensure_tuple_rep
 
-from monai_gen.diffusion import DiscreteProcess, FlowProcess
+from monai_gen.diffusion import DiscreteProcess, FlowProcess, StudentProcess
 from monai_gen.networks import Architecture
 from monai_gen.networks.adaptive_unet import AdaptiveUNet
 from monai_gen.weights.maisi import variants as published
@@ -39,7 +39,7 @@ def component(architecture: Architecture) -> dict[str, Any]:
     return {"_target_": f"{architecture.network_class.__module__}.{architecture.name}", **architecture.arguments}
 
 
-def _scheduler(process: FlowProcess | DiscreteProcess | None) -> dict[str, Any] | None:
+def _scheduler(process: FlowProcess | DiscreteProcess | StudentProcess | None) -> dict[str, Any] | None:
     """None for a table of noise levels other than MAISI's, whose schedule's name is not stored."""
     if isinstance(process, FlowProcess):
         return {
@@ -50,7 +50,7 @@ def _scheduler(process: FlowProcess | DiscreteProcess | None) -> dict[str, Any] 
             "base_img_size_numel": process.base_voxels or 32**3,
             "transform_scale": process.shift,
         }
-    if process is None or process.alphas_cumprod != published.ddpm_process().alphas_cumprod:
+    if not isinstance(process, DiscreteProcess) or process.alphas_cumprod != published.ddpm_process().alphas_cumprod:
         return None
     return {
         "_target_": "monai.networks.schedulers.DDPMScheduler",

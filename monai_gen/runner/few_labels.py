@@ -56,8 +56,8 @@ for _stage in (
     Stage(name="encode_labels", engine="label_encoder", help="Caches those labels", after="pseudo_label"),
     _trainer("segmenter", "Trains the segmenter for `model/`", after="generate"),
     _trainer("rival", "Trains the same one the other way: without the pairs", after="segmenter", skip=_why_no_rival),
-    Stage(name="compare", engine="comparison", help="Reports whether the pairs helped", after="rival", results="fresh"),
-    Stage(name="segment", engine="labeller", help="Labels new scans", after="compare", results="fresh"),
+    Stage(name="score", engine="scorer", help="Reports whether the pairs helped", after="rival", results="fresh"),
+    Stage(name="segment", engine="labeller", help="Labels new scans", after="score", results="fresh"),
 ):
     register_stage(_stage)
 register_setting(_segmenter_steps.model_copy(update={"change": "noted"}))

@@ -214,7 +214,7 @@ def test_maisis_models_with_masks_or_from_nothing(variant, calls, tmp_path, monk
     teacher = import_maisi(variant, tmp_path / "teacher", weights_dir=tmp_path / "hub").model
     mask = save_nifti(tmp_path / "mask.nii.gz", ct_mask((32, 32, 32))) if teacher.has("controlnet") else None
     source = {"masks": mask, "output_size": None if mask else 32}
-    few = {"num_teacher_samples": 2, "num_decoded_samples": 1, "max_validation_cases": 1, "max_steps": 1}
+    few = {"num_teacher_samples": 2, "num_decoded_samples": 1, "max_validation_cases": 1, "student_steps": 1}
     distil(teacher.path, tmp_path / "run", num_calls=calls, optimizer="adamw", **source | few | TRAINING)
     model = monai_gen.load(tmp_path / "run", precision="fp32", quality_check="skip")
     sample, manifest = model.generate(mask), model.folder.manifest

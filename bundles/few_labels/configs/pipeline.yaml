@@ -28,7 +28,7 @@ segmenter_learning_rate: <preset>
 rival_steps: "@segmenter_steps"
 rival_batch_size: "@segmenter_batch_size"
 rival_learning_rate: "@segmenter_learning_rate"
-stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, controlnet, generate, segmenter, rival, compare]
+stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, controlnet, generate, segmenter, rival, score]
 
 presets:
   teacher_steps: {tiny: 200, small: 2000, medium: 20000, maisi: 20000, small_2d: 3000}
@@ -177,7 +177,7 @@ rival_builds_on:
   teacher: $@rival_start.identity
   set of pairs: $'' if @use_pairs else monai_gen.few_labels.contents_of(@synthetic_data)
 
-comparison:
+scorer:
   _target_: monai_gen.few_labels.Comparison
   data: "@dataset"
   teacher: "@teacher_folder"
@@ -188,7 +188,7 @@ comparison:
   output_dir: "@output_dir"
   device: "@device"
   precision: "@precision"
-  handlers: [$monai_gen.handlers.ProgressBar('compare')]
+  handlers: [$monai_gen.handlers.ProgressBar('score')]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 anatomy_sizes: {...}

@@ -40,7 +40,7 @@ def test_an_installed_copy_runs_the_main_job(source, tmp_path):
     listing = subprocess.check_output([python.with_name("monai-gen"), "list"], text=True, env=env, cwd=tmp_path)
     assert listing.split() == [
         word
-        for name in ("autoregressive", "inpainting", "latent_diffusion", "maisi", "translation")
+        for name in ("autoregressive", "few_labels", "inpainting", "latent_diffusion", "maisi", "translation")
         for word in (name, str(packages / "monai_gen/bundles" / name))
     ]
     run_process([python.with_name("monai-gen"), "copy", "latent_diffusion", "mine"], env=env, cwd=tmp_path)

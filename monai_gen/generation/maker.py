@@ -21,6 +21,7 @@ from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics import intensity_faults
+from monai_gen.networks.conditioned import cannot_guide
 from monai_gen.weights import Manifest
 from monai_gen.weights.maisi.variants import drawn_label_names
 
@@ -146,9 +147,9 @@ class SampleMaker:
             check_modalities([request.case for request in requests if not request.load_scan], self.known_modalities)
         denoiser = self.synthesizer.denoiser
         problems = [
-            f"{name}_guidance is {scale}, but this model is not sampled with a {name}. Unset it."
+            cannot_guide(name, scale)
             for name, scale in self.synthesizer.guidance.items()
-            if scale not in (0, 1) and not denoiser.by_name({name: scale})
+            if scale not in (0, 1) and not denoiser.can_guide(name)
         ]
         for request in {request.case.name: request for request in requests}.values():
             if request.labels:

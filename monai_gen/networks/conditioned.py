@@ -17,14 +17,20 @@ from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 _SHARED_KEYS = ("concat", "tokens")
 # The entry of a batch with null inputs, by conditioner and row. It stays on the host until one is needed.
 NULLS = "null_inputs"
+# Among guidance scales, the one against an early copy of the U-Net. The others are named after conditioners.
+EARLY = "early"
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """Network inputs, ready for many steps. ``guides`` pairs a guidance scale with inputs that lack one condition."""
+    """Network inputs, ready for many steps. ``guides`` pairs a guidance scale with inputs that lack one condition.
+
+    ``early_scale`` is the scale against the denoiser's early U-Net.
+    """
 
     inputs: Inputs = field(default_factory=dict)
     guides: Sequence[tuple[float, Inputs]] = ()
+    early_scale: float = 1.0
 
 
 class Conditioned(nn.Module):
@@ -62,6 +68,9 @@ class Conditioned(nn.Module):
         kinds = {name: values[item.kind] for name, item in self.conditioners.items() if item.kind in values}
         return kinds | {name: values[name] for name in self.conditioners if name in values}
 
+    def can_guide(self, name: str) -> bool:
+        return bool(self.by_name({name: 1}))
+
     def _keyed(self, name: str, own: Inputs) -> Inputs:
         device = next(self.parameters()).device
         return {f"{key}.{name}" if key in _SHARED_KEYS else key: send(value, device) for key, value in own.items()}
@@ -90,8 +99,8 @@ class Conditioned(nn.Module):
         """Do once what does not depend on the noise level. ``guidance`` has a scale by conditioner; 0 and 1 are off."""
         scales = {name: scale for name, scale in (guidance or {}).items() if scale not in (0, 1)}
         for name, scale in scales.items():
-            if not self.by_name({name: scale}):
-                raise UserError(f"{name}_guidance is {scale}, but this model is not sampled with a {name}. Unset it.")
+            if not self.can_guide(name):
+                raise UserError(cannot_guide(name, scale))
         given = {name: conditioner(batch) for name, conditioner in self.conditioners.items()}
         inputs = self.embedded({key: x for name, own in given.items() for key, x in self._keyed(name, own).items()})
         guides = []
@@ -103,11 +112,16 @@ class Conditioned(nn.Module):
                     changed |= self._keyed(nulled, null)
             if changed:
                 guides.append((scale, inputs | self.embedded(changed)))
-        return Conditions(inputs, guides)
+        return Conditions(inputs, guides, scales.get(EARLY, 1.0))
 
     def embedded(self, inputs: Inputs) -> Inputs:
         """With the work done that many calls can share."""
         return inputs
+
+
+def cannot_guide(name: str, scale: float, *, model: str = "this model") -> str:
+    why = "was not trained with early_share" if name == EARLY else f"is not sampled with a {name}"
+    return f"{name}_guidance is {scale}, but {model} {why}. Unset it."
 
 
 def gathered(inputs: Inputs) -> tuple[list[Tensor], Inputs]:

@@ -13,7 +13,7 @@ from monai_gen.diffusion import Process, StudentProcess, process_for
 from monai_gen.errors import UserError
 from monai_gen.internals import add_residuals_out_of_place
 from monai_gen.networks.augmentation_code import told_of
-from monai_gen.networks.conditioned import Conditioned, Conditions, gathered
+from monai_gen.networks.conditioned import EARLY, Conditioned, Conditions, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
@@ -38,6 +38,7 @@ class Denoiser(Conditioned):
         unet_reads_augmentation: give the U-Net a training batch's ``augmentation`` code. A ControlNet always gets it,
             but a frozen U-Net that was trained without it must not.
         train_unet: let the U-Net train beside its ControlNet. It needs ``tune``.
+        early_unet: the U-Net as it was early in training, which the guidance scale ``early`` steers away from.
     """
 
     _max_stacked_voxels = MAX_STACKED_VOXELS
@@ -54,6 +55,7 @@ class Denoiser(Conditioned):
         tune: bool = True,
         unet_reads_augmentation: bool = False,
         train_unet: bool = False,
+        early_unet: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.unet_reads_augmentation, self.train_unet = unet_reads_augmentation, train_unet
@@ -65,6 +67,7 @@ class Denoiser(Conditioned):
         self.controlnet: Any = (
             tuned(controlnet, checkpointing=activation_checkpointing) if tune and controlnet else controlnet
         )
+        self.early_unet = tuned(early_unet) if tune and early_unet else early_unet
         shared = conditioners_for(unet) if conditioners is None else conditioners
         own = [item for item in control_conditioners if item.name not in {other.name for other in shared}]
         if clash := [item.name for item in control_conditioners if item not in own and item.role is None]:
@@ -102,17 +105,22 @@ class Denoiser(Conditioned):
             raise UserError("The batch is augmented, which would leak into samples. Set unet_reads_augmentation.")
         return super().inputs(batch, dropped) | {"augmentation": batch["augmentation"]}
 
+    def can_guide(self, name: str) -> bool:
+        if name == EARLY:
+            return self.early_unet is not None or isinstance(self.process, StudentProcess)
+        return super().can_guide(name)
+
     def check_guidance(self, guidance: Mapping[str, float]) -> None:
         """Refuse scales that a student does not have baked in."""
         if isinstance(self.process, StudentProcess):
             for key, scale in guidance.items():
-                for name in self.by_name({key: scale}):
+                for name in [key] if key == EARLY else self.by_name({key: scale}):
                     self.process.check_guidance(name, scale, setting=f"{key}_guidance")
 
     def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
         if guidance and isinstance(self.process, StudentProcess):
             self.check_guidance(guidance)
-            guidance = {key: scale for key, scale in guidance.items() if not self.by_name({key: scale})}
+            guidance = {key: scale for key, scale in guidance.items() if not self.can_guide(key)}
         return super().prepare(batch, guidance)
 
     def embedded(self, inputs: Inputs) -> Inputs:
@@ -128,7 +136,20 @@ class Denoiser(Conditioned):
         for place, (scale, inputs) in enumerate(conditions.guides, start=1):
             unconditional = together[place] if together else self._predict(noisy, timesteps, inputs)
             prediction = prediction + (scale - 1) * (conditional - unconditional)
+        if conditions.early_scale != 1:
+            early = self._predict_early(noisy, timesteps, conditions.inputs)
+            prediction = prediction + (conditions.early_scale - 1) * (conditional - early)
         return prediction
+
+    def _predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        """Without the ControlNet, which was trained for the final U-Net. So this guides towards the mask too."""
+        assert self.early_unet is not None
+        x, arguments = _network_inputs(noisy, self._for_unet(inputs))
+        arguments.pop("control", None)
+        return self.early_unet(x, timesteps, **arguments).float()
+
+    def _for_unet(self, inputs: Inputs) -> Inputs:
+        return {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}
 
     def _predict_together(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions) -> Sequence[Tensor] | None:
         """The conditional prediction and each guide's from one call, or None where they take a call each."""
@@ -152,7 +173,7 @@ class Denoiser(Conditioned):
 
     def _predict(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         code, inputs = inputs.get("augmentation"), {key: x for key, x in inputs.items() if key != "augmentation"}
-        shared = {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}
+        shared = self._for_unet(inputs)
         x, arguments = _network_inputs(noisy, shared)
         if "control" in inputs:
             own_x, own = (x, arguments) if len(shared) == len(inputs) else _network_inputs(noisy, inputs)

@@ -48,4 +48,5 @@ def stacked_conditions(parts: Sequence[Conditions]) -> Conditions:
     return Conditions(
         stacked([part.inputs for part in parts]),
         [(guide[0][0], stacked([inputs for _, inputs in guide])) for guide in guides],
+        parts[0].early_scale,
     )

@@ -12,6 +12,7 @@ from monai_gen.diffusion import Process, process_for
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture, Conditioner, Denoiser, conditioners_for
 from monai_gen.networks.adapters import add_lora, merged, widened
+from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.recipes.conditioning import (
     generator_sections,
@@ -85,14 +86,34 @@ def start_conditioners(
     return model.connected([*own, *with_seeded_weights(lacking_in_base(model, extra), model.seed)], **outside)
 
 
+def _early_parts(unet: Any, early: Any) -> dict[str, nn.Module]:
+    if early is None:
+        return {}
+    if early.weights is None:
+        logger.warning("The run was past early_share of its steps when it resumed, so the model has no early U-Net.")
+        return {}
+    own = {key.removeprefix("unet."): value for key, value in early.weights.items() if key.startswith("unet.")}
+    return {"early_unet": unet.architecture.load(own, source="The early U-Net")}
+
+
 def save_unet(
-    model: RunModel, denoiser: Denoiser, data: TrainingData, guidance: Mapping[str, float] | None = None
+    model: RunModel,
+    denoiser: Denoiser,
+    data: TrainingData,
+    guidance: Mapping[str, float] | None = None,
+    early: Any = None,
 ) -> None:
-    """``guidance`` has default scales by conditioner. LoRA is merged in, and also saved by itself."""
+    """``guidance`` has default scales by conditioner. LoRA is merged in, and also saved by itself.
+
+    ``early`` is the trainer's ``EarlyWeights``, if it has any.
+    """
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
     sections = generator_sections(model, denoiser, data) | {"unet_reads_augmentation": denoiser.unet_reads_augmentation}
-    if defaults := denoiser.by_name(guidance or {}):
-        sections["sampling"] = before.sampling.model_copy(update={"guidance": before.sampling.guidance | defaults})
+    early_parts = _early_parts(unet, early)
+    scales = {name: scale for name, scale in before.sampling.guidance.items() if name != EARLY}
+    scales |= denoiser.by_name(guidance or {}) | ({EARLY: early.guidance} if early_parts else {})
+    if scales != before.sampling.guidance:
+        sections["sampling"] = before.sampling.model_copy(update={"guidance": scales})
     if any(conditioner.channels for conditioner in conditioners.values()):
         sections["labels"] = Labels.of(data, base.labels)
     if (
@@ -101,8 +122,11 @@ def save_unet(
     ):
         logger.warning("The base model's ControlNet does not fit the widened U-Net, and is left out.")
         sections |= {"without": ["controlnet"], "mask_conditioner": None, "control_conditioners": []}
+    if "early_unet" in before.networks and not early_parts:
+        logger.warning("The early U-Net was the replaced U-Net's, and is left out. Set early_share to keep a new one.")
+        sections["without"] = [*sections.get("without", ()), "early_unet"]
     adapted = hasattr(unet, "lora_rank")
     networks = {"unet": merged(unet) if adapted else unet, **learned_parts(conditioners.values())}
-    model.store(networks, data, process=denoiser.process, **sections)
+    model.store(networks | early_parts, data, process=denoiser.process, **sections)
     if adapted:
         save_adapter(model.path.parent / "adapter.safetensors", unet, base=base, result=model.manifest)

@@ -15,6 +15,7 @@ from monai_gen.diffusion import StudentProcess
 from monai_gen.errors import UserError
 from monai_gen.networks import Conditioner, Denoiser
 from monai_gen.networks.by_axis import FoldedAutoencoder
+from monai_gen.networks.conditioned import EARLY, cannot_guide
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.recipes.distillation import new_student
 from monai_gen.weights import ModelFolder, RunModel
@@ -62,8 +63,9 @@ class StudentModel(RunModel):
         scales = self.base_manifest.sampling.guidance_for([item.name for item in conditioners], {})
         for key, scale in given.items():
             names = [item.name for item in conditioners if key in (item.name, item.kind)]
+            names += [key] if key == EARLY and self.teacher.has("early_unet") else []
             if scale not in (None, 0, 1) and not names:
-                raise UserError(f"{key}_guidance is {scale}, but base_model is not sampled with a {key}. Unset it.")
+                raise UserError(cannot_guide(key, scale or 1, model="base_model"))
             scales |= {} if scale is None else dict.fromkeys(names, scale)
         return {name: float(scale) for name, scale in scales.items() if scale not in (0, 1)}
 
@@ -91,7 +93,7 @@ class StudentModel(RunModel):
         sampling = SamplingDefaults(num_steps=len(process.call_timesteps), solver="euler", guidance=process.guidance)
         networks = {"unet": denoiser.unet} | ({"controlnet": denoiser.controlnet} if denoiser.controlnet else {})
         scans = _taught_scans(self.base_manifest.scans, taught)
-        self._replace(networks, process=process, sampling=sampling, scans=scans)
+        self._replace(networks, without=["early_unet"], process=process, sampling=sampling, scans=scans)
 
     def why_no_light_decoder(self) -> str | None:
         kind = self.teacher.stored("autoencoder").architecture.network_class

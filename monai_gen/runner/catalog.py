@@ -193,6 +193,8 @@ add("controlnet_loss", Literal["l1", "l2"], "`l1` or `l2`")
 add("diffusion_time_shift", PositiveFloat, "Above 1 trains the U-Net more at high noise")
 add("controlnet_time_shift", PositiveFloat, "The same for the ControlNet")
 add("flow_base_voxels", _COUNT | None, "Times shift towards noise by the cube root of the latent's voxels over this")
+add("early_share", _SHARE, "Store the U-Net after this share of its steps too, to [guide](realism.md#autoguidance)")
+add("default_early_guidance", _WEIGHT, "Stored with it, for generation")
 add("modality_dropout", _SHARE, "The share of samples without their modality, which guidance needs")
 add("mask_dropout", _SHARE, "The same for the mask")
 add("condition_dropout", _SHARE, "The same for a given scan, the text and each covariate")
@@ -263,7 +265,7 @@ add(
 add("spacing", triple_of(_MM) | None, "In mm, up to 10,000; unset, the model's")
 add("lesion_scale", range_of(Annotated[float, Field(gt=0, le=10)]) | None, "Resize each lesion within this range")
 add("lesion_shift_mm", _WEIGHT, "Move each lesion up to this far")
-for _name in ("modality", "mask", "scan", "text", "covariate"):
+for _name in ("modality", "mask", "scan", "text", "covariate", "early"):
     add(f"{_name}_guidance", _WEIGHT | None, "A [guidance](generation.md#guidance) scale; unset, the model's")
 add(
     "reuse",

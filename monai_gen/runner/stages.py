@@ -111,6 +111,8 @@ def _check_denoising(parser: ConfigParser) -> None:
     _check_validation(parser)
     if (model := parser.get_parsed_content("model")).base_manifest.is_student:
         raise UserError(f"base_model, {model.base.path}, {NOT_TRAINABLE}")
+    if parser.get("lora_rank") and parser.get("early_share"):
+        raise UserError("An adapter cannot hold an early U-Net. Unset early_share or lora_rank.")
 
 
 _TRAINER: dict[str, Any] = {"trains": True, "check": _check_validation}

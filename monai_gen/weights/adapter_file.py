@@ -66,5 +66,6 @@ def merge_adapter(base_model: Path | None, adapter: Path | None, model_dir: Path
     sections = {key: value for key, value in manifest if key not in ("networks", "mask_model")}
     with atomic_path(model_dir) as partial:
         base.copy_to(partial)
-        ModelFolder(partial).save({"unet": merged(unet)}, without={"controlnet"} - set(manifest.networks), **sections)
+        without = {"controlnet", "early_unet"} - set(manifest.networks)
+        ModelFolder(partial).save({"unet": merged(unet)}, without=without, **sections)
     logger.info("The model is in %s", model_dir)

@@ -15,6 +15,7 @@ from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.diffusion import DiscreteProcess, FlowProcess, StudentProcess
 from monai_gen.files import content_checksum
 from monai_gen.networks import Architecture, MaskConditioner
+from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.base import Role
 
 MODEL_FORMAT_VERSION = 3
@@ -54,7 +55,7 @@ class LatentStatistics(_Section):
 
 
 class SamplingDefaults(_Section):
-    """``guidance`` has a scale for each conditioner, by name."""
+    """``guidance`` has a scale for each conditioner, by name, and ``early`` for an early U-Net."""
 
     num_steps: PositiveInt = 15
     solver: str = "multistep"
@@ -62,7 +63,7 @@ class SamplingDefaults(_Section):
 
     def guidance_for(self, conditioners: Container[str], given: Mapping[str, float | None]) -> dict[str, float]:
         """The scales that are given, and the model's own for the other conditioners in use."""
-        defaults = {name: scale for name, scale in self.guidance.items() if name in conditioners}
+        defaults = {name: scale for name, scale in self.guidance.items() if name in conditioners or name == EARLY}
         return defaults | {name: scale for name, scale in given.items() if scale is not None}
 
 
@@ -203,7 +204,8 @@ class Manifest(_Section):
         used = [section.get(key) or section.pop(key, None) for section, key in places]
         folds = any("fold" in item.architecture.arguments for item in self.networks.values())
         newer = any(used) or folds or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
-        return content | {"format_version": 3 if self.is_student else 2 if newer else 1}
+        newest = self.is_student or "early_unet" in self.networks
+        return content | {"format_version": 3 if newest else 2 if newer else 1}
 
     @property
     def is_student(self) -> bool:

@@ -68,8 +68,9 @@ def serialized(network: nn.Module) -> tuple[bytes, str]:
 
 
 class ModelFolder:
-    """Reads and updates a model folder. The parts are ``autoencoder``, ``unet``, ``controlnet`` and
-    ``transformer``, ``mask_autoencoder`` and ``mask_unet``, and ``NAME_conditioner`` for one that has weights."""
+    """Reads and updates a model folder. The parts are ``autoencoder``, ``unet``, ``early_unet``,
+    ``controlnet``, ``transformer``, ``mask_autoencoder``, ``mask_unet``, and ``NAME_conditioner`` for one that has
+    weights."""
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -214,6 +215,7 @@ class ModelFolder:
             conditioners=self.conditioners(device=device, **outside),
             controlnet=channels_last(self._frozen("controlnet", device)) if own else None,
             control_conditioners=own,
+            early_unet=channels_last(self._frozen("early_unet", device)) if self.has("early_unet") else None,
         )
         if has_published_controlnet(self.manifest):
             denoiser.also_nulled = {"mask": ["modality"]}  # As NVIDIA guides these weights.

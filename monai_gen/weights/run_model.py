@@ -123,7 +123,8 @@ class RunModel(ModelFolder):
         parts: set[str] = set()
         sections: list[str] = []
         if "autoencoder" in replaced and not self.base_has_generator:
-            parts |= {"unet", "transformer", *(f"{item.build().name}_conditioner" for item in manifest.conditioners)}
+            parts |= {"unet", "early_unet", "transformer"}
+            parts |= {f"{item.build().name}_conditioner" for item in manifest.conditioners}
             sections += ["latent", "process", "conditioners", "scans", "token_grid", "sampling", "labels"]
             sections += ["unet_reads_augmentation"]
         if (parts or "unet" in replaced) and "controlnet" in manifest.networks.keys() - base.networks.keys():

@@ -83,6 +83,7 @@ diffusion_loss_terms: {...}
 diffusion_optimizer: {...}
 diffusion_patches: {...}
 diffusion_preview: {...}
+diffusion_snapshot: {...}
 diffusion_trainer: {...}
 diffusion_validation: {...}
 diffusion_validation_patches: {...}

@@ -14,6 +14,8 @@ resblock_updown: <preset>
 condition_scale: <preset>            # multiplies spacing and regions; MAISI's is 100
 hidden_weight: 1                     # of the loss over the region that inpainting hides
 lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
+early_share: 0                       # above 0 also stores the U-Net after this share of its steps, to guide sampling
+default_early_guidance: 2
 
 include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: diffusion}]
 stages: [diffusion]
@@ -109,7 +111,13 @@ diffusion_preview:
   interval: "@preview_interval"
   count: "@num_previews"
 
-diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance)
+diffusion_snapshot:
+  _target_: monai_gen.handlers.EarlyWeights
+  _disabled_: $not @early_share
+  share: "@early_share"
+  guidance: "@default_early_guidance"
+
+diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance, **dict(early=@diffusion_snapshot) if @early_share else dict())
 
 diffusion_trained: "@diffusion_denoiser"
 

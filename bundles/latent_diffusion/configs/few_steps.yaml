@@ -24,6 +24,7 @@ modality_guidance: null
 mask_guidance: null
 text_guidance: null
 covariate_guidance: null
+early_guidance: null
 
 student_steps: <preset>
 student_batch_size: 1
@@ -106,6 +107,7 @@ guidance:
   mask: "@mask_guidance"
   text: "@text_guidance"
   covariate: "@covariate_guidance"
+  early: "@early_guidance"
 
 baked_guidance: $@model.baked_guidance(@guidance)
 student_process: $@model.student_process(@num_calls, @baked_guidance)

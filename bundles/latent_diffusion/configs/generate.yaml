@@ -10,6 +10,7 @@ text: null                # for a model trained with text_column; null takes eac
 text_guidance: null
 covariate_values: {}      # such as {age: 60}; the same
 covariate_guidance: null
+early_guidance: null      # against the early U-Net of a model trained with early_share
 reuse: null               # controlnet or deep: faster and less exact, by extrapolating those from earlier steps
 reuse_interval: 2         # every so many steps are computed whole
 check_reuse: true         # measure its error, at the cost of two more samples
@@ -119,6 +120,7 @@ guidance:
   scan: "@scan_guidance"
   text: "@text_guidance"
   covariate: "@covariate_guidance"
+  early: "@early_guidance"
 
 synthesizer:
   _target_: monai_gen.generation.Synthesizer

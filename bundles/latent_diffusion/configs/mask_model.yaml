@@ -4,7 +4,7 @@ base_model: null          # the image model
 size_labels: []           # the labels whose sizes can be asked for, by id or name; by default all
 
 include: [autoencoder.yaml, diffusion.yaml]
-without: [augmented_copies, add_body, planned_recipe, compression]
+without: [augmented_copies, add_body, planned_recipe, compression, early_share, default_early_guidance]
 stages: [autoencoder, encode, diffusion]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
@@ -69,6 +69,7 @@ diffusion_loss_terms: {...}
 diffusion_optimizer: {...}
 diffusion_patches: {...}
 diffusion_preview: {...}
+diffusion_snapshot: {...}
 diffusion_trainer: {...}
 diffusion_validation: {...}
 diffusion_validation_patches: {...}

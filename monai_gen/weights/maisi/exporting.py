@@ -112,6 +112,10 @@ def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
     model = ModelFolder.open(model_dir)
     manifest = model.manifest
     _check_networks(manifest)
+    if model.has("early_unet"):
+        logger.warning("MAISI's sampling has no place for the early U-Net, so that and its guidance are left out.")
+        networks = {part: stored for part, stored in manifest.networks.items() if part != "early_unet"}
+        manifest = manifest.model_copy(update={"networks": networks})
     files = _file_names(manifest)
     with sole_writer(weights_dir, *files.values(), _DEFINITIONS, _LABELS):
         there = {part: weights_dir / file for part, file in files.items() if (weights_dir / file).exists()}

@@ -4,6 +4,7 @@ STAGE_handlers: []        # your own, for this trainer
 STAGE_loss_terms: {}      # your own, by name
 STAGE_evaluator: null
 STAGE_preview: null
+STAGE_snapshot: null
 STAGE_export: null
 
 STAGE_length: $@max_steps or @STAGE_steps
@@ -38,7 +39,7 @@ STAGE_best:
 
 STAGE_all_handlers:
   - $monai_gen.handlers.ProgressBar('STAGE')
-  - ["@STAGE_validation", "@STAGE_best"]
+  - ["@STAGE_validation", "@STAGE_best", "@STAGE_snapshot"]
   - $monai_gen.handlers.TensorBoardCurves(@output_dir / 'logs/STAGE', interval=@log_interval)
   - "@STAGE_preview"
   - "@train_handlers"

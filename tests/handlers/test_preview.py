@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -34,3 +35,10 @@ def test_previews_of_large_cases_are_bounded_say_so_and_leave_training_as_it_is(
     assert captions[-1] == ["mask", "real, decoded, cropped", *(f"mask guidance {s}, cropped" for s in (1, 2, 4))]
     trained, before = ({path.name for path in run.glob("model/*.safetensors")} for run in (tmp_path, quick_run))
     assert trained == before and len(trained) >= 3  # Each name has its file's checksum.
+
+
+def test_no_label_has_the_backgrounds_colour():
+    def colour(label):
+        return pictures.label_strip(np.full((8, 8, 8), label), (4, 4, 4), (1, 1, 1)).tobytes()
+
+    assert colour(0) not in {colour(label) for label in (1, 255, 256, 510)}

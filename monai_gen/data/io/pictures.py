@@ -14,7 +14,7 @@ _TILE = 144
 _SINGLE_TILE = 256
 _CAPTION = 16
 _CT_DISPLAY = (-400.0, 500.0)
-_HUES = [colorsys.hsv_to_rgb(value * 0.618 % 1, 0.6, 0.9 if value else 0.1) for value in range(255)]
+_HUES = [colorsys.hsv_to_rgb(value * 0.618 % 1, 0.6, 0.9 if value else 0.1) for value in range(256)]
 _LABEL_COLOURS = (np.array(_HUES) * 255).astype(np.uint8)
 
 
@@ -27,6 +27,11 @@ def slice_centre(shape: Sequence[int], label: np.ndarray | None) -> tuple[int, .
     return tuple(points[np.linalg.norm(points - points.mean(axis=0), axis=1).argmin()])
 
 
+def _colour_index(label: np.ndarray | int) -> np.ndarray:
+    """Colours repeat beyond 255, but for the background's."""
+    return np.where(label, (np.asarray(label, int) - 1) % 255 + 1, 0)
+
+
 def _strip(
     volume: np.ndarray, centre: Sequence[int], spacing: Sequence[float], colours: np.ndarray | None
 ) -> Image.Image:
@@ -37,7 +42,7 @@ def _strip(
         plane = np.rot90(volume.take(centre[axis], axis))
         extent = np.delete(np.multiply(volume.shape, spacing), axis)
         size = np.maximum(extent / extent.max() * (side - 2), 1).astype(int)
-        pixels = (plane.clip(0, 1) * 255).astype(np.uint8) if colours is None else colours[plane % len(colours)]
+        pixels = (plane.clip(0, 1) * 255).astype(np.uint8) if colours is None else colours[_colour_index(plane)]
         tile = Image.fromarray(pixels).resize((size[0], size[1]), Image.Resampling.NEAREST)
         strip.paste(tile, (column * side + (side - size[0]) // 2, (side - size[1]) // 2))
         letters = "" if single else "LR" if axis else "PA"
@@ -96,7 +101,7 @@ def contact_sheet(
     sheet = Image.new("RGB", (across * width, bottom + -(-len(entries) // in_row) * _CAPTION))
     for index, (label, name) in enumerate(entries):
         left, top = index % in_row * width // in_column + 2, bottom + index // in_row * _CAPTION + 2
-        sheet.paste(tuple(_LABEL_COLOURS[label % len(_LABEL_COLOURS)].tolist()), (left, top, left + 11, top + 11))
+        sheet.paste(tuple(_LABEL_COLOURS[_colour_index(label)].tolist()), (left, top, left + 11, top + 11))
         ImageDraw.Draw(sheet).text((left + 15, top), f"{label} {' '.join(name.split())}"[:26], fill="white")
     for index, (caption, strip) in enumerate(panels):
         left, top = index % columns * width, index // columns * height

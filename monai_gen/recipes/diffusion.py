@@ -108,7 +108,8 @@ def save_unet(
     ``early`` is the trainer's ``EarlyWeights``, if it has any.
     """
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
-    sections = generator_sections(model, denoiser, data) | {"unet_reads_augmentation": denoiser.unet_reads_augmentation}
+    sections: dict[str, Any] = generator_sections(model, denoiser, data)
+    sections["unet_reads_augmentation"] = denoiser.unet_reads_augmentation
     early_parts = _early_parts(unet, early)
     scales = {name: scale for name, scale in before.sampling.guidance.items() if name != EARLY}
     scales |= denoiser.by_name(guidance or {}) | ({EARLY: early.guidance} if early_parts else {})

@@ -28,7 +28,7 @@ class MaskModelInTraining(ModelInTraining):
         ):
             raise UserError(f"{self.result.path} was made from another base_model. Choose a new output_dir.")
 
-    def save_unet(self, denoiser: Denoiser, data: Any, guidance: Any = None) -> None:
+    def save_unet(self, denoiser: Denoiser, data: Any, guidance: Any = None, early: Any = None) -> None:
         super().save_unet(denoiser, data)
         scans = self.manifest.scans
         assert isinstance(data, LabelData) and scans is not None

@@ -10,6 +10,8 @@ imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 conditions: []
+diffusion_snapshot: $None
+diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance)
 latent_augmentation: null
 added_body_label: null
 recipe_planner: null
@@ -69,7 +71,6 @@ diffusion_loss_terms: {...}
 diffusion_optimizer: {...}
 diffusion_patches: {...}
 diffusion_preview: {...}
-diffusion_snapshot: {...}
 diffusion_trainer: {...}
 diffusion_validation: {...}
 diffusion_validation_patches: {...}

@@ -4,7 +4,7 @@ STAGE_handlers: []        # your own, for this trainer
 STAGE_loss_terms: {}      # your own, by name
 STAGE_evaluator: null
 STAGE_preview: null
-STAGE_snapshot: null
+STAGE_snapshot: $None
 STAGE_export: null
 
 STAGE_length: $@max_steps or @STAGE_steps

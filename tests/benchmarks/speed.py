@@ -51,7 +51,11 @@ TASKS = {
         "ours fp32, checkpointing": (partial(work.our_training, keep_gradients=True, checkpointing=True), "fp32"),
     },
     "volume": {"stock as shipped": (work.stock_volume, "auto"), "ours auto": (work.our_volume, "auto")},
-    "student": {"stock fp32": (work.stock_volume, "fp32"), "student fp32": (work.student_volume, "fp32")},
+    "student": {
+        "stock fp32": (work.stock_volume, "fp32"),
+        "ours fp32": (work.our_volume, "fp32"),
+        "student fp32": (work.student_volume, "fp32"),
+    },
     "no_training": {
         "released fp32": (work.released_volume, "fp32"),
         "ours fp32": (partial(work.our_volume, image=True), "fp32"),
@@ -180,7 +184,7 @@ def report(task, options, device, peaks, folder):
         if reference not in (None, side) and not any(word in side for word in APPROXIMATE):
             error = relative_error(torch.load(folder / side), torch.load(folder / reference))
             exact = precision == "fp32" and device.type == "cpu"
-            agree &= side.startswith("stock") or error < (1e-4 if exact and task != "volume" else 0.1)
+            agree &= side.startswith("stock") or error < (1e-4 if exact and task not in ("volume", "student") else 0.1)
             line += f"  error {error:.1e}"
         if task in ("decode", "large") and side.startswith("ours"):
             line += (

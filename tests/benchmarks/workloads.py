@@ -23,7 +23,7 @@ from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.inferers import Sampler, StreamingDecoder
 from monai_gen.losses import RoiWeights
 from monai_gen.networks import Architecture, Codec, Denoiser, MaskConditioner, conditioners_for
-from monai_gen.networks.tuning.fast import cast_weights
+from monai_gen.networks.tuning.fast import cast_weights, channels_last, freeze
 from monai_gen.recipes.distillation import new_student
 from monai_gen.runner import resolve
 from monai_gen.weights.maisi.variants import VARIANTS
@@ -88,6 +88,13 @@ def our_denoiser(device, layout=None, process=FLOW, **options):
     return laid_out(Denoiser(unet, process, conditioners=conditioners, controlnet=controlnet, **options), layout)
 
 
+def loaded_denoiser(device, layout=None, process=FLOW):
+    """Laid out and frozen, as ``ModelFolder.denoiser`` gives it."""
+    denoiser = laid_out(channels_last(our_denoiser(device, process=process)), layout)
+    freeze(denoiser)
+    return denoiser
+
+
 def stock_decoder(shape, device, precision, windows=True):
     half = device.type == "cuda" and precision == "auto"
     autoencoder = network("autoencoder", device, num_splits=4 if windows else 1, dim_split=1, norm_float16=half).eval()
@@ -129,7 +136,7 @@ def stock_step(shape, device, precision):
 
 def our_step(shape, device, precision, layout=None):
     batch = inputs(shape, device)
-    denoiser = cast_weights(our_denoiser(device, layout).eval(), compute_dtype(precision, device))
+    denoiser = cast_weights(loaded_denoiser(device, layout), compute_dtype(precision, device))
     with autocast(precision, device):
         conditions = denoiser.prepare(batch)
 
@@ -235,7 +242,7 @@ def synthesis(shape, precision, denoiser, autoencoder, sampler, *, image=False):
 
 def our_volume(shape, device, precision, image=False, **sampling):
     sampler = Sampler(**{"num_steps": 30, "solver": "euler"} | sampling)
-    return synthesis(shape, precision, our_denoiser(device), network("autoencoder", device), sampler, image=image)
+    return synthesis(shape, precision, loaded_denoiser(device), network("autoencoder", device), sampler, image=image)
 
 
 def student_volume(shape, device, precision, calls=2):
@@ -244,7 +251,7 @@ def student_volume(shape, device, precision, calls=2):
     channels = resolve(config_path("few_steps"), {"preset": "maisi"})["student_channels"]
     light = new_student(network("autoencoder", "cpu"), channels, None, 0).to(device)
     sampler = Sampler(num_steps=calls, solver="euler")
-    return synthesis(shape, precision, our_denoiser(device, process=process), light, sampler)
+    return synthesis(shape, precision, loaded_denoiser(device, process=process), light, sampler)
 
 
 def released_volume(shape, device, precision):

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi
+from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock
 from torch.utils.data import default_collate
 
 from monai_gen.diffusion import FlowProcess
@@ -12,11 +13,12 @@ from monai_gen.inferers import Sampler
 from monai_gen.networks import Codec, Denoiser, MaskConditioner, accelerate, conditioners_for
 from monai_gen.networks.tuning import mask_embedding
 from monai_gen.networks.tuning.convolutions import TunedConv3d
-from monai_gen.networks.tuning.fast import cast_weights
+from monai_gen.networks.tuning.fast import cast_weights, freeze
 from monai_gen.networks.tuning.mask_embedding import bit_planes
 from tests.support import (
     SMALL_UNET,
     latent_items,
+    randomized,
     relative_error,
     small_autoencoder,
     small_controlnet,
@@ -42,6 +44,20 @@ def test_tuned_convolution_has_the_stock_output_and_gradients(count, size, optio
     assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
     with torch.autocast("cpu", torch.bfloat16):
         assert relative_error(tuned(image), results[1][0]) < 0.02
+
+
+@torch.no_grad()
+def test_a_frozen_upsampling_block_works_on_the_coarse_grid_and_follows_its_weights():
+    stock = randomized(DiffusionUNetResnetBlock(3, 64, 8, out_channels=96, up=True))
+    tuned = accelerate(copy.deepcopy(stock))
+    freeze(tuned)
+    inputs = torch.randn(2, 64, 5, 4, 3), torch.randn(2, 8)
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            assert relative_error(tuned(*inputs), stock(*inputs)) < 1e-5
+        assert "aten::conv_transpose3d" in {event.name for event in profile.events()}
+        for block in (tuned, stock):
+            block.conv1.conv.weight[:, :, 0].neg_()
 
 
 def test_a_float32_backward_pass_of_one_volume_stays_on_onednn():

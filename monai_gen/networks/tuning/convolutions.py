@@ -125,6 +125,32 @@ class TunedConv3d(nn.Conv3d):
         return (output if self.bias is None else output + self.bias).movedim(-1, 1)
 
 
+class UpsampledConv3d(TunedConv3d):
+    """A 3x3x3 layer whose input has been doubled by nearest neighbours.
+
+    That is a transposed 4x4x4 convolution of the coarse volume, with 8/27 of the arithmetic. A frozen layer on a CPU
+    computes it so, in float32 only: sums of taps would round differently in a reduced precision.
+    """
+
+    _folded: tuple[tuple, Tensor] | None = None
+
+    def _folded_kernel(self) -> Tensor:
+        key = (self.weight.data_ptr(), version_of(self.weight))
+        if self._folded is None or self._folded[0] != key:
+            mirrored = F.pad(self.weight.transpose(0, 1).flip(2, 3, 4), [1] * 6)
+            summed = F.avg_pool3d(mirrored, 2, stride=1, divisor_override=1)
+            self._folded = key, summed.contiguous(memory_format=_CHANNELS_LAST)
+        return self._folded[1]
+
+    def forward(self, input: Tensor) -> Tensor:
+        frozen = self.keeps_cast and not self.weight.requires_grad and not torch.is_grad_enabled()
+        float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if not (frozen and float32 and _may_call_onednn(input)) or input[0, 0].numel() <= _FEW_VOXELS:
+            return super().forward(input)
+        coarse = input[..., ::2, ::2, ::2].contiguous(memory_format=_CHANNELS_LAST)
+        return F.conv_transpose3d(coarse, self._folded_kernel(), self.bias, stride=2, padding=1)
+
+
 def _in_float32(device: torch.device) -> AbstractContextManager:
     # Compiled code cannot switch TF32 off. The trainer has done so around it.
     return torch.autocast(device.type, enabled=False) if torch.compiler.is_compiling() else autocast("fp32", device)

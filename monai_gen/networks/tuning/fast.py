@@ -15,12 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 from monai_gen.internals import twin_of
 from monai_gen.networks.initialization import last_convolution
-from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, is_plain
+from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, UpsampledConv3d, is_plain
 from monai_gen.networks.tuning.group_norm import CentredGroupNorm
 from monai_gen.networks.tuning.mask_embedding import MaskEmbedding
 
 Network = TypeVar("Network", bound=nn.Module)
 
+_WIDE = 64  # Channels. A narrower layer has little arithmetic to save.
 _CHECKPOINTED = (
     DiffusionUNetResnetBlock, SpatialAttentionBlock, SpatialTransformer, AEKLResBlock, MaisiResBlock,
 )  # fmt: skip
@@ -66,6 +67,9 @@ def to_device(network: Network, device: torch.device) -> Network:
 
 def _tune(module: Any, checkpointing: bool) -> None:
     kind = type(module)
+    upsamples = kind is DiffusionUNetResnetBlock and module.up and module.channels >= _WIDE
+    if upsamples and is_plain(module.conv1.conv):
+        module.conv1.conv.__class__ = UpsampledConv3d
     if is_plain(module):
         module.__class__ = TunedConv3d
     elif kind is Swish and module.alpha == 1:

@@ -17,7 +17,7 @@ class CentredGroupNorm(nn.GroupNorm):
             return super().forward(input - self._group_mean(input.detach()))
         centred = input - self._group_mean(input)
         gain = (self._group_mean(centred * centred) + self.eps).rsqrt() * self.weight.view(-1, 1, 1, 1)
-        return centred * gain + self.bias.view(-1, 1, 1, 1)
+        return centred.mul_(gain).add_(self.bias.view(-1, 1, 1, 1))
 
     def _group_mean(self, values: Tensor) -> Tensor:
         """(B, C, 1, 1, 1), with each group's mean in all of its channels."""

@@ -19,6 +19,7 @@ _WEIGHT, _POSITIVE = (Annotated[kind, Field(allow_inf_nan=False)] for kind in (N
 _COUNT, _FEW = PositiveInt, Annotated[int, Field(ge=1, le=100_000)]
 _MM, _VOXELS = Annotated[float, Field(ge=1e-6, le=1e4)], Annotated[int, Field(ge=1, le=MAX_AXIS_SIZE)]
 _WIDTHS, _LABELS, _WORDS = list_of(_COUNT, 1), list_of(NonNegativeInt | str), list_of(str)
+_INDEX_OR_NAME = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]
 _MODALITY: Any = Annotated[str, AfterValidator(modality_name)] | None
 
 _FREE, _NOTED, _TEXT = {"change": "free"}, {"change": "noted"}, {"text": True}
@@ -65,7 +66,7 @@ add = _section("Data")
 add("data", Path | None, "A [folder or data list](data.md); unset, phantoms", _INPUT, _FREE)
 add("data_root", Path | None, "Where a list's relative paths start; unset, its folder", _INPUT, _FREE)
 add("latents_dir", Path | None, "Where MAISI's latents of the listed scans are", _INPUT, _FREE)
-add("channels", list_of(NonNegativeInt | str, 1) | None, "Which contrasts to use, by name or from 0; unset, all")
+add("channels", list_of(_INDEX_OR_NAME, 1) | None, "Which contrasts to use, by name or from 0; unset, all")
 add(
     "label_names",
     dict[Any, Any] | Path | None,

@@ -41,6 +41,8 @@ def test_flags_arrive_as_they_were_typed(tmp_path):
         ("learning_rate", "1e-4", 1e-4),
         ("roi_labels", "liver,3", ["liver", "3"]),
         ("roi_labels", "null", []),
+        ("channels", "0,2", [0, 2]),
+        ("channels", ["1", "FLAIR"], [1, "FLAIR"]),
         ("output_dir", "a::b", Path("a#b")),
     ],
 )

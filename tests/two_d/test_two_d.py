@@ -185,10 +185,13 @@ def test_a_folder_of_pictures_trains_and_generates(tmp_path, mode):
         for folder, array in (("images", pixels), ("labels", label[..., 1])):
             (tmp_path / "data" / folder).mkdir(parents=True, exist_ok=True)
             Image.fromarray(array.astype(np.uint8)).save(tmp_path / "data" / folder / f"picture{index}.png")
-    whole = {"autoencoder_patch_size": [8, 12], "latent_patch_size": "null"}
-    model = monai_gen.train(
-        data=tmp_path / "data", output_dir=tmp_path / "run", modality="unknown", stages=TO_SAMPLES, **FLAT, **whole
-    )
+    settings = FLAT | {"autoencoder_patch_size": [8, 12], "latent_patch_size": "null", "stages": TO_SAMPLES}
+    settings |= {"data": tmp_path / "data", "output_dir": tmp_path / "run", "modality": "unknown"}
+    if mode == "RGB":
+        with pytest.raises(UserError, match="3 colour channels"):
+            monai_gen.train(**settings)
+        settings["channels"] = "0,1,2"
+    model = monai_gen.train(**settings)
     assert model.folder.manifest.conditioner("PlaceConditioner") is None
     sample = model.generate(tmp_path / "data/labels/picture3.png", num_steps=2)
     assert sample.image.shape == (len(mode), 14, 23, 1)

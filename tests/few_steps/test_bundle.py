@@ -253,7 +253,7 @@ def test_two_ranks_train_as_a_batch_of_two(base, tmp_path):
 
 
 def distil_on_sim(teacher, folder):
-    distil(teacher, folder, device="sim", max_steps=1, num_teacher_samples=2, num_compared=2)
+    distil(teacher, folder, device="sim", student_steps=1, num_teacher_samples=2, num_compared=2)
 
 
 @pytest.mark.slow

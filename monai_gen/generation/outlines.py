@@ -31,6 +31,10 @@ def with_outlines(requests: Sequence[SampleRequest], model: ModelFolder, *, want
     raise_problems("These scans give no outline. Mend them, or use --outline_from_scans false:", problems)
     if bare := [name for name in cases if name not in digests]:
         logger.info("These masks have no body label and no CT, so the model places the skin: %s.", brief(bare, 5))
+    if digests:
+        logger.info(
+            "Samples have the skin of each mask's own CT, face included. --outline_from_scans false stops that."
+        )
     return [
         replace(
             request,

@@ -9,7 +9,8 @@ from monai.networks.nets import VQVAE, AutoencoderKL
 from monai.networks.nets.autoencoderkl import AEKLResBlock
 from torch import Tensor, nn
 
-from monai_gen.networks.architecture import Architecture, compression, register_network
+from monai_gen.networks.architecture import Architecture, register_network
+from monai_gen.networks.by_axis import FoldedAutoencoder
 
 ENCODER_PARTS = ("encoder", "quant_conv_mu", "quant_conv_log_sigma", "quantizer")
 
@@ -52,14 +53,21 @@ class LightDecoder(nn.Module):
 
     Args:
         channels: for each halving, from the latent's level up.
+        enlarges: False for a latent that only folding has made smaller than the image.
     """
 
-    def __init__(self, latent: int, image: int, channels: Sequence[int], res_blocks: int, norm_eps: float) -> None:
+    def __init__(
+        self, latent: int, image: int, channels: Sequence[int], res_blocks: int, norm_eps: float, enlarges: bool = True
+    ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList([nn.Conv3d(latent, channels[0], 3, padding=1)])
         for width, following in zip(channels, [*channels[1:], image], strict=True):
             self.blocks.extend(AEKLResBlock(3, width, 1, norm_eps, width) for _ in range(res_blocks))
-            self.blocks.append(nn.ConvTranspose3d(width, following, 4, stride=2, padding=1))
+            self.blocks.append(
+                nn.ConvTranspose3d(width, following, 4, stride=2, padding=1)
+                if enlarges
+                else nn.Conv3d(width, following, 3, padding=1)
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
@@ -85,8 +93,16 @@ class LightAutoencoder(AutoencoderKL):
             whole.latent_channels,
             False,
         )
-        levels = int(math.log2(compression(whole)))
-        channels = [*decoder_channels, *[decoder_channels[-1]] * levels][:levels]
-        self.decoder: Any = LightDecoder(
-            self.latent_channels, source.arguments["out_channels"], channels, res_blocks, norm_eps
-        )
+        levels = len(source.channels) - 1
+        channels = [*decoder_channels, *[decoder_channels[-1]] * levels][: max(levels, 1)]
+        image = source.arguments["out_channels"] * math.prod(source.arguments.get("fold", ()))
+        self.decoder: Any = LightDecoder(self.latent_channels, image, channels, res_blocks, norm_eps, levels > 0)
+
+
+@register_network
+class LightFoldedAutoencoder(LightAutoencoder, FoldedAutoencoder):
+    """A ``LightAutoencoder`` whose encoder is that of a ``FoldedAutoencoder``, with the same ``fold``."""
+
+    def __init__(self, *, fold: Sequence[int], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.fold = tuple(fold)

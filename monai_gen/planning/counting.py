@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from monai.bundle import ConfigParser
 from torch import Tensor, nn
 
 from monai_gen.data import TrainingData
+from monai_gen.data.slices import along_axes
 from monai_gen.data.training.patches import fitted_patch_size
 from monai_gen.data.volume import round_up
 from monai_gen.errors import UserError
@@ -18,7 +20,7 @@ from monai_gen.inferers.streaming import streaming_cost
 from monai_gen.inferers.streaming.budget import weight_bytes
 from monai_gen.inferers.streaming.layers import NotStreamableError
 from monai_gen.networks import Architecture, accelerate
-from monai_gen.networks.architecture import controlnet_architecture
+from monai_gen.networks.architecture import controlnet_architecture, with_compression
 from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.denoiser import controlled_prediction
 from monai_gen.networks.tuning.convolutions import Float32Conv3d, Float32ConvTranspose3d
@@ -42,9 +44,9 @@ class GpuCount:
             raise UserError("gpu_memory_gb counts 3D networks only, and spatial_dims is 2. Unset it to time 2D here.")
         self.stored = self.setting("model").base_manifest.networks
         self.autoencoder = self._architecture("autoencoder", parser)
-        if "fold" in self.autoencoder.arguments or len(set(parser.get("compression") or ())) > 1:
-            raise UserError("gpu_memory_gb counts only a compression that is the same for all axes. Unset one of them.")
-        self.factor, self.parser = self.autoencoder.stride, parser
+        if "autoencoder" not in self.stored and (factors := self.setting("compression")):
+            self.autoencoder = with_compression(self.autoencoder, factors)
+        self.factors, self.parser = np.array(along_axes(self.autoencoder.factor, 3)), parser
         self.largest = max(self.data.shapes.tolist(), key=math.prod)
         self._voxels = sum(math.prod(facts.shape) for facts in self.data.facts.values())
 
@@ -62,7 +64,7 @@ class GpuCount:
     @cached_property
     def _controlnet(self) -> Architecture:
         own = self._architecture("controlnet", self.parser)
-        return own if "controlnet" in self.stored else controlnet_architecture(own, self._unet, self.factor)
+        return own if "controlnet" in self.stored else controlnet_architecture(own, self._unet, self.autoencoder.factor)
 
     def costs(self, stages: Sequence[Stage]) -> list[StageCost]:
         names = [stage.name for stage in stages if stage.name != "controlnet" or self.data.labelled]
@@ -101,23 +103,24 @@ class GpuCount:
     def _encoding(self, cost: StageCost) -> None:
         self._streaming(cost, self.largest, encode=True)
         # A latent's mean and deviation in float32, and a byte for each voxel's label.
-        latents = 8 * latent_channels(self.autoencoder.skeleton()) * self._voxels // self.factor**3
+        latents = 8 * latent_channels(self.autoencoder.skeleton()) * self._voxels // int(self.factors.prod())
         cost.disk_bytes = (cost.disk_bytes or 0) + latents + self.data.labelled * self._voxels
 
-    def _batch(self, stage: str, size: Sequence[int] | None, multiple: int) -> tuple[int, tuple[int, ...]]:
+    def _batch(self, stage: str, size: Sequence[int] | None, factors: np.ndarray) -> tuple[int, tuple[int, ...]]:
+        multiple = factors.tolist()
         shape = fitted_patch_size(self.data, size, multiple) if size else round_up(self.largest, multiple)
         return self.setting("batch_size") or self.setting(f"{stage}_batch_size"), shape
 
     def _autoencoder_training(self, cost: StageCost) -> None:
         network, size = self._network(self.autoencoder), self.setting("autoencoder_patch_size")
         critic = self._network(self._architecture("discriminator", self.parser))
-        count, shape = self._batch("autoencoder", size, self.factor)
+        count, shape = self._batch("autoencoder", size, self.factors)
 
         def forward(count: int, shape: Sequence[int]) -> Tensor:
             image = network.decode(sum(network.encode(torch.empty(count, self.data.num_channels, *shape))))
             return critic(image)[-1] if self.setting("adversarial_weight") else image
 
-        larger = self._batch("autoencoder", size and [2 * length for length in size], self.factor)[1]
+        larger = self._batch("autoencoder", size and [2 * length for length in size], self.factors)[1]
         training = peak_bytes(lambda: forward(count, shape), self.dtype, backward=True)
         validation = peak_bytes(lambda: forward(1, larger), self.dtype, backward=False) + weight_bytes(network)
         cost.work = f"{count} x {_written(shape)}"
@@ -125,7 +128,7 @@ class GpuCount:
         cost.disk_bytes = self._stored_bytes(network) + 4 * self.data.num_channels * self._voxels
 
     def _prediction(self, unet: Any, controlnet: Any, count: int, shape: Sequence[int]) -> Tensor:
-        inputs = unet_inputs(unet, [length // self.factor for length in shape])
+        inputs = unet_inputs(unet, (shape // self.factors).tolist())
         if controlnet is not None:
             inputs["control"] = torch.empty(1, 1, *shape, dtype=torch.uint8)
             if self.data.label_bits != 8:
@@ -136,8 +139,8 @@ class GpuCount:
     def _denoiser_training(self, cost: StageCost, *, control: bool) -> None:
         unet = self._network(self._unet).requires_grad_(not control)
         controlnet = self._network(self._controlnet) if control else None
-        size = (latent := self.setting("latent_patch_size")) and [length * self.factor for length in latent]
-        count, shape = self._batch(cost.name, size, self.factor * self._unet.stride)
+        size = (latent := self.setting("latent_patch_size")) and (latent * self.factors).tolist()
+        count, shape = self._batch(cost.name, size, self.factors * self._unet.stride)
         held = self._state_bytes(controlnet or unet) + control * weight_bytes(unet)
         held += weight_bytes(self.autoencoder.skeleton())  # For previews.
         cost.work = f"{count} x {_written(shape)}"
@@ -148,18 +151,18 @@ class GpuCount:
 
     def _generation(self, cost: StageCost, *, control: bool) -> None:
         unet, controlnet = self._network(self._unet), self._network(self._controlnet) if control else None
-        shape = round_up(self.setting("output_size") or self.largest, self.factor * self._unet.stride)
+        shape = round_up(self.setting("output_size") or self.largest, (self.factors * self._unet.stride).tolist())
         held = sum(map(weight_bytes, filter(None, (unet, controlnet)))) * self.dtype.itemsize // 4
         sampling = peak_bytes(lambda: self._prediction(unet, controlnet, 1, shape), self.dtype, backward=False)
         self._streaming(cost, shape, encode=False)
         cost.device_bytes = held + max(sampling + weight_bytes(self.autoencoder.skeleton()), cost.device_bytes or 0)
 
     def _streaming(self, cost: StageCost, shape: Sequence[int], *, encode: bool) -> None:
-        shape = round_up(shape, self.factor)
+        shape = round_up(shape, self.factors.tolist())
         try:
             streamed = streaming_cost(
                 self.autoencoder.skeleton(),
-                shape if encode else [length // self.factor for length in shape],
+                shape if encode else (shape // self.factors).tolist(),
                 dtype=self.dtype,
                 device_memory_gb=self.setting("device_memory_gb") or _STREAMING_SHARE * self.gpu_memory_gb,
                 memory_limit_gb=self.setting("memory_limit_gb"),

@@ -9,7 +9,7 @@ from torch import nn
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
-from monai_gen.networks.autoencoders import LightAutoencoder, encoder_state
+from monai_gen.networks.autoencoders import LightAutoencoder, LightFoldedAutoencoder, encoder_state
 from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.networks.initialization import open_bottleneck
 from monai_gen.weights import RunModel
@@ -22,12 +22,12 @@ def new_student(
     encoder: Architecture = teacher.architecture.encoder
     if not isinstance(teacher, AutoencoderKL):
         raise UserError("Distillation needs a KL autoencoder as its teacher, and base_model has a VQ one.")
-    if isinstance(teacher, FoldedAutoencoder):
-        raise UserError(
-            "base_model compresses by axis, and has no layer at the image's resolution for a student to spare."
-        )
+    fold = {"fold": list(teacher.fold)} if isinstance(teacher, FoldedAutoencoder) else {}
     # A large epsilon keeps a norm from depending on the patch that it sees.
-    arguments = {"decoder_channels": list(channels), "norm_eps": max(encoder.arguments.get("norm_eps", 0), norm_eps)}
+    arguments: dict[str, Any] = {
+        "decoder_channels": list(channels),
+        "norm_eps": max(encoder.arguments.get("norm_eps", 0), norm_eps),
+    }
     if encoder_channels is not None:
         if len(encoder_channels) != (levels := len(encoder.channels)):
             raise UserError(f"student_encoder_channels needs {levels} values, one for each of the teacher's levels.")
@@ -39,10 +39,10 @@ def new_student(
             "norm_eps": arguments["norm_eps"], "attention_levels": [False] * levels,
             "with_encoder_nonlocal_attn": False,
         }  # fmt: skip
-        encoder = Architecture(name="AutoencoderKL", arguments=shared | narrow)
-    student = Architecture(
-        name=LightAutoencoder.__name__, arguments={"encoder": encoder.model_dump(), **arguments}
-    ).build(seed, "student")
+        encoder = Architecture(name=encoder.name if fold else "AutoencoderKL", arguments=shared | narrow | fold)
+    kind = LightFoldedAutoencoder if fold else LightAutoencoder
+    arguments = {"encoder": encoder.model_dump(), **arguments, **fold}
+    student = Architecture(name=kind.__name__, arguments=arguments).build(seed, "student")
     open_bottleneck(student)
     if encoder_channels is None:
         state = encoder_state(teacher)

@@ -102,7 +102,7 @@ add("phantom_size", triple_of(Annotated[int, Field(ge=16, le=512)]), "In voxels"
 
 add = _section("Training")
 add("preset", str, "`tiny`, `small`, `medium` or `maisi`: see [which preset](planning.md#which-preset)", _TEXT)
-add("planned_recipe", bool, "Fit the preset to the scans' [size and spacing](realism.md#a-planned-recipe)", _FREE)
+add("planned_recipe", bool, "Fit the preset [to the data](realism.md#a-planned-recipe)", _FREE)
 add("base_model", Path | None, "A model folder to [fine-tune](data.md#fine-tuning)", _INPUT, _FREE)
 add("max_steps", _COUNT | None, "Replaces every stage's own steps", _NOTED)
 add("time_budget", _POSITIVE | None, "Minutes to [divide among the stages](planning.md#a-time-budget)", _FREE)
@@ -183,6 +183,8 @@ add = _section("Diffusion and ControlNet")
 add(
     "latent_patch_size", patch_size_of(_COUNT) | None, "In latent voxels, at most the median scan; unset, whole volumes"
 )
+add("small_patch_size", patch_size_of(_COUNT) | None, "Of [cheaper samples](realism.md#small-patches) among those")
+add("small_patch_share", _SHARE, "The share of samples that have that size")
 add("unet_channels", _WIDTHS, "For each level of the U-Net and the ControlNet")
 add("unet_res_blocks", _COUNT, "For each level")
 add("unet_norm_groups", _COUNT, "Of their GroupNorm")

@@ -30,7 +30,7 @@ LATE_HANDLERS = "late_handlers"
 _UNREFERENCED = "also_declared"
 _RUNNER_KEYS = {"_meta_", "imports", "initialize", "run", "finalize", "bundle_root", LATE_HANDLERS, _UNREFERENCED}
 _OTHER_NAMES = ("dataset_dir", "light")
-_FROM_PRESET = "<preset>"
+_FROM_PRESET, _OTHER_PRESETS = "<preset>", "other"
 
 
 def resolve(
@@ -154,11 +154,11 @@ def _read_settings(config: dict[str, Any], overrides: Mapping[str, Any], flags: 
         plain_text = setting.text and not any(text.startswith(("$", "@", "%")) for text in strings(value))
         literal = (setting.literal or plain_text) and (key in flags or key in overrides)
         with collected(problems):
-            value = setting.read(_preset_value(config, key) if by_preset else value, literal=literal)
+            value = setting.read(preset_value(config, key) if by_preset else value, literal=literal)
             config[key] = quoted(value) if literal else value
         if by_preset:
             from_preset = from_preset | {key: mapped(config[key])}
-        if key == "preset" and config[key] not in (names := next(iter(config["presets"].values()))):
+        if key == "preset" and config[key] not in (names := _preset_names(config)):
             raise UserError(
                 f"preset is '{config[key]}'.{suggestion(str(config[key]), names)} Use one of: {', '.join(names)}."
             )
@@ -175,12 +175,17 @@ def _typed_value(setting: Setting, typed: str) -> Any:
     return parsed if structured else None if typed in ("null", "None") else typed
 
 
-def _preset_value(config: Mapping[str, Any], key: str) -> Any:
-    try:
-        row, name = config["presets"][key], config["preset"]
-        return row[f"{name}_2d" if str(config.get("spatial_dims")) == "2" and f"{name}_2d" in row else name]
-    except KeyError:
-        raise UserError(f"{key} is {_FROM_PRESET}, but presets has no value of it for this preset.") from None
+def _preset_names(config: Mapping[str, Any]) -> list[str]:
+    return list(next(row for row in config["presets"].values() if _OTHER_PRESETS not in row))
+
+
+def preset_value(config: Mapping[str, Any], key: str) -> Any:
+    """The entry of ``presets`` for a setting, whether or not the config leaves it to the preset."""
+    row, name = config.get("presets", {}).get(key, {}), config.get("preset")
+    for column in (f"{name}_2d" if str(config.get("spatial_dims")) == "2" else name, name, _OTHER_PRESETS):
+        if column in row:
+            return row[column]
+    raise UserError(f"{key} is {_FROM_PRESET}, but presets has no value of it for this preset.")
 
 
 def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -192,6 +197,9 @@ def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return list(value) if isinstance(value, tuple) else value
 
     flat = {key: mapped(value, written) for key, value in config.items() if key not in ("_meta_", "light")}
+    if config.get("planned_recipe") or config.get("time_budget"):
+        # Planners replace only what was left to the preset.
+        flat["_meta_"] = {key: mapped(config["_meta_"].get(key, ()), written) for key in ("from_preset", "restated")}
     return flat | {"imports": [*dict.fromkeys([*config.get("imports", ()), "$import pathlib"])]}
 
 

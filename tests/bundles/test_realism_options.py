@@ -1,6 +1,5 @@
-"""Augmented copies, the body label, positions and the planned recipe, through the pipeline."""
+"""Augmented copies, the body label, positions and small patches, through the pipeline."""
 
-import json
 import shutil
 
 import numpy as np
@@ -11,30 +10,11 @@ from ignite.engine import Events
 import monai_gen
 from monai_gen.data import read_image, read_label
 from monai_gen.errors import UserError
-from monai_gen.planning.recipe import halved, shrunk
 from monai_gen.weights import ModelFolder
-from tests.support import QUICK, read_json, results, run_config, save_nifti, small_denoiser
+from tests.bundles.cts import FEW, write_cts
+from tests.support import read_json, results, run_config, save_nifti, small_denoiser
 
-TRAIN = "autoencoder,diffusion,controlnet,generate"
-FEW = {key: x for key, x in QUICK.items() if "phantom" not in key} | {"roi_labels": [], "stages": TRAIN}
 ALL = FEW | {"augmented_copies": 3, "add_body": True, "conditions": "spacing,modality,position", "max_steps": 6}
-
-
-def write_cts(folder, shape=(24, 20, 8), spacing=(4, 4, 9)):
-    """An elliptic body of its own size in each scan, with a gland on either side."""
-    x, y = np.ogrid[-1 : 1 : shape[0] * 1j, -1 : 1 : shape[1] * 1j]
-    rows = []
-    for index in range(4):
-        label = np.zeros(shape, np.uint8)
-        label[7:10, 8:12, 2:5], label[14:16, 8:12, 2:5] = 1, 2
-        body = (np.hypot(x, y) < 0.65 + 0.05 * index)[..., None]
-        image = np.where(body, 100.0 * label + np.random.default_rng(index).normal(0, 20, shape), -1000)
-        rows.append({"image": f"ct{index}.nii", "label": f"mask{index}.nii"})
-        for key, array in (("image", image.astype(np.float32)), ("label", label)):
-            save_nifti(folder / rows[-1][key], array, np.diag([*spacing, 1]))
-    content = {"modality": "CT", "labels": {"1": "left gland", "2": "right gland"}, "training": rows[:3]}
-    (folder / "list.json").write_text(json.dumps(content | {"validation": rows[3:]}))
-    return folder / "list.json"
 
 
 class Batches:
@@ -137,65 +117,18 @@ def test_a_patch_has_the_positions_that_sampling_gives_that_part_of_the_scan(tra
     assert len(corners) > 3
 
 
-@pytest.mark.parametrize(
-    ("spacing", "times", "factors"),
-    [
-        ((1, 1, 1), 2, [4, 4, 4]),
-        ((3.9, 3.9, 2.5), 2, [4, 4, 4]),
-        ((1, 1, 3.3), 2, [4, 4, 2]),
-        ((5, 0.7, 0.7), 2, [1, 4, 4]),
-    ],
-)
-def test_thick_axes_are_halved_last(spacing, times, factors):
-    assert halved(spacing, times) == factors and shrunk([128, 128, 20], 40**3) == [56, 57, 20]
-
-
-@pytest.mark.parametrize("config", ["pipeline", "inpainting:pipeline"])
-def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
-    settings = {key: x for key, x in FEW.items() if key not in ("autoencoder_channels", "stages")}
-    settings |= {"planned_recipe": True, "output_dir": tmp_path / "run"}
-    (tmp_path / "less.yaml").write_text("presets: {latent_patch_size: {tiny: 6}}")
-    settings |= {"stages": TRAIN} if config == "pipeline" else {"roi_labels": 1}
-    run_config(config, tmp_path / "less.yaml", data=write_cts(tmp_path, (48, 40, 8)), **settings)
-    plan, model = read_json(tmp_path / "run/records/recipe.json")["settings"], ModelFolder.open(tmp_path / "run")
-    assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression: [4, 4, 2]" in log.text
-    assert plan["latent_patch_size"] == [7, 7, 4] and "unet_channels" not in plan
-    assert (
-        model.manifest.conditioner("PositionConditioner")
-        and read_json(model.path / "manifest.json")["format_version"] == 2
-    )
-    assert read_image(next(tmp_path.glob("run/samples/imagesTr/*"))).shape == (48, 40, 8)
-    thin = write_cts(tmp_path, (48, 40, 8), spacing=(4, 4, 4))
-    run_config(config, tmp_path / "less.yaml", data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})
-    assert read_json(tmp_path / "run/records/recipe.json")["settings"] == plan
-    if config == "pipeline":
-        run_config("exchange", model_dir=model.path, weights_dir=tmp_path / "arrays")
-        run_config("package", model_dir=model.path, bundle_dir=tmp_path / "thick")
-        with pytest.raises(UserError, match="no place for a FoldedAutoencoder"):
-            run_config("maisi:export", model_dir=model.path, weights_dir=tmp_path / "maisi")
-
-
-@pytest.mark.parametrize(
-    ("shape", "expected"),
-    [
-        ((36, 50, 36), {"autoencoder_channels": [16, 16], "latent_patch_size": [40, 40, 40]}),
-        (
-            (92, 64, 98),
-            {
-                "autoencoder_channels": [16, 16],
-                "autoencoder_patch_size": [24, 24, 24],
-                "latent_patch_size": [44, 32, 45],
-                "unet_channels": [16, 32, 64, 64],
-                "diffusion_batch_size": 1,
-            },
-        ),
-        ((128, 128, 80), {"autoencoder_channels": [16, 16, 32], "unet_channels": [32, 64, 64]}),
-    ],
-)
-def test_scans_are_halved_once_while_their_latent_is_about_a_patch(shape, expected, tmp_path):
-    settings = {"data": write_cts(tmp_path, shape, spacing=(3, 3, 3)), "output_dir": tmp_path / "run"}
-    run_config("pipeline", preset="small", planned_recipe=True, stages=[], **settings)
-    assert expected.items() <= read_json(tmp_path / "run/records/recipe.json")["settings"].items()
+def test_a_share_of_the_patches_is_small_whatever_the_order_of_reading(trained, tmp_path):
+    folder, settings, _ = trained
+    own = {"latent_patch_size": 8, "small_patch_size": 4, "small_patch_share": 0.75, "stages": []}
+    parser = run_config(
+        "pipeline", output_dir=shutil.copytree(folder / "run", tmp_path / "run"), **settings | own
+    ).parser
+    patches, keys = parser.get_parsed_content("controlnet_patches"), [(epoch, 0) for epoch in range(100)]
+    items = [patches[key] for key in keys]
+    sides = [item["image"].shape[1] for item in items]
+    assert set(sides) == {4, 8} and 62 <= sides.count(4) <= 88
+    assert all(item["label"].shape[1] == 2 * item["position"].shape[1] == 2 * item["image"].shape[1] for item in items)
+    assert [patches[key]["image"].shape[1] for key in keys[19::-1]] == sides[19::-1]
 
 
 def test_all_of_it_in_2d(tmp_path):

@@ -2,6 +2,7 @@
 data: null                # null is phantoms
 output_dir: output
 preset: tiny
+planned_recipe: false
 num_samples: 4
 max_masks: <preset>       # held-out scans to map
 stages: [autoencoder, encode, transformer, generate, likelihood]

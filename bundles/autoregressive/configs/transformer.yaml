@@ -1,5 +1,6 @@
 # A transformer that predicts each token of a VQ autoencoder's latent from those before it.
 output_dir: output
+planned_recipe: false
 transformer_steps: <preset>
 transformer_batch_size: <preset>
 transformer_learning_rate: <preset>
@@ -18,7 +19,7 @@ presets:
   transformer_heads: {tiny: 3, small: 4, medium: 8, maisi: 8}
 
 include: [shared/sampling.yaml, latent_diffusion/configs/shared/denoising.yaml, {file: latent_diffusion/configs/shared/trainer.yaml, STAGE: transformer}]
-without: [latent_patch_size, roi_weight, image_loss_weight, image_loss_level, num_steps, solver, augmented_copies, augmented_share, add_body]
+without: [latent_patch_size, small_patch_size, small_patch_share, roi_weight, image_loss_weight, image_loss_level, num_steps, solver, augmented_copies, augmented_share, add_body]
 stages: [transformer]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]

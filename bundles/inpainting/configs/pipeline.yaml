@@ -2,6 +2,7 @@
 data: null                # null is phantoms
 output_dir: output
 preset: tiny
+planned_recipe: false
 roi_labels: $[] if @data else ['lesion']   # the lesions that the model learns to draw; by default every label
 region_shares: {box: 0.3, label: 0.45, slab: 0.2, whole: 0.05}   # how often each kind of region is hidden
 hidden_weight: 30         # of the loss over the hidden region, beside 1 for what the model can copy

@@ -48,6 +48,8 @@ controlnet_patches:
   extras: "@patch_extras"
   reader: "@controlnet_denoiser"
   augmented_share: "@augmented_share"
+  small_size: "@small_patch_size"
+  small_share: "@small_patch_share"
   body_dropout: "@body_dropout"
   seed: "@seed"
 

@@ -14,7 +14,7 @@ resblock_updown: <preset>
 condition_scale: <preset>            # multiplies spacing and regions; MAISI's is 100
 hidden_weight: 1                     # of the loss over the region that inpainting hides
 lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
-early_share: 0                       # above 0 also stores the U-Net after this share of its steps, to guide sampling
+early_share: <preset>                # above 0 also stores the U-Net after this share of its steps, to guide sampling
 default_early_guidance: 2
 
 include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: diffusion}]
@@ -77,6 +77,8 @@ diffusion_patches:
   extras: "@patch_extras"
   reader: "@diffusion_denoiser"
   augmented_share: "@augmented_share"
+  small_size: "@small_patch_size"
+  small_share: "@small_patch_share"
   seed: "@seed"
 
 diffusion_validation_patches:

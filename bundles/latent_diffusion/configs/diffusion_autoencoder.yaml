@@ -10,6 +10,7 @@ stages: [autoencoder, encode, diffusion, generate]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
+planned_recipe: false
 latent_patch_size: null
 scans: "@held_out_cases"
 volume_conditioners: ["$monai_gen.networks.CodeConditioner(@model.latent_channels(), @code_channels, @code_grid)"]

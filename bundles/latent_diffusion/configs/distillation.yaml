@@ -20,6 +20,8 @@ stages: [distillation]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
+planned_recipe: false
+
 # The patches, the evaluator and the preview are the autoencoder stage's, turned to the student.
 autoencoder: $@model.start_student(@student_channels, @student_encoder_channels)
 autoencoder_loader: {..., batch_size: $@batch_size or @distillation_batch_size}

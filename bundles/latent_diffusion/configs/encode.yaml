@@ -1,7 +1,7 @@
 # Stage 2: every scan into the latent cache, and the latents' statistics into the model.
 output_dir: output
 augmented_copies: 0       # of each training scan, for the U-Net and the ControlNet
-add_body: false           # give the masks of CT a body label, made from the scan
+add_body: <preset>        # give the masks of CT a body label, made from the scan
 
 include: [shared/training.yaml]
 stages: [encode]

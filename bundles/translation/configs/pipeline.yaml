@@ -2,6 +2,7 @@
 data: null                # a data list with the target as `image`, and `source_image`; null is MR and CT phantoms
 output_dir: output
 preset: tiny
+planned_recipe: false
 source_modality: mri      # decides how source_image is scaled
 num_samples: 4            # for each scan; several give a mean and an uncertainty map
 num_phantoms: 60

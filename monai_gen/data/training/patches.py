@@ -76,11 +76,15 @@ class _Patches(Dataset):
         case = self.cases[index]
         shape = self.data.facts[case.name].shape
         dims = self.data.spatial_dims
-        size = self.patch_size or (*round_up(shape[:dims], self.multiple), 1)[:3]
+        size = self._size(epoch, case)
         item = self._read(case, shape, size, numpy_generator(self.seed, "patch", epoch, case.name))
         if dims == 2:
             item = {name: x[..., 0] if isinstance(x, Tensor) and x.ndim == 4 else x for name, x in item.items()}
         return {**augmented(item, self.transform, self.seed, "transform", epoch, case.name), "case": case.name}
+
+    def _size(self, epoch: int, case: Case) -> Sequence[int]:
+        shape = self.data.facts[case.name].shape[: self.data.spatial_dims]
+        return self.patch_size or (*round_up(shape, self.multiple), 1)[:3]
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         raise NotImplementedError
@@ -162,6 +166,7 @@ class LatentPatches(_Patches):
         reader: a conditioner, or a denoiser or token model with its own, to read each case's columns.
         augmented_share: of the items that are one of the cache's copies. Each item then has its ``augmentation`` code.
         body_dropout: the share of the items whose label map loses the body label that the cache added.
+        small_size, small_share: that share of the items are patches of this size instead.
     """
 
     def __init__(
@@ -178,6 +183,8 @@ class LatentPatches(_Patches):
         seed: int = 0,
         augmented_share: float = 0.0,
         body_dropout: float = 1.0,
+        small_size: Sequence[int] | None = None,
+        small_share: float = 0.0,
     ) -> None:
         if extras and cache.copies and augmented_share:
             raise UserError(
@@ -188,8 +195,9 @@ class LatentPatches(_Patches):
         cases = [case for case in cases if case.label or not labelled]
         cache.require(cases)
         self._factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
-        patch_size = patch_size and (self._factors[: len(patch_size)] * patch_size).tolist()
+        patch_size, small = (own and (self._factors[: len(own)] * own).tolist() for own in (patch_size, small_size))
         super().__init__(cache.data, cases, patch_size, np.multiply(stride, cache.factor).tolist(), transform, seed)
+        self.small_size, self.small_share = small and fitted_patch_size(cache.data, small, self.multiple), small_share
         self.cache, self.labelled, self.extras = cache, labelled, extras
         self.reader, problems = reader, list[str]()
         self.columns = {case.name: reader.fields_of(case) for case in cases} if reader else {}
@@ -205,6 +213,11 @@ class LatentPatches(_Patches):
             return self.__dict__
         entries = {name: self.reader.read(fields) for name, fields in self.columns.items()}
         return self.__dict__ | {"reader": None, "_entries": entries}
+
+    def _size(self, epoch: int, case: Case) -> Sequence[int]:
+        if self.small_size and numpy_generator(self.seed, "patch size", epoch, case.name).random() < self.small_share:
+            return self.small_size
+        return super()._size(epoch, case)
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factors, (cache, item) = self._factors, self._source(case, rng)

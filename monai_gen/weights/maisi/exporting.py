@@ -21,7 +21,7 @@ from monai_gen.weights.safe_load import load_torch_file
 logger = logging.getLogger(__name__)
 
 _DEFINITIONS, _LABELS = "networks.json", "label_dict.json"
-_FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder", "FoldedAutoencoder")
+_FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder", "LightFoldedAutoencoder")
 _INPUT_LAYERS = {
     "spacing": ("spacing_layer",),
     "region": ("top_region_index_layer", "bottom_region_index_layer"),
@@ -93,7 +93,12 @@ def _check_networks(manifest: Manifest) -> None:
         raise UserError(
             f"MAISI's layout has no place for a {foreign[0]}. Use the latent_diffusion bundle's exchange.yaml."
         )
-    if names_by_part.get("autoencoder") == "AutoencoderKL":
+    if names_by_part.get("autoencoder") == "FoldedAutoencoder" or manifest.conditioner("PositionConditioner"):
+        logger.warning(
+            "NVIDIA's scripts cannot sample this model, which compresses by axis or reads positions; %s still builds "
+            "its networks. For those scripts, train with --planned_recipe false.", _DEFINITIONS,
+        )  # fmt: skip
+    elif names_by_part.get("autoencoder") == "AutoencoderKL":
         logger.warning(
             "The autoencoder is MONAI's AutoencoderKL, which NVIDIA's own network configs do not build. "
             "Give NVIDIA's scripts the exported %s with -t.", _DEFINITIONS,

@@ -1,5 +1,6 @@
 # A vector-quantised autoencoder in place of the KL one. It runs whole, outside memory_limit_gb.
 num_codes: 128
+planned_recipe: false
 
 autoencoder_network:
   _target_: monai.networks.nets.VQVAE

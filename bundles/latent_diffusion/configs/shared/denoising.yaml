@@ -2,6 +2,8 @@
 include: [../encode.yaml]
 
 latent_patch_size: <preset>          # in latent voxels; null trains on whole volumes
+small_patch_size: <preset>           # if set, small_patch_share of the samples have this size instead
+small_patch_share: 0.9
 augmented_share: 0.75                # the share of samples that are augmented_copies
 modality_dropout: 0.1                # the share of samples without their modality, which guidance needs
 mask_dropout: 0.1                    # the same for the mask,

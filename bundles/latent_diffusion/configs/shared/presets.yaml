@@ -1,7 +1,14 @@
 # Network sizes and step counts. A flag or an overlay replaces any one of these values.
 #   tiny: minutes on a CPU.  small: real work on small volumes.  medium: whole scans on a GPU of 16 to 24 GB.
 #   maisi: the published sizes.  With spatial_dims 2, NAME_2d takes the place of NAME in the rows that have it.
+#   `other` is for every preset that a row does not name.
 presets:
+  # The plan replaces rows below to fit the data, and turns on the next three where they apply: docs/realism.md.
+  planned_recipe: {small: true, other: false}
+  early_share: {other: 0}
+  add_body: {other: false}
+  small_patch_size: {other: null}
+
   optimizer: {tiny: muon, small: muon, medium: muon, maisi: adamw}
   warmup_steps: {tiny: 30, small: 30, medium: 200, maisi: 500}
   ema_decay: {tiny: 0.98, small: 0.995, medium: 0.999, maisi: 0.999}
@@ -23,7 +30,7 @@ presets:
   autoencoder_res_blocks: {tiny: 1, small: 1, medium: 2, maisi: 2}
   autoencoder_norm_groups: {tiny: 1, small: 1, medium: 8, maisi: 32}
   autoencoder_norm_eps: {tiny: "@by_scan_size::autoencoder_norm_eps", small: "@by_scan_size::autoencoder_norm_eps", medium: 1.0, maisi: 1.0e-6}
-  maisi_autoencoder: {tiny: false, small: false, medium: false, maisi: true, maisi_2d: false}
+  maisi_autoencoder: {maisi: true, maisi_2d: false, other: false}
   latent_channels: {tiny: 4, small: 4, medium: 4, maisi: 4}
   kl_weight: {tiny: 1.0e-5, small: 1.0e-5, medium: 1.0e-5, maisi: 1.0e-4}
   spectral_weight: {tiny: 1.0, small: 20.0, medium: 20.0, maisi: 1.0}
@@ -56,7 +63,7 @@ presets:
   mask_embedding_channels: {tiny: [8, 16, 16], small: [8, 16, 32], medium: [8, 32, 64], maisi: [8, 32, 64]}
   default_mask_guidance: {tiny: 1.25, small: 1.5, medium: 1.25, maisi: 1}
 
-# For a CPU's budget, scans over 64x64x64 are compressed by 4, not 2. docs/architecture.md has the reasons.
+# Without a planned recipe, scans over 64x64x64 are compressed by 4, not 2. docs/architecture.md has the reasons.
 by_scan_size:
   autoencoder_channels: $[16, 16, 32] if @dataset.has_large_scans else [16, 16]
   autoencoder_patch_size: $[32] * 3 if @dataset.has_large_scans else [24] * 3

@@ -2,7 +2,7 @@
 include: [common.yaml, presets.yaml]
 
 preset: tiny              # tiny, small, medium or maisi
-planned_recipe: false     # fit its compression, patches and depth to the scans' size and spacing
+planned_recipe: <preset>  # fit its compression, patches, depth and guidance to the data
 base_model: null          # a model folder to fine-tune
 
 data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms

@@ -104,10 +104,10 @@ class FeatureDistances:
                 value, real = _not_negative(value), _not_negative(real)
             figure = Figure(contrast.title(f"{title} distance, {key}"), value, real)
             finding.figures[contrast.key(f"{name}_{key}")] = figure
-        groups = [study.mask_groups(scans, reference) for scans in compared]
+        groups = [study.related_groups(scans, reference) for scans in compared]
         for contrast in study.contrasts:
             pairs = zip(sets, groups, strict=True)
-            aucs = (classifier_auc(own[contrast.index], held_out[contrast.index], masks) for own, masks in pairs)
+            aucs = (classifier_auc(own[contrast.index], held_out[contrast.index], group) for own, group in pairs)
             finding.figures[contrast.key("classifier_auc")] = Figure(contrast.title("A classifier's AUC"), *aucs)
         if (rebuilt := self._reconstructed(study, compared[1], extract, protocol)) is not None:
             statistic = partial(_mean_over, views["mean"], frechet_distance)

@@ -156,13 +156,14 @@ class Study:
         }
         return {source: scans for source, scans in groups.items() if scans}
 
-    def mask_groups(self, *sets: ScanSet) -> list[object]:
-        """For each scan of these sets, a value that it shares with those that have the same mask."""
-        groups: list[object] = []
+    def related_groups(self, *sets: ScanSet) -> list[object]:
+        """For each scan of these sets, a value that it shares with those that have the same mask or ``patient``."""
+        rows: list[tuple[object, object]] = []
         for scans in sets:
             digests = dict(zip((case.name for case in scans.labelled.cases), _mask_digests(scans), strict=True))
-            groups += [digests.get(case.name, object()) for case in scans.cases]
-        return groups
+            rows += [(digests.get(case.name, object()), case.fields.get("patient")) for case in scans.cases]
+        patients = {mask: patient for mask, patient in rows if patient not in (None, "")}
+        return [patients.get(mask, mask) for mask, _ in rows]
 
     def label_name(self, label: int) -> str:
         return self.label_names.get(label, f"label {label}")

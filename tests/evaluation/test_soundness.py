@@ -182,3 +182,24 @@ def test_the_autoencoder_is_measured_for_each_contrast_on_its_working_grid(spati
     assert image.shape[1] == 16
     for name, error in zip(("CT", "PET"), (decoded - image).square().mean((1, 2, 3)), strict=True):
         assert value(report, "autoencoder", f"psnr/{name}") == pytest.approx(-10 * float(error.log10()), abs=0.01)
+
+
+def test_the_classifier_cannot_tell_sets_apart_by_knowing_their_patients(tmp_path):
+    def visits(name, first_seed):
+        """Three scans of each of 11 patients, alike but for noise and a voxel of the mask."""
+        scans, rng = [], np.random.default_rng(first_seed)
+        for patient, visit in np.ndindex(11, 3):
+            image, label, affine = textured(first_seed + patient, (16, 16, 2), STACK)
+            label[0, visit, 0] = label[1, patient, 0] = 1
+            scans.append((image + rng.normal(size=image.shape), label, affine))
+        index = faults.write_set(tmp_path / name, scans, "MRI") / "dataset.json"
+        listed = read_json(index)
+        for place, row in enumerate(listed["training"]):
+            row["patient"] = f"{name} {place // 3}"
+        index.write_text(json.dumps(listed))
+        return index
+
+    sets = {name: visits(name, seed) for name, seed in (("train_data", 0), ("data", 20), ("samples", 40))}
+    report = report_of(tmp_path, "features", **sets, extractor=random_extractor(), extractor_size=16, spatial_dims=2)
+    found = report["measures"]["features"]["figures"]["classifier_auc"]
+    assert found["value"]["value"] < 0.7 and found["real"]["value"] < 0.7

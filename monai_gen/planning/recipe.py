@@ -32,6 +32,8 @@ _DEEPEST, _FEWEST_LEVELS, _MOST_LEVELS = 4, 3, 4
 _LONGER = 1.25
 # For a fine latent: a small patch's side over a whole one's, the further steps that this affords, and labels' weight.
 _SMALL_SIDE, _MORE_STEPS, _LABEL_WEIGHT = 0.6, 2.5, 5
+# Its layout is settled in nearly pure noise, so that is where the ControlNet must read the mask.
+_CONTROLNET_SHIFT = 3.0
 _EARLY_SHARE = 0.15
 
 
@@ -151,6 +153,7 @@ class _Plan:
         if self._is_fine(factors):
             widths = [max(widths[0] // 2, self.parser.get_parsed_content("unet_norm_groups")), *widths]
             self._choose("flow_base_voxels", self.budget // 8)
+            self._choose("flow_sample_method", "uniform")
         levels = int(np.clip(math.floor(math.log2(patch.min() / _DEEPEST)) + 1, _FEWEST_LEVELS, _MOST_LEVELS))
         self._choose("unet_channels", (widths + [widths[-1]] * levels)[:levels])
         long = np.percentile(self.data.shapes[:, : self.dims], 90, axis=0) / factors
@@ -165,6 +168,7 @@ class _Plan:
         stages = [stage for stage in ("diffusion", "controlnet") if f"{stage}_steps" in self.parser]
         sizes = [self._choose(f"{stage}_batch_size", 1) for stage in stages]
         self._choose("label_weight", _LABEL_WEIGHT)
+        self._choose("controlnet_time_shift", _CONTROLNET_SHIFT)
         # A batch is padded to its largest patch, and a user's patch size may be the smaller one already.
         if (
             self.parser.get_parsed_content("batch_size") or max(sizes, default=1)

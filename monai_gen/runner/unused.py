@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # What a base model's network brings with it, beside the settings of its architecture.
 _BROUGHT = {"unet": ("conditions", "condition_scale"), "controlnet": ("label_bits", "default_mask_guidance")}
+_OF_THE_SCHEDULER = {"scheduler", "flow_base_voxels", "flow_sample_method"}
 
 
 def _is_default(config: Mapping[str, Any], key: str) -> bool:
@@ -61,7 +62,7 @@ def _conflicts(parser: ConfigParser, model: RunModel) -> list[str]:
         and tuple(value := parser.get_parsed_content(key)) != getattr(base.intensity, key)
     ]
     if base.process and "scheduler" in config:
-        declared = given & {"scheduler", "flow_base_voxels"} or not is_shipped("scheduler", config["scheduler"])
+        declared = given & _OF_THE_SCHEDULER or not is_shipped("scheduler", config["scheduler"])
         if declared and (process := process_for(parser.get_parsed_content("scheduler"))) != base.process:
             problems.append(f"scheduler is {process!r:.200}, and base_model's is {base.process!r:.200}")
     return problems

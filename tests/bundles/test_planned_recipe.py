@@ -8,6 +8,7 @@ from monai.bundle import ConfigParser
 import monai_gen
 from monai_gen import bundles_dir
 from monai_gen.data import read_image
+from monai_gen.diffusion import process_for
 from monai_gen.files import write_json
 from monai_gen.inferers.streaming import StreamingDecoder
 from monai_gen.inferers.streaming.layers import decoder_layers
@@ -22,6 +23,8 @@ from tests.support import read_json, run_config
 FINE = {
     "small_patch_size": [24] * 3,
     "diffusion_steps": 8750,
+    "flow_sample_method": "uniform",
+    "controlnet_time_shift": 3,
     "add_body": True,
     "early_share": 0.15,
     "default_mask_guidance": 1,
@@ -132,6 +135,27 @@ def test_small_is_planned_alike_as_a_pipeline_stage_by_stage_and_from_a_flat_con
 )
 def test_a_users_setting_wins_with_what_depends_on_it(given, left_alone, large, tmp_path):
     assert not planned(tmp_path, data=large, **given).keys() & left_alone
+
+
+def test_among_small_patches_a_short_scan_is_not_padded(tmp_path):
+    listed = read_json(data := write_cts(tmp_path, (24, 24, 16)))
+    (tmp_path / "short").mkdir()
+    write_cts(tmp_path / "short", (24, 24, 8))
+    listed["training"][0] = {"image": "short/ct0.nii", "label": "short/mask0.nii"}
+    write_json(data, listed)
+    own = {"latent_patch_size": 8, "small_patch_size": 4, "small_patch_share": 0, "stages": "autoencoder,encode"}
+    parser = run_config("pipeline", data=data, output_dir=tmp_path / "run", **FEW | own).parser
+    items = [parser.get_parsed_content("diffusion_patches")[0, index] for index in range(3)]
+    assert sorted(item["image"].shape[-1] for item in items) == [4, 8, 8] and all(x["valid"].all() for x in items)
+
+
+@pytest.mark.parametrize(("method", "share"), [("uniform", 0.02), ("logit-normal", 0.0006)])
+def test_only_uniform_levels_reach_nearly_pure_noise(method, share, tmp_path):
+    parser = run_config("diffusion", flow_sample_method=method, flow_base_voxels="null", output_dir=tmp_path, stages=[])
+    levels = process_for(parser.parser.get_parsed_content("scheduler")).training_levels(
+        (torch.arange(10_000) + 0.5) / 10_000, (8, 8, 8)
+    )
+    assert (levels > 0.98).float().mean().item() == pytest.approx(share, abs=1e-4)
 
 
 def test_a_run_that_began_without_a_plan_goes_on_without_one(tmp_path, log):

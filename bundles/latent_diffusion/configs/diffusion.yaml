@@ -6,6 +6,7 @@ diffusion_learning_rate: <preset>
 diffusion_loss: <preset>             # l1 or l2
 diffusion_time_shift: <preset>       # above 1 trains more at high noise
 flow_base_voxels: <preset>           # larger latents than this train and sample more at high noise
+flow_sample_method: <preset>         # logit-normal, or uniform to train on nearly pure noise too
 unet_channels: <preset>
 unet_res_blocks: <preset>
 unet_norm_groups: <preset>
@@ -26,7 +27,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 scheduler:
   _target_: monai.networks.schedulers.RFlowScheduler
   use_discrete_timesteps: false
-  sample_method: logit-normal
+  sample_method: "@flow_sample_method"
   scale: 1.2
   use_timestep_transform: $@flow_base_voxels is not None
   base_img_size_numel: "@flow_base_voxels"

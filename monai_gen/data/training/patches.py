@@ -83,8 +83,11 @@ class _Patches(Dataset):
         return {**augmented(item, self.transform, self.seed, "transform", epoch, case.name), "case": case.name}
 
     def _size(self, epoch: int, case: Case) -> Sequence[int]:
+        return self.patch_size or self._whole(case)
+
+    def _whole(self, case: Case) -> Sequence[int]:
         shape = self.data.facts[case.name].shape[: self.data.spatial_dims]
-        return self.patch_size or (*round_up(shape, self.multiple), 1)[:3]
+        return (*round_up(shape, self.multiple), 1)[:3]
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         raise NotImplementedError
@@ -166,7 +169,7 @@ class LatentPatches(_Patches):
         reader: a conditioner, or a denoiser or token model with its own, to read each case's columns.
         augmented_share: of the items that are one of the cache's copies. Each item then has its ``augmentation`` code.
         body_dropout: the share of the items whose label map loses the body label that the cache added.
-        small_size, small_share: that share of the items are patches of this size instead.
+        small_size, small_share: that share of the items are patches of this size instead, and none outgrows its scan.
     """
 
     def __init__(
@@ -215,9 +218,12 @@ class LatentPatches(_Patches):
         return self.__dict__ | {"reader": None, "_entries": entries}
 
     def _size(self, epoch: int, case: Case) -> Sequence[int]:
-        if self.small_size and numpy_generator(self.seed, "patch size", epoch, case.name).random() < self.small_share:
-            return self.small_size
-        return super()._size(epoch, case)
+        if not self.small_size:
+            return super()._size(epoch, case)
+        is_small = numpy_generator(self.seed, "patch size", epoch, case.name).random() < self.small_share
+        size = self.small_size if is_small else super()._size(epoch, case)
+        # Sizes differ anyway, so a small scan is spared padding that sampling would never meet.
+        return tuple(map(min, size, self._whole(case)))
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factors, (cache, item) = self._factors, self._source(case, rng)

@@ -3,11 +3,12 @@
 #   maisi: the published sizes.  With spatial_dims 2, NAME_2d takes the place of NAME in the rows that have it.
 #   `other` is for every preset that a row does not name.
 presets:
-  # The plan replaces rows below to fit the data, and turns on the next three where they apply: docs/realism.md.
+  # The plan replaces rows below to fit the data, and changes the next four where they apply: docs/realism.md.
   planned_recipe: {small: true, other: false}
   early_share: {other: 0}
   add_body: {other: false}
   small_patch_size: {other: null}
+  flow_sample_method: {other: logit-normal}
 
   optimizer: {tiny: muon, small: muon, medium: muon, maisi: adamw}
   warmup_steps: {tiny: 30, small: 30, medium: 200, maisi: 500}

@@ -12,6 +12,7 @@ from monai.bundle import ConfigParser
 
 from monai_gen import distributed
 from monai_gen.data import TrainingData
+from monai_gen.data.modality import is_ct
 from monai_gen.data.slices import along_axes
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
@@ -35,6 +36,8 @@ _SMALL_SIDE, _MORE_STEPS, _LABEL_WEIGHT = 0.6, 2.5, 5
 # Its layout is settled in nearly pure noise, so that is where the ControlNet must read the mask.
 _CONTROLNET_SHIFT = 3.0
 _EARLY_SHARE = 0.15
+# Guidance overshoots contrast, and in CT the values themselves matter.
+_CT_GUIDANCE = 1.4
 
 
 def halved(spacing: Sequence[float], times: int) -> list[int]:
@@ -88,7 +91,7 @@ class _Plan:
         self.model, self.settings, self.earlier = parser.get_parsed_content("model"), dict[str, Any](), dict[str, Any]()
         self.side = preset_value(parser.get() | {"spatial_dims": self.dims}, "latent_patch_size")
         self.budget = self.side and self.side**self.dims
-        self.open = parser["_meta_"]["from_preset"]
+        self.open, self.restated = parser["_meta_"]["from_preset"], parser["_meta_"].get("restated", ())
 
     def fill(self, earlier: dict[str, Any], stages: Sequence[str]) -> None:
         self.earlier = earlier
@@ -159,9 +162,7 @@ class _Plan:
         long = np.percentile(self.data.shapes[:, : self.dims], 90, axis=0) / factors
         is_lost = self._is_fine(factors) or bool((long > _LONGER * patch).any())
         conditions = dict.fromkeys([*self.parser.get_parsed_content("conditions"), *["position"] * is_lost])
-        self._choose(
-            "conditions", list(conditions), is_open="conditions" not in self.parser["_meta_"].get("restated", ())
-        )
+        self._choose("conditions", list(conditions), is_open="conditions" not in self.restated)
 
     def _for_a_fine_latent(self) -> None:
         """It has eight times the voxels, so one patch is a batch, and most patches are small."""
@@ -194,5 +195,9 @@ class _Plan:
         if "early_share" in self.parser and not keeps_unet:
             suits = is_plain and (has_early or not self.model.base_has_generator)
             has_early = self._choose("early_share", _EARLY_SHARE if suits else 0)
+            if has_early and any(map(is_ct, self.data.modalities)):
+                self._choose(
+                    "default_early_guidance", _CT_GUIDANCE, is_open="default_early_guidance" not in self.restated
+                )
         if has_early:
             self._choose("default_mask_guidance", 1)

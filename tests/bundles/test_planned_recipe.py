@@ -66,7 +66,7 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
     run_config(config, tmp_path / "less.yaml", data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})
     assert read_json(tmp_path / "run/records/recipe.json")["settings"] == plan
     if config == "pipeline":
-        assert model.manifest.sampling.guidance == {"early": 2, "mask": 1} and model.manifest.labels.body == 255
+        assert model.manifest.sampling.guidance == {"early": 1.4, "mask": 1} and model.manifest.labels.body == 255
         run_config("exchange", model_dir=model.path, weights_dir=tmp_path / "arrays")
         run_config("package", model_dir=model.path, bundle_dir=tmp_path / "thick")
         run_config("maisi:export", model_dir=model.path, weights_dir=tmp_path / "maisi")
@@ -130,6 +130,7 @@ def test_small_is_planned_alike_as_a_pipeline_stage_by_stage_and_from_a_flat_con
     [
         ({"batch_size": 2}, ["small_patch_size", "diffusion_steps", "controlnet_steps"]),
         ({"latent_patch_size": 16, "add_body": False}, ["small_patch_size", "diffusion_steps", "add_body"]),
+        ({"default_early_guidance": 2}, ["default_early_guidance"]),
         ({"early_share": 0, "diffusion_steps": 9}, ["early_share", "default_mask_guidance", "diffusion_steps"]),
     ],
 )

@@ -36,7 +36,7 @@ def count_bundle_steps(base, folder, settings):
 
 @pytest.mark.parametrize("settings", [{}, {"contrastive_weight": 0.01, "batch_size": 2, "precision": "fp16"}])
 def test_a_controlnet_step_of_the_bundle_waits_at_most_twice(on_sim, quick_run, settings, tmp_path):
-    steps = on_sim(count_bundle_steps, quick_run, tmp_path, settings)
+    steps = on_sim(count_bundle_steps, quick_run, tmp_path, settings | {"checkpoint_seconds": 3600})
     # Once for the finite check, and once more where curves are written.
     assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
 

@@ -1,4 +1,4 @@
-"""New shapes for the masks, and a check that each image shows its mask."""
+"""Requests with new shapes, and a check that each image shows its mask."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import ndimage
 
 from monai_gen.data import Volume, WorkingGrid
 from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
 from monai_gen.few_labels.cases import GUESSED
+from monai_gen.few_labels.shapes import deformed
 from monai_gen.files import content_checksum
 from monai_gen.generation.maker import LoadedRequest, Verdict
 from monai_gen.generation.requests import SampleRequest
@@ -23,29 +23,11 @@ from monai_gen.segmentation import ScanSegmenter
 
 logger = logging.getLogger(__name__)
 
-# Along each axis of the labels' box.
-_CONTROL_POINTS = 4
-
-
-def deformed(label: np.ndarray, share: float, axes: Sequence[int], rng: np.random.Generator) -> np.ndarray:
-    """An (X, Y, Z) label map, bent smoothly along ``axes`` by about ``share`` of its labels' extent."""
-    if not (boxes := ndimage.find_objects((label > 0).view(np.uint8))):
-        return label
-    extent = np.array([axis.stop - axis.start for axis in boxes[0]])
-    margins = np.ceil(3 * share * extent).astype(int) * np.isin(range(3), axes)
-    box = tuple(slice(max(own.start - more, 0), own.stop + more) for own, more in zip(boxes[0], margins, strict=True))
-    result, places = label.copy(), np.indices(label[box].shape, np.float32)
-    for axis in axes:
-        coarse = rng.normal(0, share * extent[axis], [_CONTROL_POINTS if own in axes else 2 for own in range(3)])
-        places[axis] += ndimage.zoom(coarse, np.divide(places.shape[1:], coarse.shape), np.float32, mode="nearest")
-    result[box] = ndimage.map_coordinates(label[box], places, order=0, mode="nearest")
-    return result
-
 
 def with_deformed_masks(
-    requests: Sequence[SampleRequest], share: float, *, spatial_dims: int = 3, seed: int = 0
+    requests: Sequence[SampleRequest], share: float, *, swelling: float = 1.0, spatial_dims: int = 3, seed: int = 0
 ) -> list[SampleRequest]:
-    """Each mask's first request as it is, and its others bent by ``share``. In 2D, slices are never mixed.
+    """Each mask's first request as it is, and its others as ``deformed`` gives them. In 2D, slices are never mixed.
 
     A request notes whether its mask is ``model-labelled``.
     """
@@ -54,15 +36,15 @@ def with_deformed_masks(
         mask = original()
         ras, rng = mask.to_ras(), numpy_generator(seed, "deformation", request.case.name, request.index)
         axes = WorkingGrid(spatial_dims=spatial_dims).axes(ras.shape, ras.spacing)[:spatial_dims]
-        return mask.from_ras(deformed(ras.array[0], share, axes, rng)[None])
+        return mask.from_ras(deformed(ras.array[0], share, axes, rng, swelling=swelling)[None])
 
     def revised(request: SampleRequest) -> SampleRequest:
-        is_bent = bool(share and request.index)
+        is_bent = bool((share or swelling > 1) and request.index)
         notes = {"mask_source": "model-labelled" if GUESSED in request.case.fields else "given", "deformed": is_bent}
         request = replace(request, notes=request.notes | notes)
         if not is_bent:
             return request
-        digest = content_checksum(request.digest, share, seed)
+        digest = content_checksum(request.digest, share, swelling, seed)
         return replace(request, load=partial(load, request, request.load), digest=digest)
 
     return list(map(revised, requests))

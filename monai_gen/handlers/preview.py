@@ -200,8 +200,10 @@ class SamplePreview(_Preview):
             )
             return self.codec.decode(latent)
 
-        scales = self.scales if trainer.dropout.get(guided) else (1.0,)
-        samples = {f"{guided} guidance {scale:g}": partial(sample, scale) for scale in scales}
+        scales = {f"{guided} guidance {own:g}": own for own in self.scales}
+        if not trainer.dropout.get(guided):
+            scales = {"sample": 1.0}
+        samples = {title: partial(sample, scale) for title, scale in scales.items()}
         return {"real, decoded": partial(self.codec.decode, real), **samples}
 
 

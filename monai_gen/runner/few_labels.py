@@ -76,6 +76,7 @@ for _name, _type, _help, _traits in (
         {},
     ),
     ("mask_deformation", _SHARE, "Of each mask after its first sample, as a share of the labels' extent", {}),
+    ("mask_swelling", Annotated[float, Field(ge=1)], "The largest factor on each label's volume in those masks", {}),
     (
         "least_agreement",
         _SHARE,

@@ -9,6 +9,7 @@ from monai_gen.segmentation.scans import ScanSegmenter, cases_to_label
 from monai_gen.segmentation.segmenter import WindowedSegmenter
 from monai_gen.segmentation.self_training import SelfTrainingTrainer
 from monai_gen.segmentation.trainer import SegmenterEvaluator, SegmenterTrainer
+from monai_gen.segmentation.warp import RandWarpd
 
 __all__ = [
     "LabelFolder",
@@ -16,6 +17,7 @@ __all__ = [
     "MixedPatches",
     "PairPatches",
     "PairSource",
+    "RandWarpd",
     "ScanSegmenter",
     "SegmenterEvaluator",
     "SegmenterFolder",

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from monai.networks import nets
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 from safetensors.torch import load_file
-from scipy import ndimage
 from torch import nn
 
 from monai_gen.data import IntensityRule, TrainingData
@@ -25,13 +23,12 @@ from monai_gen.files import (
 )
 from monai_gen.networks import Architecture, register_network
 from monai_gen.networks.architecture import load_exactly
+from monai_gen.segmentation.pieces import are_joined, one_piece_labels
 from monai_gen.weights.model_folder import serialized
 
 SEGMENTER_FORMAT_VERSION = 1
 
 _DESCRIPTION = "segmenter.json"
-# A label counts as one piece if its largest holds this share of it, in every labelled scan.
-_ONE_PIECE = 0.97
 
 for _class in (
     nets.UNet, nets.BasicUNet, nets.DynUNet, nets.AttentionUnet, nets.VNet, nets.HighResNet, nets.SegResNet,
@@ -41,7 +38,10 @@ for _class in (
 
 
 class SegmenterDescription(BaseModel):
-    """``labels`` has the label of each class. Those in ``one_piece`` keep only their largest piece."""
+    """``labels`` has the label of each class. Those in ``one_piece`` keep only their largest piece.
+
+    If they are ``joined``, that piece is sought where most of them lie together.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -52,6 +52,7 @@ class SegmenterDescription(BaseModel):
     labels: list[int]
     label_names: dict[int, str]
     one_piece: list[int]
+    joined: bool = False
     window: list[PositiveInt]
     modalities: list[str]
     num_channels: PositiveInt
@@ -61,23 +62,6 @@ class SegmenterDescription(BaseModel):
     @property
     def grid(self) -> WorkingGrid:
         return WorkingGrid(self.target_spacing, len(self.window))
-
-
-def pieces_of(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbered pieces of a boolean volume, and the size of each. Number 0, the outside, has none."""
-    pieces = ndimage.label(inside, np.ones((3, 3, 3)))[0]
-    return pieces, np.bincount(pieces[inside], minlength=1)
-
-
-def one_piece_labels(data: TrainingData) -> list[int]:
-    """Those that are one piece in every labelled training scan, and no lesion."""
-    whole = set(data.labels) - {0, *data.roi_labels}
-    for label in filter(None, map(data.network_label, data.train)):
-        for value, box in enumerate(ndimage.find_objects(label.array[0]), start=1):
-            if box is not None and value in whole:
-                sizes = pieces_of(label.array[0][box] == value)[1]
-                whole -= {value} if sizes.max() < _ONE_PIECE * sizes.sum() else set()
-    return sorted(whole)
 
 
 class SegmenterFolder:
@@ -130,13 +114,15 @@ class SegmenterFolder:
     ) -> None:
         """Store a network that an ``Architecture`` built, whose classes are ``class_labels(data)``, all or nothing."""
         (content, checksum), before = serialized(network), self.description.file if self.exists else None
+        one_piece = one_piece_labels(data) if largest_piece else []
         description = SegmenterDescription(
             architecture=network.architecture,  # type: ignore[arg-type]
             file=f"segmenter-{checksum[:12]}.safetensors",
             sha256=checksum,
             labels=class_labels(data),
             label_names={label: name for label, name in data.label_names.items() if label in data.labels},
-            one_piece=one_piece_labels(data) if largest_piece else [],
+            one_piece=one_piece,
+            joined=are_joined(data, one_piece),
             window=list(window),
             modalities=data.modalities,
             num_channels=data.num_channels,

@@ -13,7 +13,7 @@ from monai_gen.data import Case, ScanCache, TrainingData
 from monai_gen.data.training.cache import label_points
 from monai_gen.data.training.patches import Item, augmented
 from monai_gen.seeding import numpy_generator
-from monai_gen.segmentation.patches import read_pair
+from monai_gen.segmentation.patches import read_pair, read_with_margin
 
 Transform = Callable[[Item], Item] | None
 
@@ -47,7 +47,7 @@ class PairSource:
 
     @classmethod
     def unlabelled(cls, folder: Path, data: TrainingData, guessed: TrainingData | None = None) -> "PairSource":
-        """The training cases without a label. Their labels in ``guessed`` only say where to take patches."""
+        """The training cases without a label. Their labels in ``guessed`` only say where to look."""
         names, own = {case.name for case in data.train if not case.label}, guessed or data
         return cls(PairCache(folder, own), [case for case in own.train if case.name in names])
 
@@ -69,7 +69,9 @@ class MixedPatches(Dataset):
         labels: the label of each class.
         size: of a patch. Two lengths give (C, X, Y) patches of the slices along Z.
         synthetic_share: of the labelled patches.
+        margin: ``spatial`` gets this share of ``size`` more on each side, and the middle of its result is kept.
         spatial, intensity: MONAI dictionary transforms. ``unlabelled_plain`` has had only the first.
+        unlabelled: ``unlabelled_box`` is 1 around such a scan's guessed labels, or all over a scan that has none.
     """
 
     def __init__(
@@ -81,12 +83,14 @@ class MixedPatches(Dataset):
         synthetic: PairSource | None = None,
         synthetic_share: float = 0.5,
         unlabelled: PairSource | None = None,
+        margin: float = 0.0,
         spatial: Transform = None,
         intensity: Transform = None,
         seed: int = 0,
     ) -> None:
         self.real, self.synthetic, self.unlabelled, self.synthetic_share = real, synthetic, unlabelled, synthetic_share
         self.labels, self.size, self.spatial, self.intensity, self.seed = labels, size, spatial, intensity, seed
+        self.margin = margin
 
     def __len__(self) -> int:
         return len(self.real) + len(self.unlabelled or ())
@@ -96,17 +100,29 @@ class MixedPatches(Dataset):
             rng = numpy_generator(self.seed, "held out", self.real.cases[key].name)
             return read_pair(self.real.path(key), self.labels, self.size, rng, on_label=1)
         is_synthetic = numpy_generator(self.seed, "source", *key).random() < self.synthetic_share
-        item = self._patch(self.synthetic if self.synthetic and is_synthetic else self.real, "labelled", *key)
+        item = self._patch(
+            self.synthetic if self.synthetic and is_synthetic else self.real, self.labels, "labelled", *key
+        )
         del item["plain"]
         if not self.unlabelled:
             return item
-        other = self._patch(self.unlabelled, "unlabelled", *key)
-        return item | {"unlabelled": other["image"], "unlabelled_plain": other["plain"]}
+        other = self._patch(self.unlabelled, None, "unlabelled", *key)
+        return item | {
+            "unlabelled": other["image"],
+            "unlabelled_plain": other["plain"],
+            "unlabelled_box": other["label"],
+        }
 
-    def _patch(self, source: PairSource, *key: object) -> Item:
+    def _patch(self, source: PairSource, labels: Sequence[int] | None, *key: object) -> Item:
         rng = numpy_generator(self.seed, "patch", *key)
         index = int(rng.integers(len(source)))
-        item = read_pair(source.path(index), self.labels, self.size, rng, on_label=_ON_LABEL)
+        path = source.path(index)
+        item = read_with_margin(path, labels, self.size, rng, on_label=_ON_LABEL, margin=self.margin)
         item = augmented(item, self.spatial, self.seed, "spatial", *key)
+        middle = [
+            slice((has - own) // 2, (has + own) // 2)
+            for has, own in zip(item["image"].shape[1:], self.size, strict=True)
+        ]
+        item = {name: own[:, *middle] for name, own in item.items()}
         changed = augmented({"image": item["image"].clone()}, self.intensity, self.seed, "intensity", *key)
         return item | changed | {"plain": item["image"], "case": source.cases[index].name}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
@@ -13,6 +14,10 @@ from monai_gen.data.training.packing import packed_shape, unpacked
 from monai_gen.data.training.patches import augmented, random_start, start_around
 from monai_gen.data.volume import pad_to
 from monai_gen.seeding import numpy_generator
+
+_VOLUMES = ("image", "label")
+# On each side of a guessed label map, as a share of the extent of its few points.
+_ROOM = 0.25
 
 
 def read_pair(
@@ -25,8 +30,51 @@ def read_pair(
         start = random_start(shape, box, rng)
         if rng.random() < on_label and len(points):
             start = start_around(rng.choice(points)[1:], shape, box, rng)
-        image, label = (pad_to(unpacked(file.get_slice, name, start, box), box) for name in ("image", "label"))
-    if len(size) == 2:
+        image, label = (pad_to(unpacked(file.get_slice, name, start, box), box) for name in _VOLUMES)
+    return _as_classes(image, label, labels, len(size))
+
+
+def read_with_margin(
+    path: Path,
+    labels: Sequence[int] | None,
+    size: Sequence[int],
+    rng: np.random.Generator,
+    *,
+    on_label: float,
+    margin: float,
+) -> dict[str, Tensor]:
+    """As ``read_pair``, but a label lies near the middle, and each side has ``margin`` of ``size`` more, or zeros.
+
+    Without ``labels``, the label map is only a guess. The patch's ``label`` is then 1 in a box around it.
+    """
+    box, more = np.array([*size, 1][:3]), np.array([*(round(margin * length) for length in size), 0][:3])
+    with safe_open(path, "pt") as file:
+        shape, points = np.array(packed_shape(file.get_slice, "image")[1:]), file.get_tensor("points").numpy()[:, 1:]
+        start = np.array(random_start(shape.tolist(), box.tolist(), rng))
+        if rng.random() < on_label and len(points):
+            near = rng.choice(points) - box // 2 + rng.integers(-(box // 4), box // 4 + 1)
+            if labels is None and len(size) == 2:
+                near[2] = start[2]  # The guess may have missed whole slices.
+            start = near.clip(0, np.maximum(shape - box, 0))
+        low, high = np.maximum(start - more, 0), np.minimum(start + box + more, shape)
+        image, label = (unpacked(file.get_slice, name, low.tolist(), (high - low).tolist()) for name in _VOLUMES)
+    if labels is None:
+        label = torch.zeros(label.shape)
+        label[0][_box_around(points[:, : len(size)] - low[: len(size)])] = 1
+    pads = np.stack([low - start + more, start + box + more - high], axis=1)[::-1].ravel().tolist()
+    return _as_classes(F.pad(image, pads), F.pad(label.float(), pads), labels or [0, 1], len(size))
+
+
+def _box_around(points: np.ndarray) -> tuple[slice, ...]:
+    """With room for what a guess has missed. Without points it is everything."""
+    if not len(points):
+        return ()
+    room = np.ceil(_ROOM * np.ptp(points, axis=0)).astype(int) + 1
+    return tuple(map(slice, (points.min(0) - room).clip(0), (points.max(0) + room + 1).clip(0)))
+
+
+def _as_classes(image: Tensor, label: Tensor, labels: Sequence[int], spatial_dims: int) -> dict[str, Tensor]:
+    if spatial_dims == 2:
         image, label = image[..., 0], label[..., 0]
     table = torch.zeros(max(*labels, int(label.long().max())) + 1)
     table[list(labels)] = torch.arange(len(labels)).float()

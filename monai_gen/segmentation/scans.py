@@ -1,5 +1,6 @@
 """A stored segmenter on whole scans."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.generation.modalities import fitting_modality
 from monai_gen.metrics.fidelity import dice
 from monai_gen.networks import accelerate
-from monai_gen.segmentation.folder import SegmenterFolder, pieces_of
+from monai_gen.segmentation.folder import SegmenterFolder
+from monai_gen.segmentation.pieces import keep_main_pieces
 from monai_gen.segmentation.segmenter import WindowedSegmenter
 
 # The second look at a scan, by which ``confidence`` is judged.
 _SHIFT, _GAMMA = 5, 0.7
+_VOXELS_AT_ONCE = 2**17
 
 
 class ScanSegmenter:
@@ -27,9 +30,10 @@ class ScanSegmenter:
         self, folder: SegmenterFolder, *, device: str | torch.device | None = None, precision: str = "auto"
     ) -> None:
         self.description, self.identity = folder.description, folder.identity
+        window = self.description.window
         self.windows = WindowedSegmenter(
-            accelerate(folder.network()), labels=self.description.labels, window=self.description.window,
-            blend="gaussian", device=device, precision=precision,
+            accelerate(folder.network()), labels=self.description.labels, window=window, blend="gaussian", overlap=0.5,
+            batch_size=max(1, _VOXELS_AT_ONCE // math.prod(window)), device=device, precision=precision,
         )  # fmt: skip
 
     def __call__(self, scan: Volume, modality: str | None = None) -> Volume:
@@ -55,9 +59,7 @@ class ScanSegmenter:
 
     def _labels(self, image: torch.Tensor) -> np.ndarray:
         found = self.windows(image).numpy().astype(np.uint8 if max(self.description.labels) < 256 else np.int16)
-        for label in self.description.one_piece:
-            pieces, sizes = pieces_of(found == label)
-            found[(pieces > 0) & (pieces != sizes.argmax())] = 0
+        keep_main_pieces(found, self.description.one_piece, joined=self.description.joined)
         return found
 
     @staticmethod

@@ -32,6 +32,8 @@ class WindowedSegmenter:
         window: in voxels. Two lengths are for a 2D network, which gets the slices along Z.
         shrink: let the window be smaller, for a small image or for very many classes.
         blend: how overlapping windows are weighted: ``constant``, or ``gaussian`` to trust their middles.
+        overlap: of neighbouring windows, as a share of one.
+        batch_size: the windows in one call of the network.
     """
 
     def __init__(
@@ -44,8 +46,11 @@ class WindowedSegmenter:
         device: str | torch.device | None = None,
         precision: str = "fp32",
         blend: str = "constant",
+        overlap: float = 0.25,
+        batch_size: int = 1,
     ) -> None:
         self.labels, self.window, self.shrink, self.blend = labels, tuple(window), shrink, blend
+        self.overlap, self.batch_size = overlap, batch_size
         self.device, self.precision = resolve_device(device), precision
         network = network.eval() if isinstance(network, nn.Module) else _read_network(Path(network))
         self.network = to_device(network, self.device)
@@ -69,15 +74,16 @@ class WindowedSegmenter:
         table = torch.tensor(self.labels) if self.labels else torch.arange(max(classes, 2))
         for tile, core, kept in _tiles(shape, window, _MAX_SCORES // classes):
             logits: Any = sliding_window_inference(
-                pad_to(image[:, *tile], window)[None], window, 1, self._scores, mode=self.blend, sw_device=self.device
-            )
+                pad_to(image[:, *tile], window)[None], window, self.batch_size, self._scores,
+                overlap=self.overlap, mode=self.blend, sw_device=self.device,
+            )  # fmt: skip
             logits = logits[0][:, *kept]
             result[core] = table[(logits.max(0).indices if classes > 1 else (logits[0] > 0).long()).cpu()]
             del logits
         return result
 
     def _scores(self, patch: Tensor) -> Tensor:
-        """Of a (1, C, X, Y, Z) window, or of one slice."""
+        """Of (B, C, X, Y, Z) windows, which may be one slice thick."""
         one_slice = patch.ndim > len(self.window) + 2
         with autocast(self.precision, self.device):
             scores = self.network((patch[..., 0] if one_slice else patch).to(self.device)).float()

@@ -32,6 +32,9 @@ class SelfTrainingTrainer(SegmenterTrainer):
     intensities changed. ``state.output`` has the mixture that is labelled outside the box. A batch without those
     entries trains as in ``SegmenterTrainer``.
 
+    Where an optional ``batch["unlabelled_box"]`` is 0, the guess is background. One patch cannot show that a bright
+    blob is not the organ, so such mistakes would otherwise teach themselves.
+
     Args:
         start: the steps on labelled patches alone, before any guess is worth learning from.
         threshold: voxels whose likeliest class has less than this probability are left out.
@@ -68,6 +71,8 @@ class SelfTrainingTrainer(SegmenterTrainer):
         if "unlabelled" not in batch or self.state.step < self.start:
             return super().forward(batch)
         (guessed, sure), box = self.guess(batch["unlabelled_plain"]), self.boxes(batch["image"])
+        if "unlabelled_box" in batch:
+            guessed, sure = guessed * batch["unlabelled_box"], sure.maximum(1 - batch["unlabelled_box"])
 
         def mixed(labelled: Tensor, unlabelled: Tensor) -> Tensor:
             return torch.cat([torch.where(box, unlabelled, labelled), torch.where(box, labelled, unlabelled)])

@@ -11,7 +11,7 @@ from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
 from monai_gen.few_labels import PairGenerator, hold_out_labelled
 from monai_gen.few_labels.comparison import verdict
-from monai_gen.few_labels.pairs import deformed
+from monai_gen.few_labels.shapes import deformed, moved, swollen
 from monai_gen.generation.maker import Verdict
 from monai_gen.metrics.intervals import Estimate
 from monai_gen.segmentation import SegmenterFolder
@@ -116,6 +116,16 @@ def test_a_deformed_mask_keeps_its_layers_and_in_2d_its_slices():
     bent = deformed(label, 0.05, (0, 1), np.random.default_rng(0))
     assert 0.05 < (bent != label).sum() / (label > 0).sum() < 0.5
     assert np.array_equal(bent.any((0, 1)), label.any((0, 1))) and np.abs(np.diff(bent.astype(int), axis=0)).max() == 1
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (0, 1, 2)])
+@pytest.mark.parametrize("factor", [0.4, 2])
+def test_a_swollen_cavity_has_the_volume_asked_for_and_its_wall_keeps_its_own(axes, factor):
+    radius = np.linalg.norm((np.indices((48, 48, 48 if 2 in axes else 1)) - 23.5)[list(axes)], axis=0)
+    label = (radius < 13).astype(np.uint8) + (radius < 9)
+    new = moved(label, swollen(label, np.zeros((3, *label.shape), np.float32), np.array([1, 1, factor]), axes))
+    assert (np.bincount(new.ravel()) / np.bincount(label.ravel()))[1:] == pytest.approx([1, factor], rel=0.2)
+    assert np.abs(np.diff(new.astype(int), axis=0)).max() == 1
 
 
 @pytest.mark.parametrize(("rows", "rejected"), [(1, True), (2, False)])

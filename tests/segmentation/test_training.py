@@ -11,6 +11,7 @@ from torch import nn
 from monai_gen.data import Case, DataList, Volume, check_data, write_volume
 from monai_gen.engines import OptimizerStep
 from monai_gen.segmentation import MixedPatches, PairSource, SegmenterTrainer, SelfTrainingTrainer
+from monai_gen.segmentation.patches import read_with_margin
 from monai_gen.segmentation.self_training import weighted_dice_ce
 
 
@@ -109,3 +110,33 @@ def test_pairs_take_their_share_and_leave_the_real_patches_as_they_are(tmp_path)
         assert torch.equal(without["unlabelled"], own["unlabelled"])
         assert torch.equal(without["label"] == 1, without["image"] > 0.2)
         assert own["unlabelled_plain"].min() == pytest.approx(0.1) and own["unlabelled"].min() > 0.109
+
+
+def test_outside_the_box_the_guess_is_background_and_counts():
+    given, network = batch(), nn.Conv2d(1, 2, 1)
+    given["label"][:], given["unlabelled_box"] = 0, (torch.rand(3, 1, 16, 16) > 0.5).float()
+    trainer = self_trainer(network, [given])
+    for average, value in zip(trainer.optimizer_step.average, ([0.0, 0.0], [0.0, 0.1]), strict=True):
+        average.copy_(torch.tensor(value).view_as(average))
+    output = trainer.forward(given)
+    assert torch.equal(sum(output["mixed_label"].chunk(2)), given["unlabelled_box"])
+    assert torch.equal(sum(output["mixed_weights"].chunk(2)), 2 - given["unlabelled_box"])
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_a_margin_is_the_scan_or_zero_and_a_guess_gives_a_box_around_it(dims, tmp_path):
+    source = PairSource.of(tmp_path, data_of(tmp_path, [-900], labelled=[-900]))
+    patches = [
+        [
+            read_with_margin(source.path(0), labels, [8] * dims, np.random.default_rng(seed), on_label=1, margin=0.5)
+            for seed in range(12)
+        ]
+        for labels in ([0, 7], None)
+    ]
+    for own in patches[0]:
+        assert own["image"].shape[1:] == (16,) * dims and torch.equal(own["label"] == 1, own["image"] > 0.2)
+        assert own["label"].sum() == 4**dims and own["label"][0][(slice(4, 12),) * dims].any()
+    assert any(own["image"].min() == 0 for own in patches[0])
+    for own in patches[1]:
+        assert own["label"][own["image"] > 0.2].all() and 4**dims < own["label"].sum() <= 8**dims
+    assert any(own["image"].max() < 0.2 for own in patches[1]) == (dims == 2)

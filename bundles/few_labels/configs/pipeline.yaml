@@ -13,6 +13,7 @@ confident_share: 0.75     # of the model-labelled scans: those that teach the Co
 num_samples: <preset>     # for each mask
 num_steps: 6
 mask_deformation: 0.04    # of each mask after its first sample
+mask_swelling: 2.5        # the largest factor on each label's volume in those masks
 least_agreement: <preset> # a pair in which the teacher finds less Dice is drawn again, or dropped
 max_attempts: 2
 largest_piece: true
@@ -36,7 +37,7 @@ presets:
   segmenter_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 2, tiny_2d: 4, small_2d: 4, medium_2d: 12}
   segmenter_learning_rate: {tiny: 0.005, small: 0.003, medium: 1.0e-3, maisi: 1.0e-3}
   segmenter_channels: {tiny: [8, 16, 32], small: [16, 32, 64, 64], medium: [32, 64, 128, 256, 320], maisi: [32, 64, 128, 256, 320], small_2d: [24, 48, 64, 96, 96]}
-  segmenter_window: {tiny: 24, small: 64, medium: 128, maisi: 128, tiny_2d: 48, small_2d: 128, medium_2d: 256}
+  segmenter_window: {tiny: 24, small: 64, medium: 128, maisi: 128, tiny_2d: 48, small_2d: 96, medium_2d: 256}
   num_samples: {tiny: 1, small: 2, medium: 4, maisi: 4}
   least_agreement: {tiny: 0, small: 0.3, medium: 0.3, maisi: 0.3}
 
@@ -78,21 +79,21 @@ segmenter_labels: $monai_gen.segmentation.class_labels(@dataset)
 pair_cache: $@output_dir / 'cache/pairs'
 
 spatial_augmentation:
-  _target_: monai.transforms.RandAffined
-  keys: [image, label]
-  mode: [bilinear, nearest]
-  prob: 0.9
-  rotate_range: $[0.6] if @dataset.spatial_dims == 2 else [0.25] * 3
-  scale_range: $[0.35] * 2 if @dataset.spatial_dims == 2 else [0.15] * 3
-  padding_mode: zeros
+  _target_: monai_gen.segmentation.RandWarpd
+  size: "@fitted_window"
+  max_angle: $1.8 if @dataset.spatial_dims == 2 else 0.25   # a slice's turn is the operator's choice
+  max_zoom: $1.75 if @dataset.spatial_dims == 2 else 1.15
+  max_stretch: $1.2 if @dataset.spatial_dims == 2 else 1.1
+  max_bend: 0.04
 
 intensity_augmentation:
   _target_: monai.transforms.Compose
   transforms:
-    - {_target_: monai.transforms.RandAdjustContrastd, keys: image, gamma: [0.6, 1.6], prob: 0.6}
-    - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.4, prob: 0.7}
+    - {_target_: monai.transforms.RandAdjustContrastd, keys: image, gamma: [0.6, 2.0], retain_stats: true, prob: 0.6}
+    - {_target_: monai.transforms.RandHistogramShiftd, keys: image, num_control_points: [4, 7], prob: 0.4}
+    - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: [-0.5, 1.0], prob: 0.8}
     - {_target_: monai.transforms.RandShiftIntensityd, keys: image, offsets: 0.1, prob: 0.3}
-    - {_target_: monai.transforms.RandGaussianSmoothd, keys: image, sigma_x: [0.3, 1.2], sigma_y: [0.3, 1.2], sigma_z: [0.3, 1.2], prob: 0.2}
+    - {_target_: monai.transforms.RandGaussianSmoothd, keys: image, sigma_x: [0.3, 1.5], sigma_y: [0.3, 1.5], sigma_z: [0.3, 1.5], prob: 0.25}
     - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.05, prob: 0.2}
 
 held_out_patches:
@@ -101,12 +102,11 @@ held_out_patches:
   labels: "@segmenter_labels"
   size: "@fitted_window"
 
-# 1. The teacher learns from the real scans.
+# 1. The teacher learns from the labelled scans.
 teacher_folder: $monai_gen.segmentation.SegmenterFolder.open(@teacher_dir) if @teacher_dir else monai_gen.segmentation.SegmenterFolder(@model.path / 'teacher')
 teacher_start: $None
 teacher_synthetic: $None
-teacher_unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset)
-teacher_trainer: {..., start: $@teacher_length // 8}
+teacher_unlabelled: $None
 trained_teacher: $monai_gen.segmentation.ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
 
 # 2. It labels the others.
@@ -152,14 +152,14 @@ real_scans: {..., data: "@dataset", train_data: null}
 sample_generator:
   ...:
   _target_: monai_gen.few_labels.PairGenerator
-  requests: $monai_gen.few_labels.with_deformed_masks(@requests, @mask_deformation, spatial_dims=@dataset.spatial_dims, seed=@seed)
+  requests: $monai_gen.few_labels.with_deformed_masks(@requests, @mask_deformation, swelling=@mask_swelling, spatial_dims=@dataset.spatial_dims, seed=@seed)
   segmenter: "@trained_teacher"
   least_agreement: "@least_agreement"
 
 # 5. The teacher trains on twice, in the same way but for the pairs.
 synthetic_data: $monai_gen.few_labels.synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=@output_dir / 'cache/pairs.json')
 pairs: $monai_gen.segmentation.PairSource.of(@pair_cache, @synthetic_data)
-placed_unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset, @guessed_data)
+placed_unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset, @confident_data)
 
 segmenter_folder: $monai_gen.segmentation.SegmenterFolder(@model.path)
 segmenter_start: "@teacher_folder"
@@ -279,6 +279,7 @@ teacher_loader: {...}
 teacher_loss_terms: {...}
 teacher_optimizer: {...}
 teacher_patches: {...}
+teacher_trainer: {...}
 teacher_validation: {...}
 train: {..., trainer: {...}}
 unet_network: {...}

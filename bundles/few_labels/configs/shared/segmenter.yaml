@@ -12,6 +12,7 @@ ARM_patches:
   unlabelled: $@ARM_unlabelled if @self_training else None
   labels: "@segmenter_labels"
   size: "@fitted_window"
+  margin: $0.25 if @dataset.spatial_dims == 2 else 0.125
   spatial: "@spatial_augmentation"
   intensity: "@intensity_augmentation"
   seed: "@segmenter_seed"
@@ -31,6 +32,5 @@ ARM_trainer:
   ...:
   _target_: monai_gen.segmentation.SelfTrainingTrainer
   network: "@ARM_trained"
-  start: 0
   threshold: 0.8
   seed: "@segmenter_seed"

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from monai_gen.data import Case, DataList, Volume, check_data, write_volume
+from monai_gen.segmentation.pieces import are_joined, keep_main_pieces, one_piece_labels
+
+
+def row(text):
+    return np.array([int(sign) for sign in text], np.uint8).reshape(-1, 1, 1)
+
+
+@pytest.mark.parametrize(("joined", "kept"), [(False, "11111111000002203"), (True, "00000000000112203")])
+def test_a_large_false_piece_loses_to_the_one_that_has_all_labels(joined, kept):
+    found = row("11111111010112203")
+    keep_main_pieces(found, [1, 2], joined=joined)
+    assert np.array_equal(found, row(kept))
+
+
+@pytest.mark.parametrize(
+    ("text", "whole", "joined"),
+    [("01122030", [1, 2, 3], False), ("01122330", [1, 2, 3], True), ("31122030", [1, 2], True)],
+)
+def test_the_labelled_scans_say_what_is_one_piece(text, whole, joined, tmp_path):
+    label = np.tile(row(text), (1, 1, 8, 8))
+    write_volume(image := tmp_path / "a.nii.gz", Volume(np.float32(100.0 * label), np.eye(4)))
+    write_volume(mask := tmp_path / "b.nii.gz", Volume(label, np.eye(4)))
+    data = check_data(DataList([Case("a", (image,), mask, modality="ct")]), val_fraction=0)
+    assert one_piece_labels(data) == whole and are_joined(data, whole) == joined

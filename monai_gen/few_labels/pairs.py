@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def with_deformed_masks(
     requests: Sequence[SampleRequest], share: float, *, swelling: float = 1.0, spatial_dims: int = 3, seed: int = 0
 ) -> list[SampleRequest]:
-    """Each mask's first request as it is, and its others as ``deformed`` gives them. In 2D, slices are never mixed.
+    """Each request with its own shape, as ``deformed`` gives it. In 2D, slices are never mixed.
 
     A request notes whether its mask is ``model-labelled``.
     """
@@ -39,7 +39,7 @@ def with_deformed_masks(
         return mask.from_ras(deformed(ras.array[0], share, axes, rng, swelling=swelling)[None])
 
     def revised(request: SampleRequest) -> SampleRequest:
-        is_bent = bool((share or swelling > 1) and request.index)
+        is_bent = bool(share or swelling > 1)
         notes = {"mask_source": "model-labelled" if GUESSED in request.case.fields else "given", "deformed": is_bent}
         request = replace(request, notes=request.notes | notes)
         if not is_bent:

@@ -75,8 +75,9 @@ for _name, _type, _help, _traits in (
         "Of the model-labelled scans, the surest, which teach the ControlNet and give masks",
         {},
     ),
-    ("mask_deformation", _SHARE, "Of each mask after its first sample, as a share of the labels' extent", {}),
-    ("mask_swelling", Annotated[float, Field(ge=1)], "The largest factor on each label's volume in those masks", {}),
+    ("controlnet_patch_size", SETTINGS["latent_patch_size"].type, "In latent voxels; unset, `latent_patch_size`", {}),
+    ("mask_deformation", _SHARE, "How far each mask is bent, as a share of its labels' extent", {}),
+    ("mask_swelling", Annotated[float, Field(ge=1)], "The largest factor on each label's volume in a mask", {}),
     (
         "least_agreement",
         _SHARE,

@@ -17,7 +17,7 @@ from monai_gen.segmentation.patches import read_pair, read_with_margin
 
 Transform = Callable[[Item], Item] | None
 
-_ON_LABEL = 0.75
+_ON_LABEL = 0.5
 
 
 class PairCache(ScanCache):
@@ -116,8 +116,11 @@ class MixedPatches(Dataset):
     def _patch(self, source: PairSource, labels: Sequence[int] | None, *key: object) -> Item:
         rng = numpy_generator(self.seed, "patch", *key)
         index = int(rng.integers(len(source)))
-        path = source.path(index)
-        item = read_with_margin(path, labels, self.size, rng, on_label=_ON_LABEL, margin=self.margin)
+        # A generator that learnt from a teacher draws, in a slice without labels, what that teacher missed.
+        item = read_with_margin(
+            source.path(index), labels, self.size, rng, on_label=_ON_LABEL, margin=self.margin,
+            empty_slices=source is not self.synthetic,
+        )  # fmt: skip
         item = augmented(item, self.spatial, self.seed, "spatial", *key)
         middle = [
             slice((has - own) // 2, (has + own) // 2)

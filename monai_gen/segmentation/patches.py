@@ -42,15 +42,19 @@ def read_with_margin(
     *,
     on_label: float,
     margin: float,
+    empty_slices: bool = True,
 ) -> dict[str, Tensor]:
     """As ``read_pair``, but a label lies near the middle, and each side has ``margin`` of ``size`` more, or zeros.
 
     Without ``labels``, the label map is only a guess. The patch's ``label`` is then 1 in a box around it.
+    Without ``empty_slices``, a 2D patch is always of a slice that has a label.
     """
     box, more = np.array([*size, 1][:3]), np.array([*(round(margin * length) for length in size), 0][:3])
     with safe_open(path, "pt") as file:
         shape, points = np.array(packed_shape(file.get_slice, "image")[1:]), file.get_tensor("points").numpy()[:, 1:]
         start = np.array(random_start(shape.tolist(), box.tolist(), rng))
+        if not empty_slices and len(size) == 2 and len(points):
+            start[2] = rng.choice(points)[2]
         if rng.random() < on_label and len(points):
             near = rng.choice(points) - box // 2 + rng.integers(-(box // 4), box // 4 + 1)
             if labels is None and len(size) == 2:

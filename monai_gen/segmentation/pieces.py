@@ -42,13 +42,17 @@ def are_joined(data: TrainingData, labels: Sequence[int]) -> bool:
 
 
 def keep_main_pieces(found: np.ndarray, labels: Sequence[int], *, joined: bool) -> None:
-    """In place, each of ``labels`` keeps only its largest piece: if ``joined``, within their best common one."""
+    """In place, each of ``labels`` keeps only its largest piece, or if ``joined`` the one most joined to the others."""
     if joined:
         pieces, sizes = pieces_of(np.isin(found, labels))
         counts = (np.bincount(pieces[found == label], minlength=len(sizes)) for label in labels)
         # By shares, so that a large false piece of one label does not outweigh a piece with all of them.
         best = np.sum([own / max(own.sum(), 1) for own in counts], axis=0).argmax()
         found[(pieces > 0) & (pieces != best)] = 0
-    for label in labels:
-        pieces, sizes = pieces_of(found == label)
-        found[(pieces > 0) & (pieces != sizes.argmax())] = 0
+    for label, box in enumerate(ndimage.find_objects(found), start=1):
+        if box is not None and label in labels:
+            part = found[tuple(slice(max(axis.start - 1, 0), axis.stop + 1) for axis in box)]
+            pieces, sizes = pieces_of(inside := part == label)
+            beside = inside & ndimage.binary_dilation(np.isin(part, labels) & ~inside) if joined else inside
+            contacts = np.bincount(pieces[beside], minlength=len(sizes))
+            part[inside & (pieces != np.lexsort([sizes, contacts])[-1])] = 0

@@ -16,6 +16,13 @@ def test_a_large_false_piece_loses_to_the_one_that_has_all_labels(joined, kept):
     assert np.array_equal(found, row(kept))
 
 
+def test_of_a_joined_labels_pieces_the_one_stays_that_touches_the_others_most():
+    found = np.zeros((12, 6, 1), np.uint8)
+    found[0], found[1], found[2, 0], found[3:] = 1, 2, 1, 1
+    keep_main_pieces(found, [1, 2], joined=True)
+    assert found[0].all() and found[1].all() and not found[2:].any()
+
+
 @pytest.mark.parametrize(
     ("text", "whole", "joined"),
     [("01122030", [1, 2, 3], False), ("01122330", [1, 2, 3], True), ("31122030", [1, 2], True)],

@@ -140,3 +140,11 @@ def test_a_margin_is_the_scan_or_zero_and_a_guess_gives_a_box_around_it(dims, tm
     for own in patches[1]:
         assert own["label"][own["image"] > 0.2].all() and 4**dims < own["label"].sum() <= 8**dims
     assert any(own["image"].max() < 0.2 for own in patches[1]) == (dims == 2)
+
+
+def test_in_2d_no_patch_of_a_pair_is_of_a_slice_without_labels(tmp_path):
+    real, synthetic = data_of(tmp_path, [-900], labelled=[-900]), data_of(tmp_path, [-400], labelled=[-400])
+    patches = MixedPatches(
+        PairSource.of(tmp_path, real), synthetic=PairSource.of(tmp_path, synthetic), labels=[0, 7], size=[16, 16]
+    )
+    assert {own["case"] for own in (patches[epoch, 0] for epoch in range(80)) if not own["label"].any()} == {"-900"}

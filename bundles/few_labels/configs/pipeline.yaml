@@ -10,10 +10,11 @@ self_training: true       # also learn from the unlabelled scans
 use_pairs: true           # false puts the segmenter without the pairs into model/
 synthetic_share: 0.5      # of the labelled patches
 confident_share: 0.75     # of the model-labelled scans: those that teach the ControlNet and give masks
+controlnet_patch_size: <preset>
 num_samples: <preset>     # for each mask
-num_steps: 6
-mask_deformation: 0.04    # of each mask after its first sample
-mask_swelling: 2.5        # the largest factor on each label's volume in those masks
+num_steps: 4
+mask_deformation: 0.04    # how far each mask is bent, as a share of its labels' extent
+mask_swelling: 4          # the largest factor on each label's volume
 least_agreement: <preset> # a pair in which the teacher finds less Dice is drawn again, or dropped
 max_attempts: 2
 largest_piece: true
@@ -32,13 +33,16 @@ rival_learning_rate: "@segmenter_learning_rate"
 stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, controlnet, generate, segmenter, rival, score]
 
 presets:
-  teacher_steps: {tiny: 200, small: 2000, medium: 20000, maisi: 20000, small_2d: 3000}
-  segmenter_steps: {tiny: 120, small: 1500, medium: 20000, maisi: 20000, small_2d: 2500}
+  teacher_steps: {tiny: 200, small: 2000, medium: 20000, maisi: 20000, small_2d: 1600}
+  segmenter_steps: {tiny: 120, small: 1500, medium: 20000, maisi: 20000, small_2d: 2000}
   segmenter_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 2, tiny_2d: 4, small_2d: 4, medium_2d: 12}
   segmenter_learning_rate: {tiny: 0.005, small: 0.003, medium: 1.0e-3, maisi: 1.0e-3}
   segmenter_channels: {tiny: [8, 16, 32], small: [16, 32, 64, 64], medium: [32, 64, 128, 256, 320], maisi: [32, 64, 128, 256, 320], small_2d: [24, 48, 64, 96, 96]}
   segmenter_window: {tiny: 24, small: 64, medium: 128, maisi: 128, tiny_2d: 48, small_2d: 96, medium_2d: 256}
-  num_samples: {tiny: 1, small: 2, medium: 4, maisi: 4}
+  num_samples: {tiny: 1, small: 1, medium: 4, maisi: 4}
+  diffusion_steps: {..., small_2d: 6500}
+  controlnet_steps: {..., small_2d: 2000}
+  controlnet_patch_size: {small_2d: 32, other: null}
   least_agreement: {tiny: 0, small: 0.3, medium: 0.3, maisi: 0.3}
 
 include:
@@ -140,7 +144,7 @@ label_encoder:
   codec: "@codec"
   handlers: [$monai_gen.handlers.ProgressBar('encode_labels')]
 
-controlnet_patches: {..., cache: "@labelled_latents", cases: $@confident_data.train}
+controlnet_patches: {..., cache: "@labelled_latents", cases: $@confident_data.train, patch_size: $@controlnet_patch_size or @latent_patch_size}
 controlnet_builds_on: {set of labels: $monai_gen.few_labels.contents_of(@confident_data)}
 
 # 4. Each mask gets new images, which fit it even where it was wrong for its own scan.

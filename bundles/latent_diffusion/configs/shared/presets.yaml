@@ -41,7 +41,7 @@ presets:
   discriminator_layers: {tiny: 2, small: 2, medium: 3, maisi: 3}
   discriminator_learning_rate: {tiny: 5.0e-4, small: 5.0e-4, medium: 2.0e-4, maisi: 1.0e-4}
 
-  diffusion_steps: {tiny: 700, small: 3500, medium: 60000, maisi: 300000, tiny_2d: 800, small_2d: 6500}
+  diffusion_steps: {tiny: 700, small: 3500, medium: 60000, maisi: 300000, tiny_2d: 800, small_2d: 13000}
   diffusion_batch_size: {tiny: 1, small: 2, medium: 1, maisi: 1, tiny_2d: 4, small_2d: 4, medium_2d: 16}
   diffusion_learning_rate: {tiny: 0.003, small: 0.002, medium: 1.0e-3, maisi: 1.0e-4}
   latent_patch_size: {tiny: 40, small: 40, medium: 80, maisi: null, tiny_2d: 32, small_2d: 48}

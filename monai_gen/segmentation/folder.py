@@ -38,9 +38,9 @@ for _class in (
 
 
 class SegmenterDescription(BaseModel):
-    """``labels`` has the label of each class. Those in ``one_piece`` keep only their largest piece.
+    """``labels`` has the label of each class. Those in ``one_piece`` keep only one piece.
 
-    If they are ``joined``, that piece is sought where most of them lie together.
+    It is the largest, unless they are ``joined``: together one piece too.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -9,6 +9,8 @@ from monai_gen.data import TrainingData
 
 # A label counts as one piece if its largest holds this share of it, in every labelled scan.
 _ONE_PIECE = 0.97
+# A voxel counts half at a probability of 0.986.
+_SURE_POWER = 50
 
 
 def pieces_of(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,18 +43,29 @@ def are_joined(data: TrainingData, labels: Sequence[int]) -> bool:
     return len(labels) > 1 and all(_is_one_piece(np.isin(label, labels)) for label in _label_maps(data))
 
 
-def keep_main_pieces(found: np.ndarray, labels: Sequence[int], *, joined: bool) -> None:
-    """In place, each of ``labels`` keeps only its largest piece, or if ``joined`` the one most joined to the others."""
-    if joined:
-        pieces, sizes = pieces_of(np.isin(found, labels))
-        counts = (np.bincount(pieces[found == label], minlength=len(sizes)) for label in labels)
-        # By shares, so that a large false piece of one label does not outweigh a piece with all of them.
-        best = np.sum([own / max(own.sum(), 1) for own in counts], axis=0).argmax()
-        found[(pieces > 0) & (pieces != best)] = 0
-    for label, box in enumerate(ndimage.find_objects(found), start=1):
-        if box is not None and label in labels:
-            part = found[tuple(slice(max(axis.start - 1, 0), axis.stop + 1) for axis in box)]
+def keep_largest_pieces(found: np.ndarray, labels: Sequence[int]) -> None:
+    """In place, each of ``labels`` keeps only its largest piece."""
+    for label in labels:
+        pieces, sizes = pieces_of(found == label)
+        found[(pieces > 0) & (pieces != sizes.argmax())] = 0
+
+
+def keep_joined_pieces(found: np.ndarray, labels: Sequence[int], probability: np.ndarray) -> None:
+    """In place, ``labels`` together keep one piece, and then each keeps its piece that touches the others most.
+
+    A false piece may be the larger, but is seldom sure of all the labels. So the first has the largest shares of each
+    label's voxels, and in both choices the sure voxels count most.
+    """
+    pieces, sizes = pieces_of(np.isin(found, labels))
+    shares = np.zeros(len(sizes))
+    for inside in (found == label for label in labels):
+        weights = probability[inside].astype(float) ** _SURE_POWER
+        shares += np.bincount(pieces[inside], weights / weights.sum(), len(sizes))
+    found[(pieces > 0) & (pieces != shares.argmax())] = 0
+    for box in ndimage.find_objects(np.isin(found, labels).view(np.uint8)):
+        part, weights = found[box], probability[box].astype(float) ** _SURE_POWER
+        for label in labels:
             pieces, sizes = pieces_of(inside := part == label)
-            beside = inside & ndimage.binary_dilation(np.isin(part, labels) & ~inside) if joined else inside
-            contacts = np.bincount(pieces[beside], minlength=len(sizes))
+            beside = inside & ndimage.binary_dilation(np.isin(part, labels) & ~inside)
+            contacts = np.bincount(pieces[beside], weights[beside], len(sizes))
             part[inside & (pieces != np.lexsort([sizes, contacts])[-1])] = 0

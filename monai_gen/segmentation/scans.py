@@ -15,7 +15,7 @@ from monai_gen.generation.modalities import fitting_modality
 from monai_gen.metrics.fidelity import dice
 from monai_gen.networks import accelerate
 from monai_gen.segmentation.folder import SegmenterFolder
-from monai_gen.segmentation.pieces import keep_main_pieces
+from monai_gen.segmentation.pieces import keep_joined_pieces, keep_largest_pieces
 from monai_gen.segmentation.segmenter import WindowedSegmenter
 
 # The second look at a scan, by which ``confidence`` is judged.
@@ -58,8 +58,13 @@ class ScanSegmenter:
         return known.grid.working(Volume(known.intensity.normalize(ras.array, modality), ras.affine))
 
     def _labels(self, image: torch.Tensor) -> np.ndarray:
-        found = self.windows(image).numpy().astype(np.uint8 if max(self.description.labels) < 256 else np.int16)
-        keep_main_pieces(found, self.description.one_piece, joined=self.description.joined)
+        known, probability = self.description, torch.empty(image.shape[1:])
+        kind = np.uint8 if max(known.labels) < 256 else np.int16
+        found = self.windows(image, probability=probability).numpy().astype(kind)
+        if known.joined:
+            keep_joined_pieces(found, known.one_piece, probability.numpy())
+        else:
+            keep_largest_pieces(found, known.one_piece)
         return found
 
     @staticmethod

@@ -61,7 +61,8 @@ class WindowedSegmenter:
         return next((tuple(x.shape) for x in self.network.state_dict().values() if x.ndim >= 4), ())
 
     @torch.no_grad()
-    def __call__(self, image: Tensor) -> Tensor:
+    def __call__(self, image: Tensor, *, probability: Tensor | None = None) -> Tensor:
+        """An (X, Y, Z) ``probability`` is filled with that of each voxel's label."""
         image = image if image.ndim == 4 else image[None]
         shape, window = image.shape[1:], list(self.window)
         if self.shrink:
@@ -79,6 +80,8 @@ class WindowedSegmenter:
             )  # fmt: skip
             logits = logits[0][:, *kept]
             result[core] = table[(logits.max(0).indices if classes > 1 else (logits[0] > 0).long()).cpu()]
+            if probability is not None:
+                probability[core] = (logits.softmax(0).amax(0) if classes > 1 else logits[0].abs().sigmoid()).cpu()
             del logits
         return result
 

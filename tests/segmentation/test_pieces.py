@@ -2,24 +2,29 @@ import numpy as np
 import pytest
 
 from monai_gen.data import Case, DataList, Volume, check_data, write_volume
-from monai_gen.segmentation.pieces import are_joined, keep_main_pieces, one_piece_labels
+from monai_gen.segmentation.pieces import are_joined, keep_joined_pieces, one_piece_labels
 
 
 def row(text):
     return np.array([int(sign) for sign in text], np.uint8).reshape(-1, 1, 1)
 
 
-@pytest.mark.parametrize(("joined", "kept"), [(False, "11111111000002203"), (True, "00000000000112203")])
-def test_a_large_false_piece_loses_to_the_one_that_has_all_labels(joined, kept):
-    found = row("11111111010112203")
-    keep_main_pieces(found, [1, 2], joined=joined)
+@pytest.mark.parametrize(
+    ("text", "first", "kept"),
+    [("11111111001122003", 1, "00000000001122003"), ("11112222001122003", 0.9, "00000000001122003"),
+     ("11112222001122003", 1, "11112222000000003"), ("00000000000000003", 1, "00000000000000003")],
+)  # fmt: skip
+def test_a_large_piece_loses_if_it_lacks_a_label_or_is_unsure(text, first, kept):
+    found, probability = row(text), np.ones((17, 1, 1))
+    probability[:8] = first
+    keep_joined_pieces(found, [1, 2], probability)
     assert np.array_equal(found, row(kept))
 
 
 def test_of_a_joined_labels_pieces_the_one_stays_that_touches_the_others_most():
     found = np.zeros((12, 6, 1), np.uint8)
     found[0], found[1], found[2, 0], found[3:] = 1, 2, 1, 1
-    keep_main_pieces(found, [1, 2], joined=True)
+    keep_joined_pieces(found, [1, 2], np.ones(found.shape))
     assert found[0].all() and found[1].all() and not found[2:].any()
 
 

@@ -65,5 +65,5 @@ def moved(label: np.ndarray, moves: np.ndarray) -> np.ndarray:
 
 
 def _offsets(moves: np.ndarray) -> torch.Tensor:
-    last = np.float32(moves.shape[1:]).reshape(3, 1, 1, 1) - 1
+    last = np.array(moves.shape[1:], np.float32).reshape(3, 1, 1, 1) - 1
     return torch.from_numpy((np.indices(moves.shape[1:], np.float32) + moves).clip(0, last) - last / 2)

@@ -7,8 +7,10 @@ from scipy import ndimage
 
 from monai_gen.data import TrainingData
 
-# A label counts as one piece if its largest holds this share of it, in every labelled scan.
+# A label counts as one piece in a scan if its largest holds this share of it.
 _ONE_PIECE = 0.97
+# Of the labelled scans. Among many, a few have a shifted slice or a stray stroke.
+_NEARLY_ALL = 0.95
 # A voxel counts half at a probability of 0.986.
 _SURE_POWER = 50
 
@@ -28,19 +30,23 @@ def _label_maps(data: TrainingData) -> Iterator[np.ndarray]:
     return (label.array[0] for label in filter(None, map(data.network_label, data.train)))
 
 
+def _nearly_all(answers: Sequence[bool]) -> bool:
+    return sum(answers) >= _NEARLY_ALL * len(answers)
+
+
 def one_piece_labels(data: TrainingData) -> list[int]:
-    """Those that are one piece in every labelled training scan, and no lesion."""
-    whole = set(data.labels) - {0, *data.roi_labels}
+    """Those that are one piece in nearly all labelled training scans that have them, and no lesion."""
+    whole: dict[int, list[bool]] = {value: [] for value in set(data.labels) - {0, *data.roi_labels}}
     for label in _label_maps(data):
         for value, box in enumerate(ndimage.find_objects(label), start=1):
-            if box is not None and value in whole and not _is_one_piece(label[box] == value):
-                whole.remove(value)
-    return sorted(whole)
+            if box is not None and value in whole:
+                whole[value].append(_is_one_piece(label[box] == value))
+    return sorted(value for value, answers in whole.items() if _nearly_all(answers))
 
 
 def are_joined(data: TrainingData, labels: Sequence[int]) -> bool:
-    """Whether these are several, and together one piece in every labelled training scan."""
-    return len(labels) > 1 and all(_is_one_piece(np.isin(label, labels)) for label in _label_maps(data))
+    """Whether these are several, and together one piece in nearly all labelled training scans."""
+    return len(labels) > 1 and _nearly_all([_is_one_piece(np.isin(label, labels)) for label in _label_maps(data)])
 
 
 def keep_largest_pieces(found: np.ndarray, labels: Sequence[int]) -> None:

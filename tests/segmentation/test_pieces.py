@@ -9,6 +9,16 @@ def row(text):
     return np.array([int(sign) for sign in text], np.uint8).reshape(-1, 1, 1)
 
 
+def labelled(texts, folder):
+    cases = []
+    for number, text in enumerate(texts):
+        label = np.tile(row(text), (1, 1, 8, 8))
+        write_volume(image := folder / f"a{number}.nii.gz", Volume(np.float32((100.0 + number) * label), np.eye(4)))
+        write_volume(mask := folder / f"b{number}.nii.gz", Volume(label, np.eye(4)))
+        cases.append(Case(f"a{number}", (image,), mask, modality="mri"))
+    return check_data(DataList(cases), val_fraction=0)
+
+
 @pytest.mark.parametrize(
     ("text", "first", "kept"),
     [("11111111001122003", 1, "00000000001122003"), ("11112222001122003", 0.9, "00000000001122003"),
@@ -33,8 +43,11 @@ def test_of_a_joined_labels_pieces_the_one_stays_that_touches_the_others_most():
     [("01122030", [1, 2, 3], False), ("01122330", [1, 2, 3], True), ("31122030", [1, 2], True)],
 )
 def test_the_labelled_scans_say_what_is_one_piece(text, whole, joined, tmp_path):
-    label = np.tile(row(text), (1, 1, 8, 8))
-    write_volume(image := tmp_path / "a.nii.gz", Volume(np.float32(100.0 * label), np.eye(4)))
-    write_volume(mask := tmp_path / "b.nii.gz", Volume(label, np.eye(4)))
-    data = check_data(DataList([Case("a", (image,), mask, modality="ct")]), val_fraction=0)
+    data = labelled([text], tmp_path)
     assert one_piece_labels(data) == whole and are_joined(data, whole) == joined
+
+
+@pytest.mark.parametrize(("odd", "whole"), [(1, [1, 2]), (2, [1])])
+def test_one_scan_in_twenty_may_have_a_stray_piece(odd, whole, tmp_path):
+    data = labelled(["01122020"] * odd + ["01122200"] * (20 - odd), tmp_path)
+    assert one_piece_labels(data) == whole and are_joined(data, [1, 2]) == (odd == 1)

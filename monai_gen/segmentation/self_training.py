@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from monai.losses import DiceLoss
 from monai.networks import eval_mode, one_hot
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from monai_gen.devices import send
@@ -50,9 +50,13 @@ class SelfTrainingTrainer(SegmenterTrainer):
         """Each voxel's class and its weight in the loss, both (B, 1, ...)."""
         names, step = {id(own): name for name, own in self.network.named_parameters()}, self.optimizer_step
         # Not by swapping the EMA in: autocast would keep its casts of those weights for the training pass.
-        weights = {
+        weights: dict[str, Any] = {
             names[id(own)]: x.detach() for own, x in zip(step.parameters, step.average or step.parameters, strict=True)
         }
+        # Running statistics belong to the live weights and to one rank. Without them, a layer takes the batch's.
+        for name, layer in self.network.named_modules():
+            if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
+                weights |= dict.fromkeys([f"{name}.running_mean", f"{name}.running_var"])
         with eval_mode(self.network):
             likeliest = functional_call(self.network, weights, image).float().softmax(1).max(1, keepdim=True)
         return likeliest.indices.float(), (likeliest.values >= self.threshold).float()

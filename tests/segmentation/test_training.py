@@ -59,6 +59,14 @@ def test_the_guess_is_the_emas_and_leaves_out_unsure_voxels():
     assert torch.equal(classes > 0, image > 0.5) and torch.equal(sure > 0, (10 * image - 5).abs() > np.log(4))
 
 
+def test_the_guess_neither_reads_nor_changes_running_statistics():
+    network, image = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2)), torch.rand(3, 1, 8, 8)
+    expected = copy.deepcopy(network)(image).argmax(1, keepdim=True)
+    network[1].running_mean[0] = 100
+    assert torch.equal(self_trainer(network, [batch()]).guess(image)[0], expected.float())
+    assert network[1].running_mean.tolist() == [100, 0] and 0 < expected.sum() < expected.numel()
+
+
 def test_each_voxel_of_a_mixture_has_its_own_scans_label():
     network, given = nn.Conv2d(1, 2, 1), batch()
     trainer = self_trainer(network, [given])

@@ -74,8 +74,8 @@ segmenter_network:
   channels: "@segmenter_channels"
   strides: $monai_gen.segmentation.strides_for(@dataset, @segmenter_window, len(@segmenter_channels))
   num_res_units: 2
-  act: relu
-  norm: [group, {num_groups: 1}]
+  act: leakyrelu
+  norm: "$'batch' if @dataset.spatial_dims == 2 else ['group', {'num_groups': 1}]"   # a 3D batch is too small for its statistics
 
 window_multiple: $2 ** (len(@segmenter_channels) - 1)
 fitted_window: $monai_gen.segmentation.window_for(@dataset, @segmenter_window, @window_multiple)

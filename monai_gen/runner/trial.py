@@ -48,7 +48,7 @@ def try_stages(parser: ConfigParser, stages: Sequence[Stage], output_dir: Path) 
 def _stand_in(trial: ConfigParser, stage: Stage) -> bool:
     """Build the stage's engine, and leave what the next ones need of it. False if we do not know what that is."""
     if stage.results == "fresh":
-        return True
+        return stage.name != "pseudo_label"  # Later stages read its label maps.
     exports = stage.trains and ModelExport.__name__ in str(trial.get(f"{stage.name}_export"))
     if not (exports or stage.name in ("encode", "generate")):
         return False

@@ -1,64 +1,52 @@
-"""Do synthetic pairs help when only 10 scans are labelled?
+"""What do a finished few_labels run's pairs add, over several seeds of the segmenter?
 
-python -m tests.benchmarks.few_labels RUN --data DATA --output_dir DIR
+python -m tests.benchmarks.few_labels RUN [--seeds 0,1,2] [--self_training False] --data DATA --preset small
 
-RUN's autoencoder and U-Net saw no labels. For each seed, a new ControlNet trains on 10 labelled training scans and
-samples from their masks. A segmenter then trains on those 10, and another on the 10 and the samples. Both have the
-report's augmentation, and are scored on RUN's held-out scans.
+Give the run's own settings too. Its teacher, pseudo-labels and pairs stay, and both segmenters train again in RUN/arms.
+The interval is over patients, each with its mean over scans and seeds.
 """
 
-import argparse
+import shutil
+from collections import defaultdict
 from pathlib import Path
 
+import fire
 import numpy as np
-from monai.bundle import ConfigWorkflow
 
+from monai_gen.data import read_data_list
 from monai_gen.evaluation.page import written
-from monai_gen.files import write_json
+from monai_gen.few_labels.cases import patient_of
 from monai_gen.metrics.intervals import mean_of
-from monai_gen.weights import ModelFolder
-from tests.support import config_path, run_config
+from tests.support import read_json, run_config
+
+ARMS = ("without_pairs", "with_pairs")
 
 
-def evaluation(**settings):
-    workflow = ConfigWorkflow(config_path("evaluate"), logging_file=False, workflow_type=None, **settings)
-    workflow.initialize()
-    return workflow.parser.get_parsed_content
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--output_dir", type=Path, default=Path("few_labels"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    options = parser.parse_args()
-    split = evaluation(model_dir=options.run, data=options.data, output_dir=options.output_dir)("real_scans").split
-    for seed in options.seeds:
-        folder, labelled = options.output_dir / f"seed_{seed}", split.other.drawn(10, seed)
-        if not (base := ModelFolder(folder / "base")).exists:
-            ModelFolder.open(options.run).copy_to(base.path)
-            base.save(without=["controlnet"], mask_conditioner=None)
-        rows = [{"image": case.images[0], "label": case.label} for case in labelled.cases]
-        write_json(folder / "labelled.json", {"modality": "MRI", "labels": split.label_names, "training": rows})
+def report_of(run, seed, self_training, settings):
+    if self_training and seed == 0:
+        return read_json(run / "report.json")
+    folder = run / "arms" / f"{'self_training' if self_training else 'supervised'}_{seed}"
+    if not (folder / "report.json").exists():
+        for name in ("pseudo_labels", "samples"):
+            shutil.copytree(run / name, folder / name, dirs_exist_ok=True)
         run_config(
-            "pipeline", base_model=base.path, data=folder / "labelled.json", output_dir=folder / "run", seed=seed,
-            preset="small", stages="controlnet,generate", controlnet_steps=400, val_fraction=0, num_samples=8,
-            num_steps=10, num_previews=0,
+            "few_labels:pipeline", output_dir=folder, teacher_dir=run / "model/teacher", segmenter_seed=seed,
+            self_training=self_training, stages="segmenter,rival,score", **settings,
         )  # fmt: skip
-        parts = evaluation(
-            samples=folder / "run/samples", data=options.data, output_dir=folder, seed=seed, segmenter_steps=600
-        )
-        samples = parts("real_scans").read(folder / "run/samples", "mri", None)[0]
-        recipe = parts("segmenter_recipe")
-        real, both = (
-            recipe.train(sets, like=labelled).dice(split.held_out) for sets in ([labelled], [labelled, samples])
-        )
-        gain = written(mean_of(np.subtract(both, real)))
-        print(
-            f"seed {seed}: 10 real {np.mean(real):.4f}; with {len(samples)} synthetic {np.mean(both):.4f}; gain {gain}"
-        )
+    return read_json(folder / "report.json")
+
+
+def main(run, seeds=(0, 1, 2), self_training=True, **settings):
+    patients = {case.name: patient_of(case) for case in read_data_list(settings["data"]).cases}
+    scores = defaultdict(list)
+    for seed in np.atleast_1d(seeds).tolist():
+        report = report_of(Path(run), seed, self_training, settings)
+        print(f"seed {seed}:", ", ".join(f"{arm} {report['dice']['mean'][arm]['value']:.3f}" for arm in ARMS))
+        for name, case in report["cases"].items():
+            scores[patients[name]].append([np.mean(list(case[arm].values())) for arm in ARMS])
+    without, paired = np.transpose([np.mean(own, axis=0) for own in scores.values()])
+    print(f"without pairs {without.mean():.3f}; with {paired.mean():.3f}; gain {written(mean_of(paired - without))}")
 
 
 if __name__ == "__main__":
-    main()
+    fire.Fire(main)

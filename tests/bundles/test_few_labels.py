@@ -85,6 +85,12 @@ def test_no_label_but_the_kept_one_trains_and_a_new_teacher_starts_what_follows_
     assert all(f"so {stage} starts again" in log.text for stage in ("controlnet", "generate", "segmenter", "rival"))
 
 
+def test_self_training_runs_without_a_generator(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("monai_gen.runner.pipeline._MANY_STEPS", 0)
+    report = train(tmp_path, data=data_of(run), use_pairs=False, stages="teacher,pseudo_label,segmenter,score")
+    assert report["segmenters"]["without_pairs"] == read_json(run / "report.json")["segmenters"]["without_pairs"]
+
+
 def listed(*patients, held_out=()):
     cases = [
         Case(

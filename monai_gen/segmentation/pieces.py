@@ -21,9 +21,13 @@ def pieces_of(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pieces, np.bincount(pieces[inside], minlength=1)
 
 
-def _is_one_piece(inside: np.ndarray) -> bool:
+def _largest_share(inside: np.ndarray) -> float:
     sizes = pieces_of(inside)[1]
-    return bool(sizes.max() >= _ONE_PIECE * sizes.sum())
+    return float(sizes.max() / sizes.sum()) if sizes.any() else 1.0
+
+
+def _is_one_piece(inside: np.ndarray) -> bool:
+    return _largest_share(inside) >= _ONE_PIECE
 
 
 def _label_maps(data: TrainingData) -> Iterator[np.ndarray]:
@@ -70,7 +74,8 @@ def keep_joined_pieces(found: np.ndarray, labels: Sequence[int], probability: np
     found[(pieces > 0) & (pieces != shares.argmax())] = 0
     for box in ndimage.find_objects(np.isin(found, labels).view(np.uint8)):
         part, weights = found[box], probability[box].astype(float) ** _SURE_POWER
-        for label in labels:
+        # The least doubtful first, so that a false piece gains nothing by touching another label's false one.
+        for label in sorted(labels, key=lambda own: -_largest_share(part == own)):
             pieces, sizes = pieces_of(inside := part == label)
             beside = inside & ndimage.binary_dilation(np.isin(part, labels) & ~inside)
             contacts = np.bincount(pieces[beside], weights[beside], len(sizes))

@@ -38,6 +38,13 @@ def test_of_a_joined_labels_pieces_the_one_stays_that_touches_the_others_most():
     assert found[0].all() and found[1].all() and not found[2:].any()
 
 
+def test_a_false_piece_gains_nothing_by_touching_another_labels_false_piece():
+    found = np.zeros((12, 9, 1), np.uint8)
+    found[0, :5], found[1:6], found[6:9, :3], found[9, :5], found[10, :5] = 1, 2, 1, 1, 2
+    keep_joined_pieces(found, [1, 2], np.ones(found.shape))
+    assert found[0, :5].all() and found[1:6].all() and not found[6:].any()
+
+
 @pytest.mark.parametrize(
     ("text", "whole", "joined"),
     [("01122030", [1, 2, 3], False), ("01122330", [1, 2, 3], True), ("31122030", [1, 2], True)],

@@ -27,13 +27,17 @@ def report_of(run, seed, self_training, settings):
         return read_json(run / "report.json")
     folder = run / "arms" / f"{'self_training' if self_training else 'supervised'}_{seed}"
     if not (folder / "report.json").exists():
-        for name in ("pseudo_labels", "samples"):
+        for name in ("model", "pseudo_labels", "samples"):
             shutil.copytree(run / name, folder / name, dirs_exist_ok=True)
-        run_config(
-            "few_labels:pipeline", output_dir=folder, teacher_dir=run / "model/teacher", segmenter_seed=seed,
-            self_training=self_training, stages="segmenter,rival,score", **settings,
-        )  # fmt: skip
-    return read_json(folder / "report.json")
+        # One by one, since a run of several stages is first tried in a scratch folder, which lacks those copies.
+        for stage in ("segmenter", "rival", "score"):
+            run_config(
+                "few_labels:pipeline", output_dir=folder, teacher_dir=run / "model/teacher", segmenter_seed=seed,
+                self_training=self_training, stages=stage, **settings,
+            )  # fmt: skip
+    report = read_json(folder / "report.json")
+    assert report["counts"] == read_json(run / "report.json")["counts"], "Give the run's own settings."
+    return report
 
 
 def main(run, seeds=(0, 1, 2), self_training=True, **settings):

@@ -13,7 +13,7 @@ from monai_gen.data import Volume, WorkingGrid
 from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
 from monai_gen.few_labels.cases import GUESSED
-from monai_gen.few_labels.shapes import deformed
+from monai_gen.few_labels.shapes import deformed, filled_in
 from monai_gen.files import content_checksum
 from monai_gen.generation.maker import LoadedRequest, Verdict
 from monai_gen.generation.requests import SampleRequest
@@ -25,26 +25,33 @@ logger = logging.getLogger(__name__)
 
 
 def with_deformed_masks(
-    requests: Sequence[SampleRequest], share: float, *, swelling: float = 1.0, spatial_dims: int = 3, seed: int = 0
+    requests: Sequence[SampleRequest],
+    share: float,
+    *,
+    swelling: float = 1.0,
+    filling: float = 0.0,
+    spatial_dims: int = 3,
+    seed: int = 0,
 ) -> list[SampleRequest]:
     """Each request with its own shape, as ``deformed`` gives it. In 2D, slices are never mixed.
 
-    A request notes whether its mask is ``model-labelled``.
+    ``filling`` is the share of them that are then ``filled_in``. A request notes whether its mask is ``model-labelled``.
     """
 
     def load(request: SampleRequest, original: Callable[[], Volume]) -> Volume:
         mask = original()
         ras, rng = mask.to_ras(), numpy_generator(seed, "deformation", request.case.name, request.index)
         axes = WorkingGrid(spatial_dims=spatial_dims).axes(ras.shape, ras.spacing)[:spatial_dims]
-        return mask.from_ras(deformed(ras.array[0], share, axes, rng, swelling=swelling)[None])
+        shape = deformed(ras.array[0], share, axes, rng, swelling=swelling)
+        return mask.from_ras((filled_in(shape, axes, rng) if rng.random() < filling else shape)[None])
 
     def revised(request: SampleRequest) -> SampleRequest:
-        is_bent = bool(share or swelling > 1)
+        is_bent = bool(share or swelling > 1 or filling)
         notes = {"mask_source": "model-labelled" if GUESSED in request.case.fields else "given", "deformed": is_bent}
         request = replace(request, notes=request.notes | notes)
         if not is_bent:
             return request
-        digest = content_checksum(request.digest, share, swelling, seed)
+        digest = content_checksum(request.digest, share, swelling, filling, seed)
         return replace(request, load=partial(load, request, request.load), digest=digest)
 
     return list(map(revised, requests))

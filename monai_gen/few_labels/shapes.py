@@ -12,6 +12,27 @@ from monai_gen.segmentation.warp import labels_at, values_at
 _CONTROL_POINTS = 4
 # A large change of size is made in so many small ones, each of which follows the labels as they then lie.
 _STEPS = 4
+# A label is enclosed by another that takes this share of its rim. A guessed wall has gaps.
+_ENCLOSED = 0.75
+
+
+def filled_in(label: np.ndarray, axes: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+    """An (X, Y, Z) label map in which each label that another encloses gives way to it, by a random depth.
+
+    So a cavity closes, or a lesion shrinks, first where it is narrowest. Only ``axes`` count for rims and depths.
+    """
+    result, counted = label.copy(), np.isin(range(3), axes)
+    for own, tight in enumerate(ndimage.find_objects(label), 1):
+        if tight is None:
+            continue
+        box = tuple(slice(max(axis.start - 1, 0), axis.stop + 1) for axis in tight)
+        inside = label[box] == own
+        depth = ndimage.distance_transform_edt(inside, np.where(counted, 1, max(inside.shape)))
+        rim = ndimage.binary_dilation(inside, np.ones(np.where(counted, 3, 1))) & ~inside
+        around = np.bincount(label[box][rim], minlength=1)
+        if (wall := around.argmax()) and around[wall] >= _ENCLOSED * around.sum():
+            result[box][inside & (depth < rng.random() * depth.max())] = wall
+    return result
 
 
 def deformed(

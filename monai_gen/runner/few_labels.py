@@ -78,6 +78,7 @@ for _name, _type, _help, _traits in (
     ("controlnet_patch_size", SETTINGS["latent_patch_size"].type, "In latent voxels; unset, `latent_patch_size`", {}),
     ("mask_deformation", _SHARE, "How far each mask is bent, as a share of its labels' extent", {}),
     ("mask_swelling", Annotated[float, Field(ge=1)], "The largest factor on each label's volume in a mask", {}),
+    ("mask_filling", _SHARE, "Of the masks, those in which an enclosed label gives way to the one around it", {}),
     (
         "least_agreement",
         _SHARE,

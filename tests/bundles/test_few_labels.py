@@ -11,7 +11,7 @@ from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
 from monai_gen.few_labels import PairGenerator, hold_out_labelled
 from monai_gen.few_labels.comparison import verdict
-from monai_gen.few_labels.shapes import deformed, moved, swollen
+from monai_gen.few_labels.shapes import deformed, filled_in, moved, swollen
 from monai_gen.generation.maker import Verdict
 from monai_gen.metrics.intervals import Estimate
 from monai_gen.segmentation import SegmenterFolder
@@ -132,6 +132,16 @@ def test_a_swollen_cavity_has_the_volume_asked_for_and_its_wall_keeps_its_own(ax
     new = moved(label, swollen(label, np.zeros((3, *label.shape), np.float32), np.array([1, 1, factor]), axes))
     assert (np.bincount(new.ravel()) / np.bincount(label.ravel()))[1:] == pytest.approx([1, factor], rel=0.2)
     assert np.abs(np.diff(new.astype(int), axis=0)).max() == 1
+
+
+@pytest.mark.parametrize(("axes", "cores"), [((0, 1), [4, 0]), ((0, 1, 2), [12, 6])])
+def test_only_an_enclosed_label_is_filled_in_and_its_narrow_part_first(axes, cores):
+    radius = np.hypot(*np.ogrid[-24:24, -24:24])[..., None]
+    label = np.pad((radius < [16, 16]).astype(np.uint8) + (radius < [12, 6]), [(0, 0), (0, 0), (1, 1)])
+    label[40:, 20:28, 1] = 4
+    new = filled_in(label, axes, SimpleNamespace(random=lambda: 2 / 3))
+    assert np.sqrt((new == 2).sum((0, 1))[1:3] / np.pi) == pytest.approx(cores, abs=0.5)
+    assert (label[new != label] == 2).all() and (new[new != label] == 1).all()
 
 
 @pytest.mark.parametrize(("rows", "rejected"), [(1, True), (2, False)])

@@ -15,6 +15,7 @@ num_samples: <preset>     # for each mask
 num_steps: 4
 mask_deformation: 0.04    # how far each mask is bent, as a share of its labels' extent
 mask_swelling: 4          # the largest factor on each label's volume
+mask_filling: 0.5         # of the masks: those in which an enclosed label, such as a cavity, gives way to its wall
 least_agreement: <preset> # a pair in which the teacher finds less Dice is drawn again, or dropped
 max_attempts: 2
 largest_piece: true
@@ -43,7 +44,7 @@ presets:
   diffusion_steps: {..., small_2d: 6500}
   controlnet_steps: {..., small_2d: 2000}
   controlnet_patch_size: {small_2d: 32, other: null}
-  least_agreement: {tiny: 0, small: 0.3, medium: 0.3, maisi: 0.3}
+  least_agreement: {tiny: 0, small: 0.3, medium: 0.3, maisi: 0.3, small_2d: 0}
 
 include:
   - {file: shared/segmenter.yaml, ARM: teacher}
@@ -156,7 +157,7 @@ real_scans: {..., data: "@dataset", train_data: null}
 sample_generator:
   ...:
   _target_: monai_gen.few_labels.PairGenerator
-  requests: $monai_gen.few_labels.with_deformed_masks(@requests, @mask_deformation, swelling=@mask_swelling, spatial_dims=@dataset.spatial_dims, seed=@seed)
+  requests: $monai_gen.few_labels.with_deformed_masks(@requests, @mask_deformation, swelling=@mask_swelling, filling=@mask_filling, spatial_dims=@dataset.spatial_dims, seed=@seed)
   segmenter: "@trained_teacher"
   least_agreement: "@least_agreement"
 

@@ -12,6 +12,7 @@ from monai_gen.internals import callers
 from monai_gen.runner import run_stages
 from monai_gen.runner.records import Record
 from monai_gen.segmentation import SegmenterFolder
+from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,10 @@ def run_rounds(stages: Sequence[str], rounds: int) -> None:
         parser.update({"output_dir": folder})
         parser.parse(reset=True)
         run_stages([name for name in stages if number == 1 or name not in _ONLY_ONCE])
-        parser.update({"base_model": folder / "model", "teacher_dir": folder / "model"})
+        if not SegmenterFolder(model := folder / "model").exists:
+            logger.info("Round %d is in %s. It has no segmenter yet, so it is the last that ran.", number, folder)
+            return
+        parser.update({"teacher_dir": model} | ({"base_model": model} if ModelFolder(model).exists else {}))
 
 
 def _refuse_other_count(output_dir: Path, rounds: int) -> None:

@@ -2,7 +2,7 @@
 
 python -m tests.benchmarks.few_labels RUN [--seeds 0,1,2] [--self_training False] --data DATA --preset small
 
-Give the run's own settings too. Its teacher, pseudo-labels and pairs stay, and both segmenters train again in RUN/arms.
+Give the run's own settings too. Its last round's teacher and pairs stay, and both segmenters train again in RUN/arms.
 The interval is over patients, each with its mean over scans and seeds.
 """
 
@@ -22,18 +22,22 @@ from tests.support import read_json, run_config
 ARMS = ("without_pairs", "with_pairs")
 
 
+def last_teacher(run):
+    return max(run.glob("rounds/*"), key=lambda own: int(own.name), default=run / "model/teacher")
+
+
 def report_of(run, seed, self_training, settings):
     if self_training and seed == 0:
         return read_json(run / "report.json")
     folder = run / "arms" / f"{'self_training' if self_training else 'supervised'}_{seed}"
     if not (folder / "report.json").exists():
-        for name in ("model", "pseudo_labels", "samples"):
+        for name in ("pseudo_labels", "samples"):
             shutil.copytree(run / name, folder / name, dirs_exist_ok=True)
         # One by one, since a run of several stages is first tried in a scratch folder, which lacks those copies.
         for stage in ("segmenter", "rival", "score"):
             run_config(
-                "few_labels:pipeline", output_dir=folder, teacher_dir=run / "model/teacher", segmenter_seed=seed,
-                self_training=self_training, stages=stage, **settings,
+                "few_labels:pipeline", output_dir=folder, segmenter_seed=seed, self_training=self_training,
+                stages=stage, **{"teacher_dir": last_teacher(run)} | settings | {"base_model": run, "rounds": 1},
             )  # fmt: skip
     report = read_json(folder / "report.json")
     assert report["counts"] == read_json(run / "report.json")["counts"], "Give the run's own settings."

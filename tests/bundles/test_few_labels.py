@@ -91,6 +91,14 @@ def test_self_training_runs_without_a_generator(run, tmp_path, monkeypatch):
     assert report["segmenters"]["without_pairs"] == read_json(run / "report.json")["segmenters"]["without_pairs"]
 
 
+def test_rounds_wait_for_a_segmenter_and_need_no_generator(run, tmp_path, log):
+    settings = {"data": data_of(run), "use_pairs": False, "rounds": 2}
+    run_config("few_labels:pipeline", output_dir=tmp_path, stages="teacher", **SETTINGS | settings)
+    assert "no segmenter yet" in log.text and not (tmp_path / "model").exists()
+    report = train(tmp_path, stages="teacher,pseudo_label,segmenter,score", **settings)
+    assert report["segmenters"]["teacher"] == read_json(run / "report.json")["segmenters"]["without_pairs"]
+
+
 def listed(*patients, held_out=()):
     cases = [
         Case(

@@ -4,7 +4,7 @@ output_dir: output
 preset: tiny
 val_fraction: 0.2         # of the labelled patients, rounded down, unless the list has its own validation cases
 max_labelled: $None if @data else 2
-rounds: 1
+rounds: <preset>
 teacher_dir: null         # an earlier run, whose segmenter takes the teacher's place
 self_training: true       # also learn from the unlabelled scans
 use_pairs: true           # false puts the segmenter without the pairs into model/
@@ -34,6 +34,7 @@ rival_learning_rate: "@segmenter_learning_rate"
 stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, controlnet, generate, segmenter, rival, score]
 
 presets:
+  rounds: {small_2d: 2, other: 1}
   teacher_steps: {tiny: 200, small: 2000, medium: 20000, maisi: 20000, small_2d: 1600}
   segmenter_steps: {tiny: 120, small: 1500, medium: 20000, maisi: 20000, small_2d: 2000}
   segmenter_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 2, tiny_2d: 4, small_2d: 4, medium_2d: 12}

@@ -35,7 +35,7 @@ def with_deformed_masks(
 ) -> list[SampleRequest]:
     """Each request with its own shape, as ``deformed`` gives it. In 2D, slices are never mixed.
 
-    ``filling`` is the share of them that are then ``filled_in``. A request notes whether its mask is ``model-labelled``.
+    ``filling`` of them are then ``filled_in``. A request notes whether its mask is ``model-labelled``.
     """
 
     def load(request: SampleRequest, original: Callable[[], Volume]) -> Volume:

@@ -96,7 +96,8 @@ class _Preview:
     def _names(self, shown: set[int]) -> dict[int, str]:
         data = self.dataset.data
         labels = set(data.labels) if isinstance(data, LabelData) else shown
-        return {label: data.label_names.get(label, "") for label in labels}
+        body = getattr(getattr(self.dataset, "cache", None), "body_label", None)
+        return {label: data.label_names.get(label, "body" if label == body else "") for label in labels}
 
     def _bounds(self, trainer: Any) -> tuple[int, int]:
         """The most voxels of ``batch["image"]`` to preview, and what each axis must be a multiple of."""

@@ -1,6 +1,7 @@
 """Augmented copies, the body label, positions and small patches, through the pipeline."""
 
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from ignite.engine import Events
 
 import monai_gen
 from monai_gen.data import read_image, read_label
+from monai_gen.data.io import pictures
 from monai_gen.errors import UserError
 from monai_gen.weights import ModelFolder
 from tests.bundles.cts import FEW, write_cts
@@ -33,8 +35,15 @@ class Batches:
 def trained(tmp_path_factory):
     folder, batches = tmp_path_factory.mktemp("realism"), Batches()
     settings = ALL | {"data": write_cts(folder), "batch_size": 4}
-    run_config("pipeline", output_dir=folder / "run", controlnet_handlers=[batches], **settings)
-    return folder, settings, {key: torch.cat([own[key] for own in batches.seen]) for key in ("augmentation", "label")}
+    with patch.object(pictures, "contact_sheet", wraps=pictures.contact_sheet) as sheet:
+        run_config("pipeline", output_dir=folder / "run", controlnet_handlers=[batches], **settings)
+    seen = {key: torch.cat([own[key] for own in batches.seen]) for key in ("augmentation", "label")}
+    return folder, settings, seen | {"legends": [call.kwargs.get("legend") or {} for call in sheet.call_args_list]}
+
+
+def test_previews_name_the_added_body_label(trained):
+    *_, seen = trained
+    assert {legend[255] for legend in seen["legends"] if 255 in legend} == {"body"}
 
 
 def test_training_sees_copies_with_their_codes_and_masks_with_and_without_the_body(trained):

@@ -42,6 +42,8 @@ def cases_of_split(model: ModelFolder, source: Path | None, split: str) -> list[
     """The labelled cases of a data set that the model was trained on, or the others, as its scans' hashes tell."""
     if source is None or (trained := model.manifest.training_cases) is None:
         raise UserError("mask_split needs masks to be a data set with scans, and a model that was trained here.")
+    if not (model.manifest.follows_masks or model.manifest.scan_task):
+        model.stored("controlnet")
     listed, chosen = read_data_list(source, modality="unknown"), []
     raise_problems("mask_split needs each mask's scan:", listed.problems)
     for case in (case for case in listed.cases if case.label):

@@ -190,3 +190,12 @@ def test_samples_record_their_patient_and_a_setting_picks_the_split(cohort, gene
     for name in train:
         saved = nib.load(cohort.run / f"samples/labelsTr/{name}_000.nii.gz").get_fdata()
         assert np.array_equal(saved, nib.load(cohort.folder / name[:2] / "mask.nii").get_fdata())
+
+
+@pytest.mark.parametrize("split", [None, "training"])
+def test_masks_are_refused_once_the_controlnet_has_left(cohort, tmp_path, split):
+    cohort.train(group_by="patient", stages="diffusion", diffusion_steps=3)
+    with pytest.raises(UserError, match="has no controlnet"):
+        run_config(
+            "generate", model_dir=cohort.run / "model", masks=cohort.list, mask_split=split, output_dir=tmp_path / "out"
+        )

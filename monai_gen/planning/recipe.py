@@ -1,4 +1,4 @@
-"""``planned_recipe``: compression, patches, depth and guidance that follow the data."""
+"""``planned_recipe``: compression, patches, depth and sampling that follow the data."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ from monai_gen import distributed
 from monai_gen.data import TrainingData
 from monai_gen.data.modality import is_ct
 from monai_gen.data.slices import along_axes
+from monai_gen.diffusion import FlowProcess, process_for
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
 from monai_gen.runner import Stage
@@ -38,6 +39,8 @@ _CONTROLNET_SHIFT = 3.0
 _EARLY_SHARE = 0.15
 # Guidance overshoots contrast, and in CT the values themselves matter.
 _CT_GUIDANCE = 1.4
+# An autoguided flow model of small volumes is measured to lose nothing at this many steps.
+_FEWER_STEPS = 8
 
 
 def halved(spacing: Sequence[float], times: int) -> list[int]:
@@ -199,5 +202,12 @@ class _Plan:
                 self._choose(
                     "default_early_guidance", _CT_GUIDANCE, is_open="default_early_guidance" not in self.restated
                 )
+            if has_early and not self.model.base_has_generator:
+                self._fewer_steps()
         if has_early:
             self._choose("default_mask_guidance", 1)
+
+    def _fewer_steps(self) -> None:
+        is_flow = isinstance(process_for(self.parser.get_parsed_content("scheduler")), FlowProcess)
+        if is_flow and self.dims == 3 and not self.data.has_large_scans:
+            self._choose("default_num_steps", _FEWER_STEPS, is_open="default_num_steps" not in self.restated)

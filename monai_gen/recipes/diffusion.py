@@ -102,10 +102,11 @@ def save_unet(
     data: TrainingData,
     guidance: Mapping[str, float] | None = None,
     early: Any = None,
+    num_steps: int | None = None,
 ) -> None:
     """``guidance`` has default scales by conditioner. LoRA is merged in, and also saved by itself.
 
-    ``early`` is the trainer's ``EarlyWeights``, if it has any.
+    ``early`` is the trainer's ``EarlyWeights``, if it has any. ``num_steps`` becomes the default of sampling.
     """
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
     sections: dict[str, Any] = generator_sections(model, denoiser, data)
@@ -113,8 +114,10 @@ def save_unet(
     early_parts = _early_parts(unet, early)
     scales = {name: scale for name, scale in before.sampling.guidance.items() if name != EARLY}
     scales |= denoiser.by_name(guidance or {}) | ({EARLY: early.guidance} if early_parts else {})
-    if scales != before.sampling.guidance:
-        sections["sampling"] = before.sampling.model_copy(update={"guidance": scales})
+    num_steps = num_steps or before.sampling.num_steps
+    sampling = before.sampling.model_copy(update={"guidance": scales, "num_steps": num_steps})
+    if sampling != before.sampling:
+        sections["sampling"] = sampling
     if any(conditioner.channels for conditioner in conditioners.values()):
         sections["labels"] = Labels.of(data, base.labels)
     if (

@@ -199,6 +199,7 @@ add("flow_base_voxels", _COUNT | None, "Times shift towards noise by the cube ro
 add("flow_sample_method", Literal["logit-normal", "uniform"], "How [noise levels](realism.md#noise-levels) are drawn")
 add("early_share", _SHARE, "Store the U-Net after this share of its steps too, to [guide](realism.md#autoguidance)")
 add("default_early_guidance", _WEIGHT, "Stored with it, for generation")
+add("default_num_steps", _FEW | None, "Stored with a new U-Net, for generation; unset, the model's, at first 15")
 add("modality_dropout", _SHARE, "The share of samples without their modality, which guidance needs")
 add("mask_dropout", _SHARE, "The same for the mask")
 add("condition_dropout", _SHARE, "The same for a given scan, the text and each covariate")

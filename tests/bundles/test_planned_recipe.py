@@ -31,8 +31,8 @@ FINE = {
 }
 
 
-def planned(folder, config="pipeline", **settings):
-    run_config(config, preset="small", stages=[], output_dir=folder / "run", **settings)
+def planned(folder, *configs, **settings):
+    run_config(*configs or ["pipeline"], preset="small", stages=[], output_dir=folder / "run", **settings)
     return read_json(folder / "run/records/recipe.json")["settings"]
 
 
@@ -67,6 +67,7 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
     assert read_json(tmp_path / "run/records/recipe.json")["settings"] == plan
     if config == "pipeline":
         assert model.manifest.sampling.guidance == {"early": 1.4, "mask": 1} and model.manifest.labels.body == 255
+        assert model.manifest.sampling.num_steps == 8
         run_config("exchange", model_dir=model.path, weights_dir=tmp_path / "arrays")
         run_config("package", model_dir=model.path, bundle_dir=tmp_path / "thick")
         run_config("maisi:export", model_dir=model.path, weights_dir=tmp_path / "maisi")
@@ -136,6 +137,15 @@ def test_small_is_planned_alike_as_a_pipeline_stage_by_stage_and_from_a_flat_con
 )
 def test_a_users_setting_wins_with_what_depends_on_it(given, left_alone, large, tmp_path):
     assert not planned(tmp_path, data=large, **given).keys() & left_alone
+
+
+def test_fewer_steps_are_planned_only_for_an_autoguided_flow_on_small_volumes(large, tmp_path):
+    small = write_cts(tmp_path)
+    assert planned(tmp_path, data=small)["default_num_steps"] == 8
+    assert "default_num_steps" not in planned(tmp_path, data=large)
+    for given in ({"default_num_steps": 20}, {"early_share": 0}):
+        assert "default_num_steps" not in planned(tmp_path, data=small, **given)
+    assert "default_num_steps" not in planned(tmp_path, "pipeline", "overlays/ddpm", data=small)
 
 
 def test_among_small_patches_a_short_scan_is_not_padded(tmp_path):

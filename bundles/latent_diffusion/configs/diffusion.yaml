@@ -17,6 +17,7 @@ hidden_weight: 1                     # of the loss over the region that inpainti
 lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
 early_share: <preset>                # above 0 also stores the U-Net after this share of its steps, to guide sampling
 default_early_guidance: 2
+default_num_steps: null              # stored in the model, for generation; null keeps its own, at first 15
 
 include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: diffusion}]
 stages: [diffusion]
@@ -120,7 +121,7 @@ diffusion_snapshot:
   share: "@early_share"
   guidance: "@default_early_guidance"
 
-diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance, **dict(early=@diffusion_snapshot) if @early_share else dict())
+diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance, **dict(early=@diffusion_snapshot) if @early_share else dict(), **dict(num_steps=@default_num_steps) if @default_num_steps else dict())
 
 diffusion_trained: "@diffusion_denoiser"
 

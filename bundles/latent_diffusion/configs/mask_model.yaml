@@ -4,7 +4,7 @@ base_model: null          # the image model
 size_labels: []           # the labels whose sizes can be asked for, by id or name; by default all
 
 include: [autoencoder.yaml, diffusion.yaml]
-without: [augmented_copies, add_body, planned_recipe, compression, early_share, default_early_guidance]
+without: [augmented_copies, add_body, planned_recipe, compression, early_share, default_early_guidance, default_num_steps]
 stages: [autoencoder, encode, diffusion]
 imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]

@@ -91,6 +91,13 @@ def test_self_training_runs_without_a_generator(run, tmp_path, monkeypatch):
     assert report["segmenters"]["without_pairs"] == read_json(run / "report.json")["segmenters"]["without_pairs"]
 
 
+@pytest.mark.parametrize(("dims", "shipped"), [(2, True), (3, False)])
+def test_small_ships_the_pairs_only_in_2d(dims, shipped, tmp_path):
+    settings = {"preset": "small", "spatial_dims": dims, "planned_recipe": False, "num_phantoms": 4, "stages": []}
+    parser = run_config("few_labels:pipeline", output_dir=tmp_path, **settings).parser
+    assert parser.get_parsed_content("use_pairs") is shipped
+
+
 def test_rounds_wait_for_a_segmenter_and_need_no_generator(run, tmp_path, log):
     settings = {"data": data_of(run), "use_pairs": False, "rounds": 2}
     run_config("few_labels:pipeline", output_dir=tmp_path, stages="teacher", **SETTINGS | settings)

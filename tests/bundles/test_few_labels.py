@@ -18,7 +18,7 @@ from monai_gen.segmentation import SegmenterFolder
 from tests.support import QUICK, command, read_json, run_config, run_process
 
 SETTINGS = QUICK | {"max_steps": 2, "num_previews": 0, "segmenter_channels": [4, 4], "num_samples": 2}
-SETTINGS |= {"max_labelled": 1, "val_fraction": 0.34, "confident_share": 0.67, "synthetic_share": 1}
+SETTINGS |= {"max_labelled": 1, "val_fraction": 0.34, "confident_share": 0.67, "synthetic_share": 1, "use_pairs": True}
 LATER = "teacher,pseudo_label,encode_labels,controlnet,generate,segmenter,rival,score"
 
 

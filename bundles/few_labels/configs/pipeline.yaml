@@ -35,7 +35,7 @@ stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, c
 
 presets:
   rounds: {small_2d: 2, other: 1}
-  use_pairs: {tiny: true, small_2d: true, medium_2d: true, other: false}   # on real 3D scans they have not helped
+  use_pairs: {tiny_2d: true, small_2d: true, medium_2d: true, other: false}   # on real 3D scans they have not helped
   teacher_steps: {tiny: 200, small: 2000, medium: 20000, maisi: 20000, small_2d: 1600}
   segmenter_steps: {tiny: 120, small: 1500, medium: 20000, maisi: 20000, small_2d: 2000}
   segmenter_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 2, tiny_2d: 4, small_2d: 4, medium_2d: 12}

@@ -119,9 +119,9 @@ def test_a_patch_has_the_positions_that_sampling_gives_that_part_of_the_scan(tra
     parser.get_parsed_content("synthesizer")(read_label(folder / "mask0.nii"), modality="ct", noise=[0])
     (whole,), corners = given, set()
     assert whole[0, :, 0, 0].tolist() == pytest.approx(np.arange(-11, 12, 2) / 12)
-    for patch in torch.cat([batch["position"] for batch in batches.seen]):
-        ((x, y, z),) = (whole == patch[:, :1, :1, :1]).all(0).nonzero().tolist()
-        assert torch.equal(patch, whole[:, x : x + 4, y : y + 4, z : z + 4])
+    for cut in torch.cat([batch["position"] for batch in batches.seen]):
+        ((x, y, z),) = (whole == cut[:, :1, :1, :1]).all(0).nonzero().tolist()
+        assert torch.equal(cut, whole[:, x : x + 4, y : y + 4, z : z + 4])
         corners.add((x, y, z))
     assert len(corners) > 3
 

@@ -40,9 +40,6 @@ def main():
         return np.concatenate([image.array.ravel() for image in images])
 
     default = generate("multistep", 15)
-    difference = np.abs(generate("multistep", 15, "bf16") - default)
-    high = np.percentile(difference, 99)
-    print(f"bf16 against fp32, in output units: mean {difference.mean():.2f}, 99th percentile {high:.1f}")
     if not options.precision_only:
         converged = generate("multistep", 120)
         print(f"multistep 15: {relative_error(default, converged):.4f} from 120 multistep steps")
@@ -51,6 +48,10 @@ def main():
         for reuse in ["controlnet"] * model.has("controlnet") + ["deep"]:
             error = relative_error(generate("multistep", 15, reuse=reuse), converged)
             print(f"multistep 15, reuse {reuse}: {error:.4f}")
+    # Last, since it is slow on a CPU without bf16.
+    difference = np.abs(generate("multistep", 15, "bf16") - default)
+    high = np.percentile(difference, 99)
+    print(f"bf16 against fp32, in output units: mean {difference.mean():.2f}, 99th percentile {high:.1f}")
 
 
 if __name__ == "__main__":

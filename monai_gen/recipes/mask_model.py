@@ -28,8 +28,10 @@ class MaskModelInTraining(ModelInTraining):
         ):
             raise UserError(f"{self.result.path} was made from another base_model. Choose a new output_dir.")
 
-    def save_unet(self, denoiser: Denoiser, data: Any, guidance: Any = None, early: Any = None) -> None:
-        super().save_unet(denoiser, data)
+    def save_unet(
+        self, denoiser: Denoiser, data: Any, guidance: Any = None, early: Any = None, num_steps: int | None = None
+    ) -> None:
+        super().save_unet(denoiser, data, num_steps=num_steps)
         scans = self.manifest.scans
         assert isinstance(data, LabelData) and scans is not None
         if self.image_model is not None and not self.result.exists:

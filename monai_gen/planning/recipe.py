@@ -39,7 +39,7 @@ _CONTROLNET_SHIFT = 3.0
 _EARLY_SHARE = 0.15
 # Guidance overshoots contrast, and in CT the values themselves matter.
 _CT_GUIDANCE = 1.4
-# An autoguided flow model of small volumes is measured to lose nothing at this many steps.
+# An autoguided flow model of small volumes keeps its Dice and feature distance at this many steps.
 _FEWER_STEPS = 8
 
 

@@ -15,6 +15,8 @@ from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.trajectories import TrajectoryCache
 from monai_gen.seeding import numpy_generator
 
+_CUT_MARGIN = 2  # latent voxels
+
 
 def _not_loaded() -> Volume:
     raise RuntimeError("A cached sample has its own label map.")
@@ -58,7 +60,7 @@ class _TaughtPatches(Dataset):
             start = np.array(random_start(shape.tolist(), size.tolist(), rng), dtype=int)
             box = [slice(int(low), int(low + length)) for low, length in zip(start, size, strict=True)]
             item = self._read(request, file, box, (start * factors).tolist(), (size * factors).tolist())
-        return item | {"valid": torch.ones_like(item["image"][:1]), "case": request.name}
+        return {"valid": torch.ones_like(item["image"][:1]), "case": request.name} | item
 
     def _read(self, request: SampleRequest, file: Any, box: list[slice], corner: list[int], extent: list[int]) -> Item:
         """``box`` is in latent voxels, and ``corner`` and ``extent`` are the same in the image's."""
@@ -84,9 +86,22 @@ class TrajectoryPatches(_TaughtPatches):
 
 
 class DecodedPatches(_TaughtPatches):
-    """The teacher's normalised ``latent``, and as ``image`` that part of its decoder's image of the whole latent."""
+    """The teacher's normalised ``latent``, and as ``image`` that part of its decoder's image of the whole latent.
+
+    ``valid`` is 0 beside the faces where the patch was cut out. The image there depends on latent that the patch lacks,
+    and a decoder that was scored on it would take a volume's real faces for cuts.
+    """
 
     def _read(self, request: SampleRequest, file: Any, box: list[slice], corner: list[int], extent: list[int]) -> Item:
         with self.cache.open(request, image=True) as decoded:
             image = unpacked(decoded.get_slice, "image", corner, extent).float()
-        return {"image": image, "latent": file.get_slice("positions")[:, :, *box][-1].float()}
+        positions, valid = file.get_slice("positions"), torch.zeros_like(image[:1])
+        valid[:, *map(_away_from_cuts, box, positions.get_shape()[2:], extent)] = 1
+        return {"image": image, "latent": positions[:, :, *box][-1].float(), "valid": valid}
+
+
+def _away_from_cuts(part: slice, whole: int, extent: int) -> slice:
+    """Of the ``extent`` image voxels that ``part`` of a latent axis decodes to."""
+    length = part.stop - part.start
+    margin = min(_CUT_MARGIN, length // 4) * extent // length
+    return slice(margin * (part.start > 0), extent - margin * (part.stop < whole))

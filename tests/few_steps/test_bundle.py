@@ -134,6 +134,15 @@ def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base,
     assert any(corner)
     assert torch.allclose(whole[:, *(slice(2 * low, 2 * low + 8) for low in corner)], patch["image"], atol=1e-3)
 
+    # A latent voxel is scored if the patch has every neighbour that it has in the whole.
+    outside = torch.ones_like(item["image"][:1])
+    box = [slice(low, low + 4) for low in corner]
+    outside[:, *box] = 0
+    beside_a_cut = torch.nn.functional.max_pool3d(outside, 3, stride=1, padding=1)[:, *box]
+    assert torch.equal(patch["valid"], 1 - beside_a_cut.contiguous().kron(torch.ones(1, 2, 2, 2)))
+    parser = distil(base, tmp_path, stages="teach", mask_guidance=5, light_decoder_patch_size=99, **few).parser
+    assert parser.get_parsed_content("light_decoder_patches")[0]["valid"].all()
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),

@@ -16,6 +16,9 @@ from monai_gen.errors import UserError
 from monai_gen.losses import RoiWeights, masked_mean
 from monai_gen.networks import Denoiser
 
+# Moving a target adds to the error that moves it. The limit keeps a student that is still far off from running away.
+_MAX_PUSH = 0.3
+
 
 class StudentCalls(nn.Module):
     """All of a student's calls in one forward pass, as data parallelism needs, with the mask embedded once."""
@@ -58,6 +61,10 @@ class StudentTrainer(BaseTrainer):
         loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
         own_starts: start each call where the student's last one ended, so that it learns to mend that one's error.
             Otherwise each starts where the teacher was.
+        variety_weight: a regression gives up the share of the teacher's variety that it cannot predict. So each target
+            moves away from the student's sample from other noise, by this weight times the ratio of two squared
+            distances from the teacher's latent: the student's, and that other sample's. To first order, 1 restores
+            the variance, and a student without error keeps its targets. It takes one more pass, without gradients.
         roi: weights the loss over small structures of ``batch["label"]``.
         options: see ``BaseTrainer``.
     """
@@ -68,20 +75,35 @@ class StudentTrainer(BaseTrainer):
         denoiser: Denoiser,
         loss_function: str | ElementwiseLoss = "l1",
         own_starts: bool = True,
+        variety_weight: float = 0.0,
         roi: RoiWeights | None = None,
         **options: Any,
     ) -> None:
         calls = StudentCalls(denoiser)
         self.denoiser, self.lengths = denoiser, [tau - following for tau, following in pairwise(calls.process.taus)]
         self.loss_function, self.own_starts, self.roi = elementwise_loss(loss_function), own_starts, roi
+        self.variety_weight, self.process = variety_weight, calls.process
         super().__init__(network=calls, **options)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
-        starts, latent = _starts(batch), batch["image"]
-        ends = self.model(starts, self.denoiser.inputs(batch), self.own_starts)
+        starts, latent, inputs = _starts(batch), batch["image"], self.denoiser.inputs(batch)
+        ends = self.model(starts, inputs, self.own_starts)
         target = torch.cat([starts[:, 1:], latent[:, None]], dim=1)
+        if self.variety_weight:
+            push = self._push(batch, inputs, ends[:, -1])
+            target = target + torch.stack([(1 - tau) * push for tau in self.process.taus[1:]], dim=1)
         label = batch.get("label", latent)
         return {"image": latent, "label": label, "pred": ends[:, -1], "ends": ends, "target": target}
+
+    @torch.no_grad()
+    def _push(self, batch: Batch, inputs: dict[str, Any], predicted: Tensor) -> Tensor:
+        """What ``variety_weight`` adds to the teacher's latent."""
+        latent, valid = batch["image"], batch.get("valid")
+        norm = float(sum(self.process.mixture(torch.tensor(self.process.call_timesteps[0]))))
+        away = latent - self.network(self.random_like("variety", latent)[:, None] / norm, inputs)[:, -1]
+        error, distance = (masked_mean(gap.square(), valid) for gap in (latent - predicted, away))
+        share = (self.variety_weight * error / distance.clamp_min(1e-12)).clamp_max(_MAX_PUSH)
+        return share.view(-1, *[1] * (latent.ndim - 1)) * away
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         weights = self.roi(batch["label"], output["pred"].shape[2:]) if self.roi and self.roi.labels else 1.0

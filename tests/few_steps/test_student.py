@@ -69,28 +69,44 @@ def test_a_trajectory_is_the_exact_flow_and_ends_in_the_teachers_own_sample(name
         assert relative_error(position, exact_position(noise, process, tau)) < 0.012
 
 
-@pytest.mark.parametrize(
-    ("name", "calls", "own_starts"), [("flow", 2, True), ("flow", 4, False), ("epsilon", 2, True), ("v", 1, True)]
-)
-def test_a_student_learns_the_exact_map_which_the_teacher_misses_in_as_few_steps(name, calls, own_starts):
-    process, teacher = student_process(PROCESSES[name], calls), Ideal(PROCESSES[name])
-    positions = trajectory(Sampler(num_steps=30), torch.randn(1, 1, 4, 4, 4), teacher, None, process.taus)
+def trained_student(process, positions, **options):
     student = Denoiser(LineForEachCall(process.call_timesteps), process, conditioners=[])
     optimizer = torch.optim.Adam(student.parameters(), 0.3, betas=(0.7, 0.9))
     StudentTrainer(
         denoiser=student,
-        own_starts=own_starts,
         loss_function="l2",
         optimizer=OptimizerStep(optimizer, schedule=WarmupDecay(100, 0)),
         train_data_loader=[{"image": positions[:, -1], "positions": positions[:, :-1].flatten(1, 2)}] * 100,
         max_steps=100,
         device="cpu",
         precision="fp32",
+        **options,
     ).run()
+    return student
+
+
+@pytest.mark.parametrize(
+    ("name", "calls", "options"),
+    [("flow", 2, {}), ("flow", 4, {"own_starts": False}), ("epsilon", 2, {"variety_weight": 2}), ("v", 1, {})],
+)
+def test_a_student_learns_the_exact_map_which_the_teacher_misses_in_as_few_steps(name, calls, options):
+    process, teacher = student_process(PROCESSES[name], calls), Ideal(PROCESSES[name])
+    positions = trajectory(Sampler(num_steps=30), torch.randn(1, 1, 4, 4, 4), teacher, None, process.taus)
+    student = trained_student(process, positions, **options)
     noise, sampler = torch.randn(1, 1, 8, 8, 8), Sampler(num_steps=calls, solver="euler")
     exact = exact_position(noise, process, 0.0)
     assert relative_error(sampler(noise, student), exact) < 0.03
     assert relative_error(sampler(noise, teacher), exact) > 0.25
+
+
+@pytest.mark.parametrize(("calls", "weight", "deviation"), [(2, 0, 0.5), (2, 1, 0.559), (1, 1, 0.559)])
+def test_variety_weight_restores_the_variance_that_a_student_cannot_predict(calls, weight, deviation):
+    process, (noise, hidden) = student_process(FlowProcess(), calls), torch.randn(2, 1, 1, 32, 32, 32)
+    latent = MEAN + 0.5 * noise + 0.25 * hidden
+    positions = torch.stack([torch.lerp(latent, noise, tau) for tau in process.taus], dim=1)
+    student = trained_student(process, positions, variety_weight=weight)
+    sample = Sampler(num_steps=calls, solver="euler")(torch.randn_like(noise), student)
+    assert (sample.mean().item(), sample.std().item()) == pytest.approx((MEAN, deviation), abs=0.015)
 
 
 def test_a_student_of_a_noise_predictor_does_not_magnify_its_errors():

@@ -30,6 +30,7 @@ student_steps: <preset>
 student_batch_size: 1
 student_learning_rate: <preset>
 student_loss: l1
+variety_weight: 2         # against regression to the mean; 0 is off, and a quarter faster
 student_patch_size: null  # in latent voxels; null trains on whole samples
 roi_weight: 10            # of the loss over roi_labels, which by default are the teacher's lesions
 
@@ -46,8 +47,8 @@ segmenter_steps: <preset>
 segmenter_patch_size: <preset>
 
 presets:
-  num_teacher_samples: {tiny: 96, small: 400, medium: 1500, maisi: 4000}
-  student_steps: {tiny: 400, small: 2500, medium: 10000, maisi: 20000}
+  num_teacher_samples: {tiny: 96, small: 800, medium: 1500, maisi: 4000}
+  student_steps: {tiny: 400, small: 1500, medium: 10000, maisi: 20000}
   student_learning_rate: {tiny: 0.001, small: 7.0e-4, medium: 2.0e-4, maisi: 2.0e-5}
   student_channels: {tiny: [16], small: [16], medium: [64, 32], maisi: [128, 64]}
   num_decoded_samples: {tiny: 32, small: 96, medium: 200, maisi: 400}
@@ -205,6 +206,7 @@ student_trainer:
   denoiser: "@student_trained"
   loss_function: "@student_loss"
   own_starts: true
+  variety_weight: "@variety_weight"
   roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
 
 # The light decoder.

@@ -40,7 +40,7 @@ light_decoder_steps: <preset>
 light_decoder_batch_size: 1
 light_decoder_learning_rate: <preset>
 light_decoder_patch_size: 16         # in latent voxels
-spectral_weight: 1
+spectral_weight: 30
 
 num_compared: <preset>    # samples of each side, from held-out masks
 segmenter_steps: <preset>
@@ -50,9 +50,9 @@ presets:
   num_teacher_samples: {tiny: 96, small: 800, medium: 1500, maisi: 4000}
   student_steps: {tiny: 400, small: 1500, medium: 10000, maisi: 20000}
   student_learning_rate: {tiny: 0.001, small: 7.0e-4, medium: 2.0e-4, maisi: 2.0e-5}
-  student_channels: {tiny: [16], small: [16], medium: [64, 32], maisi: [128, 64]}
+  student_channels: {tiny: [16], small: [32], medium: [64, 32], maisi: [128, 64]}
   num_decoded_samples: {tiny: 32, small: 96, medium: 200, maisi: 400}
-  light_decoder_steps: {tiny: 500, small: 3000, medium: 20000, maisi: 100000}
+  light_decoder_steps: {tiny: 500, small: 6000, medium: 20000, maisi: 100000}
   light_decoder_learning_rate: {tiny: 0.003, small: 0.003, medium: 1.0e-3, maisi: 2.0e-4}
   num_compared: {tiny: 16, small: 32, medium: 32, maisi: 32}
 

@@ -7,6 +7,7 @@ Divided by ``alpha + sigma``, any process is a straight flow ``y = (1 - tau)*x0 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +42,15 @@ def multistep(slope: Slope, position: Tensor, taus: Sequence[float]) -> Tensor:
     return position
 
 
-_BY_NAME: dict[str, Solver] = {"euler": euler, "multistep": multistep}
+def _tapered(timesteps: Tensor) -> Tensor:
+    """As many timesteps, with steps half as long at both ends."""
+    even = np.linspace(0, 1, len(timesteps) + 1)
+    wanted = (even + (1 - np.cos(np.pi * even)) / 2)[:-1] / 2
+    moved = torch.from_numpy(np.interp(wanted, even, [*timesteps.tolist(), 0]))
+    return (moved if timesteps.is_floating_point() else moved.round()).to(timesteps.dtype)
+
+
+_BY_NAME: dict[str, Solver] = {"euler": euler, "multistep": multistep, "tapered": multistep}
 SOLVERS = tuple(_BY_NAME)
 
 
@@ -60,6 +69,7 @@ def solve(
     Args:
         num_steps: the number of calls, at the process's own timesteps.
         solver: a name, or a function like ``euler``. One that draws noise brings its own generator.
+            ``tapered`` is ``multistep`` with the process's timesteps drawn towards both ends.
         timesteps: falling, one for each call, in place of ``num_steps``.
         callback: is given each call's index and its estimate of the clean sample.
     """
@@ -70,6 +80,7 @@ def solve(
         if num_steps is None:
             raise UserError("Give num_steps or timesteps.")
         timesteps = process.sampling_timesteps(num_steps, noise.shape[2:])
+        timesteps = _tapered(timesteps) if solver == "tapered" else timesteps
     alpha, sigma = process.mixture(timesteps)
     norms, taus, times = (alpha + sigma).tolist(), (sigma / (alpha + sigma)).tolist(), timesteps.to(noise.device)
 

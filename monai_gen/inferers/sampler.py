@@ -21,7 +21,8 @@ class Sampler(Inferer):
 
     Args:
         num_steps: network calls, not counting guidance.
-        solver: ``euler`` (first order; DDIM for a DDPM model), ``multistep`` (second order), or a function like them.
+        solver: ``euler`` (first order; DDIM for a DDPM model), ``multistep`` (second order), ``tapered`` (that, with
+            shorter steps at both ends), or a function like them.
         timesteps: falling, one for each call, in place of the process's own ``num_steps``.
         callback: is given each call's index and its estimate of the clean latent.
         reuse: ``controlnet`` or ``deep`` computes the ControlNet, or that and the U-Net's lower levels, only at the

@@ -55,7 +55,7 @@ add("precision", Literal["auto", "fp32", "bf16", "fp16"], "See [precision](plann
 add("stages", list_of(Annotated[str, AfterValidator(known_stage)]), "Which [stages](#stages) run", _FREE)
 add("modality", _MODALITY, "Unset, it is the data's or the model's. See [modalities](data.md#modality-and-intensity).")
 add("num_steps", _FEW | None, "Of sampling; unset, the model's")
-add("solver", Literal["euler", "multistep"] | None, "`euler` or `multistep`; unset, the model's")
+add("solver", Literal["euler", "multistep", "tapered"] | None, "`euler`, `multistep` or `tapered`; unset, the model's")
 add("device_memory_gb", PositiveFloat | None, "GPU GiB for encoding and decoding; unset, 80% of what is free", _NOTED)
 add("memory_limit_gb", PositiveFloat | None, "Host GiB for the same; unset, half of what is free", _NOTED)
 add("scratch_dir", Path | None, "Takes what does not fit that limit; unset, the temporary folder", _LITERAL, _FREE)

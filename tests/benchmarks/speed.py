@@ -60,11 +60,11 @@ TASKS = {
         "released fp32": (work.released_volume, "fp32"),
         "ours fp32": (partial(work.our_volume, image=True), "fp32"),
         **{
-            f"{steps} multistep, {reuse or 'no reuse'}": (
-                partial(work.our_volume, image=True, solver="multistep", num_steps=steps, reuse=reuse),
+            f"{steps} {solver}, {reuse or 'no reuse'}": (
+                partial(work.our_volume, image=True, solver=solver, num_steps=steps, reuse=reuse),
                 "fp32",
             )
-            for steps, reuse in ((15, None), (10, None), (15, "controlnet"), (15, "deep"))
+            for solver, steps, reuse in (("multistep", 15, None), ("multistep", 15, "deep"), ("tapered", 9, None))
         },
     },
     "large": {
@@ -73,7 +73,7 @@ TASKS = {
     },
 }
 # These compute something else by design, and with random weights their error says nothing. sampling.py measures it.
-APPROXIMATE = ("student", "multistep")
+APPROXIMATE = ("student", "multistep", "tapered")
 # Short tasks are called once to warm up, and then this many times.
 WARM_CALLS = {"step": 3, "train": 3, "activations": 1}
 

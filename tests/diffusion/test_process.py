@@ -49,6 +49,20 @@ def test_solvers_reach_the_exact_gaussian_sample(name):
     assert gaussian_error(process, "euler", 1000) < 0.01
     assert gaussian_error(process, "multistep", 50) < 0.01
     assert gaussian_error(process, "multistep", 15) < gaussian_error(process, "euler", 30)
+    assert gaussian_error(process, "tapered", 15) < gaussian_error(process, "euler", 30)
+    assert gaussian_error(process, "tapered", 1000) < 0.01
+
+
+def test_tapered_steps_are_shorter_at_both_ends():
+    called = []
+
+    def predict(noisy, timesteps):
+        called.append(timesteps.item())
+        return noisy
+
+    solve(predict, process_for(RFlowScheduler()), torch.zeros(1, 1, 4, 4, 4), num_steps=3, solver="tapered")
+    # Halfway between thirds and the cosine's 3/4 and 1/4.
+    assert called == pytest.approx([1000, 1000 * 17 / 24, 1000 * 7 / 24])
 
 
 def test_flow_times_are_shifted_by_size_in_float32():

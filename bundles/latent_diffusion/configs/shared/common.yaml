@@ -5,7 +5,7 @@ device: auto              # the best one present
 precision: auto           # bf16 where the hardware has it, and fp16 on older GPUs; or fp32, bf16, fp16
 modality: null            # such as ct or mri_t1; null takes it from the data or the model
 num_steps: null           # of sampling; null is the model's default
-solver: null              # euler or multistep; null is the model's default
+solver: null              # euler, multistep or tapered; null is the model's default
 device_memory_gb: null    # what encoding and decoding may keep on a GPU; null is most of what is free
 memory_limit_gb: null     # and on the host; null is half of what is free
 scratch_dir: null         # takes what does not fit that limit; null is the system's temporary folder

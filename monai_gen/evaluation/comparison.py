@@ -3,7 +3,8 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -115,9 +116,8 @@ class Comparison:
         calls: dict[str, list[float]] = {name: [] for name in makers}
         for request in self.lessons.held_out[: self.timed]:
             for name, maker in makers.items():
-                loaded, sizes = maker.load_request(request), list[int]()
-                unet: Any = maker.synthesizer.denoiser.unet
-                with unet.register_forward_pre_hook(lambda _, inputs, sizes=sizes: sizes.append(len(inputs[0]))):
+                loaded = maker.load_request(request)
+                with _batch_sizes(maker.synthesizer.denoiser) as sizes:
                     start = time.perf_counter()
                     maker.draw_image(loaded)
                     seconds[name].append(time.perf_counter() - start)
@@ -137,6 +137,16 @@ class Comparison:
         sides = {name: found[name].of(own[requests[n].name] for n in kept) for name, own in cases.items()}
         pairs = [(place, place + 1) for place, n in enumerate(kept) if n % 2 == 0 and n + 1 in kept]
         return SampleSets(sides, found["reference"], pairs), notes
+
+
+@contextmanager
+def _batch_sizes(denoiser: Any) -> Iterator[list[int]]:
+    """Of each call of its U-Nets within the block."""
+    sizes = list[int]()
+    with ExitStack() as hooks:
+        for unet in filter(None, [denoiser.unet, denoiser.early_unet]):
+            hooks.enter_context(unet.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))))
+        yield sizes
 
 
 def _keep_if_made_with(folder: Path, key: str) -> None:

@@ -111,6 +111,16 @@ def test_the_comparison_has_every_measure_and_counts_guided_calls(student):
     assert rows["PSNR against the teacher's, dB"]["student"] == pytest.approx(psnr, abs=0.01)
 
 
+def test_the_comparison_counts_the_early_unets_calls(base, tmp_path):
+    teacher = ModelFolder.open(shutil.copytree(base / "model", tmp_path / "teacher"))
+    teacher.save({"early_unet": teacher.network("unet")})
+    few = {"num_teacher_samples": 1, "num_compared": 2, "max_steps": 1, "num_previews": 0, "comparison::measures": {}}
+    scales = {"mask_guidance": 1, "early_guidance": 2}
+    distil(teacher.path, tmp_path / "run", masks=masks_of(base), stages="student,compare", **few | scales)
+    calls = read_json(tmp_path / "run/comparison.json")["rows"]["Network calls"]
+    assert {side: own["value"] for side, own in calls.items()} == {"teacher": 6, "student": 2, "cut_teacher": 2}
+
+
 def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base, tmp_path):
     few = {"num_teacher_samples": 1, "max_validation_cases": 1, "max_steps": 1, "num_previews": 0}
     distil(base, tmp_path, stages="light_decoder", mask_guidance=5, **few)

@@ -43,7 +43,7 @@ def main():
     if not options.precision_only:
         converged = generate("multistep", 120)
         print(f"multistep 15: {relative_error(default, converged):.4f} from 120 multistep steps")
-        for solver, steps in (("euler", 30), ("multistep", 9), ("tapered", 9), ("tapered", 15)):
+        for solver, steps in (("euler", 30), ("multistep", 10), ("tapered", 9), ("tapered", 10), ("tapered", 15)):
             print(f"{solver} {steps}: {relative_error(generate(solver, steps), converged):.4f}")
         for reuse in ["controlnet"] * model.has("controlnet") + ["deep"]:
             error = relative_error(generate("multistep", 15, reuse=reuse), converged)

@@ -64,7 +64,7 @@ TASKS = {
                 partial(work.our_volume, image=True, solver=solver, num_steps=steps, reuse=reuse),
                 "fp32",
             )
-            for solver, steps, reuse in (("multistep", 15, None), ("multistep", 15, "deep"), ("tapered", 9, None))
+            for solver, steps, reuse in (("multistep", 15, None), ("multistep", 15, "deep"), ("tapered", 10, None))
         },
     },
     "large": {

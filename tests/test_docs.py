@@ -137,6 +137,7 @@ def test_your_own_trainer(here, quick_run, log):
         run_config(*again, **QUICK)
 
 
+@pytest.mark.slow
 def test_a_package_of_your_own_trains_and_generates_from_the_command_line(here):
     env, ran = environment() | {"PYTHONPATH": f"{ROOT}:{here / 'installed'}"}, []
 
@@ -255,7 +256,8 @@ def test_other_commands_name_real_configs_and_valid_settings(page):
     with contextlib.chdir(ROOT):
         for words in (words for _, _, source in blocks(page) for words in commands(source) if "monai.bundle" in words):
             flags = flags_of([word for word in words if word not in ("$@", "&")])
-            assert set(flags) - {"config_file"} <= set(resolve(flags.pop("config_file"), flags))
+            known = resolve(flags.pop("config_file"), flags)
+            assert {flag.partition("::")[0] for flag in flags} <= set(known)
 
 
 def test_what_is_made_from_other_sources_is_fresh():

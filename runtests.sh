@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ruff, mypy, then pytest. Arguments go on to pytest; --slow adds the tests that take minutes each.
+# ruff, mypy, then pytest. Arguments go on to pytest; --slow adds the tests that take longest.
 set -euo pipefail
 source "$(dirname "$0")/scripts/environment.sh"
 use_environment test
@@ -9,4 +9,5 @@ ruff check .
 ruff format --check .
 mypy
 # Each worker takes one thread, which is faster for the tests' small networks.
-OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile "$@"
+# Sorted by their number of tests, files of a few long ones would come last and leave a worker idle.
+OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"

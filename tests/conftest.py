@@ -11,7 +11,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes each")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take longest")
 
 
 def pytest_collection_modifyitems(config, items):

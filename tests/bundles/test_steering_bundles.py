@@ -212,6 +212,7 @@ def test_the_label_channels_are_each_labels_share():
     ]
 
 
+@pytest.mark.slow
 def test_text_and_covariates_each_steer_and_take_guidance(tmp_path):
     try:
         TextEncoder().signature()

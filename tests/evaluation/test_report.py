@@ -49,7 +49,11 @@ def overlap(first, second):
 
 
 @pytest.mark.parametrize(
-    "extractor", ["random", "facebook/dinov2-small", pytest.param("microsoft/resnet-50", marks=pytest.mark.slow)]
+    "extractor",
+    [
+        "random",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("facebook/dinov2-small", "microsoft/resnet-50")),
+    ],
 )
 def test_blur_is_caught_and_fresh_scans_pass(extractor, evaluate, phantoms):
     settings = (
@@ -117,6 +121,7 @@ def test_a_supplied_segmenter_and_the_source_of_each_mask(evaluate, phantoms, tm
         assert figure(report, "masks", f"dice_{source}_masks")[0]["value"] == pytest.approx(np.mean(scores), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_disguised_copies_of_real_scans_are_found(real_data, tmp_path):
     cases = read_data_list(real_data / "hippocampus").cases
     pairs = []

@@ -81,6 +81,7 @@ def peaks_on_sim(folder):
     return peaks
 
 
+@pytest.mark.slow
 def test_the_count_for_an_absent_gpu_is_what_training_takes_on_a_device(tmp_path):
     plan = planned(tmp_path, gpu_memory_gb=16, **COUNTED)
     with sim_process() as on_sim:

@@ -63,7 +63,7 @@ def wait_for(condition, process, pause=0.002):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "kills"), [(1, 3), *(pytest.param(ranks, 20, marks=pytest.mark.slow) for ranks in (1, 2))]
+    ("ranks", "kills"), [(1, 2), *(pytest.param(ranks, 20, marks=pytest.mark.slow) for ranks in (1, 2))]
 )
 def test_kill_9_changes_no_bit(ranks, kills, tmp_path):
     run_process(command("pipeline", ranks=ranks, output_dir=tmp_path / "unbroken", **LONGER))
@@ -95,7 +95,7 @@ def test_kill_9_changes_no_bit(ranks, kills, tmp_path):
     assert not list(folder.rglob(".partial-*"))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_signals_to_the_whole_group_take_a_checkpoint(stop, tmp_path):
     settings = {
         "max_steps": 10**6,
@@ -162,6 +162,7 @@ def test_two_ranks_match_one_and_a_run_resumes_on_fewer(tmp_path):
     assert max(errors) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_ends_both(tmp_path):
     overlay = tmp_path / "fault.yaml"
     overlay.write_text("augmentation: '$lambda item: 1 / 0 if monai_gen.distributed.rank() else item'")

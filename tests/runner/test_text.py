@@ -64,7 +64,11 @@ def test_labels_by_name_in_a_flag(flag, wanted):
 
 
 @pytest.mark.parametrize(
-    ("runner", "folder"), [(["run"], "$6*7 @seed #2"), (["run_workflow", "monai_gen.runner.Workflow"], "%50 #2")]
+    ("runner", "folder"),
+    [
+        (["run"], "$6*7 @seed #2"),
+        pytest.param(["run_workflow", "monai_gen.runner.Workflow"], "%50 #2", marks=pytest.mark.slow),
+    ],
 )
 def test_the_command_line_writes_where_it_is_told(runner, folder, quick_run, tmp_path):
     words = command("generate", model_dir=quick_run, output_dir=folder, num_steps=1, seed="$2+1")

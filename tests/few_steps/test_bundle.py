@@ -123,10 +123,11 @@ def test_the_comparison_counts_the_early_unets_calls(base, tmp_path):
 
 def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base, tmp_path):
     few = {"num_teacher_samples": 1, "max_validation_cases": 1, "max_steps": 1, "num_previews": 0}
-    distil(base, tmp_path, stages="light_decoder", mask_guidance=5, **few)
-    assert not ModelFolder.open(tmp_path).manifest.is_student
     parser = distil(base, tmp_path, stages="teach", mask_guidance=5, **few).parser
     request, cache = parser.get_parsed_content("lessons").train[0], parser.get_parsed_content("taught_cache")
+    assert cache.has(request) and cache.has(request, image=True)
+    distil(base, tmp_path, stages="light_decoder", mask_guidance=5, **few)
+    assert not ModelFolder.open(tmp_path).manifest.is_student
     item = parser.get_parsed_content("student_patches")[0]
     with cache.open(request) as file:
         noise = file.get_tensor("positions")[0].float()

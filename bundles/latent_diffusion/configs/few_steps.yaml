@@ -129,10 +129,13 @@ taught_cache:
   modality: "@modality"
   seed: "@seed"
 
+# Run alone, teach samples for both.
+taught_stages: $[name for name in @stages if name in ('student', 'light_decoder')] or ['student', 'light_decoder']
+
 teacher_sampler:
   _target_: monai_gen.engines.TeacherSampler
-  requests: $@lessons.train * ('student' in @stages) + @validation_lessons
-  decoded: $@decoded_lessons + @validation_lessons if 'light_decoder' in @stages and not @model.why_no_light_decoder() else []
+  requests: $@lessons.train * ('student' in @taught_stages) + @validation_lessons
+  decoded: $@decoded_lessons + @validation_lessons if 'light_decoder' in @taught_stages and not @model.why_no_light_decoder() else []
   recorder:
     _target_: monai_gen.generation.TrajectoryRecorder
     taus: $@student_process.taus

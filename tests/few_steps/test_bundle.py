@@ -126,8 +126,8 @@ def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base,
     parser = distil(base, tmp_path, stages="teach", mask_guidance=5, **few).parser
     request, cache = parser.get_parsed_content("lessons").train[0], parser.get_parsed_content("taught_cache")
     assert cache.has(request) and cache.has(request, image=True)
-    distil(base, tmp_path, stages="light_decoder", mask_guidance=5, **few)
-    assert not ModelFolder.open(tmp_path).manifest.is_student
+    distil(base, tmp_path / "decoder", stages="light_decoder", mask_guidance=5, **few)
+    assert not ModelFolder.open(tmp_path / "decoder").manifest.is_student
     item = parser.get_parsed_content("student_patches")[0]
     with cache.open(request) as file:
         noise = file.get_tensor("positions")[0].float()

@@ -24,6 +24,7 @@ import torch
 
 from monai_gen.devices import compute_dtype, resolve_device, resolve_precision
 from monai_gen.inferers.streaming.layers import decoder_layers
+from monai_gen.inferers.streaming.upsampling import is_worth_folding
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.benchmarks import workloads as work
 from tests.support import relative_error
@@ -134,11 +135,13 @@ def convolution_peak(device, precision):
     return 2 * layer.weight.numel() * size**3 / min(timed(lambda: layer(volume), device)[0] for _ in range(15))
 
 
-def decoder_flops(shape):
+def decoder_flops(shape, device, precision):
+    """The arithmetic that our decoder does, which folding cuts to a quarter in some layers."""
     total = 0
     for layer in decoder_layers(VARIANTS["rflow-ct"].networks["autoencoder"].architecture.skeleton()):
         shape = layer.output_shape(shape)
-        total += 2 * layer.conv.weight.numel() * math.prod(shape)
+        folded = is_worth_folding(layer, device, compute_dtype(precision, device))
+        total += 2 * layer.conv.weight.numel() * math.prod(shape) / (4 if folded else 1)
     return total
 
 
@@ -187,9 +190,8 @@ def report(task, options, device, peaks, folder):
             agree &= side.startswith("stock") or error < (1e-4 if exact and task not in ("volume", "student") else 0.1)
             line += f"  error {error:.1e}"
         if task in ("decode", "large") and side.startswith("ours"):
-            line += (
-                f"  {decoder_flops(latent_shape(task, side, options.size)) / seconds / peaks[precision]:.0%} of peak"
-            )
+            flops = decoder_flops(latent_shape(task, side, options.size), device, precision)
+            line += f"  {flops / seconds / peaks[precision]:.0%} of peak"
         print(f"{line}  {times}", flush=True)
     return agree
 

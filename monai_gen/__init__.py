@@ -1,7 +1,6 @@
 """MONAI-style Ignite engines and bundles for 3D medical latent diffusion."""
 
 import importlib
-import importlib.resources
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from monai_gen.api import Model, Sample, SyntheticDataset, load, train
 
 __all__ = ["load", "train", "Model", "Sample", "SyntheticDataset", "UserError", "bundles_dir"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 sys.meta_path.append(MovedModules())
 
@@ -44,7 +43,9 @@ _SUBPACKAGES = (
 
 def bundles_dir() -> Path:
     """The folder of the shipped bundles."""
-    return Path(str(importlib.resources.files(f"{__name__}.bundles")))
+    package = Path(__file__).parent
+    # A wheel has them inside the package, and a checkout beside it.
+    return package / "bundles" if (package / "bundles").is_dir() else package.parent / "bundles"
 
 
 def __getattr__(name: str) -> Any:

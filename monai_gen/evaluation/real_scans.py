@@ -157,7 +157,7 @@ class RealScans:
         if self.train_data:
             training, also = self._read_real(self.train_data, scans, listed.label_names)
             warnings += _without_scans(also.cases)
-        duplicates, hashes = _duplicates(scans, training), self.manifest.training_cases
+        duplicates, hashes = _duplicates(scans, training), self.model.training_cases if self.model else None
         trained_on = set(hashes.hashes if hashes else ())
 
         def was_trained_on(case: Case) -> bool:

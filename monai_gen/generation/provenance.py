@@ -40,7 +40,7 @@ def cases_of_run(data: TrainingData, split: str = "held_out", *, limit: int | No
 
 def cases_of_split(model: ModelFolder, source: Path | None, split: str) -> list[Case]:
     """The labelled cases of a data set that the model was trained on, or the others, as its scans' hashes tell."""
-    if source is None or (trained := model.manifest.training_cases) is None:
+    if source is None or (trained := model.training_cases) is None:
         raise UserError("mask_split needs masks to be a data set with scans, and a model that was trained here.")
     if not (model.manifest.follows_masks or model.manifest.scan_task):
         model.stored("controlnet")

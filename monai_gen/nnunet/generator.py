@@ -55,4 +55,4 @@ def find_generator(samples: Path | None, *, model_dir: Path | None = None) -> Ge
         logger.warning("The samples were made with other weights than those in %s. Check model_dir.", model.path)
     group_by = _record(model.path.parent, "config").get("group_by")
     is_plain = isinstance(group_by, str) and not group_by.startswith(("$", "@", "<"))
-    return Generator(model.manifest.training_cases, group_by if is_plain else None)
+    return Generator(model.training_cases, group_by if is_plain else None)

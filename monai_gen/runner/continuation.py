@@ -86,7 +86,8 @@ def begin_training(
     names = labels.names | {label: name for label, name in dataset.label_names.items() if label in labels.seen}
     if names != labels.names:
         model.save(labels=labels.model_copy(update={"names": names}))
-    if seen := [case.name for case in dataset.validation if model.manifest.was_trained_on(dataset, case)]:
+    trained_on = model.training_cases or ()
+    if seen := [case.name for case in dataset.validation if dataset.facts[case.name].scan_digest in trained_on]:
         logger.warning("These cases are held out, but the model has been trained on them: %s.", brief(seen))
     set_stale_samples_aside(model, output_dir)
 

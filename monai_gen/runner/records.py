@@ -13,7 +13,6 @@ from torch import nn
 from monai_gen import __version__, distributed
 from monai_gen.errors import brief, raise_problems
 from monai_gen.files import read_json, write_json
-from monai_gen.runner.earlier_runs import is_equivalent
 from monai_gen.runner.expressions import behind, without_handlers
 from monai_gen.runner.settings import SETTINGS
 
@@ -87,7 +86,7 @@ class Record:
         for key, before in record.get("settings", {}).items():
             if key not in settings or settings[key] == before:
                 continue
-            if key in SETTINGS or not (upgraded and is_equivalent(key, before, settings[key])):
+            if key in SETTINGS or not upgraded:
                 flexible = key in SETTINGS and SETTINGS[key].change == "noted"
                 (noted if flexible else refused).append(_difference(key, before, settings[key]))
         if not accept:

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_serializer
 
-from monai_gen.data.cases import Case
 from monai_gen.data.labels.names import name_key
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
@@ -153,6 +152,9 @@ class CaseHashes(_Section):
     def hash(self, scan_digest: str) -> str:
         return content_checksum(self.salt, scan_digest)[:24]
 
+    def __contains__(self, scan_digest: str) -> bool:
+        return self.hash(scan_digest) in self.hashes
+
     def including(self, data: TrainingData) -> "CaseHashes":
         new = {self.hash(data.facts[case.name].scan_digest) for case in data.train}
         return CaseHashes(salt=self.salt, hashes=sorted({*self.hashes, *new}))
@@ -224,11 +226,6 @@ class Manifest(_Section):
     @property
     def all_conditioners(self) -> list[Architecture]:
         return [*self.conditioners, *self.control_conditioners, *filter(None, [self.mask_conditioner])]
-
-    def was_trained_on(self, data: TrainingData, case: Case) -> bool:
-        """As far as the hashes tell. A packaged model has none."""
-        cases = self.training_cases
-        return cases is not None and cases.hash(data.facts[case.name].scan_digest) in cases.hashes
 
     def conditioner(self, class_name: str) -> Architecture | None:
         """The U-Net's or the ControlNet's conditioner of this class."""

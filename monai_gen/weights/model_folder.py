@@ -33,7 +33,7 @@ from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.codec import WholeIfSmall
 from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
 from monai_gen.weights.maisi.variants import has_published_controlnet
-from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, LatentStatistics, Manifest, StoredNetwork
+from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, CaseHashes, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
@@ -93,6 +93,11 @@ class ModelFolder:
     def manifest(self) -> Manifest:
         """As it is on disk now; empty for a new folder."""
         return read_manifest(path_inside(self.path, _MANIFEST)) if self.exists else Manifest()
+
+    @property
+    def training_cases(self) -> CaseHashes | None:
+        """Which scans it was trained on, where that is known."""
+        return self.manifest.training_cases
 
     def has(self, part: str) -> bool:
         return part in self.manifest.networks

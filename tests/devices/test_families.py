@@ -7,7 +7,7 @@ import torch
 
 import monai_gen
 from monai_gen.metrics.features import SliceFeatures
-from tests.release import record
+from tests import families as record
 from tests.support import QUICK, ROOT, run_config, save_nifti
 from tests.weights.published import narrow_the_variants, write_published
 from tests.weights.test_maisi import ct_mask

@@ -18,8 +18,8 @@ from monai_gen.networks import Conditioner, ScanConditioner, codec
 from monai_gen.networks.conditioners import masks
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.weights import ModelFolder
+from tests import families as record
 from tests.benchmarks import step_counts
-from tests.release import record
 from tests.support import QUICK, ROOT, latent_items, relative_error, run_config, small_denoiser
 
 DATA = {key: QUICK[key] for key in ("num_phantoms", "phantom_size", "warmup_steps", "roi_labels", "precision")}

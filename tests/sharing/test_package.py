@@ -15,7 +15,7 @@ import monai_gen
 from monai_gen.errors import UserError
 from monai_gen.exchange import Networks
 from monai_gen.weights import ModelFolder
-from tests.release.record import DATA, TOKENS
+from tests.families import DATA, TOKENS
 from tests.support import QUICK, ROOT, environment, read_json, run_config, run_process
 
 

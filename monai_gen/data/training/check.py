@@ -13,6 +13,7 @@ from monai_gen.data.labels.names import label_ids, read_label_names
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.scaling import rule_for
 from monai_gen.data.training.split import GroupRule, group_of, held_out_names
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.data.working_grid import WorkingGrid
@@ -52,7 +53,7 @@ def check_data(
     """
     known = {**(earlier_label_names or {}), **(base_label_names or {})}
     data_list = data_list.with_label_names(read_label_names(label_names), known)
-    cases, intensity = data_list.cases, _with_channels(intensity or IntensityRule(), data_list)
+    cases, intensity = data_list.cases, rule_for(intensity or IntensityRule(), data_list)
     facts, problems = survey(cases, intensity, memory=memory)
     problems = [*data_list.problems, *problems, *validation.scan_problems(cases, facts)]
     sound = [case for case in cases if case.name in facts]
@@ -106,11 +107,3 @@ def _working_grid(spacing: Sequence[float] | str | None, spatial_dims: int, trai
     if len(values) not in (1, spatial_dims):
         raise UserError(f"target_spacing is {values}. Give one value, {spatial_dims} for {spatial_dims}D, or median.")
     return WorkingGrid(values * (spatial_dims // len(values)), spatial_dims)
-
-
-def _with_channels(rule: IntensityRule, data_list: DataList) -> IntensityRule:
-    """A rule that states that it has no channels stays so, where the cases' own modality scales them the same."""
-    needed = any(c.window for c in data_list.channels) or any(c.modality == "multimodal" for c in data_list.cases)
-    if rule.channels or ("channels" in rule.model_fields_set and not needed):
-        return rule
-    return rule.model_copy(update={"channels": data_list.channels}) if data_list.channels else rule

@@ -4,6 +4,7 @@ from monai_gen.few_labels.cases import (
     confident_cases,
     contents_of,
     hold_out_labelled,
+    run_of_split,
     synthetic_pairs,
     with_guessed_labels,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "contents_of",
     "hold_out_labelled",
     "rival_start",
+    "run_of_split",
     "run_rounds",
     "synthetic_pairs",
     "with_deformed_masks",

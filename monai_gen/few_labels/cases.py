@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_gen.data import Case, DataList, TrainingData, read_data_list
-from monai_gen.data.training.split import GroupRule, group_of, held_out_names
+from monai_gen.data import Case, DataList, IntensityRule, TrainingData, read_data_list
+from monai_gen.data.patients import GroupRule, patients_of
+from monai_gen.data.training.scaling import rule_for
+from monai_gen.data.training.split import begun_split, given_held_out, kept_held_out
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.files import content_checksum, read_json
 from monai_gen.seeding import derive_seed
-from monai_gen.segmentation import LabelFolder
+from monai_gen.segmentation import LabelFolder, SegmenterFolder
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +22,18 @@ logger = logging.getLogger(__name__)
 GUESSED = "labelled by the teacher"
 
 
-def patient_of(case: Case, group_by: GroupRule = None) -> str:
-    return group_of(case, group_by) if group_by else str(case.fields.get("patient", case.name))
+def _scan_digests(data_list: DataList, memory: Path | None) -> dict[str, str]:
+    """Of the scans that can be read, without their labels. The data check names the others."""
+    scans = [replace(case, label=None, masks=None) for case in data_list.cases if case.images]
+    facts, _ = survey(scans, rule_for(IntensityRule(), data_list), memory=memory)
+    return {name: own.scan_digest for name, own in facts.items()}
+
+
+def run_of_split(output_dir: Path, teacher_dir: Path | None) -> Path:
+    """The run whose split counts. A new one takes its teacher's, so that it scores on nothing that the teacher saw."""
+    if teacher_dir is None or begun_split(output_dir):
+        return output_dir
+    return SegmenterFolder.open(teacher_dir).path.parent
 
 
 def hold_out_labelled(
@@ -32,18 +44,22 @@ def hold_out_labelled(
     fold: int | None = None,
     group_by: GroupRule = None,
     seed: int = 0,
+    run_dir: Path | None = None,
+    memory: Path | None = None,
 ) -> DataList:
     """The list, with ``val_fraction`` of its labelled patients held out, rounded down, unless it has its own split.
 
-    Beyond ``max_labelled``, training cases lose their labels, which are then never read.
+    Beyond ``max_labelled``, training cases lose their labels, which are then never read. If training has begun in
+    ``run_dir``, its split is kept. ``memory`` is as for ``survey``.
     """
     cases = data_list.cases
-    patients = {case.name: patient_of(case, group_by) for case in cases}
+    patients = patients_of(cases, group_by=group_by, digests=_scan_digests(data_list, memory))
+    begun = begun_split(run_dir)
     labelled = sorted((case for case in cases if case.label), key=lambda c: derive_seed(seed, patients[c.name]))
-    if not (held_out := held_out_names(cases, fraction=0, fold=fold, group_by=group_by, seed=seed)):
+    if not (held_out := given_held_out(cases, patients, fold=fold, begun=begun)):
         order = list(dict.fromkeys(patients[case.name] for case in labelled))
         chosen = order[: math.floor(val_fraction * len(order))]
-        held_out = {name for name, patient in patients.items() if patient in chosen}
+        held_out = kept_held_out({name for name in patients if patients[name] in chosen}, patients, begun)
     dropped = [case.name for case in labelled if case.name not in held_out][max_labelled or len(cases) :]
     if dropped:
         logger.info("max_labelled is %d, so the labels of these cases are left out: %s.", max_labelled, brief(dropped))

@@ -17,7 +17,6 @@ from monai_gen import distributed
 from monai_gen.data import Case, TrainingData
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.evaluation.page import written
-from monai_gen.few_labels.cases import patient_of
 from monai_gen.files import write_bytes, write_json
 from monai_gen.metrics.fidelity import dice
 from monai_gen.metrics.intervals import Estimate, mean_of
@@ -101,7 +100,7 @@ class Comparison(JobEngine):
         values = defaultdict(list)
         for case in (case for case in self.data.validation if case.name in scores):
             if found := [value for label, value in scores[case.name][name].items() if label in labels]:
-                values[self.data.patients.get(case.name) or patient_of(case)].append(np.mean(found))
+                values[self.data.patients[case.name]].append(np.mean(found))
         return np.array([np.mean(own) for own in values.values()])
 
     def _row(self, scores: Scores, labels: Sequence[int]) -> dict[str, Estimate | None]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from monai_gen.data.training.split import _fold as fold_of
+from monai_gen.data.training.split import fold_of
 from monai_gen.errors import UserError, brief
 from monai_gen.nnunet.cases import CaseSet
 from monai_gen.nnunet.generator import Generator

@@ -10,15 +10,13 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from monai_gen.data.cases import case_names
 from monai_gen.data.io.formats import volume_stem
-from monai_gen.data.training.split import GroupRule, group_of
+from monai_gen.data.patients import GroupRule, patients_of
 from monai_gen.errors import UserError, brief
 from monai_gen.files import content_checksum
 from monai_gen.nnunet.cases import CaseSet, Examined
 from monai_gen.nnunet.generator import Generator
 
 logger = logging.getLogger(__name__)
-
-_PATIENT_COLUMNS = ("patient", "patient_id", "patientid", "subject", "subject_id")
 
 
 @dataclass(frozen=True)
@@ -96,14 +94,9 @@ def _stated_patient(sample: Examined) -> str | None:
 def _groups(real: CaseSet, group_by: GroupRule, generator: Generator) -> dict[str, str]:
     if group_by is None and generator.group_by is not None:
         logger.info("Patients are told apart as in the generator's training: group_by is '%s'.", generator.group_by)
-    if (rule := group_by or generator.group_by) is not None:
-        return {item.name: group_of(item.case, rule) for item in real.cases}
-    column = next((name for name in _PATIENT_COLUMNS if any(name in item.case.fields for item in real.cases)), "")
-    if column:
-        logger.info("Patients are told apart by the column '%s'.", column)
-    else:
-        logger.info("Each case counts as one patient. If a patient has several, set group_by.")
-    return {item.name: str(item.case.fields.get(column, item.name)) for item in real.cases}
+    digests = {item.case.name: item.scan_digest for item in real.cases}
+    found = patients_of([item.case for item in real.cases], group_by=group_by or generator.group_by, digests=digests)
+    return {item.name: found[item.case.name] for item in real.cases}
 
 
 def _joined(groups: Mapping[str, str], ties: Mapping[str, Iterable[set[str]]]) -> dict[str, str]:
@@ -155,10 +148,9 @@ def trace_patients(
     groups = _groups(real, group_by, generator or Generator())
     finder = _Finder(real, groups)
     own = {item.name: set() if _has_no_source(item) else finder.sources(item) for item in samples.cases}
-    ties = {"are the same scan": [*_index(real.cases, lambda item: [item.scan_digest]).values()]}
+    ties = {}
     if group_by is None:
         stated = _index((item for item in samples.cases if _stated_patient(item)), lambda item: [_stated_patient(item)])
-        ties["share a label file"] = [*_index(real.labelled, lambda item: [item.case.label]).values()]
         ties["have samples of one patient"] = [
             {case for name in names if len(own[name]) == 1 for case in own[name]} for names in stated.values()
         ]

@@ -8,6 +8,7 @@ from monai.bundle import ConfigParser
 
 from monai_gen import __version__
 from monai_gen.data import LatentPatches, TrainingData
+from monai_gen.data.training.split import write_split
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.files import content_checksum, move_aside, write_json
 from monai_gen.generation import SampleFolder
@@ -81,6 +82,7 @@ def begin_training(
     Record(output_dir, "data").write(
         settings=_data_settings(model, dataset), cases=plain(dataset.fingerprint()), labels=dataset.label_names
     )
+    write_split(dataset, output_dir)
     model.begin()
     labels = model.manifest.labels
     names = labels.names | {label: name for label, name in dataset.label_names.items() if label in labels.seen}

@@ -62,10 +62,13 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["$monai_gen.few_labels.run_rounds(@stages, @rounds)"]
 also_declared: ["@controlnet_builds_on", "@segmenter_builds_on", "@rival_builds_on"]   # a stage starts again if these change
 
+split_dir: $monai_gen.few_labels.run_of_split(@output_dir, @teacher_dir)
+
 dataset:
   ...:
-  data_list: $monai_gen.few_labels.hold_out_labelled(@data_list, val_fraction=@val_fraction, max_labelled=@max_labelled, fold=@fold, group_by=@group_by, seed=@seed)
+  data_list: $monai_gen.few_labels.hold_out_labelled(@data_list, val_fraction=@val_fraction, max_labelled=@max_labelled, fold=@fold, group_by=@group_by, seed=@seed, run_dir=@split_dir, memory=@output_dir / 'cache/scans.json')
   val_fraction: 0
+  run_dir: "@split_dir"
 
 # Any MONAI segmentation network. Its stride must divide window_multiple.
 segmenter_network:

@@ -11,10 +11,11 @@ from monai_gen.data.cases import DataList
 from monai_gen.data.io.tables import column_key
 from monai_gen.data.labels.names import label_ids, read_label_names
 from monai_gen.data.modality import IntensityRule
+from monai_gen.data.patients import GroupRule, is_patient_column, patients_of
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import rule_for
-from monai_gen.data.training.split import GroupRule, group_of, held_out_names
+from monai_gen.data.training.split import begun_split, held_out_names
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError, brief, collected, raise_problems
@@ -43,13 +44,14 @@ def check_data(
     spatial_dims: int = 3,
     base_columns: Collection[str] = (),
     earlier_label_names: Mapping[int, str] | None = None,
+    run_dir: Path | None = None,
 ) -> TrainingData:
     """Read every case, raise one error that lists every fault, and split what is sound.
 
     ``label_names`` is a table, or a file with one, that adds to the data's own. ``base_label_names`` are those of a
     model being fine-tuned, which the data must not contradict, and ``base_columns`` those that it reads.
     Labels that their files name keep the ids of the base model, and of this run's ``earlier_label_names``.
-    The other arguments are the settings of the same name.
+    If training has begun in ``run_dir``, its split is kept. The other arguments are the settings of the same name.
     """
     known = {**(earlier_label_names or {}), **(base_label_names or {})}
     data_list = data_list.with_label_names(read_label_names(label_names), known)
@@ -63,9 +65,13 @@ def check_data(
     names = {**names, **(base_label_names or {})}
     for case in sound:
         problems += validation.case_problems(case, facts[case.name], names, label_bits, "region" in conditions)
-    held_out, roi_ids = set(), []
+    held_out, roi_ids, patients = set(), [], {}
     with collected(problems):
-        held_out = held_out_names(cases, fraction=val_fraction, fold=fold, group_by=group_by, seed=seed)
+        patients = patients_of(cases, group_by=group_by, digests={name: own.scan_digest for name, own in facts.items()})
+        held_out = held_out_names(
+            cases, patients, fraction=val_fraction, fold=fold, seed=seed, by_id=bool(group_by),
+            begun=begun_split(run_dir),
+        )  # fmt: skip
     with collected(problems):
         roi_ids = label_ids(data_list.without_regions(roi_labels), names, setting="roi_labels")
     train, held = ([case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True))
@@ -81,13 +87,13 @@ def check_data(
     raise_problems(f"The data has {len(problems)} problem(s):", problems)
 
     facts = {name: own.on(grid) for name, own in facts.items()}
-    patients = {case.name: group_of(case, group_by) for case in cases} if group_by else {}
     data = TrainingData(
         train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates,
         categorical=categorical, grid=grid, patients=patients,
     )  # fmt: skip
     logger.info(data.summary())
     read = {text_column, *covariates, *base_columns, isinstance(group_by, str) and column_key(group_by)}
+    read |= {column for case in cases for column in case.fields if is_patient_column(column)}
     if unread := validation.unread_columns(cases, read | ({"fold"} if fold is not None else set())):
         logger.info(
             "  columns that no setting names, and only a conditioner of your own would use: %s", brief(unread, 40)

@@ -21,7 +21,7 @@ REGION_KEYS = ("top_region_index", "bottom_region_index")
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Made by ``check_data``. Sizes and spacings are those on ``grid``, and ``patients`` has each case's group."""
+    """Made by ``check_data``. Sizes and spacings are those on ``grid``, and ``patients`` has each case's patient."""
 
     train: list[Case]
     validation: list[Case]
@@ -131,8 +131,10 @@ class TrainingData:
                 f"{low:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"{low:.4g}-{high:.4g}" for low, high in ends
             )
 
+        patients = len(set(self.patients.values()))
+        of_patients = f" of {patients} patient(s)" if 0 < patients < len(self.cases) else ""
         return (
-            f"Data: {len(self.train)} training and {len(self.validation)} held-out cases, "
+            f"Data: {len(self.train)} training and {len(self.validation)} held-out cases{of_patients}, "
             f"{sum(case.label is not None for case in self.cases)} with labels; {', '.join(self.modalities)}\n"
             f"  size {span(self.shapes)} voxels; spacing {span(self.spacings)} mm\n"
             f"  labels: {describe_labels(self.labels, self.label_names) or 'none'}"

@@ -1,30 +1,58 @@
-"""Which cases are held out of training."""
+"""Which cases are held out of training. No patient is on both sides."""
 
 import logging
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from monai_gen.data.cases import Case
-from monai_gen.data.io.tables import column_key
+from monai_gen.data.patients import cases_by_patient
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, brief
+from monai_gen.files import read_json
+from monai_gen.output_folder import OutputFolder
 from monai_gen.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
-GroupRule = str | Callable[[Case], object] | None
-
 
 def held_out_names(
-    cases: Sequence[Case], *, fraction: float, fold: int | None = None, group_by: GroupRule = None, seed: int = 0
+    cases: Sequence[Case],
+    patients: Mapping[str, str],
+    *,
+    fraction: float,
+    fold: int | None = None,
+    seed: int = 0,
+    by_id: bool = False,
+    begun: Mapping[str, bool] | None = None,
 ) -> set[str]:
-    """The cases of ``fold``, else the list's own ``validation`` cases, else a share of the groups drawn by seed.
+    """The cases of ``fold``, else the list's own ``validation`` cases, else a share of the patients drawn by seed.
 
-    ``group_by`` is a column of the data list, a regular expression on the case's name, or a function of the case.
+    Args:
+        patients: from ``patients_of``.
+        by_id: draw by the patients' ids, as suits ``group_by``, and not by their first cases' names.
+        begun: from ``begun_split``.
     """
-    groups = {case.name: group_of(case, group_by) for case in cases}
-    listed = {case.name for case in cases if case.fields.get("held_out") is True}
+    begun = begun or {}
+    if not (held_out := given_held_out(cases, patients, fold=fold, begun=begun)):
+        groups = {patient if by_id else names[0]: names for patient, names in cases_by_patient(patients).items()}
+        order = sorted(groups, key=lambda group: derive_seed(seed, "split", group))
+        count = min(max(round(fraction * len(order)), 1 if fraction else 0), len(order) - 1)
+        held_out = kept_held_out({name for group in order[:count] for name in groups[group]}, patients, begun)
+    if parted := _parted(held_out, patients):
+        logger.warning(
+            "This run keeps the split that it began with, which parts %d patient(s), so its held-out scores are too "
+            "good: %s. For a split by patient, train in a new output_dir.", len(parted), _named(parted, held_out),
+        )  # fmt: skip
+    return held_out
+
+
+def given_held_out(
+    cases: Sequence[Case], patients: Mapping[str, str], *, fold: int | None, begun: Mapping[str, bool]
+) -> set[str]:
+    """The cases that the user held out, if any. They may part a patient only as the run has ``begun`` with it."""
+    held_out = listed = {case.name for case in cases if case.fields.get("held_out") is True}
     if fold is not None:
-        folds = {case.name: _fold(case) for case in cases}
+        folds = {case.name: fold_of(case) for case in cases}
         held_out = {name for name, value in folds.items() if value == str(fold)}
         if not held_out:
             raise UserError(
@@ -32,24 +60,55 @@ def held_out_names(
             )
         if listed - held_out:
             logger.warning("fold is set, so these validation cases train: %s.", brief(sorted(listed - held_out)))
-    else:
-        held_out = listed
-    if not held_out:
-        order = sorted(set(groups.values()), key=lambda group: derive_seed(seed, "split", group))
-        count = min(max(round(fraction * len(order)), 1 if fraction else 0), len(order) - 1)
-        chosen = set(order[:count])
-        return {name for name, group in groups.items() if group in chosen}
-    if len(held_out) == len(cases):
+    if held_out and len(held_out) == len(cases):
         raise UserError("Every case is held out, which leaves none to train on. Choose another fold, or add cases.")
-    divided = {groups[name] for name in held_out} & {group for name, group in groups.items() if name not in held_out}
-    if divided:
+    parted = {
+        patient: names
+        for patient, names in _parted(held_out, patients).items()
+        if not {True, False} <= {begun.get(name) for name in names}
+    }
+    if parted:
         raise UserError(
-            f"The data's own split divides the groups {brief(sorted(divided))}. Mend it, or unset group_by."
+            f"The data's own split parts {len(parted)} patient(s): {_named(parted, held_out)}. Put each patient's "
+            "cases on one side, or remove the split to have one drawn. If they are different people, give them "
+            "different ids and name that column in group_by."
         )
     return held_out
 
 
-def _fold(case: Case) -> str:
+def kept_held_out(drawn: set[str], patients: Mapping[str, str], begun: Mapping[str, bool]) -> set[str]:
+    """The cases that a run has ``begun`` with keep their sides. A new one follows its patient, or else the draw."""
+    held_out = set[str]()
+    for names in cases_by_patient(patients).values():
+        sides = [begun[name] for name in names if name in begun]
+        held_out |= {name for name in names if begun.get(name, all(sides) if sides else name in drawn)}
+    if len(held_out) == len(patients):
+        return drawn
+    if held_out != drawn:
+        logger.warning("Training has begun with another split than these settings would draw, and keeps that one.")
+    return held_out
+
+
+def begun_split(run_dir: Path | None) -> dict[str, bool]:
+    """Whether each case is held out, by name, if anything has been trained in this folder."""
+    if run_dir is None or not (record := run_dir / "records" / "data.json").is_file():
+        return {}
+    if not any(run_dir.glob("model/*.json")) and not any(run_dir.glob("checkpoints/*/*.pt")):
+        return {}
+    try:
+        return {name: row[0] == "validation" for name, row in read_json(record)["cases"].items()}
+    except (AttributeError, LookupError, TypeError) as error:
+        raise UserError(f"{record} does not list the run's cases. Restore it, or choose a new output_dir.") from error
+
+
+def write_split(data: TrainingData, run_dir: Path) -> None:
+    """Show the split in ``records/split.json``. That file is for the user, and nothing reads it back."""
+    sides = {"training": data.train, "validation": data.validation}
+    content = {side: sorted(case.name for case in cases) for side, cases in sides.items()}
+    OutputFolder(run_dir, keep_aside=True).write_json("records/split.json", content)
+
+
+def fold_of(case: Case) -> str:
     """The same text for 1, "01" and a spreadsheet's "1,0"."""
     text = str(case.fields.get("fold"))
     try:
@@ -58,21 +117,14 @@ def _fold(case: Case) -> str:
         return text
 
 
-def group_of(case: Case, group_by: GroupRule) -> str:
-    if group_by is None:
-        return case.name
-    if callable(group_by):
-        return str(group_by(case))
-    column = column_key(group_by)
-    if column in case.fields:
-        return str(case.fields[column])
-    try:
-        match = re.search(group_by, case.name) if re.search(r"[\\(\[.^]", group_by) else None
-    except re.error as error:
-        raise UserError(f"group_by is '{group_by}', which is not a valid regular expression: {error}.") from error
-    if match is None:
-        raise UserError(
-            f"group_by is '{group_by}', but the case {case.name} has no such column, and its name does not match it "
-            f"as a regular expression. Its columns: {brief(case.fields) or 'none'}."
-        )
-    return match[1] if match.groups() else match[0]
+def _parted(held_out: Collection[str], patients: Mapping[str, str]) -> dict[str, list[str]]:
+    groups = cases_by_patient(patients).items()
+    return {patient: names for patient, names in groups if len({name in held_out for name in names}) > 1}
+
+
+def _named(parted: Mapping[str, Sequence[str]], held_out: Collection[str]) -> str:
+    def sides(names: Sequence[str]) -> str:
+        trained, held = ([name for name in names if (name in held_out) == side] for side in (False, True))
+        return f"training: {brief(trained, 3)}; held out: {brief(held, 3)}"
+
+    return brief(f"{patient} ({sides(names)})" for patient, names in parted.items())

@@ -109,13 +109,11 @@ def unread_columns(cases: Sequence[Case], read: Collection[object]) -> list[str]
 
 
 def _duplicates(data: TrainingData) -> Iterator[str]:
-    same, held = defaultdict(list), {case.name for case in data.validation}
+    same = defaultdict(list)
     for case in data.cases:
         same[data.facts[case.name].scan_digest].append(case.name)
     for names in (names for names in same.values() if len(names) > 1):
-        divided = 0 < len(held & set(names)) < len(names)
-        harm = "so a held-out scan is also trained on" if divided else "which counts more than once"
-        yield f"The cases {brief(names)} are duplicates of one scan, {harm}. Keep one of them."
+        yield f"The cases {brief(names)} are duplicates of one scan, which counts more than once. Keep one of them."
 
 
 def _uneven_spacing(data: TrainingData) -> Iterator[str]:

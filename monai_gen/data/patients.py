@@ -1,0 +1,170 @@
+"""Who each case's patient is. Every split, fold and interval over patients asks here."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from monai_gen.data.cases import Case
+from monai_gen.data.io.columns import column_key
+from monai_gen.data.io.dicom.files import dicom_damage_named, dicom_files, folders_below, is_dicom_file, read_dicom
+from monai_gen.errors import UserError, brief
+
+logger = logging.getLogger(__name__)
+
+GroupRule = str | Callable[[Case], object] | None
+
+_COLUMN = re.compile(
+    r"(patient|subject|subj|participant|person)_?(id|uid|no|nr|number|code|name)?|(pat|pt|sub|p)_?id|mrn|ptid"
+    r"|medical_?record_?(number|no)"
+)
+_PLACEHOLDER = re.compile(r"(anon[a-z]*|unknown|none|null|nan|n/?a|removed|de-?identified|patient_?(id)?|x+)?[\W_]*")
+_IN_A_NAME = (
+    re.compile(r"(?<![a-z])(sub-[a-z]*\d[a-z\d]*|sub-[a-z]+(?=[_/]ses-))"),
+    re.compile(r"(?<![a-z])((?:patient|subject|subj|sub|participant|pat)[ _-]?\d+)"),
+    re.compile(r"([^/]*?\d[^/]*?)[_/-](?:(?:ses|session|visit|timepoint|frame|slice)[_-]?\d|baseline|follow[_-]?up)"),
+)
+# More cases than this with one label file share a template or an empty mask, and not a patient.
+_MOST_CASES_OF_A_LABEL = 8
+# An id that spans more of group_by's groups than this is an anonymiser's constant.
+_MOST_GROUPS_OF_AN_ID = 3
+
+
+def patients_of(
+    cases: Sequence[Case], *, group_by: GroupRule = None, digests: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Each case's patient, by the case's name. The values may be record numbers, so keep them out of what is shared.
+
+    Two cases are one patient's if anything joins them, directly or through other cases: ``group_by``, a column such
+    as ``patient`` or ``mrn`` (which a patient's folder also fills), DICOM's ids, a scan's file or equal voxels. Without
+    ``group_by``, so do a shared label file and names such as ``sub-01_ses-2`` or ``patient002_frame01``.
+
+    Args:
+        group_by: a column of the data list, a regular expression on the case's name, or a function of the case.
+        digests: a checksum of each scan's voxels, by name, such as ``CaseFacts.scan_digest``.
+    """
+    ids = {case.name: _stated_id(case, group_by) for case in cases}
+    ties = [
+        *_sharing(cases, lambda case: [ids[case.name]]),
+        *_sharing(cases, lambda case: [(column, _plain(value)) for column, value in _id_columns(case).items()]),
+        *_sharing(cases, lambda case: [*case.images, case.source]),
+        *_sharing(cases, lambda case: [(digests or {}).get(case.name)]),
+        *_dicom_ties(cases, ids if group_by else {}),
+    ]
+    if not group_by:
+        paths = _paths_below_their_root(cases)
+        ties += _sharing(cases, lambda case: [_id_in_name(paths[case.name])])
+        most = min(_MOST_CASES_OF_A_LABEL, len(cases) - 1)
+        ties += [names for names in _sharing(cases, lambda case: [case.label]) if len(names) <= most]
+    joined = DisjointSet(ids)
+    for first, *others in ties:
+        for other in others:
+            joined.merge(first, other)
+    patients = {joined[min(names)]: min(ids[name] for name in names) for names in joined.subsets()}
+    return {name: patients[joined[name]] for name in ids}
+
+
+def cases_by_patient(patients: Mapping[str, str]) -> dict[str, list[str]]:
+    """The sorted names of each patient's cases, from the result of ``patients_of``."""
+    found = defaultdict(list)
+    for name, patient in sorted(patients.items()):
+        found[patient].append(name)
+    return dict(found)
+
+
+def is_patient_column(column: str) -> bool:
+    return bool(_COLUMN.fullmatch(column))
+
+
+def _sharing(cases: Sequence[Case], keys: Callable[[Case], Iterable[Hashable]]) -> list[list[str]]:
+    """For each key that several cases have, their names. None is no key."""
+    found = defaultdict(list)
+    for case in cases:
+        for key in set(keys(case)) - {None}:
+            found[key].append(case.name)
+    return [names for names in found.values() if len(names) > 1]
+
+
+def _plain(value: object) -> str:
+    """The same text for "MRN7" and "mrn7 ", and for 7, "007" and a spreadsheet's "7.0"."""
+    return re.sub(r"^0*(\d+)([.,]0)?$", r"\1", str(value).strip().casefold())
+
+
+def _id_columns(case: Case) -> dict[str, str]:
+    return {
+        column: str(value)
+        for column, value in sorted(case.fields.items())
+        if is_patient_column(column) and not _PLACEHOLDER.fullmatch(_plain(value))
+    }
+
+
+def _stated_id(case: Case, group_by: GroupRule) -> str:
+    if not group_by:
+        return next(iter(_id_columns(case).values()), case.name)
+    if callable(group_by):
+        return str(group_by(case))
+    column = column_key(group_by)
+    if column in case.fields:
+        return str(case.fields[column])
+    try:
+        match = re.search(group_by, case.name) if re.search(r"[\\(\[.^]", group_by) else None
+    except re.error as error:
+        raise UserError(f"group_by is '{group_by}', which is not a valid regular expression: {error}.") from error
+    if match is None:
+        raise UserError(
+            f"group_by is '{group_by}', but the case {case.name} has no such column, and its name does not match it "
+            f"as a regular expression. Its columns: {brief(case.fields) or 'none'}."
+        )
+    return match[1] if match.groups() else match[0]
+
+
+def _paths_below_their_root(cases: Sequence[Case]) -> dict[str, str]:
+    """A folder that holds all the cases says nothing of any one, whatever it is called."""
+    parts = {case.name: case.files[0].parts if case.images or case.latent else (case.name,) for case in cases}
+    depth = len(os.path.commonprefix([own[:-1] for own in parts.values()]))
+    return {name: "/".join(own[depth:]).lower() for name, own in parts.items()}
+
+
+def _id_in_name(path: str) -> str | None:
+    return next((match[1] for pattern in _IN_A_NAME if (match := pattern.search(path))), None)
+
+
+def _dicom_tags(case: Case) -> dict[str, str]:
+    """From the scan's first file. The data check names a file that cannot be read."""
+    keywords = ("PatientID", "StudyInstanceUID")
+    for path in case.images[:1]:
+        with suppress(UserError), dicom_damage_named(path):
+            if file := next(_dicom_files_at(path), None):
+                header = read_dicom(file, pixels=False)
+                tags = {keyword: _plain(header.get(keyword) or "") for keyword in keywords}
+                return {keyword: tag for keyword, tag in tags.items() if tag != "0" and not _PLACEHOLDER.fullmatch(tag)}
+    return {}
+
+
+def _dicom_files_at(path: Path) -> Iterator[Path]:
+    if is_dicom_file(path):
+        yield path
+    for folder in folders_below(path) if path.is_dir() else ():
+        yield from (file for file in dicom_files(folder) if file.name.upper() != "DICOMDIR")
+
+
+def _dicom_ties(cases: Sequence[Case], groups: Mapping[str, str]) -> list[list[str]]:
+    """Cases of one PatientID or one study, unless an anonymiser gave that id to different people."""
+    tags = {case.name: _dicom_tags(case) for case in cases}
+
+    def is_constant(names: Sequence[str]) -> bool:
+        return len(names) == len(cases) or len({groups.get(name) for name in names}) > _MOST_GROUPS_OF_AN_ID
+
+    ids = _sharing(cases, lambda case: [tags[case.name].get("PatientID")])
+    studies = _sharing(cases, lambda case: [tags[case.name].get("StudyInstanceUID")])
+    if not groups and any(map(is_constant, ids)):
+        logger.warning(
+            "All the scans have one DICOM PatientID, as after anonymising, so it does not tell patients apart. If a "
+            "patient has several studies, add a patient column or set group_by."
+        )
+    return [names for names in (*ids, *studies) if not is_constant(names)]

@@ -1,39 +1,86 @@
 """The ``device`` and ``precision`` settings, and how much memory there is to use."""
 
 import ctypes
+import logging
 import os
 import platform
+import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from monai_gen.errors import UserError
 from monai_gen.internals import cpu_computes_in_bf16
 from monai_gen.tf32 import without_tf32
 
+logger = logging.getLogger(__name__)
+
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _reusing = False
 _GROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+_ATTENTION_KERNELS = [
+    SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE,
+]  # fmt: skip
+
+
+def choose_device(device: str | torch.device | None, precision: str) -> tuple[torch.device, str]:
+    """Resolve a run's ``device`` and ``precision``, and tell the user what they are."""
+    chosen = resolve_device(device)
+    precision = resolve_precision(precision, chosen)
+    if int(os.environ.get("RANK", 0)) == 0:
+        name = f" ({torch.cuda.get_device_name(chosen)})" if chosen.type == "cuda" else ""
+        logger.info("Running on %s%s in %s, with PyTorch %s.", chosen, name, precision, torch.__version__)
+    return chosen, precision
 
 
 def resolve_device(device: str | torch.device | None = None) -> torch.device:
-    """The named device, or the best one present. A bare ``cuda`` is this rank's GPU."""
+    """The named device, or the best one present. A bare ``cuda`` is this rank's GPU.
+
+    ``auto`` refuses an NVIDIA GPU that PyTorch cannot use, since the CPU would take days where that takes hours.
+    """
     if device in (None, "auto"):
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        has_cuda = torch.cuda.is_available() or _nvidia_gpus()
+        device = "cuda" if has_cuda else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         chosen = torch.device(device)
         if chosen.type == "cuda" and chosen.index is None:
             chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.empty(0, device=chosen)
+        # A build that has no kernels for a GPU can still allocate on it, so one kernel is run there.
+        torch.ones(1, device=chosen) if chosen.type == "cuda" else torch.empty(0, device=chosen)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"device '{device}' is not available here. Use 'auto', 'cpu' or a GPU that exists.") from error
+        raise UserError(_why_unavailable(str(device), error)) from error
     return chosen
+
+
+def _nvidia_gpus() -> list[str]:
+    """The names of those that the driver lists, unless ``CUDA_VISIBLE_DEVICES`` hides them all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):
+        return []
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [line.partition(": ")[2].partition(" (UUID")[0] for line in listing.splitlines() if line.startswith("GPU ")]
+
+
+def _why_unavailable(device: str, error: Exception) -> str:
+    cause = str(error).partition("\n")[0].rstrip(".")
+    wrong_build = not torch.cuda.is_available() or "no kernel image" in cause
+    if device.startswith("cuda") and wrong_build and (gpus := _nvidia_gpus()):
+        return (
+            f"This machine has an NVIDIA GPU ({gpus[0]}), but PyTorch {torch.__version__} cannot use it: {cause}. "
+            "Install a build that fits the GPU and its driver: `pip install --force-reinstall torch --index-url "
+            "https://download.pytorch.org/whl/cu126`, or cu130 for a Blackwell or newer GPU. To use the CPU instead, "
+            "set device to cpu."
+        )
+    return f"device '{device}' is not available here: {cause}. Use 'auto', 'cpu' or a GPU that exists."
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
@@ -77,6 +124,14 @@ class _Autocast(torch.autocast):
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     """PyTorch's autocast in this precision. What stays in float32 within it is real float32, never TF32."""
     return _Autocast(device, compute_dtype(precision, device))
+
+
+def without_cudnn_attention() -> AbstractContextManager:
+    """Within the block, attention takes any kernel but cuDNN's, which is PyTorch's first choice on an H100.
+
+    Its backward pass gives NaN when the number of tokens is 64 over a multiple of 128 (pytorch/pytorch#196678).
+    """
+    return sdpa_kernel(_ATTENTION_KERNELS)
 
 
 def uploads_in_background(device: torch.device) -> bool:

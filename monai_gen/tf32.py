@@ -14,10 +14,9 @@ def without_tf32(device: torch.device) -> AbstractContextManager:
 
 @contextmanager
 def _tf32_off() -> Iterator[None]:
-    """PyTorch 2.9 added a switch for each operator, and refuses to read the older ones while the two sets disagree."""
+    """PyTorch has a switch for each operator, and refuses to read its older switches while the two sets disagree."""
     backends: Any = torch.backends
-    newer = hasattr(backends.cudnn, "conv")
-    switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul] if newer else []
+    switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
     with ExitStack() as restore:
         for switch in switches:
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)

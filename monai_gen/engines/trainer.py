@@ -16,11 +16,13 @@ from torch.optim import Optimizer
 from monai_gen import distributed
 from monai_gen.devices import (
     autocast,
+    choose_device,
     resolve_device,
     resolve_precision,
     reusing_freed_memory,
     send,
     uploads_in_background,
+    without_cudnn_attention,
 )
 from monai_gen.engines.amp import precision_with_amp
 from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
@@ -80,8 +82,10 @@ class BaseTrainer(HandlerFriendly, Trainer):
         train_handlers: Iterable | None = None,
         **workflow_options: Any,
     ) -> None:
-        device = resolve_device(device)
+        left_to_us, device = device in (None, "auto"), resolve_device(device)
         precision = precision_with_amp(precision, amp, amp_kwargs, device)
+        if left_to_us:
+            device, precision = choose_device(device, precision)
         non_blocking = uploads_in_background(device) if non_blocking is None else non_blocking
         super().__init__(
             device,
@@ -285,7 +289,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         # Added last, so that every handler sees the final iteration before the epoch is cut short.
         stop = self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_finished)
         agree = self.add_event_handler(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, self._agree_on_stopping)
-        with stop, agree, reusing_freed_memory(self.state.device):
+        with stop, agree, reusing_freed_memory(self.state.device), without_cudnn_attention():
             try:
                 Workflow.run(self)  # Trainer.run would replace the scaler.
             finally:

@@ -14,6 +14,7 @@ from monai_gen.diffusion.solvers import Solver
 from monai_gen.errors import UserError
 from monai_gen.inferers.reuse import REUSABLE, ReusingDenoiser
 from monai_gen.networks.conditioned import Conditioned
+from monai_gen.networks.guidance import Guided
 
 
 class Sampler(Inferer):
@@ -93,7 +94,7 @@ def _check_reuse(reuse: str | None, interval: int) -> None:
 
 def sample_latent(
     inferer: Callable[..., Tensor],
-    denoiser: Conditioned,
+    denoiser: Conditioned | Guided,
     batch: Mapping[str, Any],
     noise: Tensor,
     *,
@@ -101,7 +102,8 @@ def sample_latent(
     precision: str = "auto",
 ) -> Tensor:
     """Prepare a batch's conditions once, and run the inferer on the denoiser's device."""
+    guided = denoiser if isinstance(denoiser, Guided) else Guided(denoiser)
     device = next(denoiser.parameters()).device
     batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
     with torch.no_grad(), autocast(precision, device):
-        return inferer(noise.to(device), denoiser, denoiser.prepare(batch, guidance))
+        return inferer(noise.to(device), guided, guided.prepare(batch, guidance))

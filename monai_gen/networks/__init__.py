@@ -23,6 +23,7 @@ from monai_gen.networks.conditioners.unet_inputs import (
 )
 from monai_gen.networks.conditioners.volumes import CodeConditioner, ScanConditioner
 from monai_gen.networks.denoiser import Denoiser
+from monai_gen.networks.guidance import Guided
 from monai_gen.networks.token_model import TokenModel
 from monai_gen.networks.tuning.fast import accelerate
 
@@ -35,6 +36,7 @@ __all__ = [
     "ContextConditioner",
     "CovariateConditioner",
     "Denoiser",
+    "Guided",
     "LabelConditioner",
     "LightAutoencoder",
     "MaskConditioner",

@@ -71,7 +71,8 @@ class Conditioned(nn.Module):
     def can_guide(self, name: str) -> bool:
         return bool(self.by_name({name: 1}))
 
-    def _keyed(self, name: str, own: Inputs) -> Inputs:
+    def keyed(self, name: str, own: Inputs) -> Inputs:
+        """One conditioner's inputs on the network's device, under keys that no other conditioner has."""
         device = next(self.parameters()).device
         return {f"{key}.{name}" if key in _SHARED_KEYS else key: send(value, device) for key, value in own.items()}
 
@@ -84,7 +85,7 @@ class Conditioned(nn.Module):
                 own = {key: value.clone() for key, value in own.items()}
                 for key, null in self.null_of(name, own, rows, batch.get(NULLS)).items():
                     own[key][send(torch.tensor(rows), own[key].device)] = null
-            inputs |= self._keyed(name, own)
+            inputs |= self.keyed(name, own)
         return inputs
 
     def null_of(self, name: str, own: Inputs, rows: Sequence[int], loaded: Mapping | None = None) -> Inputs:
@@ -102,14 +103,14 @@ class Conditioned(nn.Module):
             if not self.can_guide(name):
                 raise UserError(cannot_guide(name, scale))
         given = {name: conditioner(batch) for name, conditioner in self.conditioners.items()}
-        inputs = self.embedded({key: x for name, own in given.items() for key, x in self._keyed(name, own).items()})
+        inputs = self.embedded({key: x for name, own in given.items() for key, x in self.keyed(name, own).items()})
         guides = []
         for name, scale in self.by_name(scales).items():
             changed: Inputs = {}
             for nulled in (name, *(other for other in self.also_nulled.get(name, ()) if other in given)):
                 null = self.conditioners[nulled].null(given[nulled])
                 if not all(torch.equal(value, given[nulled][key]) for key, value in null.items()):
-                    changed |= self._keyed(nulled, null)
+                    changed |= self.keyed(nulled, null)
             if changed:
                 guides.append((scale, inputs | self.embedded(changed)))
         return Conditions(inputs, guides, scales.get(EARLY, 1.0))

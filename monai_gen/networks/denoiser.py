@@ -137,11 +137,11 @@ class Denoiser(Conditioned):
             unconditional = together[place] if together else self._predict(noisy, timesteps, inputs)
             prediction = prediction + (scale - 1) * (conditional - unconditional)
         if conditions.early_scale != 1:
-            early = self._predict_early(noisy, timesteps, conditions.inputs)
+            early = self.predict_early(noisy, timesteps, conditions.inputs)
             prediction = prediction + (conditions.early_scale - 1) * (conditional - early)
         return prediction
 
-    def _predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+    def predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         """Without the ControlNet, which was trained for the final U-Net. So this guides towards the mask too."""
         assert self.early_unet is not None
         x, arguments = _network_inputs(noisy, self._for_unet(inputs))

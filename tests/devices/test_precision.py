@@ -47,7 +47,6 @@ def test_tf32_is_off_within_autocast_and_restored_after_an_error(products):
         torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs PyTorch 2.9")
 def test_tf32_is_off_for_a_user_of_the_newer_switches():
     cudnn, products = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.rnn.fp32_precision, products.fp32_precision

@@ -1,5 +1,6 @@
 """Faster execution of stock MONAI networks. Parameters and their names stay as they are."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, S
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from monai_gen.devices import without_cudnn_attention
 from monai_gen.internals import twin_of
 from monai_gen.networks.initialization import last_convolution
 from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, UpsampledConv3d, is_plain
@@ -80,12 +82,18 @@ def _tune(module: Any, checkpointing: bool) -> None:
         module.__class__, module.checkpointing = MaskEmbedding, checkpointing
     elif issubclass(kind, SABlock | CrossAttentionBlock):
         module.use_flash_attention = True  # PyTorch's fused kernel, which keeps its softmax in float32.
-        module.attention_dtype = None
+        module.attention_dtype, module.forward = None, partial(_attended, module)
     elif checkpointing and issubclass(kind, _CHECKPOINTED):
         module.forward = partial(_recomputed, module)
     for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
         if hasattr(module, option):
             setattr(module, option, value)
+
+
+def _attended(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The choice of kernel is made in the layer, so that it also holds when a backward pass recomputes the layer."""
+    with without_cudnn_attention() if torch.is_grad_enabled() else nullcontext():
+        return type(module).forward(module, *args, **kwargs)
 
 
 def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, model_serializer
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_serializer
 
+from monai_gen.data.hounsfield import looks_like_ct, why_not_hu
+from monai_gen.data.tissue import outer_zeros
 from monai_gen.errors import UserError, suggestion
 
 # MAISI's codes, which new models share. 0 is also the null class of guidance.
@@ -35,13 +37,23 @@ MODALITY_CODES = {
     "pet": 64,
     "multimodal": 65,
 }
-_SPELLINGS = {"pt": "pet", "suv": "pet", "mr": "mri", "t1w": "t1", "t2w": "t2", "t1gd": "t1c", "t1ce": "t1c"}
+_SPELLINGS = {
+    "pet": ("pt", "suv"),
+    "mri": ("mr",),
+    "t1": ("t1w", "t1n"),
+    "t1c": ("t1gd", "t1ce", "t1wce", "cet1"),
+    "t2": ("t2w", "hrt2"),
+    "flair": ("t2f", "t2flair"),
+    "pd": ("pdw",),
+}
+_WORDS = {spelling: word for word, spellings in _SPELLINGS.items() for spelling in spellings}
 _MR_OUTPUT_SCALE = 1000.0
 
 
 def modality_name(text: str) -> str:
     """Our name for a modality as people write it: ``CT``, ``MR``, ``T1w``, ``FLAIR``."""
-    name = "_".join(_SPELLINGS.get(word, word) for word in re.findall(r"[a-z0-9]+", text.lower()))
+    name = "_".join(_WORDS.get(word, word) for word in re.findall(r"[a-z0-9]+", text.lower()))
+    name = name.replace("t2_flair", "flair").replace("t1_ce", "t1c").replace("t1_gd", "t1c")
     for candidate in (name, f"mri_{name}"):
         if candidate in MODALITY_CODES:
             return candidate
@@ -66,9 +78,15 @@ class Channel(BaseModel):
 
 
 class IntensityRule(BaseModel):
-    """How scans map to about 0-1: CT by a clipped HU window, the rest by each channel's own percentiles.
+    """How scans map to about 0-1: CT by a clipped HU window, the rest by each scan's own percentiles.
 
-    With ``channels``, each channel follows its own modality, whatever the case's is.
+    The data check fills in the last four attributes from the training scans, unless they are given.
+
+    Attributes:
+        channels: each follows its own modality, whatever the case's is.
+        shared_scale: groups of channels, by index, that keep their ratios, as colours and phases must.
+        zero_background: the modalities whose scans are exactly zero outside their tissue. So are their samples.
+        labels_cover_tissue: those of them whose label maps cover all tissue, and so say where the background is.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -76,10 +94,13 @@ class IntensityRule(BaseModel):
     ct_window: tuple[float, float] = (-1000.0, 1000.0)
     mr_percentiles: tuple[float, float] = (0.0, 99.5)
     channels: tuple[Channel, ...] = ()
+    shared_scale: tuple[tuple[NonNegativeInt, ...], ...] = ()
+    zero_background: tuple[str, ...] = ()
+    labels_cover_tissue: tuple[str, ...] = ()
 
     @model_serializer(mode="wrap")
     def _without_unused(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """Caches are named after this, and manifests of version 1 have no channels."""
+        """Caches are named after this, so an attribute that is not used must not show."""
         return {key: value for key, value in serialize(self).items() if value}
 
     def channels_of(self, modality: str, count: int = 1) -> list[Channel]:
@@ -94,17 +115,21 @@ class IntensityRule(BaseModel):
     def _windows(self, modality: str, count: int) -> list[tuple[float, float] | None]:
         return [self._window(channel) for channel in self.channels_of(modality, count)]
 
+    def without_ct(self, modality: str, count: int) -> list[int]:
+        """The channels in which zero can mean that nothing is there. In CT it is water."""
+        return [index for index, channel in enumerate(self.channels_of(modality, count)) if not is_ct(channel.modality)]
+
     def normalize(self, array: np.ndarray, modality: str) -> np.ndarray:
         """Scale a (C, X, Y, Z) scan. An error's message continues a sentence that starts with the file's name."""
-        result = np.empty(array.shape, np.float32)
-        for values, scaled, channel in zip(array, result, self.channels_of(modality, len(array)), strict=True):
+        result, channels = np.empty(array.shape, np.float32), self.channels_of(modality, len(array))
+        ranges = self._ranges(array, modality)
+        for values, scaled, channel, (low, high) in zip(array, result, channels, ranges, strict=True):
             which = f"has the channel {channel.name}, which " * (len(array) > 1)
-            if is_ct(channel.modality) and not _may_be_hu(values):
+            if is_ct(channel.modality) and (cause := why_not_hu(values)):
                 raise UserError(
                     f"{which}is marked as CT but runs from {values.min():.4g} to {values.max():.4g}, so it is not in "
-                    "HU. Use the unscaled scan, or correct the modality."
+                    f"HU. {cause}, or set --modality unknown to scale each scan by its own range."
                 )
-            low, high = self._bounds(values, channel)
             if high <= low:
                 raise UserError(
                     f"{which}is constant between the percentiles {self.mr_percentiles}. Crop it to its content."
@@ -112,18 +137,27 @@ class IntensityRule(BaseModel):
             np.divide(values - low, high - low, out=scaled, casting="same_kind")
             if self._window(channel):
                 scaled.clip(0, 1, out=scaled)
+            elif low < 0 and modality in self.zero_background:
+                # Negative voxels would lift the background, to another level in each scan.
+                scaled[outer_zeros(values)] = 0
         return result
 
-    def _bounds(self, values: np.ndarray, channel: Channel) -> Any:
-        return self._window(channel) or np.percentile(values, self.mr_percentiles)
+    def _ranges(self, array: np.ndarray, modality: str) -> list[Any]:
+        windows = zip(array, self._windows(modality, len(array)), strict=True)
+        ranges = [window or np.percentile(values, self.mr_percentiles) for values, window in windows]
+        for group in self.shared_scale:
+            if members := [index for index in group if index < len(array)]:
+                lows, highs = np.transpose([ranges[index] for index in members])
+                for index in members:
+                    ranges[index] = min(lows.min(), 0), highs.max()  # Ratios last only while zero stays zero.
+        return ranges
 
     def bounds(self, array: np.ndarray, modality: str) -> tuple[Any, Any]:
         """What 0 and 1 stand for in a (C, X, Y, Z) scan's own units."""
         windows = self._windows(modality, len(array))
         if windows[0] and len(set(windows)) == 1:
             return windows[0]
-        pairs = [self._bounds(*pair) for pair in zip(array, self.channels_of(modality, len(array)), strict=True)]
-        low, high = np.transpose(pairs).reshape(2, -1, 1, 1, 1)
+        low, high = np.transpose(self._ranges(array, modality)).reshape(2, -1, 1, 1, 1)
         return low, high
 
     def clip(self, array: np.ndarray, modality: str) -> np.ndarray:
@@ -144,22 +178,10 @@ def _restored(values: np.ndarray, window: tuple[float, float] | None) -> np.ndar
     return values.clip(0, 1) * (window[1] - window[0]) + window[0]
 
 
-def _share(values: np.ndarray, low: float, high: float) -> float:
-    sparse = values[tuple(slice(None, None, -(-size // 64)) for size in values.shape)]
-    return float(((sparse >= low) & (sparse <= high)).mean())
-
-
-def _may_be_hu(values: np.ndarray) -> bool:
-    """Not if it is windowed to bytes or to a narrow range, or has no air or fat, and its soft tissue near 1024."""
-    low, high = values.min(), values.max()
-    shifted = _share(values, -950, -30) == 0 and _share(values, 850, 1250) > max(0.05, _share(values, 250, 850))
-    return not (shifted or (low >= 0 and high <= 255) or high - low < 50)
-
-
 def modality_doubt(values: np.ndarray, modality: str) -> str | None:
     """Why an (X, Y, Z) scan that can be scaled may have another modality. It continues a sentence about the file."""
     if is_ct(modality) and values.min() >= 0:
         return "is marked as CT, but has no negative value, as air and fat have in HU. Check its modality and scale."
-    if modality.startswith("mri") and _share(values, -1030, -970) > 0.1 and _share(values, -120, 120) > 0.02:
+    if modality.startswith("mri") and looks_like_ct(values):
         return "is marked as MR, but has the air and soft tissue of a CT in HU. Check its modality."
     return None

@@ -9,8 +9,10 @@ from scipy import ndimage
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import align_label, read_image, read_label
+from monai_gen.data.labels.body import BODY_HU, body_mask
 from monai_gen.data.labels.lesions import remove_lesions
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.modality import IntensityRule, is_ct
+from monai_gen.data.tissue import bright_tissue, filled
 from monai_gen.data.training.hidden_regions import ellipsoid, grown
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
@@ -19,7 +21,7 @@ from monai_gen.generation.starting_scan import GivenScan, within_slices
 
 # A lesion's blurred rim lies outside its label, and would give a removed one away.
 _RIM_VOXELS = 2
-_TISSUE_LEVEL = 0.1
+_SIGNAL_LEVEL = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Edit:
             mask = Volume(np.pad(label, sides)[None], scan.affine @ shift).oriented_like(native)
         else:
             if self.kind == "insert":
-                lesion = self._new_lesion(case, Volume(source, scan.affine), label, rng)
+                lesion = self._new_lesion(case, Volume(source, scan.affine), _tissue(case, scan, rule), label, rng)
                 label = label.astype(np.int16 if self.lesions[0] > 255 else label.dtype)
                 label[lesion] = self.lesions[0]
             else:
@@ -84,18 +86,34 @@ class Edit:
     def _stack_axis(self, scan: Volume) -> int | None:
         return self.grid.axes(scan.shape, scan.spacing)[2] if self.grid.spatial_dims == 2 else None
 
-    def _new_lesion(self, case: Case, scan: Volume, label: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _new_lesion(
+        self, case: Case, scan: Volume, tissue: np.ndarray, label: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
         if (path := case.file("lesion_mask")) is not None:
-            lesion = align_label(read_label(path).to_ras(), scan.shape, scan.affine, paths=(path, case.images[0]))
-            if not lesion.array.any():
+            given = align_label(read_label(path).to_ras(), scan.shape, scan.affine, paths=(path, case.images[0]))
+            if not (lesion := given.array[0] > 0).any():
                 raise UserError(f"{path} is empty, so there is no lesion to insert.")
-            return lesion.array[0] > 0
-        host = np.isin(label, self.hosts) if self.hosts else scan.array[0] > _TISSUE_LEVEL
-        host &= ~np.isin(label, self.lesions)
-        if not host.any():
-            raise UserError(
-                f"{case.label or case.images[0]} has none of host_labels, {list(self.hosts)}, to put a lesion in."
-            )
+            if (share := filled(tissue | (label > 0))[lesion].mean()) < 0.5:
+                raise UserError(f"Only {share:.0%} of {path} lies in the tissue of {case.images[0]}. Draw it inside.")
+            return lesion
+        free = ~np.isin(label, self.lesions)
+        if self.hosts:
+            # A labelled organ is tissue, however dark it is.
+            host = np.isin(label, self.hosts) & free & (tissue | (label > 0))
+            if not host.any():
+                raise UserError(
+                    f"{case.label or case.images[0]} has none of host_labels, {list(self.hosts)}, to put a lesion in."
+                )
+            return self._random_lesion(scan, host, rng)
+        if not (tissue & free).any():
+            raise UserError(f"No tissue was found in {case.images[0]}. Name the labels for a lesion with host_labels.")
+        # A seed's first choice is among all voxels with signal, so it lasts when the search for tissue changes.
+        signal = (scan.array[0] > _SIGNAL_LEVEL) & free
+        if signal.any() and tissue[lesion := self._random_lesion(scan, signal, rng)].all():
+            return lesion
+        return self._random_lesion(scan, tissue & free, rng)
+
+    def _random_lesion(self, scan: Volume, host: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         low, high = self.radius_mm or np.multiply((3, 5), min(scan.spacing))
         radii = np.maximum(rng.uniform(low, high, 3) / scan.spacing, 1)
         if (axis := self._stack_axis(scan)) is not None and min(radii[axis], scan.shape[axis]) == 1:
@@ -103,3 +121,12 @@ class Edit:
         core = ndimage.minimum_filter(host, (radii + 1).astype(int), mode="constant")
         centre = np.unravel_index(rng.choice(np.flatnonzero(core if core.any() else host)), host.shape)
         return ellipsoid(host.shape, centre, radii.tolist()) & host
+
+
+def _tissue(case: Case, scan: Volume, rule: IntensityRule) -> np.ndarray:
+    """From a scan in its own units. A CT shows it best, and its table is none."""
+    for values, channel in zip(scan.array, rule.channels_of(case.modality or "unknown", len(scan.array)), strict=True):
+        if is_ct(channel.modality):
+            body = body_mask(Volume(values[None], scan.affine))
+            return (values > BODY_HU) & (body if body.any() else True)
+    return bright_tissue(scan.array[0])

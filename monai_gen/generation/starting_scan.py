@@ -1,5 +1,6 @@
 """A real scan that a sample starts from, and how the sample is put together with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_gen.data.labels.lesions import Box
+from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume
 
 
@@ -63,6 +65,15 @@ class GivenScan:
         np.copyto(inner, inner + weight * (sample - inner), casting="same_kind", where=distance <= self.blend)
         inner[:, ~outside] = sample[:, ~outside]
         return result
+
+    def background(self, sample: np.ndarray, channels: Sequence[int]) -> np.ndarray:
+        """Where an edit of a scan with a zero background is zero in ``channels``, given a sample of ``box``."""
+        assert self.original is not None
+        label, region = self.mask.to_ras().array[0], self.region[0]
+        empty = ~self.original[channels].any(axis=0) & ~(region & (label > 0))
+        if empty[region].all():  # The region is an extension, where only the sample says what is tissue.
+            empty[self.box] &= background_of(sample[channels].clip(0), label[self.box]) | ~region[self.box]
+        return empty
 
     def companions(self) -> dict[str, Volume]:
         """What is saved beside the sample: an edit's region, or else what the model was shown, from 0 to 1000."""

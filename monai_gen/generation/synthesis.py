@@ -11,6 +11,7 @@ from torch import Tensor
 
 from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
 from monai_gen.data.slices import along_axes, as_stacks, latent_positions, slice_places
+from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
 from monai_gen.device_memory import is_out_of_memory
 from monai_gen.devices import compute_dtype
@@ -186,11 +187,29 @@ class Synthesizer:
         decoded = crop_to(self.codec.decode(latent.cpu())[0], size).float().cpu().numpy()
         if not np.isfinite(decoded).all():
             raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
+        label = ras.array[0] if controlled else np.zeros(ras.shape, np.uint8)
         if given is not None and given.bounds is not None:
-            return mask.from_ras(given.composed(self.intensity.clip(decoded, modality)))
-        image = self.intensity.restore(decoded, modality)
-        if controlled and self.body_label is not None and (ras.array == self.body_label).any():
-            for values, channel in zip(image, self.intensity.channels_of(modality, len(image)), strict=True):
-                if is_ct(channel.modality):
-                    values[ras.array[0] == 0] = _AIR_HU
+            image = given.composed(self.intensity.clip(decoded, modality))
+        else:
+            image = self.intensity.restore(decoded, modality)
+            if self.body_label is not None and (label == self.body_label).any():
+                for values, channel in zip(image, self.intensity.channels_of(modality, len(image)), strict=True):
+                    if is_ct(channel.modality):
+                        values[label == 0] = _AIR_HU
+        if modality in self.intensity.zero_background:
+            self._clear_background(image, decoded, label, modality, given)
         return mask.from_ras(image)
+
+    def _clear_background(
+        self, image: np.ndarray, decoded: np.ndarray, label: np.ndarray, modality: str, given: GivenScan | None
+    ) -> None:
+        """A decoder never gives exact zeros, so they are set in ``image`` where the real scans have them."""
+        channels = self.intensity.without_ct(modality, len(image))
+        if given is not None and given.original is not None:
+            background = given.background(decoded, channels)
+        elif modality in self.intensity.labels_cover_tissue and label.any():
+            background = label == 0
+        else:
+            background = background_of(decoded[channels].clip(0), label)
+        for channel in channels:
+            image[channel][background] = 0

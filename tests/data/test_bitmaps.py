@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_gen.data import read_image, read_label
+from monai_gen.data import check_data, read_data_list, read_image, read_label
 from monai_gen.data.io.formats import list_volumes
 from monai_gen.errors import UserError
 from tests.support import save_nifti
@@ -75,3 +75,28 @@ def test_pictures_are_cases_only_where_there_is_no_volume(tmp_path):
 @pytest.mark.parametrize("shape", [(6, 8), (6, 8, 1), (6, 8, 1, 1)])
 def test_a_single_nifti_slice_is_read(shape, tmp_path):
     assert np.array_equal(read_image(save_nifti(tmp_path / "a.nii", GREY.reshape(shape))).array, GREY[None, ..., None])
+
+
+def test_a_grey_file_gives_three_channels_to_a_colour_set(tmp_path):
+    for mode in ("L", "RGB"):
+        assert np.array_equal(as_drawn(read_image(saved(tmp_path / "a.png", GREY, mode), [0, 1, 2])), [GREY] * 3)
+
+
+def masks_checked(folder, masks, **options):
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir(exist_ok=True)
+    for number, mask in enumerate(masks):
+        saved(folder / f"images/{number}.png", GREY + np.uint8(number))
+        saved(folder / f"masks/{number}.png", mask)
+    return check_data(read_data_list(folder, modality="unknown"), spatial_dims=2, val_fraction=0, **options)
+
+
+def test_white_is_one_label_in_masks_of_any_depth(tmp_path):
+    white = (LABEL > 0) * np.uint8(255)
+    data = masks_checked(tmp_path, [white > 0, white])
+    assert all(np.array_equal(as_drawn(data.network_label(case)), LABEL > 0) for case in data.train)
+    assert masks_checked(tmp_path, [white > 0, white], label_names={255: "disc"}).labels == [0, 255]
+    assert masks_checked(tmp_path, [white, white]).labels == [0, 255]
+    with pytest.raises(UserError, match="some have 1 .* others 255"):
+        masks_checked(tmp_path, [white // 255, white])
+    assert masks_checked(tmp_path, [white // 255, white], label_names={1: "cup", 255: "disc"}).labels == [0, 1, 255]

@@ -41,7 +41,7 @@ def test_each_slice_lies_where_its_own_tags_say(grid, tmp_path):
     "options",
     [
         {"affine": OBLIQUE, "RescaleSlope": 1.37, "RescaleIntercept": -3.3},
-        {"PhotometricInterpretation": "MONOCHROME1"},
+        {"PhotometricInterpretation": "MONOCHROME1", "Modality": "MR"},
         {"depths": np.arange(12) + np.arange(12) % 3 / 100},
     ],
 )
@@ -200,3 +200,33 @@ def test_radiographs_are_a_case_each_and_look_as_in_a_viewer(tmp_path):
     volume = read_volume(files[0]).to_ras()
     assert list_volumes(tmp_path) == files and volume.spacing == (3, 2, 1)
     assert np.array_equal(np.rot90(volume.array[0, ..., 0]), picture.T)
+
+
+def test_ct_that_is_shown_inverted_stays_in_hu(tmp_path):
+    shown = {"PhotometricInterpretation": "MONOCHROME1", "RescaleSlope": 1, "RescaleIntercept": -1024}
+    assert_same_in_the_world(
+        read_image(series(tmp_path, (voxels() + 1024).astype(np.uint16), **shown)), voxels(), AXIAL
+    )
+
+
+def region(side, delta, across=3):
+    corners = {f"RegionLocation{name}": side * ("Max" in name) for name in ("MinX0", "MinY0", "MaxX1", "MaxY1")}
+    units = {"PhysicalUnitsXDirection": across, "PhysicalUnitsYDirection": 3}
+    return tags(**corners, **units, PhysicalDeltaX=delta, PhysicalDeltaY=2 * delta)
+
+
+@pytest.mark.parametrize(
+    ("stated", "spacing"),
+    [
+        ({"SequenceOfUltrasoundRegions": [region(9, 0.5, across=4), region(2, 0.1), region(7, 0.02)]}, (0.2, 0.4)),
+        ({"ImagerPixelSpacing": [0.4, 0.2]}, (0.2, 0.4)),
+        ({"NominalScannedPixelSpacing": [0.4, 0.2]}, (0.2, 0.4)),
+        ({"ImagePlanePixelSpacing": [0.4, 0.2]}, (0.2, 0.4)),
+        ({"PixelAspectRatio": [2, 1]}, (1, 2)),
+        ({}, (1, 1)),
+    ],
+)
+def test_the_size_of_a_pictures_pixels_is_read_or_its_file_is_named(stated, spacing, tmp_path, log):
+    picture = read_image(save(tmp_path / "a.dcm", voxels()[..., 0], Modality="US", **stated))
+    assert picture.spacing[:2] == pytest.approx(spacing)
+    assert ("a.dcm gives no size" in log.text) == (spacing[0] == 1)

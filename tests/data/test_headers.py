@@ -168,3 +168,24 @@ def test_a_picture_is_a_label_only_where_its_pixels_are_the_scans(tmp_path):
     for scan in (tmp_path / "larger.png", nifti(tmp_path / "a.nii", voxels()[..., :1], np.eye(4))):
         with pytest.raises(UserError, match="picture"):
             aligned(scan, tmp_path / "m.png")
+
+
+@pytest.mark.parametrize("qform", [GRID + 4 * np.eye(4, k=3), GRID * [-1, 1, 1, 1], OBLIQUE])
+@pytest.mark.parametrize("has_two_forms", ["scan", "label"])
+def test_a_label_that_fits_by_a_qform_is_kept_voxel_for_voxel(qform, has_two_forms, tmp_path):
+    forms = [{"sform": GRID, "qform": qform}, {"sform": GRID}]
+    forms[1]["sform"] = nib.load(nifti(tmp_path / "q.nii", MASK, **forms[0])).get_qform()
+    own, other = forms if has_two_forms == "scan" else forms[::-1]
+    scan = nifti(tmp_path / "scan.nii", MASK + np.float32(1), **own)
+    case = Case("a", (scan,), nifti(tmp_path / "label.nii", MASK, **other))
+    image = case.read_image()
+    assert np.array_equal(case.read_label(image.shape, image.affine).array + 1, image.array)
+
+
+def test_a_label_that_one_form_would_mirror_is_refused(tmp_path):
+    mirrored = GRID @ from_matvec(np.diag([-1, 1, 1]), [len(MASK) - 1, 0, 0])
+    case = Case(
+        "a", (nifti(tmp_path / "a.nii", voxels(), GRID, qform=mirrored),), nifti(tmp_path / "b.nii", MASK, mirrored)
+    )
+    with pytest.raises(UserError, match="LAS and RAS by their sforms, but both are LAS by their qforms"):
+        case.read_label(MASK.shape, GRID)

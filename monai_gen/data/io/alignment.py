@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
+from nibabel.orientations import aff2axcodes, inv_ornt_aff, io_orientation
 
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.dicom.files import is_dicom_file
 from monai_gen.data.io.dicom.series import open_series
-from monai_gen.data.io.nifti import declared_affine, read_nifti
+from monai_gen.data.io.nifti import Forms, declared_affine, nifti_forms, read_nifti
 from monai_gen.data.volume import Volume, present_labels, share_inside
 from monai_gen.errors import UserError, brief
 
@@ -22,6 +23,7 @@ _LEAST_OVERLAP = 0.9
 
 def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
     """A RAS label map on its image's RAS grid. ``paths`` are the label's file and the image's."""
+    label = matched_by_qform(label, shape, affine, paths=paths)
     if label.has_grid(shape, affine):
         _check_picture_order(paths)
         return Volume(label.array, affine)
@@ -39,6 +41,52 @@ def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, path
     aligned = label.resampled(shape, affine)
     _name_losses(label, aligned, paths)
     return aligned
+
+
+def matched_by_qform(volume: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
+    """A RAS volume, moved onto a scan if the qform of either file shows that they match voxel for voxel.
+
+    We read the sform. Tools that are built on ITK may read the qform instead, and copy it to what they write.
+    ``shape`` and ``affine`` are the scan's RAS grid, and ``paths`` are the volume's file and the scan's.
+    """
+    own, other = map(nifti_forms, paths)
+    if volume.has_grid(shape, affine):
+        _check_mirrors(own, other, paths)
+        return volume
+    readings = [volume]
+    if own and own.disagree and _has_ras_grid(volume, own.shape, own.sform):
+        readings.append(_with_other_form(volume, own.sform, own.qform))
+    for reading in readings:
+        if reading.has_grid(shape, affine):
+            return reading
+        if other and other.disagree and _has_ras_grid(reading, other.shape, other.qform):
+            moved = _with_other_form(reading, other.qform, other.sform)
+            if share_inside(shape, affine, moved.shape, moved.affine) >= _LEAST_OVERLAP:
+                return moved
+    return volume
+
+
+def _has_ras_grid(volume: Volume, shape: Sequence[int], form: np.ndarray) -> bool:
+    if abs(np.linalg.det(form)) < 1e-12:
+        return False
+    change = io_orientation(form)
+    return volume.has_grid(np.take(shape, change[:, 0].argsort()).tolist(), form @ inv_ornt_aff(change, shape))
+
+
+def _with_other_form(volume: Volume, form: np.ndarray, other: np.ndarray) -> Volume:
+    """A RAS volume whose file was read by one form, as it is by the other."""
+    return Volume(Volume(volume.array, form).from_ras(volume.array).array, other).to_ras()
+
+
+def _check_mirrors(own: Forms | None, other: Forms | None, paths: tuple[Path, Path]) -> None:
+    """Two files may fit by their sforms and by their qforms, with the voxels in another order each time."""
+    if own and other and own.shape == other.shape and np.allclose(own.qform, other.qform, atol=1e-3):
+        codes = ["".join(map(str, aff2axcodes(form))) for form in (own.sform, other.sform, own.qform)]
+        if codes[0] != codes[1]:
+            raise UserError(
+                f"{paths[0]} and {paths[1]} are {codes[0]} and {codes[1]} by their sforms, but both are {codes[2]} by "
+                "their qforms, so one may be mirrored. Save each with its right form as both sform and qform."
+            )
 
 
 def _check_picture_order(paths: tuple[Path, Path]) -> None:
@@ -62,7 +110,7 @@ def _drawn_on_the_scan(label: Volume, paths: tuple[Path, Path]) -> Volume | None
         return None
     # A copied affine comes without the unit, or without the qform that mended it.
     stored = [read_nifti(path) for path in paths]
-    return Volume(Volume(label.array, stored[0].affine).from_ras(label.array).array, stored[1].affine).to_ras()
+    return _with_other_form(label, stored[0].affine, stored[1].affine)
 
 
 def _check_headers(

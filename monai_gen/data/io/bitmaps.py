@@ -1,5 +1,6 @@
 """PNG, TIFF, JPEG and BMP files as volumes of one slice."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,13 @@ BITMAP_SUFFIXES = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp")
 
 def is_bitmap(path: Path) -> bool:
     return path.name.lower().endswith(BITMAP_SUFFIXES)
+
+
+def is_one_bit(path: Path) -> bool:
+    """From the header alone. False for a damaged file, which its reader will name."""
+    with suppress(OSError, SyntaxError, Image.DecompressionBombError), Image.open(path) as picture:
+        return picture.mode == "1"
+    return False
 
 
 def read_bitmap(path: Path, *, label: bool = False) -> Stored:

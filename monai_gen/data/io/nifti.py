@@ -3,7 +3,7 @@
 import logging
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nibabel as nib
 import numpy as np
@@ -42,6 +42,30 @@ def read_nifti(path: Path) -> Stored:
 def declared_affine(path: Path) -> np.ndarray | None:
     """The affine as tools copy it from a scan to its mask: without units or repairs. None for other formats."""
     return _load(path).affine if path.is_file() and path.name.lower().endswith(NIBABEL_SUFFIXES) else None
+
+
+class Forms(NamedTuple):
+    """A NIfTI file's grid, in millimetres, by each of its two affines. One that is not set stands for the other."""
+
+    shape: tuple[int, ...]
+    sform: np.ndarray
+    qform: np.ndarray
+
+    @property
+    def disagree(self) -> bool:
+        return not np.allclose(self.sform, self.qform, atol=1e-3)
+
+
+def nifti_forms(path: Path) -> Forms | None:
+    """None for other formats."""
+    if not (path.is_file() and path.name.lower().endswith(NIBABEL_SUFFIXES)):
+        return None
+    with damage_named(path, ImageFileError, HeaderDataError):
+        image = _load(path)
+        if not isinstance(header := image.header, nib.Nifti1Header):
+            return None
+        qform = header.get_qform() if header["qform_code"] else image.affine
+        return Forms((*image.shape, 1)[:3], *(_in_millimetres(path, header, form) for form in (image.affine, qform)))
 
 
 def _load(path: Path) -> Any:

@@ -17,6 +17,7 @@ from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, read_volume
 from monai_gen.data.modality import IntensityRule, modality_doubt
+from monai_gen.data.tissue import has_zero_background, is_all_labelled, thinned
 from monai_gen.data.training.survey_notes import SurveyNotes
 from monai_gen.data.volume import Volume, present_labels, share_inside
 from monai_gen.data.working_grid import WorkingGrid
@@ -34,7 +35,8 @@ _BYTES_PER_VOXEL, _LARGE_SCAN_VOXELS, _MAX_THREADS = 20, 512 * 512 * 300, 16
 class CaseFacts:
     """A case on its RAS grid. ``scan_digest`` covers the voxels; ``digest`` the labels and spacing too.
 
-    Once it is ``on`` another grid, only ``affine`` and ``own_shape`` are the scan's own.
+    Once it is ``on`` another grid, only ``affine`` and ``own_shape`` are the scan's own. ``spans`` has the width of
+    each channel's range of values.
     """
 
     shape: Sequence[int]
@@ -46,6 +48,9 @@ class CaseFacts:
     affine: Sequence[Sequence[float]] = ()
     own_shape: Sequence[int] | None = None
     cautions: Sequence[str] = ()
+    spans: Sequence[float] = ()
+    zero_background: bool = False
+    labels_cover_tissue: bool = False
 
     @property
     def is_regridded(self) -> bool:
@@ -113,7 +118,19 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
         digest=content_checksum(
             scan_digest, list(spacing), case.modality, label and array_checksum(label.array), *paired
         ),
+        **({} if case.latent else _intensity_facts(case, scan, label, rule)),
     )
+
+
+def _intensity_facts(case: Case, scan: Volume, label: Volume | None, rule: IntensityRule) -> dict[str, Any]:
+    sparse = thinned(scan.array)
+    signal = sparse[rule.without_ct(case.modality or "unknown", len(sparse))]
+    is_zero = bool(len(signal)) and has_zero_background(signal)
+    return {
+        "spans": [float(np.ptp(values)) for values in sparse],
+        "zero_background": is_zero,
+        "labels_cover_tissue": is_zero and label is not None and is_all_labelled(signal, thinned(label.array)[0]),
+    }
 
 
 def _doubts(case: Case, scan: Volume, rule: IntensityRule) -> list[str]:

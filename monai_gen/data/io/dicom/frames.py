@@ -16,6 +16,7 @@ from monai_gen.errors import UserError
 # A radiograph has no orientation in space. This shows it as a viewer does.
 _AS_A_PICTURE = (-1, 0, 0, 0, 1, 0)
 _UIH_GROUP, _UIH_CREATOR, _UIH_SLICES = 0x0065, "Image Private Header", 0x51
+_CENTIMETRES, _SPATIAL_REGION = 3, 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class Frame:
         rescale: the slope and the intercept.
         contrast: tells echoes, phase images and diffusion directions at one position apart.
         time: orders the slices of one contrast at one position.
+        is_calibrated: whether the file gives the size of its pixels.
         corner: the column and row at which a mosaic's tile starts.
     """
 
@@ -43,6 +45,7 @@ class Frame:
     rescale: tuple[float, float]
     contrast: tuple[str, ...]
     time: tuple[float, ...]
+    is_calibrated: bool = True
     corner: tuple[int, int] = (0, 0)
 
     @property
@@ -82,11 +85,11 @@ def _frame(path: Path, item: Any, index: int) -> Frame:
     tags = _Tags(item, index)
     position = tags.get("PlanePosition", "ImagePositionPatient")
     orientation = tags.get("PlaneOrientation", "ImageOrientationPatient")
-    spacing = tags.get("PixelMeasures", "PixelSpacing") or item.get("ImagerPixelSpacing")
+    spacing = _pixel_spacing(tags, item)
     if position and orientation and not spacing:
         raise UserError(f"{path} has no PixelSpacing. Export it again with its geometry.")
     directions = np.array(orientation or _AS_A_PICTURE, float).reshape(2, 3)
-    lengths = np.array(spacing or (1, 1), float)[::-1, None]
+    lengths = np.array(spacing or _pixel_shape(item), float)[::-1, None]
     if not np.linalg.norm(np.cross(*directions)) > 0.5 or not (lengths > 0).all():
         raise UserError(f"{path} has an impossible ImageOrientationPatient or PixelSpacing. Correct its header.")
     between = float(tags.get("PixelMeasures", "SpacingBetweenSlices", 0))
@@ -101,10 +104,45 @@ def _frame(path: Path, item: Any, index: int) -> Frame:
         rescale=(float(slope), float(tags.get("PixelValueTransformation", "RescaleIntercept", 0))),
         contrast=_contrast(tags),
         time=_time(tags, index),
+        is_calibrated=bool(spacing),
     )
     if index and frame.position is not None and not item.get("PerFrameFunctionalGroupsSequence"):
         return replace(frame, position=frame.position + _offset(item, index, between) * frame.normal)
     return frame
+
+
+def _pixel_spacing(tags: _Tags, item: Any) -> Sequence[float] | None:
+    """Millimetres between rows and between columns, from the tag that this kind of image has them in."""
+    stated = (
+        tags.get("PixelMeasures", "PixelSpacing")
+        or tags.get("FramePixelDataProperties", "ImagerPixelSpacing")
+        or item.get("ImagePlanePixelSpacing")
+        or item.get("NominalScannedPixelSpacing")
+    )
+    regions = [region for region in item.get("SequenceOfUltrasoundRegions") or () if _shows_anatomy(region)]
+    if stated or not regions:
+        return stated
+    largest = max(regions, key=_area)
+    return 10 * abs(largest.PhysicalDeltaY), 10 * abs(largest.PhysicalDeltaX)
+
+
+def _shows_anatomy(region: Any) -> bool:
+    """An ultrasound's other regions are traces and Doppler spectra, which have time along an axis."""
+    return region.get("RegionSpatialFormat", _SPATIAL_REGION) == _SPATIAL_REGION and all(
+        region.get(f"PhysicalUnits{axis}Direction") == _CENTIMETRES and region.get(f"PhysicalDelta{axis}")
+        for axis in "XY"
+    )
+
+
+def _area(region: Any) -> int:
+    sides = (region.get(f"RegionLocationMax{axis}1", 0) - region.get(f"RegionLocationMin{axis}0", 0) for axis in "XY")
+    return math.prod(sides)
+
+
+def _pixel_shape(item: Any) -> tuple[float, float]:
+    """The height and the width of a pixel that is taken to be 1 mm wide."""
+    height, width = item.get("PixelAspectRatio") or (1, 1)
+    return height / width if height and width else 1, 1
 
 
 def _offset(item: Any, index: int, between: float) -> float:
@@ -177,6 +215,11 @@ def _tiles(frame: Frame, size: tuple[int, int], positions: Sequence[np.ndarray])
     ]
 
 
+def _has_physical_units(item: Any) -> bool:
+    """Values such as HU stay as they are, however a viewer is asked to show them."""
+    return item.get("Modality") in ("CT", "PT", "RTDOSE") or item.get("RescaleType") == "HU"
+
+
 def frame_values(path: Path, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
     """(columns, rows, samples) for each of one file's frames, in the units of its modality."""
     pixels, item = formats_extra("pydicom.pixels", path), read_dicom(path)
@@ -194,10 +237,11 @@ def frame_values(path: Path, frames: Sequence[Frame]) -> Iterator[np.ndarray]:
         stored = item.pixel_array
         if item.get("PhotometricInterpretation") == "PALETTE COLOR":
             stored = pixels.apply_color_lut(stored, item)
-        elif item.get("PhotometricInterpretation") == "MONOCHROME1":
-            stored = (-1 if item.PixelRepresentation else 2**item.BitsStored - 1) - stored
-        if item.get("ModalityLUTSequence"):
+        if tables := item.get("ModalityLUTSequence"):
             stored = pixels.apply_modality_lut(stored, item)
+        if item.get("PhotometricInterpretation") == "MONOCHROME1" and not _has_physical_units(item):
+            bits = tables[0].LUTDescriptor[2] if tables else item.BitsStored
+            stored = (-1 if item.PixelRepresentation and not tables else 2**bits - 1) - stored
         stored = stored.reshape(int(item.get("NumberOfFrames") or 1), item.Rows, item.Columns, -1).swapaxes(1, 2)
     for frame in frames:
         (left, top), (slope, intercept) = frame.corner, frame.rescale

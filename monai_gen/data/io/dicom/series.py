@@ -66,6 +66,8 @@ def open_series(path: Path) -> Series:
 def read_series(path: Path) -> Stored:
     """Echoes and time points become channels."""
     series = open_series(path)
+    if not series.slices[0][0].is_calibrated:
+        logger.warning("%s gives no size for its pixels, which are taken to be 1 mm wide. Set its PixelSpacing.", path)
     places: dict[Path, dict[Frame, tuple[int, int]]] = defaultdict(dict)
     for depth, frames in enumerate(series.slices):
         for volume, frame in enumerate(frames):
@@ -78,6 +80,8 @@ def read_series(path: Path) -> Stored:
             array[:, :, depth, volume] = values
     if array.shape[4] > 1 and not (array == array[..., :1]).all():
         return Stored(array, series.affine, channels_are="colour channels")
+    if count == 1 and (array.shape[4] > 1 or len(series.slices) == 1):  # It may be the grey one of a colour set.
+        return Stored(array[..., 0], series.affine, channels_are="colour channels")
     return Stored(array[..., 0], series.affine, channels_are="volumes at repeated positions, such as echoes or times")
 
 

@@ -17,7 +17,6 @@ from monai_gen.data.training.pairs import Degradation, DegradedScans, PairedScan
 from monai_gen.data.training.patches import LatentPatches, ScanPatches
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
-from monai_gen.moved import moved_names
 
 __all__ = [
     "AugmentedCopies",
@@ -48,5 +47,3 @@ __all__ = [
     "write_phantoms",
     "write_volume",
 ]
-__all__ += ["SampleFolder", "SampleRequest"]  # Moved.
-__getattr__ = moved_names(__name__)

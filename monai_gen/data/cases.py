@@ -13,6 +13,7 @@ from scipy import ndimage
 
 from monai_gen.data.io.columns import FILE_COLUMNS as FILE_COLUMNS
 from monai_gen.data.io.formats import align_label, read_image, volume_stem
+from monai_gen.data.labels.aliases import Aliases, check_aliases
 from monai_gen.data.labels.masks import Masks, find_masks
 from monai_gen.data.labels.names import ids_named
 from monai_gen.data.labels.numbering import in_common_table, in_models_table
@@ -134,7 +135,7 @@ class DataList:
 
     ``channels`` names the contrasts of cases that have several. ``label_names`` is the table in which every case's
     labels are read, and ``declared_names`` the part of it that is not from the label files themselves. ``regions``
-    and ``regions_class_order`` are nnU-Net's.
+    and ``regions_class_order`` are nnU-Net's. ``aliases`` also apply to names that are given later.
     """
 
     cases: list[Case]
@@ -144,16 +145,19 @@ class DataList:
     declared_names: dict[int, str] | None = None
     regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     regions_class_order: Sequence[int] = ()
+    aliases: Aliases = field(default_factory=dict)
 
     def with_label_names(self, given: Mapping[int, str], known: Mapping[int, str] | None = None) -> "DataList":
         """With ``given`` over the source's own table. Files that name their labels are renumbered to match.
 
         Their other names get the ids that ``known`` has for them, such as those of a model that is trained further.
         """
-        if not given and not known and self.declared_names is not None:
+        if not (given or known or self.aliases) and self.declared_names is not None:
             return self
         declared = {**(self.label_names if self.declared_names is None else self.declared_names), **given}
-        masks, names = in_common_table([case.found_masks() for case in self.cases if case.label], declared, known)
+        masks = [case.found_masks() for case in self.cases if case.label]
+        check_aliases(masks, declared, self.aliases)
+        masks, names = in_common_table(masks, declared, known, self.aliases)
         return replace(self, cases=with_masks(self.cases, masks), label_names=names, declared_names=declared)
 
     def without_regions(self, labels: Iterable[int | str]) -> list[int | str]:

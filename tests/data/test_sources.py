@@ -127,17 +127,17 @@ def test_scaled_ct_and_an_unstated_modality_are_named(tmp_path):
 def test_splits_by_group_and_fold_and_an_absent_roi(tmp_path, log):
     content = read_json(write_dataset(tmp_path, 8) / "dataset.json")
     for index, entry in enumerate(content["training"]):
-        entry |= {"patient": index // 2, "fold": index % 4}
+        entry |= {"patient": index // 2, "fold": index // 2, "site": index % 2}
     (tmp_path / "dataset.json").write_text(json.dumps(content))
     data_list = read_data_list(tmp_path)
     for seed in range(4):
         held_out = check_data(data_list, group_by="Patient", val_fraction=0.5, seed=seed).validation
         assert len(held_out) == 4 and len({case.fields["patient"] for case in held_out}) == 2
     data = check_data(data_list, fold=0, roi_labels=["Lesion", 9])
-    assert [case.name for case in data.validation] == ["case0", "case4"] and data.roi_labels == [2, 9]
+    assert [case.name for case in data.validation] == ["case0", "case1"] and data.roi_labels == [2, 9]
     assert "roi_labels has 9" in log.text
-    with pytest.raises(UserError, match="divides the groups"):
-        check_data(data_list, fold=0, group_by="patient")
+    with pytest.raises(UserError, match="own split parts"):
+        check_data(data_list, fold=0, group_by="site")
 
 
 def test_a_remembered_check_notices_a_changed_file(tmp_path):

@@ -95,16 +95,16 @@ def test_an_unclosed_quote_is_refused_by_its_line(last, tmp_path):
 
 @pytest.mark.parametrize(
     ("word", "encoding"),
-    [("Москва", "cp1251"), ("Москва", "utf-16"), ("Zürich", "cp1252"), ("São Paulo", "cp1252"), ("ภาษาไทย", "cp874")],
+    [("Москва", "cp1251"), ("Москва", "utf-16"), ("Zürich", "cp1252"), ("São Paulo", "cp1252")],
 )
 def test_other_encodings(word, encoding, tmp_path):
     (case,) = listed(tmp_path, f"image,site\na.nii,{word}\n".encode(encoding)).cases
     assert case.fields == {"site": word}
 
 
-def test_a_bad_byte_in_utf_8_is_not_silent(tmp_path, log):
-    listed(tmp_path, "image,site\na.nii,Zürich\n".encode() + b"b.nii,\xff\n")
-    assert "list.csv is not valid UTF-8" in log.text
+def test_an_encoding_that_is_not_read_is_refused(tmp_path):
+    with pytest.raises(UserError, match="list.csv .* Save it as UTF-8"):
+        listed(tmp_path, "image,site\na.nii,ภาษาไทย\n".encode("cp874"))
 
 
 def test_a_list_behind_a_link_names_the_files_that_the_system_would_open(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any
 import nibabel as nib
 from nibabel.filebasedimages import ImageFileError
 
+from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import known_modality, listed_path
 from monai_gen.data.io.folders import NumberedFiles
 from monai_gen.data.io.formats import volume_stem
@@ -161,6 +162,8 @@ class ContrastReader:
             count = len(self.declared)
             if count < 2 and len(image) == 1 and (count or len(self.numbers) == 1):
                 return self._contrasts(*image.values())
+            if self.numbers == [0] and is_bitmap(Path(image[0])):  # nnU-Net keeps colours in one picture.
+                return self._described([Path(image[0])] * count, []), True
             numbers = range(count) if count > 1 else self.numbers
             if extra := [path for number, path in image.items() if number not in numbers]:
                 logger.warning("%s is left out, because dataset.json names only %d channels.", brief(extra), count)

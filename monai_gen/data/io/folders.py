@@ -3,21 +3,37 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import contrast_of, known_modality, organ_of
-from monai_gen.data.io.dicom.files import Role, dicom_damage_named, folders_below, read_dicom, series_in, visible
+from monai_gen.data.io.dicom.files import (
+    Role,
+    dicom_damage_named,
+    folders_below,
+    is_dicom_file,
+    read_dicom,
+    series_in,
+    visible,
+)
+from monai_gen.data.io.fitting import (
+    could_be_patient,
+    files_in,
+    has_mask_word,
+    mask_among_scans,
+    masks_among,
+    refusal,
+)
 from monai_gen.data.io.listing import is_dicom_folder, is_volume_file, list_volumes, volume_stem
+from monai_gen.data.io.patterns import Cells, FolderTree, Pattern
 from monai_gen.data.io.tables import Row
 from monai_gen.data.labels.mask_files import contour_kind
 from monai_gen.data.labels.masks import contours_below, without_prefix
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
-
-Cells = dict[str, Any]
 
 _FOLDER_PAIRS = (("imagesTr", "labelsTr"), ("images", "labels"), ("images", "masks"))
 _DETACHED_VOXELS = (".img", ".img.gz", ".raw", ".raw.gz", ".zraw")
@@ -32,22 +48,94 @@ def folder_rows(folder: Path, *, masks_only: bool, numbered: bool = False) -> li
     pairs = [(folder / images, folder / labels) for images, labels in _FOLDER_PAIRS]
     if present := [pair for pair in pairs if pair[masks_only].is_dir()]:
         image_dir, label_dir = max(present, key=lambda pair: pair[1].is_dir())
-        rows = _paired(image_dir, label_dir, masks_only, numbered)
+        rows = _with_patients(image_dir, _paired(image_dir, label_dir, masks_only, numbered))
+        if rows and not masks_only and not any("image" in row and "label" in row for row in rows):
+            _check_unlabelled(folder, rows)
     else:
-        volumes = [folder] if is_dicom_folder(folder) else list_volumes(folder)
-        rows = _with_contours(folder, _with_segmentations(volumes)) or _patients(folder)
-        if masks_only and not any("label" in row for row in rows):
-            rows = [{"label": str(path)} for path in list_volumes(folder, contours=True) or volumes]
-        elif masks_only:
-            rows = [row for row in rows if "label" in row]
-    name_unused(folder, _paths(rows))
-    return [Row(f"An entry of {folder}", cells) for cells in rows if not masks_only or "label" in cells]
+        rows = _unpaired(folder, masks_only)
+    if not rows:
+        raise refusal(folder, f"The layout of {folder} is not understood.")
+    return _finished(folder, rows, masks_only)
 
 
-def _paths(value: Any) -> list[Path]:
-    if isinstance(value, dict | list):
-        return [path for item in (value.values() if isinstance(value, dict) else value) for path in _paths(item)]
-    return [Path(value)]
+def pattern_rows(folder: Path, image_pattern: str | None, label_pattern: str | None, masks_only: bool) -> list[Row]:
+    """The cases that the patterns find. A refusal suggests patterns that fit."""
+    if not (label_pattern if masks_only else image_pattern):
+        raise UserError(f"Set {'label' if masks_only else 'image'}_pattern too, or neither pattern.")
+    image = Pattern(image_pattern, "image") if image_pattern else None
+    label = Pattern(label_pattern, "label") if label_pattern else None
+    try:
+        rows = FolderTree(folder).rows(image, label)
+    except UserError as error:
+        raise refusal(folder, str(error)) from error
+    scans = _files(rows, "image")
+    if len({has_mask_word(str(path.relative_to(folder))) for path in scans}) > 1 and (mask := mask_among_scans(scans)):
+        raise refusal(folder, f"image_pattern fits {mask}, which is a mask.")
+    if label and (bare := [files_in(row["image"])[0].relative_to(folder) for row in rows if "label" not in row]):
+        fate = "left out" if masks_only else "taken as unlabelled"
+        logger.warning("In %s, label_pattern finds no label for %s, which are %s.", folder, brief(bare), fate)
+    return _finished(folder, rows, masks_only)
+
+
+def _files(rows: Sequence[Cells], *columns: str) -> list[Path]:
+    return [path for row in rows for column in columns if column in row for path in files_in(row[column])]
+
+
+def _finished(folder: Path, rows: Sequence[Cells], masks_only: bool) -> list[Row]:
+    name_unused(folder, _files(rows, "image", "label"))
+    place = f"An entry of {folder}"
+    return [Row(place, cells, from_folder=True) for cells in rows if not masks_only or "label" in cells]
+
+
+def _unpaired(folder: Path, masks_only: bool) -> list[Cells]:
+    """DICOM series, loose volumes, a folder for each patient, or one patient's folder."""
+    volumes = [folder] if is_dicom_folder(folder) else list_volumes(folder)
+    rows = _with_patients(folder, _with_contours(folder, _with_segmentations(volumes)))
+    if volumes and (own := _one_patient(folder, volumes)):
+        return [own]
+    if mask := mask_among_scans(_files(rows, "image")):
+        raise refusal(folder, f"{folder} has masks, such as {mask.name}, among its scans.")
+    rows = rows or [row for path in visible(folder) if _has_volumes(path) and (row := _patient(path))]
+    if masks_only and not any("label" in row for row in rows):
+        return [{"label": str(path)} for path in list_volumes(folder, contours=True) or volumes]
+    if rows and not any("label" in row for row in rows):
+        _check_unlabelled(folder, rows)
+    unread = {path.parent for path in _unused_volumes(folder, rows)} - {folder}
+    tops = {path.relative_to(folder).parts[0] for path in unread}
+    if 0 < len(rows) < len(tops):
+        raise refusal(folder, f"Only {len(rows)} case(s) of {folder} are understood, and not {brief(sorted(tops), 3)}.")
+    return rows
+
+
+def _one_patient(folder: Path, volumes: Sequence[Path]) -> Cells:
+    """The labelled case that the folder itself is, if it is one."""
+    labels = [] if folder in volumes else _labels_in(folder)
+    scans = [path for path in volumes if path not in labels]
+    if len(scans) == 1 and scans[0].is_dir():
+        contours = [path for path in contours_below(folder) if scans[0] not in (*path.parents, folder)]
+        label = list(map(str, contours)) or (len(labels) == 1 and str(labels[0]))
+        return {"image": str(scans[0]), "label": label} if label else {}
+    row = _patient(folder)
+    # image_1 and image_2 are more likely two scans than two contrasts.
+    if "label" not in row or (isinstance(row["image"], dict) and not all(map(known_modality, row["image"]))):
+        return {}
+    return row if labels or all(masks_among([path]) for path in files_in(row["label"])[:3]) else {}
+
+
+def _unused_volumes(folder: Path, rows: Sequence[Cells]) -> list[Path]:
+    unused = list(_unused(folder, _files(rows, "image", "label")))
+    inside = [file for path in unused if path.is_dir() for below in folders_below(path) for file in visible(below)]
+    scans = _files(rows, "image")
+    is_wanted = is_bitmap if scans and all(map(is_bitmap, scans)) else is_volume_file
+    return [path for path in (*unused, *inside) if is_wanted(path)]
+
+
+def _check_unlabelled(folder: Path, rows: Sequence[Cells]) -> None:
+    """Scans are not trained on without labels, if their masks lie in the folder."""
+    if mask := mask_among_scans(_files(rows, "image")):
+        raise refusal(folder, f"{folder} has masks, such as {mask.name}, among its scans.")
+    if masks := masks_among([*_unused_volumes(folder, rows), *_files(rows, "label")]):
+        raise refusal(folder, f"{folder} has masks, such as {masks[0].relative_to(folder)}, that go with no scan.")
 
 
 def _is_segmentation(path: Path) -> bool:
@@ -151,40 +239,85 @@ def _labels_in(patient: Path) -> list[Path]:
     ]
 
 
-def _patients(folder: Path) -> list[Cells]:
-    """Subfolders whose files say what they are: a scan, or several contrasts, and a label map or organs' masks."""
-    rows = []
-    for patient in filter(_has_volumes, visible(folder)):
-        labels = _labels_in(patient)
-        files = [path for path in visible(patient) if is_volume_file(path) and path not in labels]
-        names = {path: without_prefix(volume_stem(path), [patient.name]) for path in files}
-        scans = {path: own for path, name in names.items() if (own := contrast_of(name))}
-        plain = [path for path, name in names.items() if name.lower() in ("", "image", "imaging", "img", "scan")]
-        others = [path for path in files if path not in scans and path not in plain]
-        organs = [] if labels else others
-        # `CT_mask` is the label of one contrast, and `T1_raw` no organ.
-        is_clear = not any(known_modality(word) for path in organs for word in re.split(r"[\W_]+", names[path]))
-        if is_clear and len(labels) < 2 and len(set(scans.values())) == len(scans) and len(plain) + bool(scans) == 1:
-            image = str(plain[0]) if plain else {name: str(path) for path, name in scans.items()}
-            rows.append(
-                {"image": image}
-                | ({"label": str(labels[0])} if labels else {"label": list(map(str, organs))} if organs else {})
-            )
+def _patient(folder: Path) -> Cells:
+    """A folder whose files say what they are: a scan, or several contrasts, and a label map or organs' masks."""
+    labels = _labels_in(folder)
+    files = [path for path in visible(folder) if is_volume_file(path) and path not in labels]
+    names = {path: without_prefix(volume_stem(path), [folder.name]) for path in files}
+    scans = {path: own for path, name in names.items() if (own := contrast_of(name))}
+    plain = [path for path, name in names.items() if name.lower() in ("", "image", "imaging", "img", "scan")]
+    organs = [] if labels else [path for path in files if path not in scans and path not in plain]
+    # `CT_mask` is the label of one contrast, and `T1_raw` no organ.
+    is_clear = not any(known_modality(word) for path in organs for word in re.split(r"[\W_]+", names[path]))
+    # `label_7` is the label of `image_7`.
+    is_clear &= not any(organ_of(names[path]) in scans.values() for path in organs)
+    if not is_clear or len(labels) > 1 or len(set(scans.values())) < len(scans) or len(plain) + bool(scans) != 1:
+        return {}
+    row: Cells = {"image": str(plain[0]) if plain else {name: str(path) for path, name in scans.items()}}
+    if labels or organs:
+        row["label"] = str(labels[0]) if labels else list(map(str, organs))
+    return row | ({"patient": folder.name} if could_be_patient(folder.name) else {})
+
+
+def _with_patients(folder: Path, rows: list[Cells]) -> list[Cells]:
+    """A DICOM series' patient is the highest folder above it that holds one PatientID, and not every series."""
+    series = [(row, Path(row["image"])) for row in rows if isinstance(row.get("image"), str)]
+    series = [(row, path) for row, path in series if path != folder and (path.is_dir() or path.parent != folder)]
+    ids = defaultdict[Path, list[str]](list)
+    for _, path in series:
+        patient_id = _patient_id(path)
+        for parent in (path, *path.parents):
+            ids[parent].append(patient_id)
+    for row, path in series:
+        for parent in reversed([own for own in (path, *path.parents) if folder in own.parents and own.is_dir()]):
+            holds_all = len(ids[parent]) == len(series) > 1
+            if could_be_patient(parent.name) and len(set(ids[parent])) == 1 and not holds_all:
+                row["patient"] = parent.name
+                break
     return rows
 
 
-def name_unused(folder: Path, used: Collection[Path]) -> None:
-    """Warn of everything visible in the folder that is not among ``used``, and holds none of it."""
+def _patient_id(series: Path) -> str:
+    files = (file for below in folders_below(series) for file in visible(below)) if series.is_dir() else [series]
+    with suppress(UserError):  # Reading the scan will say what is wrong.
+        for file in filter(is_dicom_file, files):
+            with dicom_damage_named(file):
+                return str(read_dicom(file, pixels=False).get("PatientID", ""))
+    return ""
+
+
+def _unused(folder: Path, used: Collection[Path]) -> Iterator[Path]:
+    """Everything visible in the folder that is not among ``used``, and holds none of it."""
     known = {folder / "dataset.json", *used}
     known |= {path.parent / (volume_stem(path) + suffix) for path in used for suffix in _DETACHED_VOXELS}
     parents = {parent for path in used for parent in path.parents}
 
-    def unused(within: Path) -> Iterable[str]:
-        for path in visible(within):
-            if path in parents and path not in known and path.is_dir():
-                yield from unused(path)
+    def within(above: Path) -> Iterator[Path]:
+        for path in visible(above):
+            if path in known and path.is_dir():
+                yield from (own for own in _beside_the_content(path) if own not in known and own not in parents)
+            elif path in parents:
+                yield from within(path)
             elif path not in known and path.name != "DICOMDIR":
-                yield str(path.relative_to(folder)) + "/" * path.is_dir()
+                yield path
 
-    if folder not in known and (names := list(unused(folder))):
-        logger.warning("In %s, these are left out: %s. A data list can name any file.", folder, brief(names, 100))
+    return (path for path in _beside_the_content(folder) if path not in known) if folder in known else within(folder)
+
+
+def _beside_the_content(folder: Path) -> list[Path]:
+    """What is not read of a DICOM series' folder, or else of a folder of masks."""
+    files = [path for below in folders_below(folder) for path in visible(below) if not path.is_dir()]
+    dicom = set(filter(is_dicom_file, files))
+    read = dicom or {path for path in files if path.parent == folder and (is_volume_file(path) or is_bitmap(path))}
+    holding = {parent for path in read for parent in path.parents}
+    entries = [path for below in folders_below(folder) if below in holding for path in visible(below)]
+    return [path for path in entries if path not in read and path not in holding]
+
+
+def name_unused(folder: Path, used: Collection[Path]) -> None:
+    """Warn of everything in the folder that is not read."""
+    if names := [str(path.relative_to(folder)) + "/" * path.is_dir() for path in _unused(folder, used)]:
+        logger.warning(
+            "In %s, these are left out: %s. image_pattern and label_pattern, or a data list, can name any file.",
+            folder, brief(names, 100),
+        )  # fmt: skip

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from nibabel.filename_parser import splitext_addext
 
 from monai_gen import __version__
 from monai_gen.data.io.alignment import align_label
@@ -13,7 +14,14 @@ from monai_gen.data.io.bitmaps import is_bitmap, read_bitmap
 from monai_gen.data.io.dicom.files import is_dicom_file
 from monai_gen.data.io.dicom.series import read_series
 from monai_gen.data.io.itk_files import METAIMAGE_SUFFIXES, read_with_itk
-from monai_gen.data.io.listing import VOLUME_SUFFIXES, is_dicom_folder, is_volume_file, list_volumes, volume_stem
+from monai_gen.data.io.listing import (
+    FORMAT_ADVICE,
+    VOLUME_SUFFIXES,
+    is_dicom_folder,
+    is_volume_file,
+    list_volumes,
+    volume_stem,
+)
 from monai_gen.data.io.nifti import read_nifti
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, merged_layers, read_nrrd
 from monai_gen.data.io.stored import MAX_AXIS_SIZE, MAX_VOXELS, Stored
@@ -38,6 +46,7 @@ __all__ = [
 ]
 
 MAX_LABEL = 2**15 - 1
+_NIBABEL_EXTENSIONS = {extension for kind in nib.all_image_classes for extension in kind.valid_exts}
 
 
 def _read(path: Path, label: bool = False) -> Stored:
@@ -50,8 +59,12 @@ def _read(path: Path, label: bool = False) -> Stored:
         stored = read_bitmap(path, label=label)
     elif path.suffix.lower() in NRRD_SUFFIXES:
         stored = read_nrrd(path)
+    elif path.suffix.lower() in METAIMAGE_SUFFIXES:
+        stored = read_with_itk(path)
+    elif splitext_addext(path.name)[1].lower() in _NIBABEL_EXTENSIONS:
+        stored = read_nifti(path)
     else:
-        stored = read_with_itk(path) if path.suffix.lower() in METAIMAGE_SUFFIXES else read_nifti(path)
+        raise UserError(f"{path} is in a format that is not read. {FORMAT_ADVICE}")
     array, affine = stored.array, np.asarray(stored.affine, dtype=np.float64)
     if array.dtype.kind not in "biuf":
         raise UserError(f"{path} holds colour or complex values. Save one real value for each voxel.")

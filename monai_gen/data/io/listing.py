@@ -21,6 +21,7 @@ from monai_gen.data.io.nifti import NIBABEL_SUFFIXES
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES
 
 VOLUME_SUFFIXES = (*NIBABEL_SUFFIXES, *NRRD_SUFFIXES, *METAIMAGE_SUFFIXES)
+FORMAT_ADVICE = "Convert to NIfTI, with the voxel spacing. NRRD, MHA, DICOM and pictures such as PNG are read too."
 
 
 def volume_stem(path: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_gen.data.io.columns import column_key, contrast_of, file_names, listed_path, organ_of
-from monai_gen.data.io.folders import folder_rows
+from monai_gen.data.io.folders import folder_rows, pattern_rows
 from monai_gen.data.io.tables import (
     NESTED_SUFFIXES,
     TABLE_SUFFIXES,
@@ -26,8 +26,14 @@ logger = logging.getLogger(__name__)
 SECTIONS = ("training", "validation")
 
 
-def read_rows(source: Path, root: Path, *, masks_only: bool) -> tuple[dict[str, Any], list[Row]]:
+def read_rows(
+    source: Path, root: Path, *, masks_only: bool, image_pattern: str | None, label_pattern: str | None
+) -> tuple[dict[str, Any], list[Row]]:
     """The source's own description, and a row for each case."""
+    if not os.path.exists(source):
+        raise UserError(f"{source} does not exist. Check the path.")
+    if image_pattern or label_pattern:
+        return _description(source), pattern_rows(source, image_pattern, label_pattern, masks_only)
     header, rows = _read_source(source, masks_only)
     rows = _gathered(rows, root, "image", contrast_of)
     rows = _gathered(rows, root, "label", organ_of)
@@ -38,10 +44,28 @@ def cell(row: Row, key: str) -> Any:
     return next((value for heading, value in row.cells.items() if column_key(heading) == key), None)
 
 
+def _header(source: Path) -> dict[str, Any]:
+    content = read_table(source)
+    try:
+        return clean_keys(content) if isinstance(content, Mapping) else {"training": content}
+    except UserError as error:
+        raise UserError(f"{source} {error}") from error
+
+
+def _description(folder: Path) -> dict[str, Any]:
+    """What ``dataset.json`` says of a folder whose cases are found by patterns, such as the labels' names."""
+    if not folder.is_dir():
+        raise UserError(f"image_pattern and label_pattern are paths in a folder, but {folder} is a file. Unset them.")
+    header = _header(folder / "dataset.json") if (folder / "dataset.json").is_file() else {}
+    if header.get("validation"):
+        raise UserError(f"{folder / 'dataset.json'} holds cases out, and patterns would lose that. Unset them.")
+    if header.pop("training", None):
+        logger.warning("The patterns replace the list of cases in %s.", folder / "dataset.json")
+    return header
+
+
 def _read_source(source: Path, masks_only: bool) -> tuple[dict[str, Any], list[Row]]:
     bare_key = "label" if masks_only else "image"
-    if not os.path.exists(source):
-        raise UserError(f"{source} does not exist. Check the path.")
     if (source / "dataset.json").is_file():
         source = source / "dataset.json"
     if source.is_dir():
@@ -50,11 +74,7 @@ def _read_source(source: Path, masks_only: bool) -> tuple[dict[str, Any], list[R
         return {}, [Row(str(source), {bare_key: str(source)})]
     if source.suffix.lower() not in NESTED_SUFFIXES:
         return {}, csv_rows(read_text(source), source)
-    content = read_table(source)
-    try:
-        header = clean_keys(content) if isinstance(content, Mapping) else {"training": content}
-    except UserError as error:
-        raise UserError(f"{source} {error}") from error
+    header = _header(source)
     if "training" not in header and source.name == "dataset.json":
         return header, folder_rows(source.parent, masks_only=masks_only, numbered=True)
     rows: list[Row] = []

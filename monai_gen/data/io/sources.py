@@ -15,7 +15,7 @@ from monai_gen.data.io.rows import SECTIONS, cell, read_rows
 from monai_gen.data.io.tables import Row, clean_keys, filled, read_table
 from monai_gen.data.labels.label_tables import parse_label_names, parse_regions
 from monai_gen.data.labels.masks import Masks, find_masks
-from monai_gen.data.labels.numbering import in_common_table, with_choices, with_table
+from monai_gen.data.labels.numbering import in_common_table, with_aliases, with_choices
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,9 @@ def read_data_list(
     masks_only: bool = False,
     label_order: Sequence[str] = (),
     drop_labels: Sequence[str] = (),
+    image_pattern: str | None = None,
+    label_pattern: str | None = None,
+    aliases: Mapping[str, int | str] | None = None,
 ) -> DataList:
     """List the cases of a folder, a data list or a single volume, sorted by name. What is left out is logged.
 
@@ -46,14 +49,22 @@ def read_data_list(
         masks_only: take the labels alone, and take bare volumes as labels.
         label_order: names that win where labels overlap, the last over all others. It replaces the list's own.
         drop_labels: names to read as background. It replaces the list's own.
+        image_pattern: where a folder has its scans, as a path with ``{patient}``, ``{case}``, ``{contrast}`` and ``*``.
+        label_pattern: where it has their labels, as a path with ``{patient}``, ``{case}``, ``{label}`` and ``*``.
+        aliases: label names, each with the name or id of the label that it is read as. It replaces the list's own.
+
+    Example:
+        >>> read_data_list("kits", image_pattern="{patient}/imaging.nii.gz", label_pattern="{patient}/seg*.nii.gz")
     """
     if source is None:
         raise UserError("Set --data to a folder, a data list or a volume.")
     source = listed_path(str(source), Path.cwd())
     root = absolute(data_root or (source if source.is_dir() else source.parent))
-    header, rows = read_rows(source, root, masks_only=masks_only)
+    header, rows = read_rows(
+        source, root, masks_only=masks_only, image_pattern=image_pattern, label_pattern=label_pattern
+    )
     if not rows:
-        raise UserError(f"{source} holds no volumes. Give a Decathlon or nnU-Net folder, a data list or volume files.")
+        raise UserError(f"{source} lists no cases. Add a row for each scan.")
     if label is not None:
         if len(rows) != 1:
             raise UserError(f"label is one file, but {source} has {len(rows)} scans. Pair them in a data list.")
@@ -67,8 +78,11 @@ def read_data_list(
     shared, table = common_channels(scans, problems), header.get("labels", {})
     declared = parse_label_names(table, source)
     order, dropped = _names(label_order or header.get("label_order")), _names(drop_labels or header.get("drop_labels"))
-    masks = with_choices(with_table([case.masks for case in cases if case.masks], declared), order, dropped)
-    masks, names = in_common_table(masks, declared)
+    aliases = aliases or header.get("aliases") or {}
+    if not isinstance(aliases, Mapping):
+        raise UserError(f"aliases is {aliases!r}. Give a table such as {{GTV_1: GTV}}.")
+    masks, _ = with_aliases([case.masks for case in cases if case.masks], declared, aliases)
+    masks, names = in_common_table(with_choices(masks, order, dropped), declared, aliases=aliases)
     return DataList(
         with_masks(cases, masks),
         names,
@@ -77,6 +91,7 @@ def read_data_list(
         declared_names=declared,
         regions=parse_regions(table, source),
         regions_class_order=header.get("regions_class_order", ()),
+        aliases=aliases,
     )
 
 
@@ -120,6 +135,8 @@ def _entry(row: Row, contrasts: ContrastReader, masks_only: bool) -> tuple[objec
     if str(fields.get("held_out")).lower() in ("true", "yes", "1"):
         fields["held_out"] = True
     masks = _masks(cells.get("label"), root, contrasts.all_files(cells.get("image")))
+    if masks and row.from_folder and len(masks.files) > 1:
+        masks = replace(masks, by_size=True)
     return cells.get("image"), {"label": masks and masks.path, "masks": masks, "fields": fields}
 
 

@@ -1,6 +1,5 @@
 """JSON, YAML and CSV files as people and spreadsheets save them."""
 
-import codecs
 import csv
 import json
 import logging
@@ -31,12 +30,14 @@ class Row:
     """``cells`` has the headings as they are written, and ``place`` names the row in messages.
 
     A row that is ``commented`` starts with ``#``. ``fault`` continues a sentence that starts with ``place``.
+    A row ``from_folder`` has its files in no order that the user chose.
     """
 
     place: str
     cells: dict[str, Any]
     commented: bool = False
     fault: str | None = None
+    from_folder: bool = False
 
 
 def filled(row: Mapping[Any, Any]) -> dict[str, Any]:
@@ -58,16 +59,12 @@ def clean_keys(row: Mapping[Any, Any]) -> dict[str, Any]:
 def read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
+        # A Western domain makes the library keep to cp1252 unless another script is plain to see.
+        text, _ = webencodings.decode(content, chardetng_py.detect(content, allow_utf8=True, tld=b"fr"))
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    # A Western domain makes the detector keep to cp1252 unless another script is plain to see.
-    codec = codecs.lookup(chardetng_py.detect(content, allow_utf8=True, tld=b"fr"))
-    text, encoding = webencodings.decode(content, webencodings.Encoding(codec.name, codec))
-    if not encoding.name.startswith("utf") and (words := re.findall(r"\b[a-zA-Z]*[^\0-\x7f]+\w*", text)):
-        logger.warning(
-            "%s is not valid UTF-8, and is read as %s: %s. If that looks wrong, save it as UTF-8.",
-            path, encoding.name, brief(dict.fromkeys(words), 3),
-        )  # fmt: skip
+    except LookupError as error:
+        raise UserError(f"{path} is in an encoding that is not read. Save it as UTF-8.") from error
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 
 

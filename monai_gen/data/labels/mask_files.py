@@ -30,6 +30,7 @@ class Segment:
         label: the id that it is read as. With None, the table in use has no place for it.
         rank: where segments overlap, the higher wins.
         dropped: it is read as background, because the user said so.
+        written: the name that the file or its table gives it, where an alias has replaced that.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Segment:
     layer: int = 0
     rank: int = 0
     dropped: bool = False
+    written: str = ""
 
 
 @dataclass(frozen=True)

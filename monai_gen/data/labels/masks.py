@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import organ_of
 from monai_gen.data.io.dicom.files import folders_below, visible
 from monai_gen.data.io.formats import align_label, is_dicom_folder, list_volumes, read_label, volume_stem
@@ -105,8 +106,9 @@ def _on(mask: Volume, grid: Grid, paths: tuple[Path, Path]) -> Volume:
 def _check_known(file: MaskFile, segments: Sequence[Segment]) -> None:
     if unknown := [f"'{segment.name}'" for segment in segments if segment.label is None and not segment.dropped]:
         raise UserError(
-            f"{file.path} has {brief(unknown)}, for which the model has no label. Give each one of the model's names, "
-            "or name it under drop_labels in a JSON list, or convert the masks with the maisi bundle's map_masks.yaml."
+            f"{file.path} has {brief(unknown)}, for which the model has no label. Read it as one of the model's "
+            "with aliases, or name it under drop_labels in a JSON list, or convert the masks with the maisi "
+            "bundle's map_masks.yaml."
         )
 
 
@@ -164,6 +166,7 @@ def find_masks(given: Path | Sequence[Path] | Mapping[str, Path], scans: Sequenc
     else:
         path, files = given, [described(given)]
     if len(files) > 1:
+        _check_not_slices(files, scans)
         _check_distinct(files)
     if not scans and any(file.kind == "RTSTRUCT" for file in files):
         near = (path, path.parent) if path.is_dir() else (path.parent, path.parent.parent)
@@ -191,6 +194,15 @@ def _in_folder(folder: Path, scans: Sequence[Path]) -> list[MaskFile]:
     ]:
         logger.warning("In the labels of %s, these are left out: %s.", folder, brief(others))
     return [described(path, organ_name(path, [*scans, folder.parent])) for path in paths]
+
+
+def _check_not_slices(files: Sequence[MaskFile], scans: Sequence[Path]) -> None:
+    """Pictures do not say which slice they belong to, and a guess could turn the label upside down."""
+    if scans and all(is_bitmap(file.path) for file in files) and 1 not in scan_grid(scans[0])[0]:
+        raise UserError(
+            f"has its label as {len(files)} pictures of slices in {files[0].path.parent}, which have no place in "
+            "space. Stack them in the scan's order, and save them as NIfTI with the scan's affine."
+        )
 
 
 def _check_distinct(files: Sequence[MaskFile]) -> None:

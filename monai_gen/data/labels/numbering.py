@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from monai_gen.data.labels.aliases import BACKGROUND, Aliases, merged_table, new_names
 from monai_gen.data.labels.mask_files import MaskFile, Segment, segments_of
 from monai_gen.data.labels.masks import Masks
 from monai_gen.data.labels.names import describe_labels, ids_named, ignore_label
@@ -111,13 +112,16 @@ def _apply(all_masks: Sequence[Masks], table: _Table, against: str) -> list[Mask
 
 
 def in_common_table(
-    all_masks: Sequence[Masks], names: Mapping[int, str], known: Mapping[int, str] | None = None
+    all_masks: Sequence[Masks],
+    names: Mapping[int, str],
+    known: Mapping[int, str] | None = None,
+    aliases: Aliases | None = None,
 ) -> tuple[list[Masks], dict[int, str]]:
     """The masks in one table, and that table. It has ``names``, which are also those of maps that name nothing.
 
     A name that ``known`` has, such as a base model's, gets its id there, and no other name takes one of its ids.
     """
-    all_masks = with_table(all_masks, names)
+    all_masks, names = with_aliases(all_masks, names, aliases or {})
     files = [file for masks in all_masks for file in masks.files]
     table = _Table([file for file in files if file.kind != "plain"], names, known or {})
     table.add_missing(extend=True)
@@ -128,7 +132,30 @@ def in_common_table(
     return _apply(all_masks, table, "the data's table"), dict(sorted(table.names.items()))
 
 
-def with_table(all_masks: Sequence[Masks], names: Mapping[int, str]) -> list[Masks]:
+def with_aliases(
+    all_masks: Sequence[Masks], names: Mapping[int, str], aliases: Aliases
+) -> tuple[list[Masks], dict[int, str]]:
+    """The masks and the table ``names``, with every aliased name replaced."""
+    all_masks = _with_table(all_masks, names)
+    if not (renamed := new_names(all_masks, names, aliases)):
+        return all_masks, dict(names)
+    table = merged_table(names, renamed)
+    ids = {name: label for label, name in table.items()}
+
+    def aliased(segment: Segment, is_plain: bool) -> Segment:
+        if (written := segment.written or segment.name) not in renamed:
+            return segment
+        name = renamed[written]
+        label = ids.get(name) if is_plain else segment.label
+        return replace(segment, name=name, written=written, label=label, dropped=segment.dropped or name == BACKGROUND)
+
+    def in_file(file: MaskFile) -> MaskFile:
+        return replace(file, segments=tuple(aliased(own, file.kind == "plain") for own in file.segments))
+
+    return [replace(masks, files=tuple(map(in_file, masks.files))) for masks in all_masks], table
+
+
+def _with_table(all_masks: Sequence[Masks], names: Mapping[int, str]) -> list[Masks]:
     """The label maps that name nothing themselves get ``names``, and keep what was dropped from them."""
     segments = segments_of(names)
 
@@ -153,9 +180,8 @@ def with_choices(all_masks: Sequence[Masks], order: Sequence[str], dropped: Sequ
     """``order`` ranks names above all others, its last highest. ``dropped`` are read as background."""
     if not order and not dropped:
         return list(all_masks)
-    names = dict(
-        enumerate(dict.fromkeys(own.name for masks in all_masks for file in masks.files for own in file.segments))
-    )
+    segments = [own for masks in all_masks for file in masks.files for own in file.segments]
+    names = dict(enumerate(dict.fromkeys(name for own in segments for name in (own.name, own.written) if name)))
 
     def chosen(name: str, setting: str) -> Collection[str]:
         if not (found := ids_named(str(name), names)):
@@ -168,8 +194,11 @@ def with_choices(all_masks: Sequence[Masks], order: Sequence[str], dropped: Sequ
     ranks = {own: rank for rank, name in enumerate(order, start=1) for own in chosen(name, "label_order")}
     unwanted = {own for name in dropped for own in chosen(name, "drop_labels")}
 
-    def marked(file: MaskFile) -> MaskFile:
-        own = (replace(own, rank=ranks.get(own.name, 0), dropped=own.name in unwanted) for own in file.segments)
-        return replace(file, segments=tuple(own))
+    def marked(own: Segment) -> Segment:
+        rank = ranks.get(own.written) or ranks.get(own.name, 0)
+        return replace(own, rank=rank, dropped=own.dropped or bool({own.name, own.written} & unwanted))
 
-    return [replace(masks, files=tuple(map(marked, masks.files))) for masks in all_masks]
+    def in_file(file: MaskFile) -> MaskFile:
+        return replace(file, segments=tuple(map(marked, file.segments)))
+
+    return [replace(masks, files=tuple(map(in_file, masks.files))) for masks in all_masks]

@@ -7,11 +7,14 @@ base_model: null          # a model folder to fine-tune
 
 data: null                # a Decathlon or nnU-Net folder, a data list or a folder of volumes; null is phantoms
 data_root: null           # where a list's relative paths start; null is the list's folder
+image_pattern: null       # where the scans are under data, as a path with {patient}, {case}, {contrast} and *
+label_pattern: null       # where the labels are under data, as a path with {patient}, {case}, {label} and *
 latents_dir: null         # where MAISI's NAME_emb.nii.gz files for the listed scans are
 channels: null            # which contrasts to use, by index or name; null is all
 label_names: null         # a table of ids and names, or a file with one
 label_order: []           # names that win where masks overlap, the last over all others
 drop_labels: []           # names to read as background
+aliases: {}               # label names, each with the label that it is read as, such as {GTV_1: GTV}
 label_bits: 8             # labels run from 0 to 2**label_bits - 1
 roi_labels: []            # lesions, by id or name
 conditions: [spacing, modality]   # and region, position
@@ -24,7 +27,7 @@ ct_window: [-1000, 1000]
 mr_percentiles: [0, 99.5]
 val_fraction: 0.15
 fold: null                # hold out the cases with this fold instead
-group_by: null            # keep a patient on one side of the split: a column, or a regular expression on the name
+group_by: null            # what else tells patients apart: a column, or a regular expression on the name
 num_phantoms: 40
 phantom_size: [48, 48, 32]
 
@@ -73,6 +76,9 @@ data_list:
   latents_dir: "@latents_dir"
   label_order: "@label_order"
   drop_labels: "@drop_labels"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  aliases: "@aliases"
 
 dataset:
   _target_: monai_gen.data.check_data
@@ -94,4 +100,5 @@ dataset:
   fold: "@fold"
   group_by: "@group_by"
   seed: "@seed"
+  run_dir: "@output_dir"
   memory: $@output_dir / 'cache' / 'checked.json'

@@ -1,0 +1,206 @@
+"""For a folder that is not understood: which files are masks, and patterns that would fit it."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from monai_gen.data.io.bitmaps import is_bitmap
+from monai_gen.data.io.columns import LABEL_WORDS, known_modality
+from monai_gen.data.io.formats import read_volume
+from monai_gen.data.io.listing import FORMAT_ADVICE, is_volume_file, volume_stem
+from monai_gen.data.io.patterns import Cells, FolderTree, Pattern
+from monai_gen.data.labels.mask_files import contour_kind
+from monai_gen.errors import UserError, brief
+
+_MASK_WORD = re.compile(
+    rf"(?<![a-z])({LABEL_WORDS}|labelstr|dseg|gt|ground|(ground)?truth|annotations?)(?![a-z])", re.I
+)
+_COMMON_FOLDER = re.compile(
+    rf"((images?|imgs?|scans?|volumes?|slices|dicoms?|dcm|nifti|nii|raw|data(set)?|anat|derivatives|all|{LABEL_WORDS}"
+    r"|train(ing)?|test(ing)?|val(id|idation)?|hgg|lgg)(tr|ts)?[\W_]*)+|(site|cent(er|re)|fold|batch|part)[\W_]*\w{1,2}",
+    re.I,
+)
+_MOST_READ = 4
+_MOST_READ_FOR_ADVICE = 24
+_MOST_EXAMPLES = 400
+_MOST_TRIED = 10
+
+
+def could_be_patient(name: str) -> bool:
+    """False for a folder that is named after what it holds, such as ``images``, ``train`` or ``T1``."""
+    return not _COMMON_FOLDER.fullmatch(name) and not known_modality(name)
+
+
+def has_mask_word(text: str) -> bool:
+    return bool(_MASK_WORD.search(text))
+
+
+def _holds_labels(path: Path) -> bool:
+    """Whether a file has whole numbers in flat regions, which noise denies to a scan."""
+    if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression has blurred them.
+        return has_mask_word(f"{path.parent.name}/{path.name}")
+    with suppress(UserError):
+        array = read_volume(path).array
+        inside = array[:, 1:] != 0
+        flat = np.count_nonzero(inside & (array[:, 1:] == array[:, :-1]))
+        values = np.unique(array[:, 1:][inside])
+        is_whole = bool((values > 0).all() and np.allclose(values, values.round(), atol=0.01))
+        return is_whole and (len(values) < 4 or (len(values) < 256 and flat > 0.6 * inside.sum()))
+    return False
+
+
+def _family(path: Path) -> str:
+    """What files of one kind share: their name but for its numbers."""
+    return re.sub(r"\d+", "0", f"{path.parent.name}/{path.name}")
+
+
+def masks_among(paths: Collection[Path]) -> list[Path]:
+    """Some masks among files that are named in several ways. One file is read for each of the likeliest ways."""
+    examples = {_family(path): path for path in paths if path.is_file() and (is_volume_file(path) or is_bitmap(path))}
+    likeliest = sorted(examples.values(), key=lambda path: (not has_mask_word(path.name), path.stat().st_size))
+    return [path for path in likeliest[:_MOST_READ] if _holds_labels(path)]
+
+
+def mask_among_scans(paths: Collection[Path]) -> Path | None:
+    """A mask, if the files are neither all scans nor all masks."""
+    if len(set(map(_family, paths))) < 2 or not (masks := masks_among(paths)):
+        return None
+    largest = max(paths, key=lambda path: (path.is_dir(), not has_mask_word(path.name), path.stat().st_size))
+    return masks[0] if largest.is_dir() or not _holds_labels(largest) else None
+
+
+def refusal(folder: Path, cause: str) -> UserError:
+    """An error that says ``cause``, and gives patterns that have been tried on the folder."""
+    tree = FolderTree(folder)
+    volumes = _volumes(tree)
+    if not volumes:
+        suffixes = sorted({path.suffix for path in tree.paths if path.suffix and path.is_file()})
+        others = f" Its files end in {brief(suffixes)}, and no such format is read. {FORMAT_ADVICE}" * bool(suffixes)
+        return UserError(f"{folder} holds no scan or mask.{others}")
+    flags, rows = _best_patterns(tree, volumes)
+    if not rows:
+        return UserError(
+            f"{cause} Say where the scans and labels are with --image_pattern and --label_pattern, as in "
+            f"'{{patient}}/ct.nii.gz', or name them in a data list. It has {brief(map(tree.paths.get, volumes), 6)}."
+        )
+    labelled = sum("label" in row for row in rows)
+    return UserError(
+        f"{cause} These settings read it as {len(rows)} case(s), {labelled} of them with a label. Check that "
+        f"{{patient}} stands for a patient's id, and add them:\n  {flags}"
+    )
+
+
+def _volumes(tree: FolderTree) -> list[Path]:
+    """Volume files, DICOM series and contours. Pictures count only where there is none of those."""
+    files = [path for path in tree.paths if not path.is_dir()]
+    found = dict.fromkeys(tree.as_label(path) for path in files if not is_bitmap(path))
+    return [path for path in found if path and path != tree.folder] or [path for path in files if is_bitmap(path)]
+
+
+def _best_patterns(tree: FolderTree, volumes: Sequence[Path]) -> tuple[str, list[Cells]]:
+    """Of the patterns that the names suggest, the pair that labels the most scans, and takes no mask for a scan."""
+    is_mask = cache(_mask_rule(tree, volumes))
+    masks, scans = ([path for path in volumes if is_mask(path) == wanted] for wanted in (True, False))
+    siblings = Counter(path.parent for path in tree.paths if path.is_dir())
+    best: tuple[tuple[int, ...], str, list[Cells]] = (), "", []
+    for image, label in product(
+        _candidates(tree, scans, siblings, "contrast") or [None], [*_candidates(tree, masks, siblings, "label"), None]
+    ):
+        if not image and not label:
+            continue
+        try:
+            rows = tree.rows(Pattern(image, "image") if image else None, Pattern(label, "label") if label else None)
+        except UserError:
+            continue
+        images, labels = ([files_in(row[key]) for row in rows if key in row] for key in ("image", "label"))
+        if any(is_mask(path) for own in images for path in own) or not all(is_mask(p) for own in labels for p in own):
+            continue
+        # A case that lacks a contrast would be refused.
+        if len({tuple(sorted(row["image"])) for row in rows if isinstance(row.get("image"), dict)}) > 1:
+            continue
+        score = (
+            len({path for own in labels for path in own}),
+            sum("label" in row for row in rows) - len(rows) if label else 0,
+            sum(map(len, images)),
+        )
+        if score > best[0]:
+            pairs = (("image", image), ("label", label))
+            best = score, " ".join(f"--{role}_pattern {shlex.quote(text)}" for role, text in pairs if text), rows
+    return best[1:]
+
+
+def files_in(cell: object) -> list[Path]:
+    """The paths in a row's cell, which may be a list or a table."""
+    values = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else [cell]
+    return [Path(str(value)) for value in values]
+
+
+def _mask_rule(tree: FolderTree, volumes: Sequence[Path]) -> Callable[[Path], bool]:
+    """Words tell masks from scans if only some paths have them. Otherwise one file of each family is read."""
+    worded = {path for path in volumes if has_mask_word(tree.paths[path]) or contour_kind(path)}
+    examples = {_family(path): path for path in volumes}
+    if len(examples) > _MOST_READ_FOR_ADVICE and 0 < len(worded) < len(volumes):
+        return worded.__contains__
+    if len(examples) > _MOST_READ_FOR_ADVICE:
+        examples = {path.name: path for path in volumes}
+    holds_labels = cache(_holds_labels)
+    return lambda path: (
+        bool(contour_kind(path))
+        or (path.is_file() and holds_labels(examples.get(_family(path)) or examples.get(path.name, path)))
+    )
+
+
+def _candidates(tree: FolderTree, paths: Sequence[Path], siblings: Counter[Path], part: str) -> list[str | None]:
+    """The patterns that most of these files suggest. Among equals, the more telling comes first."""
+    examples = paths[:: len(paths) // _MOST_EXAMPLES + 1]
+    counts = Counter(text for path in examples for text in dict.fromkeys(_patterns_of(tree, path, siblings, part)))
+    return [text for text, _ in counts.most_common(_MOST_TRIED)]
+
+
+def _patterns_of(tree: FolderTree, path: Path, siblings: Counter[Path], part: str) -> Iterator[str]:
+    """Patterns that fit one file or series."""
+    stem = volume_stem(path)
+    names = [*path.relative_to(tree.folder).parts[:-1], stem]
+    folders = names if path.is_dir() else names[:-1]
+    # The patient's folder is the one that the file's name repeats, or else the one with the most siblings.
+    ranked = [
+        (name in stem and depth < len(names) - 1, siblings[tree.folder.joinpath(*names[:depth])], -depth, name)
+        for depth, name in enumerate(folders)
+        if could_be_patient(name)
+    ]
+    for patient in dict.fromkeys([max(ranked)[-1] if ranked else "", ""]):
+        own = [_replaced(name, patient, "{patient}") for name in names]
+        visit = next((name for name in own[:-1] if re.search(r"\d", name) and could_be_patient(name)), "")
+        for case in dict.fromkeys([visit if patient else "", ""]):
+            *above, last = (_replaced(name, case, "{case}") for name in own)
+            spelt = [f"{{{part}}}" if part == "contrast" and known_modality(name) else name for name in above]
+            starred = [name if "{" in name or has_mask_word(name) else "*" for name in spelt]
+            for start, end in product((spelt, starred), _names_like(last, part, "{case}" in above)):
+                yield "/".join([*start, end + path.name[len(stem) :]])
+
+
+def _replaced(name: str, word: str, placeholder: str) -> str:
+    return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", placeholder, name) if word else name
+
+
+def _names_like(stem: str, part: str, has_case: bool) -> Iterator[str]:
+    """A file's name with its contrast, organ or numbers as placeholders."""
+    words = re.split(r"([\W_]+)", stem) if "{" not in stem else re.split(r"([-_. ]+)", stem)
+    if part == "contrast" and (known := [n for n, word in enumerate(words) if known_modality(word)]):
+        words[known[-1]] = "{contrast}"
+    named = "".join(words)
+    yield named
+    if not has_case:
+        yield re.sub(r"\d([^{}]*\d)?", "{case}", named, count=1)
+        # All but the word that says what the file is.
+        kind = re.search(rf"[-_. ]+(\{{contrast\}}|{_MASK_WORD.pattern})[^{{}}]*$", named, re.I)
+        if "{" not in named[: kind.start() if kind else None]:
+            yield "{case}" + (kind[0] if kind else "")
+    yield re.sub(r"^((.*\}[-_. ]*)?)[^{}]+$", rf"\1{{{part}}}", stem)

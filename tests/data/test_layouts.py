@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_gen.data import check_data, read_data_list, read_image
+from monai_gen.data import LabelMapper, check_data, map_masks, read_data_list, read_image
 from monai_gen.errors import UserError
 from tests.data.label_files import ct, in_ras, label_of, listed, nifti, organs, painted, rtstruct, series
 
@@ -24,7 +24,7 @@ def write(folder, name, kind):
     is_organ = [organ for organ in IDS if organ in path.name]
     array = ct(len(list(folder.rglob("*")))) if kind != "label" else organs()[is_organ[0]] if is_organ else painted(IDS)
     if name.endswith(".png"):
-        Image.fromarray((array[..., 4] % 256).astype(np.uint8)).save(path)
+        Image.fromarray(array[..., 4].astype(np.uint8)).save(path)
     elif name.endswith("/"):
         series(path, array, series_uid=f"2.25.{len(list(folder.rglob('*')))}")
     elif ".nii" in name:
@@ -248,3 +248,18 @@ def test_aliases_merge_labels(form, target, tmp_path):
     assert np.array_equal(label_of(data.train[0]), in_ras(painted({"liver": 1, "spleen": 2, "tumour": 1})))
     with pytest.raises(UserError, match="aliases has 'GTV_2'.*Did you mean"):
         check_data(read_data_list(source, modality="ct", aliases={"GTV_2": target}), **given)
+
+
+@pytest.mark.parametrize("name", ["dataset.json", "labelsTr/ct.nii.gz"])
+@pytest.mark.parametrize("is_edit", [False, True])
+def test_mapping_masks_replaces_no_file_of_the_users(name, is_edit, tmp_path):
+    nifti(tmp_path / "p1/ct.nii", ct())
+    write(tmp_path, "p1/liver.nii", "label")
+    arguments = read_data_list(tmp_path / "p1"), LabelMapper(), tmp_path / "out"
+    for _ in range(2 * is_edit):
+        map_masks(*arguments, add_body=False)
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text("mine")
+    with pytest.raises(UserError, match="in the way"):
+        map_masks(*arguments, add_body=False)
+    assert mine.read_text() == "mine"

@@ -63,6 +63,7 @@ include:
   - {file: shared/trainer.yaml, STAGE: light_decoder}
 # All that is about real scans.
 without: [
+  image_pattern, label_pattern, aliases,
   data, data_root, latents_dir, channels, label_names, label_order, drop_labels, label_bits, conditions, text_column,
   covariates, categorical, spatial_dims, target_spacing, ct_window, mr_percentiles, fold, group_by, num_phantoms,
   phantom_size, data_list, planned_recipe, recipe_planner, time_budget, step_planner, preview_guidance, by_scan_size,

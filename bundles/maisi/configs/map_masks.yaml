@@ -2,6 +2,8 @@
 data: null                # a data list or Decathlon folder of CTs and masks, or one CT
 label: null               # that one CT's mask
 data_root: null
+image_pattern: null       # where the CTs are under data, such as "{patient}/ct.nii.gz"
+label_pattern: null       # where their masks are, such as "{patient}/segmentations/{label}.nii.gz"
 output_dir: mapped_masks
 label_names: null         # your table of ids and names; null reads the data's own, or TotalSegmentator's extension
 aliases: {}               # your names that do not match by themselves, such as {lesion: hepatic tumor}
@@ -13,7 +15,14 @@ imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: ["@mapped"]
 
-data_list: $monai_gen.data.read_data_list(@data, label=@label, data_root=@data_root, modality='ct')
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@data"
+  label: "@label"
+  data_root: "@data_root"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  modality: ct
 
 mapper:
   _target_: monai_gen.data.LabelMapper

@@ -72,8 +72,9 @@ def mask_among_scans(paths: Collection[Path]) -> Path | None:
     """A mask, if the files are neither all scans nor all masks."""
     if len(set(map(_family, paths))) < 2 or not (masks := masks_among(paths)):
         return None
-    largest = max(paths, key=lambda path: (path.is_dir(), not has_mask_word(path.name), path.stat().st_size))
-    return masks[0] if largest.is_dir() or not _holds_labels(largest) else None
+    others = [path for path in paths if _family(path) not in set(map(_family, masks))]
+    largest = max(others, key=lambda p: (p.is_dir(), not has_mask_word(p.name), p.stat().st_size), default=None)
+    return masks[0] if largest and (largest.is_dir() or not _holds_labels(largest)) else None
 
 
 def refusal(folder: Path, cause: str) -> UserError:
@@ -91,9 +92,10 @@ def refusal(folder: Path, cause: str) -> UserError:
             f"'{{patient}}/ct.nii.gz', or name them in a data list. It has {brief(map(tree.paths.get, volumes), 6)}."
         )
     labelled = sum("label" in row for row in rows)
+    advice = "Check that {patient} is" if "patient" in rows[0] else "If a patient has several, write {patient} for"
     return UserError(
-        f"{cause} These settings read it as {len(rows)} case(s), {labelled} of them with a label. Check that "
-        f"{{patient}} stands for a patient's id, and add them:\n  {flags}"
+        f"{cause} The settings below read it as {len(rows)} case(s), {labelled} with a label. {advice} the patient's "
+        f"id.\n  {flags}"
     )
 
 
@@ -198,7 +200,9 @@ def _names_like(stem: str, part: str, has_case: bool) -> Iterator[str]:
     named = "".join(words)
     yield named
     if not has_case:
-        yield re.sub(r"\d([^{}]*\d)?", "{case}", named, count=1)
+        yield (numbered := re.sub(r"\d([^{}]*\d)?", "{case}", named, count=1))
+        if f"{{{part}}}" not in numbered:
+            yield re.sub(r"(\{case\}[-_. ]+)[^{}]+$", rf"\1{{{part}}}", numbered)
         # All but the word that says what the file is.
         kind = re.search(rf"[-_. ]+(\{{contrast\}}|{_MASK_WORD.pattern})[^{{}}]*$", named, re.I)
         if "{" not in named[: kind.start() if kind else None]:

@@ -261,15 +261,15 @@ def _patient(folder: Path) -> Cells:
 
 def _with_patients(folder: Path, rows: list[Cells]) -> list[Cells]:
     """A DICOM series' patient is the highest folder above it that holds one PatientID, and not every series."""
-    series = [(row, Path(row["image"])) for row in rows if isinstance(row.get("image"), str)]
-    series = [(row, path) for row, path in series if path != folder and (path.is_dir() or path.parent != folder)]
+    scans = [(row, Path(row["image"])) for row in rows if isinstance(row.get("image"), str)]
+    series = [(row, file) for row, path in scans if folder in path.parents and (file := _first_dicom(path))]
     ids = defaultdict[Path, list[str]](list)
-    for _, path in series:
-        patient_id = _patient_id(path)
-        for parent in (path, *path.parents):
+    for _, file in series:
+        patient_id = _patient_id(file)
+        for parent in file.parents:
             ids[parent].append(patient_id)
-    for row, path in series:
-        for parent in reversed([own for own in (path, *path.parents) if folder in own.parents and own.is_dir()]):
+    for row, file in series:
+        for parent in reversed([own for own in file.parents if folder in own.parents]):
             holds_all = len(ids[parent]) == len(series) > 1
             if could_be_patient(parent.name) and len(set(ids[parent])) == 1 and not holds_all:
                 row["patient"] = parent.name
@@ -277,12 +277,14 @@ def _with_patients(folder: Path, rows: list[Cells]) -> list[Cells]:
     return rows
 
 
-def _patient_id(series: Path) -> str:
-    files = (file for below in folders_below(series) for file in visible(below)) if series.is_dir() else [series]
-    with suppress(UserError):  # Reading the scan will say what is wrong.
-        for file in filter(is_dicom_file, files):
-            with dicom_damage_named(file):
-                return str(read_dicom(file, pixels=False).get("PatientID", ""))
+def _first_dicom(scan: Path) -> Path | None:
+    files = (file for below in folders_below(scan) for file in visible(below)) if scan.is_dir() else [scan]
+    return next((file for file in files if file.name != "DICOMDIR" and is_dicom_file(file)), None)
+
+
+def _patient_id(file: Path) -> str:
+    with suppress(UserError), dicom_damage_named(file):  # Reading the scan will say what is wrong.
+        return str(read_dicom(file, pixels=False).get("PatientID", ""))
     return ""
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
-from monai_gen.data.io.formats import align_label, read_label, write_volume
+from monai_gen.data.io.formats import align_label, write_volume
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.body import body_mask
 from monai_gen.data.labels.names import find_label, label_ids, name_key, read_label_names
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import write_json
+from monai_gen.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 
@@ -100,14 +100,14 @@ def map_masks(
     names = data_list.label_names
     body = next((label for label, name in mapper.names.items() if add_body and name_key(name) == ("body",)), None)
     entries, problems = [], list(data_list.problems)
+    folder = OutputFolder(output_dir)
+    folder.check(["dataset.json"])
     for case in data_list.cases:
-        path = output_dir / "labelsTr" / f"{case.name}.nii.gz"
+        path = Path("labelsTr", f"{case.name}.nii.gz")
         try:
             mask = _mapped(case, mapper, names, body)
-            if path.exists() and not np.array_equal(read_label(path).array, mask.array):
-                raise UserError(f"{path} exists and holds another mask. Choose a new output_dir.")
-            if not path.exists():
-                write_volume(path, mask)
+            with folder.writing(path) as partial:
+                write_volume(partial, mask)
         except UserError as error:
             problems.append(str(error))
         image = (
@@ -118,7 +118,7 @@ def map_masks(
         entries.append({**case.fields, **image, "label": f"./labelsTr/{path.name}", "modality": case.modality})
     raise_problems(f"{len(problems)} mask(s) cannot be mapped:", problems)
     unmatched = sorted(mapper.unmatched)
-    write_json(output_dir / "dataset.json", {"labels": mapper.names, "unmatched": unmatched, "training": entries})
+    folder.write_json("dataset.json", {"labels": mapper.names, "unmatched": unmatched, "training": entries})
     if unmatched:
         fate = "were given free ids" if mapper.keep_unmatched else "were dropped; see aliases and keep_unmatched"
         logger.warning("These labels did not map and %s: %s", fate, brief(unmatched, limit=200))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from monai_gen.data.io.alignment import matched_by_qform
 from monai_gen.data.io.columns import FILE_COLUMNS as FILE_COLUMNS
 from monai_gen.data.io.formats import align_label, read_image, volume_stem
 from monai_gen.data.labels.aliases import Aliases, check_aliases
@@ -107,6 +108,7 @@ def matched_to(cases: Sequence[Case], names: Mapping[int, str]) -> list[Case]:
 
 def _on_grid_of(first: Volume, other: Volume, paths: tuple[Path, Path]) -> np.ndarray:
     """Another contrast, with its lowest value where it has none."""
+    other = matched_by_qform(other, first.shape, first.affine, paths=paths)
     if other.has_grid(first.shape, first.affine):
         return other.array
     grids = (first.shape, first.affine), (other.shape, other.affine)

@@ -86,6 +86,8 @@ def read_volume(path: Path) -> Volume:
 def read_image(path: Path, channels: Sequence[int] | None = None) -> Volume:
     """A scan in float32. A file with several channels needs ``channels``."""
     stored = _read(path)
+    if stored.channels_are == "colour channels" and len(stored.array) == 1 and max(channels or [0]) in (1, 2):
+        stored = replace(stored, array=stored.array.repeat(3, axis=0))  # A grey picture in a colour set.
     count = len(stored.array)
     if channels is None and count > 1:
         raise UserError(

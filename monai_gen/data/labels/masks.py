@@ -29,12 +29,14 @@ class Masks:
     Attributes:
         scans: where contours and cropped masks get their grid.
         by_size: where segments of one rank overlap, the smaller wins. Otherwise the later does.
+        white: the label of all that is not black, in a black-and-white picture.
     """
 
     path: Path
     files: tuple[MaskFile, ...]
     scans: tuple[Path, ...] = ()
     by_size: bool = False
+    white: int | None = None
 
     @property
     def is_one_map(self) -> bool:
@@ -48,7 +50,9 @@ class Masks:
     def read(self) -> Volume:
         """On the files' own grid, or else on the scan's: for DICOM, and for files whose grids differ."""
         if self.is_one_map:
-            return _renumbered(self.files[0], read_label(self.files[0].path))
+            mask = read_label(self.files[0].path)
+            white = self.white and Volume((mask.array > 0) * np.uint8(self.white), mask.affine)
+            return _renumbered(self.files[0], white or mask)
         scans = [scan for scan in self.scans if os.path.exists(scan)]
         merged = self._merged(scans, None)
         if merged is None:

@@ -11,6 +11,7 @@ from monai_gen.data.labels.aliases import BACKGROUND, Aliases, merged_table, new
 from monai_gen.data.labels.mask_files import MaskFile, Segment, segments_of
 from monai_gen.data.labels.masks import Masks
 from monai_gen.data.labels.names import describe_labels, ids_named, ignore_label
+from monai_gen.data.labels.white import with_one_white
 from monai_gen.errors import UserError, brief, suggestion
 
 logger = logging.getLogger(__name__)
@@ -121,6 +122,7 @@ def in_common_table(
 
     A name that ``known`` has, such as a base model's, gets its id there, and no other name takes one of its ids.
     """
+    all_masks = with_one_white(all_masks, {**(known or {}), **names})
     all_masks, names = with_aliases(all_masks, names, aliases or {})
     files = [file for masks in all_masks for file in masks.files]
     table = _Table([file for file in files if file.kind != "plain"], names, known or {})

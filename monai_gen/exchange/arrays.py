@@ -1,29 +1,48 @@
 """A network as a folder of ``.npy`` files, which ``manifest.json`` describes."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import nn
 
 from monai_gen.errors import UserError
 from monai_gen.exchange.tensors import NamedArray, named_arrays
-from monai_gen.files import check_format_version, file_checksum, path_inside, read_json, write_json
+from monai_gen.files import check_format_version, file_checksum, path_inside, write_json
 from monai_gen.leftovers import atomic_folder
 from monai_gen.networks.architecture import Architecture, load_exactly
+from monai_gen.weights.safe_load import read_document, validated
 
 ARRAYS_FORMAT_VERSION = 1
 
 
+class _Array(BaseModel):
+    file: str
+    shape: list[int]
+    sha256: str
+
+
+class _Tensor(_Array):
+    axes: tuple[str, ...]
+    scale: _Array | None = None
+
+
+class _Contents(BaseModel):
+    architecture: Architecture | None = None
+    tensors: dict[str, _Tensor]
+
+
 def save_arrays(network: nn.Module, folder: Path | str, *, int8: bool = False) -> None:
     """Write a new folder, whole or not at all. ``int8`` makes it smaller; the network still computes in floats."""
-    if (folder := Path(folder)).exists():
-        raise UserError(f"{folder} already exists. Choose a new folder.")
-    with atomic_folder(folder) as partial:
+    with atomic_folder(Path(folder)) as partial:
 
         def store(name: str, values: np.ndarray) -> dict[str, Any]:
-            np.save(path := partial / f"{name}.npy", values)
+            # Writing to a file itself, NumPy would not say that the disk is full.
+            np.save(content := io.BytesIO(), values)
+            (path := path_inside(partial, f"{name}.npy")).write_bytes(content.getvalue())
             return {"file": path.name, "shape": values.shape, "dtype": str(values.dtype), "sha256": file_checksum(path)}
 
         tensors = {
@@ -45,15 +64,15 @@ def save_arrays(network: nn.Module, folder: Path | str, *, int8: bool = False) -
         )
 
 
-def _read(folder: Path, name: str, entry: dict[str, Any]) -> np.ndarray:
-    path = path_inside(folder, entry["file"])
+def _read(folder: Path, name: str, entry: _Array) -> np.ndarray:
+    path = path_inside(folder, entry.file)
     try:
         values = np.load(path, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"{path}, for '{name}', cannot be read ({error}). Copy the folder again.") from error
-    if list(values.shape) != entry["shape"]:
-        raise UserError(f"'{name}' has the shape {list(values.shape)} in {path}, and {entry['shape']} in the manifest.")
-    if file_checksum(path) != entry["sha256"]:
+    if list(values.shape) != entry.shape:
+        raise UserError(f"'{name}' has the shape {list(values.shape)} in {path}, and {entry.shape} in the manifest.")
+    if file_checksum(path) != entry.sha256:
         raise UserError(f"{path}, for '{name}', does not match its checksum. Copy the folder again.")
     return values
 
@@ -61,19 +80,16 @@ def _read(folder: Path, name: str, entry: dict[str, Any]) -> np.ndarray:
 def load_arrays(folder: Path | str, network: nn.Module | None = None) -> Any:
     """``network`` with exactly the folder's tensors. By default, it is built from the folder's own description."""
     path = Path(folder) / "manifest.json"
-    manifest = read_json(path)
-    check_format_version(
-        path, manifest.get("format_version") if isinstance(manifest, dict) else None, ARRAYS_FORMAT_VERSION
-    )
+    content = read_document(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_format_version(path, version, ARRAYS_FORMAT_VERSION)
+    contents: _Contents = validated(_Contents, content, source=path)
     state = {}
-    try:
-        for name, entry in manifest["tensors"].items():
-            scale = _read(path.parent, name, entry["scale"]) if "scale" in entry else None
-            state[name] = torch.from_numpy(NamedArray(_read(path.parent, name, entry), entry["axes"], scale).restored())
-    except KeyError as error:
-        raise UserError(f"{path} is not a manifest of arrays: it lacks {error}.") from error
+    for name, entry in contents.tensors.items():
+        scale = _read(path.parent, name, entry.scale) if entry.scale else None
+        state[name] = torch.from_numpy(NamedArray(_read(path.parent, name, entry), entry.axes, scale).restored())
     if network is not None:
         return load_exactly(network, state, source=path.parent)
-    if not manifest.get("architecture"):
+    if contents.architecture is None:
         raise UserError(f"{path} does not name its network's class. Pass the network to load into.")
-    return Architecture.model_validate(manifest["architecture"]).load(state, source=path.parent)
+    return contents.architecture.load(state, source=path.parent)

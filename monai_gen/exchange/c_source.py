@@ -8,7 +8,7 @@ from torch import nn
 
 from monai_gen.errors import UserError
 from monai_gen.exchange.tensors import named_arrays
-from monai_gen.files import write_bytes
+from monai_gen.output_folder import OutputFolder
 
 _MAX_VALUES = 20_000_000
 _C_TYPES = {"float32": "float", "int8": "int8_t", "int64": "int64_t"}
@@ -73,5 +73,8 @@ def save_c_source(network: nn.Module, stem: Path | str, *, int8: bool = False) -
     header = _HEADER.format(prefix=prefix, upper=prefix.upper(), count=len(rows), declarations="\n".join(declarations))
     table = f"const {prefix}_tensor {prefix}_tensors[{prefix.upper()}_NUM_TENSORS] = {{"
     source = "\n".join([f'#include "{stem.name}.h"\n', *definitions, "", table, *rows, "};\n"])
-    for suffix, text in ((".h", header), (".c", source)):
-        write_bytes(stem.with_name(stem.name + suffix), text.encode())
+    folder, files = OutputFolder(stem.parent), {f"{stem.name}.h": header, f"{stem.name}.c": source}
+    with folder.turn():
+        folder.check(files)
+        for name, text in files.items():
+            folder.write_bytes(name, text.encode())

@@ -14,19 +14,14 @@ from monai_gen.exchange.c_source import save_c_source
 from monai_gen.exchange.onnx_graphs import save_model_as_onnx
 from monai_gen.exchange.probes import PROBED, output_error, probe_output
 from monai_gen.exchange.tensors import named_arrays
-from monai_gen.files import path_inside, write_json
+from monai_gen.files import path_inside, write_bytes, write_json
 from monai_gen.leftovers import atomic_folder
 from monai_gen.weights import ModelFolder
-from monai_gen.weights.model_folder import read_manifest
+from monai_gen.weights.model_folder import read_manifest, serialized
 
 logger = logging.getLogger(__name__)
 
 _DESCRIPTION = "model.json"
-
-
-def _refuse_existing(folder: Path, setting: str) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not empty, and nothing is overwritten. Choose a new {setting}.")
 
 
 def _has_probe(model: ModelFolder, part: str) -> bool:
@@ -58,9 +53,10 @@ def export_model(
     if not distributed.is_main():
         return
     model = ModelFolder.open(model_dir)
-    _refuse_existing(weights_dir, "weights_dir")
-    with atomic_folder(weights_dir) as folder:
+    with atomic_folder(weights_dir, "weights_dir") as folder:
         write_json(folder / _DESCRIPTION, model.manifest.model_dump(mode="json"))
+        if text := model.manifest.licence_text:
+            write_bytes(folder / "LICENSE", text.encode())
         if weight_format == "onnx":
             errors = save_model_as_onnx(model, folder, output_size)
         else:
@@ -84,9 +80,13 @@ def restore_model(weights_dir: Path | None, model_dir: Path) -> None:
         raise UserError("Set --weights_dir to a folder that exchange.yaml wrote with weight_format npy.")
     if not distributed.is_main():
         return
-    manifest = read_manifest(weights_dir / _DESCRIPTION)
-    _refuse_existing(model_dir, "model_dir")
-    networks = {part: load_arrays(path_inside(weights_dir, part)) for part in manifest.networks}
-    with atomic_folder(model_dir) as folder:
-        ModelFolder(folder).save(networks, **{key: value for key, value in manifest if key != "networks"})
+    manifest = read_manifest(path_inside(weights_dir, _DESCRIPTION))
+    sections = {key: value for key, value in manifest if key != "networks"}
+    with atomic_folder(model_dir, "model_dir") as folder:
+        networks = {part: load_arrays(path_inside(weights_dir, part)) for part in manifest.networks}
+        stored = manifest.networks.get("autoencoder")
+        # Rounded to int8, an autoencoder no longer gives the latents of the one that it stood for.
+        if stored and stored.stands_for and serialized(networks["autoencoder"])[1] == stored.sha256:
+            sections["stands_for"] = stored.stands_for
+        ModelFolder(folder).save(networks, **sections)
     logger.info("The model is in %s", model_dir)

@@ -17,8 +17,17 @@ from monai_gen.files import content_checksum, read_json
 from monai_gen.generation.mask_library import fit_mask
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.revised_requests import RevisedRequest
-from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, context_v2, size_vector, tumours_of
+from monai_gen.inferers.mask_context import (
+    SIZE_LABELS,
+    SIZE_LABELS_V2,
+    context_v2,
+    given_sizes,
+    size_vector,
+    tumours_of,
+)
 from monai_gen.inferers.mask_sampler import MaskSampler
+from monai_gen.seeding import numpy_generator
+from monai_gen.weights import Manifest
 from monai_gen.weights.maisi.variants import SIZE_TABLE, drawn_label_names
 
 logger = logging.getLogger(__name__)
@@ -38,6 +47,7 @@ def requests_from_mask_model(
     demographics: Mapping[str, Any],
     library: Path | None,
     seed: int,
+    first_index: int = 0,
 ) -> list[SampleRequest]:
     """A mask that lacks any of ``anatomy`` or ``regions`` is drawn again. ``library`` may hold MAISI's size table."""
     check_count(num_samples)
@@ -49,20 +59,24 @@ def requests_from_mask_model(
     if library and version != 1:
         logger.warning("mask_library is not used. With generate_masks, only MAISI's version 1 reads its size table.")
     fixed, options = None, dict[str, Any]()
+    stated: list[Any] | None = None
     if version == 2:
         fixed = context_v2(sizes, anatomy=anatomy, demographics=demographics)
+        stated = fixed[: len(SIZE_LABELS_V2)]
         # It draws a fixed number of voxels, which must span the field of view of a larger image.
         drawn_at = np.multiply(spacing, np.maximum(np.divide(shape, sampler.description.shape), 1)).tolist()
         options = {"tumors": tumours_of(fixed, SIZE_LABELS_V2), "spacing": drawn_at}
     elif version == 1:
+        asked = size_vector(sizes, anatomy=anatomy)
         fixed = size_vector(sizes, anatomy=anatomy, examples=_size_examples(library))
-        # The size table may bring a tumour of its own.
-        options = {"tumors": tumours_of(size_vector(sizes, anatomy=anatomy), SIZE_LABELS)}
+        # A row of the size table is a patient's, so a sample does not repeat it. It may also bring a tumour of its own.
+        stated = [size if size == own else None for size, own in zip(fixed, asked, strict=True)]
+        options = {"tumors": tumours_of(asked, SIZE_LABELS)}
     networks = [manifest.networks[f"mask_{part}"].sha256 for part in ("autoencoder", "unet")]
     notes = {"demographics": dict(demographics)} if demographics else {}
     requests: list[SampleRequest] = []
-    for index in range(num_samples):
-        context = fixed or sampler.drawn_sizes(sizes, seed, "sizes", index)
+    for index in range(first_index, num_samples):
+        context = fixed or _drawn_sizes(manifest, sizes, numpy_generator(seed, "sizes", index))
         draw = partial(sampler, context, seed, "mask", index, **options)
         released = content_checksum(context, list(anatomy), list(shape), list(spacing), sampler.sampler.num_steps)
         requests.append(
@@ -72,11 +86,20 @@ def requests_from_mask_model(
                 partial(_drawn_mask, draw, shape, spacing, anatomy, regions, drawn_label_names(manifest)),
                 digest=content_checksum(released, seed, networks, sorted(regions), options, sampler.guidance),
                 released_digest=released,
-                notes={"anatomy_sizes": context[: len(SIZE_LABELS_V2)] if version == 2 else context, **notes},
+                notes={"anatomy_sizes": stated or context, **notes},
                 shape=tuple(shape),
             )
         )
     return requests
+
+
+def _drawn_sizes(manifest: Manifest, sizes: Mapping[str, float], generator: np.random.Generator) -> list[float]:
+    """The context of a mask model that was trained here. Sizes that are left out are drawn from its distribution."""
+    masks = manifest.mask_model
+    assert masks is not None and masks.size_labels is not None and masks.sizes is not None
+    optional = [label for label, share in zip(masks.size_labels, masks.sizes.absent, strict=True) if share]
+    given = given_sizes(sizes, masks.size_labels, manifest.labels.names, optional)
+    return [given.get(index, size) for index, size in enumerate(masks.sizes.draw(generator))]
 
 
 def _size_examples(library: Path | None) -> list[list[float]]:

@@ -21,7 +21,7 @@ from monai.networks.nets import (
     PatchDiscriminator,
 )
 from monai.utils import ensure_tuple, ensure_tuple_rep
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 from torch import Tensor, nn
 
 from monai_gen.data.slices import Factor
@@ -30,6 +30,7 @@ from monai_gen.extensions import load_extensions
 from monai_gen.networks.by_axis import ByAxisControlNet, FoldedAutoencoder
 from monai_gen.seeding import seeded
 
+_MAX_DEPTH = 16
 _KNOWN_CLASSES: dict[str, type[nn.Module]] = {}
 
 
@@ -46,11 +47,26 @@ for _class in (
     register_network(_class)
 
 
+def _check_plain(value: Any, depth: int = 0) -> None:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"the arguments are nested too deeply, by more than {_MAX_DEPTH} levels")
+    if isinstance(value, Mapping) and "_target_" in value:
+        raise ValueError("arguments are plain values, and cannot hold a _target_")
+    for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
+        _check_plain(item, depth + 1)
+
+
 class Architecture(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     arguments: dict[str, Any] = {}
+
+    @field_validator("arguments")
+    @classmethod
+    def _are_plain(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        _check_plain(arguments)
+        return arguments
 
     @classmethod
     def of(cls, declared: partial | type | Architecture) -> Architecture:

@@ -9,6 +9,7 @@ from monai_gen.networks import Denoiser
 from monai_gen.recipes.model_in_training import ModelInTraining
 from monai_gen.weights.manifest import Labels, MaskModel
 from monai_gen.weights.model_folder import ModelFolder
+from monai_gen.weights.organ_sizes import SizeDistribution
 
 
 class MaskModelInTraining(ModelInTraining):
@@ -35,7 +36,7 @@ class MaskModelInTraining(ModelInTraining):
         scans = self.manifest.scans
         assert isinstance(data, LabelData) and scans is not None
         if self.image_model is not None and not self.result.exists:
-            self.image_model.copy_to(self.result.path)
+            self.image_model.copy_to(self.result.path, with_records=True)
         description = MaskModel(
             process=self.process(),  # type: ignore[arg-type]
             latent=self.latent_statistics(),
@@ -44,12 +45,15 @@ class MaskModelInTraining(ModelInTraining):
             spacing=scans.spacing,
             num_steps=self.manifest.sampling.num_steps,
             size_labels=list(data.size_labels),
-            size_examples=sorted(data.sizes[case.name] for case in data.train),
+            sizes=SizeDistribution.fit([data.sizes[case.name] for case in data.train]),
             one_piece=list(data.one_piece),
         )
+        # The result has learnt from the image model's cases and from these. Without the first, neither is recorded.
+        cases = self.image_model.training_cases if self.image_model else self.training_cases
         self.result.save(
             {f"mask_{part}": self.network(part) for part in ("autoencoder", "unet")},
             history=self.history,
+            training_cases=cases and cases.including(data.facts[case.name].scan_digest for case in data.train),
             mask_model=description,
             labels=self.result.manifest.labels if self.image_model else Labels(names=data.label_names),
         )

@@ -1,31 +1,25 @@
 """A model folder as a bundle in the layout of MONAI's model zoo."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from monai_gen import bundles_dir, distributed
+from monai_gen import __version__, bundles_dir, distributed
 from monai_gen.errors import UserError
-from monai_gen.exchange import Networks
-from monai_gen.files import atomic_path, file_checksum, write_bytes, write_json
-from monai_gen.runner import flat_config, resolve
-from monai_gen.runner.expressions import quoted
-from monai_gen.sharing.description import Description, read_report
-from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.files import file_checksum, json_bytes, move_aside, path_inside, write_bytes, write_json
+from monai_gen.leftovers import atomic_folder
+from monai_gen.sharing.description import Description, inert, read_report
+from monai_gen.sharing.inference import INFERENCE_CONFIG
+from monai_gen.sharing.inference import generation_config as generation_config
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.licences import Terms
+from monai_gen.weights.safe_load import read_document
 
 logger = logging.getLogger(__name__)
 
 _WEIGHTS = "model.pt"
-
-
-def generation_config(manifest: Manifest) -> Path:
-    """The shipped ``generate.yaml`` for this kind of model."""
-    by_task = {"inpainting": "inpainting", "translation": "translation", "restoration": "translation"}
-    bundle = "autoregressive" if "transformer" in manifest.networks else by_task.get(manifest.scan_task or "")
-    return bundles_dir() / (bundle or "latent_diffusion") / "configs" / "generate.yaml"
 
 
 def package_model(
@@ -43,42 +37,86 @@ def package_model(
         return
     model = ModelFolder.open(model_dir)
     model.stored("transformer" if model.has("transformer") else "unet")
-    if bundle_dir.exists() and (not bundle_dir.is_dir() or any(bundle_dir.iterdir())):
-        raise UserError(f"{bundle_dir} is not empty, and nothing is overwritten. Choose a new bundle_dir.")
-    description = Description(
-        model, bundle_dir.resolve().name, read_report(model, report_file), licence, authors, data_source
-    )
-    if not (licence or licence_file or model.manifest.licence):
+    terms = Terms.of(model.manifest, licence, licence_file)
+    with atomic_folder(bundle_dir, "bundle_dir") as folder:
+        report = read_report(model, report_file)
+        description = Description(model, bundle_dir.resolve().name, report, terms, authors, data_source)
+        card = description.card()
+        texts = terms.files() | {"docs/README.md": card, "README.md": description.hub_header() + card}
+        files = _configs(description.metadata()) | {name: text.encode() for name, text in texts.items()}
+        for name, content in files.items():
+            write_bytes(folder / name, content)
+        _write_weights(model, folder / "models", terms)
+    if terms.name is None:
         logger.warning("No licence is set, so the bundle grants no rights. Set --licence and --licence_file.")
-    with atomic_path(bundle_dir) as folder:
-        _write_weights(model, folder / "models")
-        write_json(folder / "configs/inference.json", _inference_config(model.manifest))
-        write_json(folder / "configs/metadata.json", description.metadata())
-        shutil.copyfile(bundles_dir() / "latent_diffusion/configs/logging.conf", folder / "configs/logging.conf")
-        write_bytes(folder / "LICENSE", licence_file.read_bytes() if licence_file else description.terms().encode())
-        write_bytes(folder / "docs/README.md", description.card().encode())
-        write_bytes(folder / "README.md", (description.hub_header() + description.card()).encode())
     logger.info("The bundle is in %s. Read its README.md before you share it.", bundle_dir)
 
 
-def _write_weights(model: ModelFolder, folder: Path) -> None:
-    """One file for all networks, and a manifest that makes ``folder`` a model folder."""
+def upgrade_bundle(path: Path | str) -> None:
+    """Make a packaged bundle's configs anew, and write its manifest, or a model folder's, in the current format.
+
+    The weights stay as they are. What is replaced is kept beside the folder, in ``NAME_superseded``, so that it is not
+    shared with it. None of the old configs is run.
+
+    Example:
+        >>> monai_gen.sharing.upgrade_bundle("phantom_ct")
+    """
+    model = ModelFolder.open(Path(path).resolve())
+    is_packaged = model.path.name == "models" and any(item.shared_sha256 for item in model.manifest.networks.values())
+    root, files = model.path.parent if is_packaged else model.path, {}
+    if is_packaged:
+        files = _configs(_upgraded_metadata(model, root))
+    places = {name: path_inside(root, name) for name in files}
+    stale = [name for name, place in places.items() if not place.is_file() or place.read_bytes() != files[name]]
+    if not stale and not model.is_outdated:
+        logger.info("%s is up to date.", root)
+        return
+    history = root.with_name(f"{root.name}_superseded")
+
+    def keep(place: Path) -> None:
+        if place.is_file():
+            kept = history / place.relative_to(root)
+            move_aside(kept, kept)
+            write_bytes(kept, place.read_bytes())
+
+    for name in stale:
+        keep(places[name])
+        write_bytes(places[name], files[name])
+    if model.is_outdated:
+        keep(model.path / "manifest.json")
+        model.save()
+    logger.info("%s is upgraded. The files that it had are in %s", root, history)
+
+
+def _upgraded_metadata(model: ModelFolder, root: Path) -> dict[str, Any]:
+    """The authors' own, which now asks for this release."""
+    if not (path := path_inside(root, "configs/metadata.json")).exists():
+        return Description(model, root.name).metadata()
+    metadata = read_document(path)
+    if not isinstance(metadata, dict) or not isinstance(
+        required := metadata.get("required_packages_version", {}), dict
+    ):
+        raise UserError(f"{path} is not a bundle's metadata. Move it away, and it is made anew.")
+    return metadata | {"required_packages_version": required | {"monai_gen": __version__}}
+
+
+def _configs(metadata: dict[str, Any]) -> dict[str, bytes]:
+    return {
+        "configs/inference.json": json_bytes(INFERENCE_CONFIG),
+        "configs/metadata.json": json_bytes(inert(metadata)),
+        "configs/logging.conf": (bundles_dir() / "latent_diffusion/configs/logging.conf").read_bytes(),
+    }
+
+
+def _write_weights(model: ModelFolder, folder: Path, terms: Terms) -> None:
+    """One file for all networks, and a manifest that makes ``folder`` a model folder and passes the terms on."""
     folder.mkdir(parents=True)
     manifest = model.manifest
     tensors = {f"{part}.{key}": value for part in manifest.networks for key, value in model.tensors(part).items()}
-    torch.save(tensors, folder / _WEIGHTS)
+    # Given a name in place of a stream, PyTorch would not say that the disk is full.
+    with (folder / _WEIGHTS).open("wb") as stream:
+        torch.save(tensors, stream)
     shared = {"file": _WEIGHTS, "shared_sha256": file_checksum(folder / _WEIGHTS)}
     networks = {part: stored.model_copy(update=shared) for part, stored in manifest.networks.items()}
-    # With the hashes, whoever has a scan could tell that it was trained on.
-    public = manifest.model_copy(update={"networks": networks, "training_cases": None})
-    write_json(folder / "manifest.json", public.model_dump(mode="json"))
-
-
-def _inference_config(manifest: Manifest) -> dict[str, Any]:
-    network_def: dict[str, Any] = {"_target_": f"monai_gen.exchange.{Networks.__name__}"}
-    for part, stored in manifest.networks.items():
-        kind, arguments = stored.architecture.network_class, stored.architecture.arguments
-        network_def[part] = {"_target_": f"{kind.__module__}.{kind.__name__}"}
-        network_def[part] |= {name: quoted(value) for name, value in arguments.items()}
-    config = flat_config(resolve(generation_config(manifest), {"network_def": network_def}))
-    return {"bundle_root": ".", **config, "model_dir": "$pathlib.Path(@bundle_root) / 'models'"}
+    packaged = manifest.model_copy(update={"networks": networks, "licence": terms.name, "licence_text": terms.text})
+    write_json(folder / "manifest.json", packaged.model_dump(mode="json"))

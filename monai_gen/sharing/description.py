@@ -15,9 +15,10 @@ from jinja2 import Environment, StrictUndefined
 from monai_gen import __version__
 from monai_gen.errors import UserError
 from monai_gen.evaluation.page import written
-from monai_gen.files import read_json
 from monai_gen.metrics.intervals import Estimate
 from monai_gen.weights import ModelFolder
+from monai_gen.weights.licences import Terms
+from monai_gen.weights.safe_load import read_document
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ _TASKS = {
 def read_report(model: ModelFolder, path: Path | None) -> dict[str, Any] | None:
     """The given report, or else the one beside the model. It must be about these very weights."""
     chosen = path or model.path.parent / "report.json"
-    report = read_json(chosen) if chosen.exists() else None
+    report = read_document(chosen) if chosen.exists() else None
     weights = {part: stored.sha256[:12] for part, stored in model.manifest.networks.items()}
     if isinstance(report, dict) and report.get("protocol", {}).get("model") == weights:
         return report
@@ -50,6 +51,15 @@ def _as_text(value: Any) -> str:
     return re.sub(r"([\\`*_\[\]<>|])", r"\\\1", " ".join(str(value).split()))
 
 
+def inert(value: Any) -> Any:
+    """Metadata with a space wherever MONAI, which parses it with the config, would see an expression or a macro."""
+    if isinstance(value, dict):
+        return {key: inert(item) for key, item in value.items() if key != "_target_"}
+    if isinstance(value, list):
+        return [inert(item) for item in value]
+    return re.sub(r"^(?=[$@%])|(?<=[@%])(?=#|::)", " ", value) if isinstance(value, str) else value
+
+
 def _estimate(content: Mapping[str, Any] | None) -> str:
     return written(content and Estimate(**content) or None)
 
@@ -59,7 +69,7 @@ class Description:
     model: ModelFolder
     name: str
     report: Mapping[str, Any] | None = None
-    licence: str | None = None
+    terms: Terms = Terms()
     authors: str | None = None
     data_source: str | None = None
 
@@ -69,20 +79,9 @@ class Description:
         made = "images that follow a label map" if manifest.follows_masks else "images"
         return _TASKS.get(manifest.scan_task or "", f"Generates synthetic {manifest.spatial_dims}D {made}")
 
-    def terms(self) -> str:
-        inherited = self.model.manifest.licence
-        own = f"These weights are under the licence: {self.licence}." if self.licence else None
-        base = f"They derive from weights under the {inherited}, which still applies." if inherited else None
-        return (
-            " ".join(filter(None, (own, base))) + "\n" if own or base else "No licence is granted for these weights.\n"
-        )
-
     def hub_header(self) -> str:
-        """Hugging Face takes only the licence ids that it lists, which have no spaces."""
         header: dict[str, Any] = {"library_name": "monai", "tags": ["monai", "monai_gen", "medical", "synthetic-data"]}
-        if self.licence and re.fullmatch(r"[\w.-]+", self.licence):
-            header["license"] = self.licence.lower()
-        return f"---\n{yaml.safe_dump(header)}---\n"
+        return f"---\n{yaml.safe_dump(header | self.terms.hub_fields())}---\n"
 
     def card(self) -> str:
         environment = Environment(
@@ -126,7 +125,7 @@ class Description:
             "task": self.task,
             "description": f"{self.task}: {modalities}. Trained with monai_gen.",
             "authors": self.authors or "Not stated",
-            "copyright": self.terms().strip(),
+            "copyright": self.terms.summary,
             "data_source": self.data_source or "Not stated",
             "data_type": "nibabel",
             "label_classes": ", ".join(f"{label}: {name}" for label, name in manifest.labels.names.items()),

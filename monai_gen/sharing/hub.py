@@ -6,6 +6,7 @@ from monai.utils import optional_import
 
 from monai_gen.errors import UserError
 from monai_gen.weights import ModelFolder
+from monai_gen.weights.hub_errors import why_not_downloaded
 
 # Of a packaged bundle, and of a model folder. A config could run code, so only these and their weights are taken.
 _MANIFESTS = ["models/manifest.json", "manifest.json"]
@@ -25,8 +26,8 @@ def download_model(name: str, *, revision: str | None = None) -> ModelFolder:
         try:
             hub.snapshot_download(name, revision=revision, local_dir=folder, allow_patterns=names)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise UserError(f"{name} is no folder here, and cannot be had from Hugging Face ({cause}).") from error
+            cause = why_not_downloaded(name, error)
+            raise UserError(f"{name} is no folder here, and cannot be had from Hugging Face. {cause}") from error
 
     fetch(_MANIFESTS)
     if not any((folder / file).is_file() for file in _MANIFESTS):

@@ -1,6 +1,5 @@
 """Model folders, checkpoints and MAISI's files."""
 
-from monai_gen.moved import moved_names
 from monai_gen.weights.adapter_file import load_adapter, merge_adapter
 from monai_gen.weights.maisi.exporting import export_maisi
 from monai_gen.weights.maisi.importing import import_maisi
@@ -9,5 +8,3 @@ from monai_gen.weights.model_folder import ModelFolder
 from monai_gen.weights.run_model import RunModel
 
 __all__ = ["Manifest", "ModelFolder", "RunModel", "export_maisi", "import_maisi", "load_adapter", "merge_adapter"]
-__all__ += ["MaskModelInTraining", "ModelInTraining"]  # Moved.
-__getattr__ = moved_names(__name__)

@@ -5,19 +5,33 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.files import atomic_path, check_format_version, write_bytes
+from monai_gen.files import check_format_version
+from monai_gen.leftovers import atomic_folder
 from monai_gen.networks.adapters import adapter_state, add_lora, load_adapter_state, merged, widened
+from monai_gen.output_folder import OutputFolder
 from monai_gen.weights.manifest import Manifest
+from monai_gen.weights.migrations import current_manifest, embedded_cases
 from monai_gen.weights.model_folder import ModelFolder
+from monai_gen.weights.safe_load import parse_document, validated
+from monai_gen.weights.training_cases import read_cases
 
 logger = logging.getLogger(__name__)
 
 ADAPTER_FORMAT_VERSION = 1
+
+
+class _Description(BaseModel):
+    """``base`` is the checksum of the U-Net that it adapts, and ``manifest`` describes the merged model."""
+
+    base: str
+    rank: PositiveInt
+    manifest: dict[str, Any]
 
 
 def save_adapter(path: Path, unet: Any, *, base: Manifest, result: Manifest) -> None:
@@ -29,43 +43,54 @@ def save_adapter(path: Path, unet: Any, *, base: Manifest, result: Manifest) -> 
         "manifest": result.model_dump(mode="json"),
     }
     tensors = {key: value.detach().cpu().contiguous() for key, value in adapter_state(unet).items()}
-    write_bytes(path, save(tensors, metadata={"adapter": json.dumps(description)}))
+    content = save(tensors, metadata={"adapter": json.dumps(description)})
+    OutputFolder(path.parent, keep_aside=True).write_bytes(path.name, content)
+
+
+def _read_description(path: Path) -> _Description:
+    try:
+        with safe_open(path, "pt") as file:
+            content = parse_document((file.metadata() or {})["adapter"], path)
+    except (OSError, SafetensorError, KeyError) as error:
+        raise UserError(
+            f"{path} is not an adapter. Training with lora_rank writes OUTPUT_DIR/adapter.safetensors."
+        ) from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_format_version(path, version, ADAPTER_FORMAT_VERSION)
+    return validated(_Description, content, source=path)
 
 
 def load_adapter(base: ModelFolder, path: Path) -> tuple[Any, Manifest]:
     """The base's U-Net with the adapter on it, not merged, and the manifest of the adapted model."""
-    try:
-        with safe_open(path, "pt") as file:
-            description = json.loads((file.metadata() or {})["adapter"])
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
-        raise UserError(
-            f"{path} is not an adapter. Training with lora_rank writes OUTPUT_DIR/adapter.safetensors."
-        ) from error
-    check_format_version(path, description.get("format_version"), ADAPTER_FORMAT_VERSION)
-    manifest = Manifest.model_validate(description["manifest"])
-    trained_on = description["base"], manifest.networks["autoencoder"].identity
+    description = _read_description(path)
+    manifest = current_manifest(description.manifest, path)
+    if not {"autoencoder", "unet"} <= set(manifest.networks):
+        raise UserError(f"{path} does not describe the model that it adapts. Copy the adapter again.")
+    trained_on = description.base, manifest.networks["autoencoder"].identity
     if trained_on != (base.stored("unet").sha256, base.stored("autoencoder").identity):
         raise UserError(f"{path} was trained on another model than {base.path}. Set base_model to its own.")
     unet = base.network("unet")
     extra = manifest.networks["unet"].architecture.arguments["in_channels"] - unet.in_channels
-    unet = add_lora(widened(unet, extra), description["rank"])
+    unet = add_lora(widened(unet, extra), description.rank)
     load_adapter_state(unet, load_file(path), source=path)
     return unet, manifest
 
 
 def merge_adapter(base_model: Path | None, adapter: Path | None, model_dir: Path) -> None:
-    """Write a new model folder: the base with the adapter folded into its U-Net."""
+    """Write a new model folder: the base with the adapter folded into its U-Net.
+
+    If the adapter is still in its run, the ``records`` beside ``model_dir`` learn which scans trained the result.
+    """
     if base_model is None or adapter is None:
         raise UserError("Set --base_model to a model folder and --adapter to an adapter that was trained on it.")
     if not distributed.is_main():
         return
-    if model_dir.exists():
-        raise UserError(f"{model_dir} already exists. Choose a new model_dir.")
     base = ModelFolder.open(base_model)
     unet, manifest = load_adapter(base, adapter)
     sections = {key: value for key, value in manifest if key not in ("networks", "mask_model")}
-    with atomic_path(model_dir) as partial:
-        base.copy_to(partial)
-        without = {"controlnet", "early_unet"} - set(manifest.networks)
-        ModelFolder(partial).save({"unet": merged(unet)}, without=without, **sections)
+    cases = read_cases(Path(adapter).parent, manifest) or embedded_cases(_read_description(adapter).manifest, adapter)
+    without = {"controlnet", "early_unet"} - set(manifest.networks)
+    with atomic_folder(model_dir, "model_dir") as partial:
+        base.copy_into(partial)
+        ModelFolder(partial).save({"unet": merged(unet)}, without=without, training_cases=cases, **sections)
     logger.info("The model is in %s", model_dir)

@@ -1,6 +1,7 @@
 """A stage's checkpoints: written whole, checked when read, and pruned last."""
 
 import logging
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from monai_gen.errors import UserError
-from monai_gen.files import atomic_path, check_format_version
+from monai_gen.files import atomic_path, check_format_version, move_aside
 from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ class CheckpointFolder:
         self.path, self.keep = Path(path), keep
 
     def files(self) -> list[Path]:
-        """The oldest first."""
-        return sorted(self.path.glob("step_*.pt"))
+        """The oldest first. A copy under another name, such as ``step_best.pt``, is the user's."""
+        return sorted(path for path in self.path.glob("step_*.pt") if re.fullmatch(r"step_\d{9}", path.stem))
 
     def save(self, step: int, state: dict[str, Any]) -> Path:
         path = self.path / f"step_{step:09d}.pt"
@@ -42,7 +43,7 @@ class CheckpointFolder:
             if _is_whole(path):
                 for newer in damaged:
                     logger.warning("%s is damaged. Resuming from %s, the one before it.", newer, path.name)
-                    newer.replace(newer.with_suffix(".damaged"))
+                    move_aside(newer, newer.with_suffix(".damaged"))
                 return path
             damaged.append(path)
         if damaged:

@@ -1,11 +1,21 @@
 """The JSON file that describes a model folder."""
 
+import re
 import secrets
-from collections.abc import Callable, Container, Mapping
-from typing import Annotated, Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_serializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from monai_gen.data.labels.names import name_key
 from monai_gen.data.modality import IntensityRule
@@ -16,12 +26,26 @@ from monai_gen.files import content_checksum
 from monai_gen.networks import Architecture, MaskConditioner
 from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.base import Role
+from monai_gen.weights.organ_sizes import SizeDistribution
 
-MODEL_FORMAT_VERSION = 3
+MODEL_FORMAT_VERSION = 4
 
 AnyProcess = Annotated[FlowProcess | DiscreteProcess, Field(discriminator="kind")]
 ImageProcess = Annotated[FlowProcess | DiscreteProcess | StudentProcess, Field(discriminator="kind")]
 Triple = tuple[float, float, float]
+
+
+def _part_name(name: str) -> str:
+    """Exports name files and folders after a network."""
+    if not re.fullmatch(r"\w[\w +-]{0,99}", name):
+        raise ValueError("a network's name may hold only letters, digits, spaces, _, + and -")
+    return name
+
+
+def _weights_file(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]{0,199}\.(safetensors|pt)", name):
+        raise ValueError(f"'{name}' points outside the model folder, or is not the name of a weights file")
+    return name
 
 
 class _Section(BaseModel):
@@ -36,7 +60,7 @@ class StoredNetwork(_Section):
     """
 
     architecture: Architecture
-    file: str
+    file: Annotated[str, AfterValidator(_weights_file)]
     sha256: str
     trained_on: str | None = None
     stands_for: str | None = None
@@ -46,6 +70,10 @@ class StoredNetwork(_Section):
     def identity(self) -> str:
         """Changes when what was built on this network no longer fits it."""
         return self.stands_for or self.sha256
+
+    @property
+    def file_sha256(self) -> str:
+        return self.shared_sha256 or self.sha256
 
 
 class LatentStatistics(_Section):
@@ -77,7 +105,7 @@ class IntensityLimit(_Section):
 class MaskModel(_Section):
     """A diffusion model of label maps. Decoder channel ``k`` stands for ``channel_labels[k]``.
 
-    Its context is a size for each of ``size_labels``, and ``size_examples`` has those of the training cases.
+    Its context is a size for each of ``size_labels``, and ``sizes`` is their distribution in training.
     ``one_piece`` labels keep only their largest piece. Without ``size_labels``, all three are MAISI's.
     """
 
@@ -88,8 +116,14 @@ class MaskModel(_Section):
     spacing: Triple
     num_steps: PositiveInt = 50
     size_labels: list[int] | None = None
-    size_examples: list[list[float]] = []
+    sizes: SizeDistribution | None = None
     one_piece: list[int] = []
+
+    @model_validator(mode="after")
+    def _has_its_sizes(self) -> "MaskModel":
+        if len(self.size_labels or ()) != len(self.sizes.absent if self.sizes else ()):
+            raise ValueError("sizes must describe each of size_labels")
+        return self
 
 
 class Scans(_Section):
@@ -144,10 +178,14 @@ class Labels(_Section):
 
 
 class CaseHashes(_Section):
-    """Salted hashes of the training scans' voxels: enough to warn of overlap, without names."""
+    """Salted hashes of the training scans' voxels. A run's records hold them, and no manifest does.
+
+    ``num_unknown`` counts the scans of a base model that came without its records.
+    """
 
     salt: str = Field(default_factory=lambda: secrets.token_hex(16))
     hashes: list[str] = []
+    num_unknown: int = 0
 
     def hash(self, scan_digest: str) -> str:
         return content_checksum(self.salt, scan_digest)[:24]
@@ -155,9 +193,12 @@ class CaseHashes(_Section):
     def __contains__(self, scan_digest: str) -> bool:
         return self.hash(scan_digest) in self.hashes
 
-    def including(self, data: TrainingData) -> "CaseHashes":
-        new = {self.hash(data.facts[case.name].scan_digest) for case in data.train}
-        return CaseHashes(salt=self.salt, hashes=sorted({*self.hashes, *new}))
+    @property
+    def num_scans(self) -> int:
+        return len(self.hashes) + self.num_unknown
+
+    def including(self, scan_digests: Iterable[str]) -> "CaseHashes":
+        return self.model_copy(update={"hashes": sorted({*self.hashes, *map(self.hash, scan_digests)})})
 
 
 class Origin(_Section):
@@ -170,11 +211,12 @@ class Origin(_Section):
 class Manifest(_Section):
     """``mask_conditioner`` gives the ControlNet's ``control``, and ``control_conditioners`` its other own inputs.
 
-    ``unet_reads_augmentation`` says that the U-Net was trained with the codes of augmented copies.
+    ``unet_reads_augmentation`` says that the U-Net was trained with the codes of augmented copies. ``licence``
+    names the terms that these weights and all that derives from them are under, and ``licence_text`` has their wording.
     """
 
-    format_version: int = 1
-    networks: dict[str, StoredNetwork] = {}
+    format_version: Literal[4] = 4
+    networks: dict[Annotated[str, AfterValidator(_part_name)], StoredNetwork] = {}
     intensity: IntensityRule | None = None
     latent: LatentStatistics | None = None
     process: ImageProcess | None = None
@@ -185,33 +227,22 @@ class Manifest(_Section):
     scans: Scans | None = None
     labels: Labels = Labels()
     mask_model: MaskModel | None = None
-    training_cases: CaseHashes | None = None
+    num_training_scans: NonNegativeInt = 0
     origin: Origin | None = None
     licence: str | None = None
+    licence_text: str | None = None
     token_grid: tuple[int, int, int] | None = None
     target_spacing: list[PositiveFloat] | None = None
     unet_reads_augmentation: bool = False
 
-    @model_serializer(mode="wrap")
-    def _in_oldest_format(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """Without the fields of version 2 unless they are used, so that more releases can open the model."""
-        content = serialize(self)
-        places = [
-            (content, "control_conditioners"),
-            (content, "target_spacing"),
-            (content, "unet_reads_augmentation"),
-            (content["labels"], "body_is_optional"),
-            *((item, "shared_sha256") for item in content["networks"].values()),
-        ]
-        used = [section.get(key) or section.pop(key, None) for section, key in places]
-        folds = any("fold" in item.architecture.arguments for item in self.networks.values())
-        newer = any(used) or folds or self.spatial_dims != 3 or bool(self.intensity and self.intensity.channels)
-        newest = self.is_student or "early_unet" in self.networks
-        return content | {"format_version": 3 if newest else 2 if newer else 1}
+    @property
+    def trained_here(self) -> bool:
+        """Whether this package has trained it on scans, and has not only imported it."""
+        return self.num_training_scans > 0
 
     @property
     def is_student(self) -> bool:
-        """Whether it samples in a few fixed calls, which an earlier release would take for ordinary steps."""
+        """Whether it samples in a few fixed calls."""
         return isinstance(self.process, StudentProcess)
 
     @property

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
@@ -17,24 +16,19 @@ from torch import Tensor, nn
 from monai_gen.data.slices import Factor
 from monai_gen.devices import resolve_device
 from monai_gen.diffusion import Process
-from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import (
-    atomic_path,
-    check_format_version,
-    file_checksum,
-    path_inside,
-    read_json,
-    write_bytes,
-    write_json,
-)
+from monai_gen.errors import UserError
+from monai_gen.files import atomic_path, file_checksum, move_aside, path_inside, write_bytes, write_json
+from monai_gen.leftovers import atomic_folder
 from monai_gen.networks import Codec, Conditioner, Denoiser, TextEncoder, TokenModel
 from monai_gen.networks.architecture import Architecture, load_exactly
 from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.codec import WholeIfSmall
 from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
 from monai_gen.weights.maisi.variants import has_published_controlnet
-from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, CaseHashes, LatentStatistics, Manifest, StoredNetwork
-from monai_gen.weights.safe_load import load_torch_file
+from monai_gen.weights.manifest import CaseHashes, LatentStatistics, Manifest, StoredNetwork
+from monai_gen.weights.migrations import current_manifest, embedded_cases, is_outdated
+from monai_gen.weights.safe_load import load_torch_file, read_document, validated
+from monai_gen.weights.training_cases import read_cases, write_cases
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +43,7 @@ _MADE_BY = {
 
 
 def read_manifest(path: Path) -> Manifest:
-    content = read_json(path)
-    check_format_version(
-        path, content.get("format_version") if isinstance(content, dict) else None, MODEL_FORMAT_VERSION
-    )
-    try:
-        return Manifest.model_validate(content)
-    except ValidationError as error:
-        faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-        raise_problems(f"{path} is not a valid manifest:", faults)
-        raise
+    return current_manifest(read_document(path), path)
 
 
 def serialized(network: nn.Module) -> tuple[bytes, str]:
@@ -96,8 +81,21 @@ class ModelFolder:
 
     @property
     def training_cases(self) -> CaseHashes | None:
-        """Which scans it was trained on, where that is known."""
-        return self.manifest.training_cases
+        """Which scans it was trained on. The ``records`` beside the folder know, so a model that was moved does not."""
+        if not self.exists:
+            return None
+        manifest, path, run = self.manifest, self.path / _MANIFEST, self._run
+        run = run.parent if run.name == "superseded" else run
+        return read_cases(run, manifest) or embedded_cases(read_document(path), path)
+
+    @property
+    def _run(self) -> Path:
+        return self.path.resolve().parent
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the manifest on disk has an earlier format. ``save`` writes the current one."""
+        return bool(self.exists and self.manifest and is_outdated(read_document(self.path / _MANIFEST)))
 
     def has(self, part: str) -> bool:
         return part in self.manifest.networks
@@ -117,7 +115,7 @@ class ModelFolder:
         stored = self.stored(part)
         path = path_inside(self.path, stored.file)
         try:
-            if file_checksum(path) == (stored.shared_sha256 or stored.sha256):
+            if file_checksum(path) == stored.file_sha256:
                 if stored.shared_sha256 is None:
                     return load_file(path)
                 items = load_torch_file(path).items()
@@ -246,6 +244,7 @@ class ModelFolder:
         without: Collection[str] = (),
         stands_for: str | None = None,
         history: Path | None = None,
+        training_cases: CaseHashes | None = None,
         **sections: Any,
     ) -> None:
         """Store networks that an ``Architecture`` built, and replace sections of the manifest, all or nothing.
@@ -253,9 +252,11 @@ class ModelFolder:
         Weights files are named by their content, so the old model stays whole until the manifest is replaced. If that
         would discard weights, the old model is first copied into the folder ``history``. The parts in ``without``
         are removed. ``stands_for`` is the identity of the autoencoder whose latents a new one keeps.
+        ``training_cases``, by default those known so far, go to the ``records`` beside the folder.
         """
-        before = self.manifest
+        before, known = self.manifest, self.training_cases
         stored = {part: network for part, network in before.networks.items() if part not in without}
+        contents: dict[Path, bytes] = {}
         for part, network in (networks or {}).items():
             content, checksum = serialized(network)
             upstream = stored.get(_UPSTREAM.get(part, ""))
@@ -264,27 +265,41 @@ class ModelFolder:
                 file=f"{part}-{checksum[:12]}.safetensors",
                 sha256=checksum,
                 trained_on=upstream.identity if upstream else None,
-                stands_for=None if stands_for == checksum else stands_for,
+                stands_for=stands_for if part == "autoencoder" and stands_for != checksum else None,
             )
-            path = self.path / stored[part].file
-            if not path.exists() or file_checksum(path) != checksum:
+            contents[self.path / stored[part].file] = content
+        manifest = validated(Manifest, {**dict(before), "networks": stored, **sections}, source=self.path / _MANIFEST)
+        for path, content in contents.items():
+            if not path.is_file() or path.read_bytes() != content:
+                move_aside(path, path.with_name(f"{path.name}.edited"))
                 write_bytes(path, content)
-        dropped = {old.file for old in before.networks.values()} - {new.file for new in stored.values()}
+        in_use = {new.file for new in stored.values()}
+        dropped = {old.file: old.file_sha256 for old in before.networks.values() if old.file not in in_use}
         replaced = any(old.shared_sha256 and stored.get(part) != old for part, old in before.networks.items())
         if (dropped or replaced) and history is not None:
             kept = history / f"model-{file_checksum(self.path / _MANIFEST)[:12]}"
             if not kept.exists():
+                write_cases(self._run, before, known)
                 self.copy_to(kept)
             logger.info("The model as it was is kept in %s", kept)
-        manifest = Manifest.model_validate({**dict(before), "networks": stored, **sections})
+        write_cases(self._run, manifest, training_cases or known)
         write_json(self.path / _MANIFEST, manifest.model_dump(mode="json"))
-        for file in dropped:
-            path_inside(self.path, file).unlink(missing_ok=True)
+        for file, checksum in dropped.items():
+            if (path := self.path / file).is_file() and file_checksum(path) == checksum:
+                path.unlink()
 
-    def copy_to(self, destination: Path) -> None:
-        """Copy the model to a new folder, whole or not at all."""
-        with atomic_path(destination) as partial:
-            partial.mkdir()
-            for file in (*{stored.file for stored in self.manifest.networks.values()}, _MANIFEST):
-                with atomic_path(path_inside(partial, file)) as copy:
-                    shutil.copyfile(path_inside(self.path, file), copy)
+    def copy_to(self, destination: Path, *, with_records: bool = False) -> None:
+        """Copy the model to a new folder, whole or not at all, and in the current format.
+
+        ``with_records`` also tells the ``records`` beside ``destination`` which scans trained it.
+        """
+        with atomic_folder(destination) as partial:
+            self.copy_into(partial)
+            write_cases(partial.parent, self.manifest, self.training_cases if with_records else None)
+
+    def copy_into(self, empty_folder: Path) -> None:
+        manifest = self.manifest
+        for file in {stored.file for stored in manifest.networks.values()}:
+            with atomic_path(empty_folder / file) as copy:
+                shutil.copyfile(path_inside(self.path, file), copy)
+        write_json(empty_folder / _MANIFEST, manifest.model_dump(mode="json"))

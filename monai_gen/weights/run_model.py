@@ -31,9 +31,11 @@ class RunModel(ModelFolder):
             raise UserError(f"base_model is this run's own model, {self.path}. Choose a new output_dir.")
 
     def begin(self) -> None:
-        """Copy the base model in, unless that is done."""
+        """Copy the base model in, unless that is done, and bring a model of an earlier format up to date."""
         if self.base is not None and not self.exists:
-            self.base.copy_to(self.path)
+            self.base.copy_to(self.path, with_records=True)
+        elif self.is_outdated:
+            self.save()
 
     def intensity_rule(self, ct_window: Sequence[float], mr_percentiles: Sequence[float]) -> IntensityRule:
         declared = IntensityRule.model_validate({"ct_window": ct_window, "mr_percentiles": mr_percentiles})
@@ -108,8 +110,10 @@ class RunModel(ModelFolder):
             return
         if "autoencoder" in before.networks and sections.get("stands_for") == before.networks["autoencoder"].identity:
             replaced.discard("autoencoder")
-        cases = (before.training_cases or CaseHashes()).including(data)
-        sections |= {"intensity": data.intensity, "target_spacing": data.grid.spacing, "training_cases": cases}
+        known = self.training_cases or CaseHashes(num_unknown=before.num_training_scans)
+        cases = known.including(data.facts[case.name].scan_digest for case in data.train)
+        sections |= {"training_cases": cases, "num_training_scans": cases.num_scans}
+        sections |= {"intensity": data.intensity, "target_spacing": data.grid.spacing}
         stale, reset = self._built_on(replaced & set(before.networks))
         without = {*stale, *sections.pop("without", ())}
         self.save(networks, history=self.history, without=without, **reset | sections)

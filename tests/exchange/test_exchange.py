@@ -66,7 +66,7 @@ def test_faults_name_the_layer_or_the_tensor(tmp_path):
     save_arrays(nn.Linear(2, 3), folder := tmp_path / "linear")
     with pytest.raises(UserError, match=r"wrong shape: weight \(3, 2\) for \(3, 4\)"):
         load_arrays(folder, nn.Linear(4, 3))
-    with pytest.raises(UserError, match="already exists"):
+    with pytest.raises(UserError, match="not empty"):
         save_arrays(nn.Linear(2, 3), folder)
     for array, message in (
         (np.zeros(3, np.float32), "'bias', does not match its checksum"),

@@ -66,7 +66,7 @@ def test_the_card_has_the_figures_and_nothing_of_a_patient(bundle, quick_run):
     assert r"\<b\>Lab\</b\>" in card and "not for diagnosis" in card
     files = [path for path in bundle.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {"", ".md", ".json", ".conf", ".pt"}
-    private = ["phantom_0", str(quick_run), str(ROOT), *ModelFolder.open(quick_run).manifest.training_cases.hashes]
+    private = ["phantom_0", str(quick_run), str(ROOT), *ModelFolder.open(quick_run).training_cases.hashes]
     assert "phantom_0" in json.dumps(report)
     assert not [(path.name, text) for path in files for text in private if text.encode() in path.read_bytes()]
 

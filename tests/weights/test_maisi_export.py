@@ -129,7 +129,8 @@ class Killed(BaseException):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if path.is_file() and ".monai_gen" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 @pytest.fixture
@@ -167,7 +168,10 @@ def test_the_same_command_finishes_what_a_kill_or_a_full_disk_cut_short(name, co
                 raise fault
             rename(*paths)
 
-        with monkeypatch.context() as patch, pytest.raises(type(fault)):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(Killed if isinstance(fault, Killed) else (OSError, UserError), match="full|^$"),
+        ):
             patch.setattr(os, "replace", failing)
             if isinstance(fault, Killed):  # A killed process tidies nothing.
                 patch.setattr(files, "_remove", lambda _: None)

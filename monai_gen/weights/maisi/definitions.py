@@ -1,10 +1,13 @@
 """A model's networks in the terms of NVIDIA's network configs, which its scripts take with ``-t``."""
 
+import json
+import re
 from typing import Any
 
 from monai.utils import ensure_tuple_rep
 
 from monai_gen.diffusion import DiscreteProcess, FlowProcess, StudentProcess
+from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
 from monai_gen.networks.adaptive_unet import AdaptiveUNet
 from monai_gen.weights.maisi import variants as published
@@ -36,6 +39,9 @@ def as_maisi_autoencoder(architecture: Architecture) -> Architecture:
 
 
 def component(architecture: Architecture) -> dict[str, Any]:
+    """The network as a component of a config. No network of MAISI's takes text that a config would evaluate."""
+    if re.search(r'"[$@%]', json.dumps(architecture.arguments)):
+        raise UserError(f"An argument of {architecture.name} starts with $, @ or %, so it cannot go into a config.")
     return {"_target_": f"{architecture.network_class.__module__}.{architecture.name}", **architecture.arguments}
 
 
@@ -63,6 +69,8 @@ def _scheduler(process: FlowProcess | DiscreteProcess | StudentProcess | None) -
 def network_config(manifest: Manifest) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for part, stored in manifest.networks.items():
+        if part not in _KEYS:
+            raise UserError(f"MAISI's layout has no place for the network '{part}'. Use exchange.yaml.")
         config[_KEYS[part]] = component(stored.architecture)
         if stored.architecture.name in _THEIR_CLASSES:
             config[_KEYS[part]]["_target_"] = _THEIR_CLASSES[stored.architecture.name]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import atomic_path, write_json
-from monai_gen.leftovers import sole_writer
+from monai_gen.leftovers import remove_partial_copies
+from monai_gen.output_folder import OutputFolder
 from monai_gen.weights.maisi import variants as published
 from monai_gen.weights.maisi.definitions import component, network_config
 from monai_gen.weights.manifest import LatentStatistics, Manifest
@@ -20,7 +20,7 @@ from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
 
-_DEFINITIONS, _LABELS = "networks.json", "label_dict.json"
+_DEFINITIONS, _LABELS, _LICENCE = "networks.json", "label_dict.json", "LICENSE.weights"
 _FOREIGN = ("VQVAE", "DecoderOnlyTransformer", "LightAutoencoder", "LightFoldedAutoencoder")
 _INPUT_LAYERS = {
     "spacing": ("spacing_layer",),
@@ -122,22 +122,24 @@ def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
         networks = {part: stored for part, stored in manifest.networks.items() if part != "early_unet"}
         manifest = manifest.model_copy(update={"networks": networks})
     files = _file_names(manifest)
-    with sole_writer(weights_dir, *files.values(), _DEFINITIONS, _LABELS):
+    parts = {
+        part: {"file": file, "network": component(manifest.networks[part].architecture)} for part, file in files.items()
+    }
+    folder = OutputFolder(weights_dir)
+    with folder.turn():
+        remove_partial_copies(weights_dir, *files.values(), _DEFINITIONS, _LABELS, _LICENCE)
         there = {part: weights_dir / file for part, file in files.items() if (weights_dir / file).exists()}
-        finished = len(there) == len(files) and all((weights_dir / name).exists() for name in (_DEFINITIONS, _LABELS))
         raise_problems(
             "Export never overwrites weights. Choose a new weights_dir:",
-            [str(path) for part, path in there.items() if finished or not _holds(path, _content(model, part))],
+            [str(path) for part, path in there.items() if not _holds(path, _content(model, part))],
         )
+        folder.write_json(_DEFINITIONS, parts | network_config(manifest))
+        folder.write_json(_LABELS, {name: label for label, name in manifest.labels.names.items()})
+        if manifest.licence_text:
+            folder.write_bytes(_LICENCE, manifest.licence_text.encode())
         for part in (part for part in files if part not in there):
-            with atomic_path(weights_dir / files[part]) as partial, partial.open("wb") as stream:
+            with folder.writing(files[part]) as partial, partial.open("wb") as stream:
                 torch.save(_content(model, part), stream)
-        parts = {
-            part: {"file": file, "network": component(manifest.networks[part].architecture)}
-            for part, file in files.items()
-        }
-        write_json(weights_dir / _DEFINITIONS, parts | network_config(manifest))
-        write_json(weights_dir / _LABELS, {name: label for label, name in manifest.labels.names.items()})
     logger.info(
         "The weights are in %s%s", weights_dir / "models", f", under the {manifest.licence}" if manifest.licence else ""
     )

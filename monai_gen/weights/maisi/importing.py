@@ -5,6 +5,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,19 @@ from monai.utils import optional_import
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.files import file_checksum
-from monai_gen.leftovers import atomic_folder, sole_writer
+from monai_gen.leftovers import atomic_folder, remove_partial_copies
 from monai_gen.networks import conditioners_for
+from monai_gen.output_folder import OutputFolder
+from monai_gen.weights.hub_errors import why_not_downloaded
+from monai_gen.weights.licences import is_text_of, read_licence
 from monai_gen.weights.maisi import variants as published
 from monai_gen.weights.maisi.state import read_published
 from monai_gen.weights.manifest import LatentStatistics, Origin
 from monai_gen.weights.model_folder import ModelFolder
 
 logger = logging.getLogger(__name__)
+
+_LICENCE_FILES = ("LICENSE.weights", "LICENSE", "LICENSE.txt", "LICENSE.md")
 
 
 @dataclass(frozen=True)
@@ -49,13 +55,22 @@ class _Source:
             return Path(hub.hf_hub_download(repo_id=repository, filename=name, revision=revision))
         except Exception as error:
             raise UserError(
-                f"{name} could not be downloaded from huggingface.co/{repository} at the revision {revision} "
-                f"({type(error).__name__}). Check the connection and any terms to accept there, set another "
-                "revision, or download it yourself and set weights_dir."
+                f"{name} could not be downloaded from huggingface.co/{repository} at the revision {revision}. "
+                f"{why_not_downloaded(repository, error)} You can also download it yourself, and set weights_dir."
             ) from error
 
     def file_of(self, network: published.PublishedNetwork) -> Path:
         return self.locate(network.repository, f"models/{network.file}", network.revision)
+
+    def licence_text(self, variant: published.Variant) -> str | None:
+        """The wording of the weights' licence, if a file of it comes with them."""
+        unet = variant.networks["unet"]
+        for name in _LICENCE_FILES:
+            with suppress(UserError):
+                text = read_licence(self.locate(unet.repository, name, unet.revision))
+                if is_text_of(variant.sections["licence"], text):
+                    return text
+        return None
 
 
 def _mask_version(variant: published.Variant, asked: int | None, model: ModelFolder, source: _Source) -> int:
@@ -78,9 +93,7 @@ def _latent(scale: float | None, path: Path) -> LatentStatistics:
 
 def _origin(name: str, paths: Mapping[str, Path], model: ModelFolder) -> Origin:
     checksums, before = {part: file_checksum(path) for part, path in paths.items()}, model.manifest
-    known = (
-        before.origin.files if before.origin and before.origin.variant == name and not before.training_cases else None
-    )
+    known = before.origin.files if before.origin and before.origin.variant == name and not before.trained_here else None
     if model.exists and (
         known is None or any(known.get(part, checksum) != checksum for part, checksum in checksums.items())
     ):
@@ -89,7 +102,12 @@ def _origin(name: str, paths: Mapping[str, Path], model: ModelFolder) -> Origin:
 
 
 def _convert(
-    name: str, paths: Mapping[str, Path], model: ModelFolder, mask_version: int | None, ignore_keys: Sequence[str]
+    name: str,
+    paths: Mapping[str, Path],
+    model: ModelFolder,
+    mask_version: int | None,
+    ignore_keys: Sequence[str],
+    source: _Source,
 ) -> None:
     variant, networks = published.VARIANTS[name], dict[str, Any]()
     wanted = variant.networks | variant.mask_networks_of(mask_version)
@@ -104,11 +122,15 @@ def _convert(
             }
         elif part == "mask_unet":
             sections["mask_model"] = published.mask_model(mask_version or 1, _latent(scale, paths[part]))
-    # An earlier import did not record which contrasts and fields of view an MR model knows.
-    outdated = model.manifest.scans != sections["scans"] and os.access(model.path, os.W_OK)
-    if networks or outdated:
-        with sole_writer(model.path, "*"):
-            model.save(networks, **(sections if networks else {"scans": sections["scans"]}))
+    before = model.manifest
+    sections["licence_text"] = before.licence_text or (source.licence_text(variant) if paths else None)
+    # An earlier import did not record the licence's text, or which contrasts and fields of view an MR model knows.
+    lacking = {key: sections[key] for key in ("scans", "licence_text") if getattr(before, key) != sections[key]}
+    if networks or (lacking and os.access(model.path, os.W_OK)):
+        with OutputFolder(model.path).turn():
+            _origin(name, paths, model)  # Another import may have finished meanwhile.
+            remove_partial_copies(model.path, "*.safetensors", "manifest.json")
+            model.save(networks, **(sections if networks else lacking))
 
 
 def _unpack_library(index_name: str, source: _Source, folder: Path) -> None:
@@ -121,9 +143,7 @@ def _unpack_library(index_name: str, source: _Source, folder: Path) -> None:
     raise_problems(
         "The mask library needs these files:", [str(path) for path in (archive, *tables) if not path.is_file()]
     )
-    if folder.exists() and any(folder.iterdir()):
-        raise UserError(f"{folder} is not empty. Choose a new library_dir.")
-    with atomic_folder(folder) as partial:
+    with atomic_folder(folder, "library_dir") as partial:
         try:
             with zipfile.ZipFile(archive) as content:
                 content.extractall(partial)  # It keeps every member inside the folder.
@@ -180,7 +200,8 @@ def import_maisi(
         licence = description.sections["licence"]
         logger.info("The %s weights are under the %s: see huggingface.co/%s", variant, licence, repository)
         version = _mask_version(description, mask_model_version, model, source) if mask_model else None
-        _convert(variant, _source_files(variant, source, model, version, autoencoder_file), model, version, ignore_keys)
+        paths = _source_files(variant, source, model, version, autoencoder_file)
+        _convert(variant, paths, model, version, ignore_keys, source)
         logger.info("The model is in %s%s", model.path, f", with version {version} of the mask model" * bool(version))
         if library and description.library_index:
             _unpack_library(description.library_index, source, library_dir)

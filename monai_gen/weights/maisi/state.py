@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from monai.data import MetaTensor
 from monai.utils import MetaKeys, SpaceKeys, TraceKeys
 from torch import Tensor, nn
@@ -18,8 +19,17 @@ from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)
 
-# A scale factor can be a MetaTensor.
-_ALLOWED_CLASSES = (MetaTensor, MetaKeys, SpaceKeys, TraceKeys)
+# A scale factor can be a MetaTensor, whose header and history of transforms hold arrays of numbers. NumPy 1 and 2 keep
+# the two functions that rebuild those in different modules. Arrays of objects stay refused.
+_ALLOWED_CLASSES = (
+    MetaTensor, MetaKeys, SpaceKeys, TraceKeys, np.ndarray, np.dtype,
+    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"),
+    *(
+        (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}")
+        for rebuild in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+        for core in ("core", "_core")
+    ),
+)  # fmt: skip
 _STATE_KEYS = ("unet_state_dict", "controlnet_state_dict")
 # Names from the monai-generative package, and what MONAI calls the same tensors.
 _RENAMES = (

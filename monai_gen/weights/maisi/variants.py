@@ -12,6 +12,7 @@ from monai_gen.diffusion import FlowProcess, process_for
 from monai_gen.errors import UserError, suggestion
 from monai_gen.networks import Architecture, MaskConditioner
 from monai_gen.networks.adaptive_unet import AdaptiveUNet
+from monai_gen.weights.licences import NVIDIA_NON_COMMERCIAL, NVIDIA_OPEN
 from monai_gen.weights.manifest import (
     IntensityLimit,
     Labels,
@@ -39,7 +40,6 @@ DDPM_SCHEDULE: dict[str, Any] = {
     "beta_end": 0.0195,
 }
 UNUSED_PROJECTIONS = ("*attn.out_proj.*",)
-_OPEN_LICENCE = "NVIDIA Open Model License"
 _BRAIN_CONTRASTS = ("mri_t1", "mri_t2", "mri_flair", "mri_mra", "mri_swi")
 
 
@@ -127,7 +127,7 @@ def mask_model_version(manifest: Manifest) -> int | None:
 
 def has_published_controlnet(manifest: Manifest) -> bool:
     """Whether the model is a CT variant as it was imported, with no training since."""
-    return bool(manifest.origin and "controlnet" in manifest.origin.files and not manifest.training_cases)
+    return bool(manifest.origin and "controlnet" in manifest.origin.files and not manifest.trained_here)
 
 
 def drawn_label_names(manifest: Manifest) -> dict[int, str]:
@@ -171,7 +171,7 @@ def _ct(
         mask_version=mask_version,
         library_index=f"candidate_masks_flexible_size_and_spacing_{masks}.json",
         sections={
-            "licence": _OPEN_LICENCE,
+            "licence": NVIDIA_OPEN,
             "intensity": IntensityRule(),
             "mask_conditioner": MaskConditioner(ct_labels.LESION_HOSTS).architecture,
             "labels": Labels(
@@ -231,7 +231,7 @@ VARIANTS = {
         PublishedNetwork("nvidia/NV-Generate-MR", "diff_unet_3d_rflow-mr.pt", _FLOW_UNET),
         PublishedNetwork("nvidia/NV-Generate-MR", "autoencoder_v2.pt", _autoencoder()),
         guidance=15,
-        licence="NVIDIA's non-commercial licence",
+        licence=NVIDIA_NON_COMMERCIAL,
         modalities=["mri_t1", "mri", "mri_t2", "mri_flair"],
         field_of_view_range=((160, 170, 90), (380, 350, 288)),
         shape=(128, 256, 256),
@@ -243,7 +243,7 @@ VARIANTS = {
         ),
         _AUTOENCODER_V1,
         guidance=2,
-        licence=_OPEN_LICENCE,
+        licence=NVIDIA_OPEN,
         modalities=[*_BRAIN_CONTRASTS, *(f"{name}_skull_stripped" for name in _BRAIN_CONTRASTS)],
         field_of_view_range=((140, 155, 145), (250, 250, 250)),
         shape=(256, 256, 128),

@@ -1,0 +1,88 @@
+"""A packaged bundle's ``inference.json``, and the one class of this package that it names.
+
+The file is stored data, and must run with later releases. So it holds a few settings and nothing from the manifest,
+and the installed ``generate.yaml`` does the work.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
+
+from monai_gen import bundles_dir
+from monai_gen.errors import UserError
+from monai_gen.exchange import Networks
+from monai_gen.internals import callers
+from monai_gen.runner import Workflow
+from monai_gen.weights import Manifest, ModelFolder
+
+# Null leaves a setting at the default of generate.yaml, whose other settings work as flags too.
+INFERENCE_CONFIG: dict[str, Any] = {
+    "bundle_root": ".",
+    "output_dir": "samples",
+    "masks": None,
+    "scans": None,
+    "num_samples": None,
+    "num_steps": None,
+    "seed": None,
+    "device": "auto",
+    "precision": None,
+    "dataset_dir": None,
+    "evaluator": {"_target_": "monai_gen.sharing.PackagedModel", "bundle_root": "@bundle_root"},
+    "network_def": "$@evaluator.networks()",
+    "dataset": "$@evaluator.workflow.dataset",
+    "inferer": "$@evaluator.workflow.inferer",
+    "run": ["$@evaluator.run()"],
+}
+_NOT_SETTINGS = {"_meta_", "bundle_root", "evaluator", "run"}
+
+
+def generation_config(manifest: Manifest) -> Path:
+    """The shipped ``generate.yaml`` for this kind of model."""
+    by_task = {"inpainting": "inpainting", "translation": "translation", "restoration": "translation"}
+    bundle = "autoregressive" if "transformer" in manifest.networks else by_task.get(manifest.scan_task or "")
+    return bundles_dir() / (bundle or "latent_diffusion") / "configs" / "generate.yaml"
+
+
+class PackagedModel:
+    """The ``evaluator`` of a packaged bundle. It runs ``generate.yaml`` with all that was set in the bundle's config.
+
+    Args:
+        bundle_root: the bundle's folder. ``.`` stands for the one whose config is running.
+        val_handlers: for the engine that generates, such as those that ``--tracking`` adds.
+
+    Example:
+        ``python -m monai.bundle run --config_file BUNDLE/configs/inference.json --masks MASKS --seed 1``
+    """
+
+    def __init__(self, bundle_root: Path | str = ".", val_handlers: Sequence[Any] = ()) -> None:
+        running, parser = next(callers(ConfigWorkflow), None), next(callers(ConfigParser), None)
+        if parser is None:
+            raise UserError("A PackagedModel is declared in a bundle's config. From Python, use monai_gen.load.")
+        if running is not None and Path(bundle_root) == Path():
+            bundle_root = running.config_root_path.absolute().parent
+        self.model = ModelFolder.open(Path(bundle_root).absolute())
+        tracking = set(DEFAULT_MLFLOW_SETTINGS["configs"]) - {"output_dir"} if val_handlers else set()
+        self.settings = {
+            key: value
+            for key, value in parser.get().items()
+            if key not in _NOT_SETTINGS | tracking and (key not in INFERENCE_CONFIG or value != INFERENCE_CONFIG[key])
+        }
+        self.settings |= {"generate_handlers": list(val_handlers)} if val_handlers else {}
+
+    def networks(self) -> Networks:
+        return Networks.of(self.model)
+
+    @cached_property
+    def workflow(self) -> Workflow:
+        settings = {"model_dir": self.model.path, **self.settings}
+        workflow = Workflow([generation_config(self.model.manifest)], workflow_type="inference", **settings)
+        workflow.initialize()
+        return workflow
+
+    def run(self) -> None:
+        self.workflow.run()
+        self.workflow.finalize()

@@ -29,6 +29,11 @@ class MaskModelInTraining(ModelInTraining):
         ):
             raise UserError(f"{self.result.path} was made from another base_model. Choose a new output_dir.")
 
+    def begin(self) -> None:
+        super().begin()
+        if self.result.is_outdated:
+            self.result.save()
+
     def save_unet(
         self, denoiser: Denoiser, data: Any, guidance: Any = None, early: Any = None, num_steps: int | None = None
     ) -> None:

@@ -117,7 +117,8 @@ class ModelFolder:
         try:
             if file_checksum(path) == stored.file_sha256:
                 if stored.shared_sha256 is None:
-                    return load_file(path)
+                    # Tensors that stay mapped to the file would change, or crash, if it were overwritten.
+                    return {key: value.clone() for key, value in load_file(path).items()}
                 items = load_torch_file(path).items()
                 return {key.removeprefix(f"{part}."): value for key, value in items if key.startswith(f"{part}.")}
         except (OSError, SafetensorError) as error:

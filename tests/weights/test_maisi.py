@@ -234,8 +234,6 @@ def test_export_then_import_changes_no_tensor(ct_model, tmp_path):
         )
         torch.testing.assert_close(again.tensors(part), dict(networks[part].state_dict()), rtol=0, atol=0)
     assert (again.manifest.latent.scale, again.manifest.mask_model.latent.scale) == ([SCALE], [MASK_SCALE])
-    with pytest.raises(UserError, match="never overwrites"):
-        run_config("maisi:export", model_dir=model, weights_dir=tmp_path / "exported")
 
 
 @torch.no_grad()

@@ -61,7 +61,7 @@ def test_a_target_among_the_arguments_is_refused(model):
         ModelFolder(model).has("unet")
 
 
-@pytest.mark.parametrize("text", ["$import not_a_module", "%missing.json#key", "@missing", "a @#####b"])
+@pytest.mark.parametrize("text", ["$import not_a_module", "%missing.json::key", "@missing", "a @::::::::b"])
 def test_text_in_a_manifest_stays_text_in_a_bundle(text, model, tmp_path):
     def plant(manifest):
         manifest["scans"]["modalities"].insert(0, text)

@@ -73,7 +73,7 @@ def test_fine_tuning_and_a_merged_adapter_carry_the_knowledge_on(old_model, tmp_
     run, merged = tmp_path / "run", tmp_path / "elsewhere/merged"
     run.mkdir()
     (run / "adapter.safetensors").write_text("mine")
-    settings = QUICK | {"num_phantoms": 3, "phantom_size": 8, "max_steps": 1, "num_previews": 0, "stages": "diffusion"}
+    settings = QUICK | {"num_phantoms": 3, "phantom_size": 20, "max_steps": 1, "num_previews": 0, "stages": "diffusion"}
     run_config("pipeline", "overlays/lora", base_model=base, output_dir=run, lora_rank=1, **settings)
     merge_adapter(base, run / "adapter.safetensors", merged)
     cases = ModelFolder.open(run).training_cases

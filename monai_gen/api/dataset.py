@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +14,29 @@ import torch
 from monai.data import Dataset
 
 from monai_gen import distributed
-from monai_gen.api.inputs import as_files
+from monai_gen.api.inputs import as_files, file_of, whole_number
 from monai_gen.data import Case
 from monai_gen.data.cases import case_names
-from monai_gen.errors import UserError
-from monai_gen.generation import scan_cases
+from monai_gen.errors import UserError, brief
+from monai_gen.generation import cases_of_split, scan_cases
 from monai_gen.generation.requests import mask_cases
 from monai_gen.seeding import derive_seed
 
 if TYPE_CHECKING:
     from monai_gen.api.model import Model
+
+
+def _item_names(items: Sequence[Any], kind: str) -> list[str]:
+    """The names that a data list gives these files. An image without a file, and a repeated one, get a number."""
+    files = [file_of(item) for item in items]
+    distinct = list(dict.fromkeys(filter(None, files)))
+    of_file = dict(zip(distinct, case_names(distinct), strict=True))
+    names = [of_file[file] if file else f"{kind}{place or ''}" for place, file in enumerate(files)]
+    uses = Counter[str]()
+    for place, name in enumerate(names):
+        uses[name] += 1
+        names[place] = name if uses[name] == 1 else f"{name}+{uses[name]}"
+    return names
 
 
 class SyntheticDataset(Dataset):
@@ -31,53 +47,70 @@ class SyntheticDataset(Dataset):
     """
 
     def __init__(
-        self, model: Model, settings: Mapping[str, Any], *, transform: Callable | None = None, length: int | None = None
+        self,
+        model: Model,
+        arguments: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        *,
+        transform: Callable | None = None,
+        length: int | None = None,
     ) -> None:
-        self.model, self.settings, self.key = model, dict(settings), model.takes or "masks"
-        sources = self.settings.pop(self.key, None)
-        if (sources is None) == (length is None) or (length is not None and length < 1):
+        self.model, self.arguments, self.settings, self.key = model, dict(arguments), settings, model.takes or "masks"
+        sources, generation = self.arguments.pop(self.key, None), model.generation(settings)
+        if (sources is None) == (length is None) or length == 0:
             raise UserError(f"Give dataset() its {self.key}, or else a length from 1, and not both.")
-        super().__init__(list(range(length)) if length else self._listed(sources), transform)
+        super().__init__(self._listed(sources) if length is None else range(whole_number("length", length)), transform)
+        if "label" in self.arguments and (len(self.data) > 1 or self.key != "scans"):
+            raise UserError("label is the label map of a single scan. Pair scans with their labels in a data list.")
         self._readings = torch.zeros(len(self.data), dtype=torch.int64).share_memory_()
-        self._rank = distributed.rank()
-        with as_files(self._settings_of(0)) as files:
-            self._seed = self.model.plan(files, cases=self._cases_of(0))[0].seed  # Mistakes show now.
+        self._rank, self._seed = distributed.rank(), self.arguments.get("seed", generation.seed)
+        # Mistakes show now, and loader workers find the networks built.
+        with self._call_of(0) as call:
+            generation.maker(generation.request(*call))
 
     def _listed(self, sources: Any) -> list[Any]:
-        """Cases, or images in memory."""
+        """Cases, or images with their names."""
         if self.model.takes is None:
             raise UserError(f"The model in {self.model.folder.path} takes no masks. Give dataset() a length.")
+        split = self.model.generation(self.settings).config["mask_split"]
         if isinstance(sources, str | os.PathLike):
-            if self.key == "masks":
-                return mask_cases(Path(sources))
-            return scan_cases(self.model.folder, Path(sources), label=self.settings.pop("label", None))
-        items = list(sources) if isinstance(sources, Sequence) or hasattr(sources, "__next__") else [sources]
+            return cases_of_split(self.model.folder, Path(sources), split) if split else self._cases_in(Path(sources))
+        if split:
+            raise UserError("mask_split divides a folder or a data list with scans. Give dataset() one, or unset it.")
+        items = list(sources) if isinstance(sources, Sequence | Iterator) else [sources]
         if not items:
             raise UserError(f"dataset() was given no {self.key}.")
-        if not all(isinstance(item, str | os.PathLike) for item in items):
-            return items
-        paths = [Path(os.path.abspath(item)) for item in items]
-        files = [{"label": path} if self.key == "masks" else {"images": (path,)} for path in paths]
-        return [Case(name, **own) for name, own in zip(case_names(paths), files, strict=True)]
+        return list(zip(_item_names(items, self.key.removesuffix("s")), items, strict=True))
 
-    def _settings_of(self, index: int) -> dict[str, Any]:
-        return self.settings | ({} if isinstance(self.data[index], Case | int) else {self.key: self.data[index]})
+    def _cases_in(self, source: Path) -> list[Case]:
+        return mask_cases(source) if self.key == "masks" else scan_cases(self.model.folder, source)
 
-    def _cases_of(self, index: int) -> list[Case]:
-        return [self.data[index]] if isinstance(self.data[index], Case) else []
+    @contextmanager
+    def _call_of(self, place: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The index and the arguments of an item's sample."""
+        item, name = self.data[place], None
+        if isinstance(item, tuple):
+            name, item = item
+            if isinstance(item, str | os.PathLike):
+                if len(cases := self._cases_in(Path(item))) != 1:
+                    raise UserError(f"{item} has the cases {brief(case.name for case in cases)}. List each by itself.")
+                item = replace(cases[0], name=name)
+        source = {} if isinstance(item, int | Case) else {self.key: item}
+        with as_files(self.arguments | source, name=name) as files:
+            if isinstance(item, Case):
+                files[self.key] = [replace(item, label=files["label"], masks=None) if "label" in files else item]
+            # Without sources, the item's number is its sample's index.
+            yield item if isinstance(item, int) else 0, files
 
     def set_epoch(self, epoch: int) -> None:
         """Go on as if every item had been read this many times, as when training resumes."""
         self._readings.fill_(epoch)
 
     def _transform(self, index: int) -> Any:
-        source, reading = self.data[index], int(self._readings[index])
+        reading = int(self._readings[index])
         self._readings[index] += 1
         seed = derive_seed(self._seed, "reading", reading, self._rank) if reading or self._rank else self._seed
-        # Without sources, the item's number is its sample's index.
-        position = source if isinstance(source, int) else 0
-        with as_files(self._settings_of(index) | {"seed": seed}, unnamed=str(index or "")) as files:
-            maker, requests = self.model.plan(files, count=position + 1, cases=self._cases_of(index))
-            sample = self.model.sample(maker, requests[position])
+        with self._call_of(index) as (sample_index, arguments):
+            sample = self.model.generation(self.settings).sample(sample_index, arguments | {"seed": seed})
         item = {"image": sample.image} | ({} if sample.label is None else {"label": sample.label})
         return self.transform(item)

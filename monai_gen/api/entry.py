@@ -10,7 +10,7 @@ from typing import Any
 from monai_gen import bundles_dir, distributed
 from monai_gen.api.model import Model
 from monai_gen.errors import UserError, suggestion
-from monai_gen.runner import Workflow, resolve
+from monai_gen.runner import Workflow
 from monai_gen.runner.messages import show_messages
 from monai_gen.sharing import download_model
 from monai_gen.sharing.bundle import generation_config
@@ -49,7 +49,7 @@ def load(
         is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists()
         folder = download_model(str(source), revision=revision) if is_name else _local(path)
         config, settings = generation_config(folder.manifest), {**settings, "model_dir": folder.path.absolute()}
-    return Model(resolve([config, *_overlays(overlays, config)], settings))
+    return Model([config, *_overlays(overlays, config)], settings)
 
 
 def _local(path: Path) -> ModelFolder:
@@ -99,7 +99,7 @@ def _overlays(given: Overlay | Sequence[Overlay], config: Path) -> list[Any]:
 
 def _find(name: str | os.PathLike, named: Mapping[str, Path], kind: str) -> Path:
     if Path(name).is_file():
-        return Path(name)
+        return Path(name).absolute()
     if str(name) not in named:
         raise UserError(f"The {kind} '{name}' is no file and no shipped one.{suggestion(str(name), named)}")
     return named[str(name)]

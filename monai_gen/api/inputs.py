@@ -1,8 +1,9 @@
 """Images in memory as files, which is all that the rest of the package reads."""
 
+import operator
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,10 +22,21 @@ Image = str | os.PathLike | MetaTensor | SpatialImage
 _IMAGE_SETTINGS = {"masks": "mask", "scans": "scan", "label": "label", "lesion_mask": "lesion_mask"}
 
 
-def name_of(image: MetaTensor | SpatialImage, default: str) -> str:
-    """That of the file that it was read from. A sample's noise depends on it."""
-    file = image.meta.get("filename_or_obj") if isinstance(image, MetaTensor) else image.get_filename()
-    return volume_stem(Path(file)) if isinstance(file, str | os.PathLike) else default
+def whole_number(name: str, value: Any) -> int:
+    """An integer of Python, NumPy or PyTorch, as a plain one."""
+    with suppress(TypeError):
+        if (number := operator.index(value)) >= 0:
+            return number
+    raise UserError(f"{name} is {value!r}. Give a whole number from 0.")
+
+
+def file_of(image: Any) -> Path | None:
+    """The file that an image is, or was read from. A sample's noise depends on its name."""
+    if isinstance(image, MetaTensor):
+        image = image.meta.get("filename_or_obj")
+    elif isinstance(image, SpatialImage):
+        image = image.get_filename()
+    return Path(os.path.abspath(os.path.expanduser(image))) if isinstance(image, str | os.PathLike) else None
 
 
 def _as_nifti(image: Any, kind: str) -> nib.Nifti2Image:
@@ -46,16 +58,18 @@ def _as_nifti(image: Any, kind: str) -> nib.Nifti2Image:
 
 
 @contextmanager
-def as_files(settings: Mapping[str, Any], *, unnamed: str = "") -> Iterator[dict[str, Any]]:
-    """The settings, with each image in memory as a temporary file. ``unnamed`` ends the name of one that has none."""
+def as_files(arguments: Mapping[str, Any], *, name: str | None = None) -> Iterator[dict[str, Any]]:
+    """The arguments, with each image as a path. One in memory becomes a temporary file, called ``name`` if given."""
     with TemporaryDirectory(prefix="monai_gen-") as scratch:
-        files = dict(settings)
-        for key, kind in _IMAGE_SETTINGS.items():
-            if not isinstance(image := settings.get(key), str | os.PathLike | None):
-                nifti = _as_nifti(image, kind)
-                files[key] = Path(scratch, kind, f"{name_of(image, kind + unnamed)}.nii")
-                files[key].parent.mkdir()
-                nib.save(nifti, files[key])
+        files = dict(arguments)
+        for key in _IMAGE_SETTINGS.keys() & arguments.keys():
+            image, kind = arguments[key], _IMAGE_SETTINGS[key]
+            file = file_of(image)
+            if not isinstance(image, str | os.PathLike):
+                file = Path(scratch, kind, f"{name or (volume_stem(file) if file else kind)}.nii")
+                file.parent.mkdir()
+                nib.save(_as_nifti(image, kind), file)
+            files[key] = file
         try:
             yield files
         except UserError as error:

@@ -1,29 +1,24 @@
-"""A trained model, driven through its ``generate.yaml``."""
+"""A trained model, which generates as its ``generate.yaml`` does."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
-from monai.bundle import ComponentLocator, ConfigParser
+import numpy as np
 
 from monai_gen.api.dataset import SyntheticDataset
-from monai_gen.api.inputs import Image, as_files
+from monai_gen.api.generation import Generation, cache_key
+from monai_gen.api.inputs import Image, as_files, whole_number
 from monai_gen.api.sample import Sample
-from monai_gen.data import Case
-from monai_gen.devices import resolve_device, resolve_precision
 from monai_gen.errors import UserError, brief
-from monai_gen.generation import SampleMaker, SampleRequest
 from monai_gen.runner import resolve
-from monai_gen.runner.expressions import behind
-from monai_gen.runner.messages import unwrapped_errors
-from monai_gen.runner.records import plain
-from monai_gen.runner.workflow import require_files
-from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.weights import ModelFolder
 
-_LOCATOR = ComponentLocator()  # It indexes MONAI on first use, which would slow every call.
-_KEPT = ("converted", "model", "sentence_encoder")
+# These go straight to ``plan_samples``, so changing them builds nothing again.
+_OF_ONE_CALL = ("masks", "scans", "label", "lesion_mask", "seed", "text", "covariate_values")
+_KEPT_GENERATIONS = 8
+# One rejected item would end a long training, so a data set draws more often than a single call.
+_DATASET_ATTEMPTS = 10
 _NOT_HERE = {
     "output_dir": "call save(folder) on the sample",
     "output_format": "call save(folder, output_format='dicom') on the sample",
@@ -32,37 +27,29 @@ _NOT_HERE = {
 }
 
 
-class _LoadedFolder(ModelFolder):
-    """Reads each network once."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._networks: dict[str, Any] = {}
-
-    @cached_property
-    def manifest(self) -> Manifest:
-        return super().manifest
-
-    def network(self, part: str) -> Any:
-        if part not in self._networks:
-            self._networks[part] = super().network(part)
-        return self._networks[part]
-
-
 class Model:
     """What ``load`` and ``train`` return. Networks are read when they are first needed, and then stay in memory.
 
+    Args:
+        configs: a ``generate.yaml`` and its overlays.
+        settings: of that config, for every sample.
+
     Attributes:
         folder: its ``ModelFolder``, which has the ``manifest`` and gives each ``network``.
+
+    Example:
+        >>> model = monai_gen.load("run/model")
+        >>> model.generate("mask.nii.gz", seed=3).save("out")
     """
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config, self._kept = config, dict[str, tuple[str, Any]]()
-        with unwrapped_errors():
-            self.folder = ModelFolder(self._parser({}).get_parsed_content("model").path)
+    def __init__(self, configs: Sequence[Path | Mapping[str, Any]], settings: Mapping[str, Any]) -> None:
+        self._configs, self._settings = list(configs), dict(settings)
+        self._generations: dict[str, tuple[Mapping[str, Any], Generation]] = {}
+        self._shared: dict[str, Any] = {}
+        self.folder = ModelFolder(self.generation({}).folder.path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": {}}
+        return vars(self) | {"_generations": {}, "_shared": {}}
 
     def __repr__(self) -> str:
         manifest = self.folder.manifest
@@ -79,24 +66,52 @@ class Model:
     def label_names(self) -> dict[int, str]:
         return self.folder.manifest.labels.names
 
-    def generate(self, source: Image | None = None, *, index: int = 0, **settings: Any) -> Sample:
-        """The sample that ``generate.yaml`` writes as ``NAME_INDEX`` with these settings.
+    def generate(
+        self,
+        source: Image | None = None,
+        *,
+        index: SupportsIndex = 0,
+        seed: SupportsIndex | None = None,
+        num_steps: int | None = None,
+        modality: str | None = None,
+        mask_guidance: float | None = None,
+        text: str | None = None,
+        covariate_values: Mapping[str, Any] | None = None,
+        label: Image | None = None,
+        lesion_mask: Image | None = None,
+        **settings: Any,
+    ) -> Sample:
+        """The sample that ``generate.yaml`` writes as ``NAME_INDEX``. An argument that is None stays as it was loaded.
 
         Args:
-            source: a mask, or the scan for a model that edits or translates one; also as ``mask=`` or ``scan=``. A
-                MetaTensor is channel first. The noise depends on the name of the file that it was read from.
-            index: which of the source's samples.
-            settings: any of ``generate.yaml``'s, such as ``seed``, ``num_steps``, ``text`` or ``edit``. ``label`` and
-                ``lesion_mask`` may be images too.
+            source: a mask, or the scan for a model that edits or translates one; also as ``mask=`` or ``scan=``. It
+                may be a patient's folder. A MetaTensor is channel first. The noise depends on the name of the file
+                that it was read from.
+            index: which of the source's samples to make.
+            seed: the seed of the noise.
+            num_steps: the number of sampling steps.
+            modality: one that the model knows, such as ``ct`` or ``mri_t1``.
+            mask_guidance: how strongly the image is pushed towards the mask. 1 is off.
+            text: the sentence, for a model that was trained on text.
+            covariate_values: such as ``{"age": 60}``, for a model that was trained on them.
+            label: the label map of the scan.
+            lesion_mask: where in the scan to insert a lesion.
+            settings: any other of ``generate.yaml``'s, such as ``solver`` or ``edit``.
         """
-        if not isinstance(index, int) or index < 0:
-            raise UserError(f"index is {index!r}. Give a whole number from 0.")
-        with as_files(self._with_source(source, settings)) as files:
-            maker, requests = self.plan(files, count=index + 1)
-            if len(chosen := [request for request in requests if request.index == index]) != 1:
-                names = brief(request.name for request in chosen)
-                raise UserError(f"generate makes one sample, and this asks for: {names or 'none'}. Use dataset().")
-            return self.sample(maker, chosen[0])
+        usual = {
+            "seed": seed,
+            "num_steps": num_steps,
+            "modality": modality,
+            "mask_guidance": mask_guidance,
+            "text": text,
+            "covariate_values": covariate_values,
+            "label": label,
+            "lesion_mask": lesion_mask,
+        }
+        given = {name: value for name, value in usual.items() if value is not None}
+        arguments, settings = self._divided(source, given | settings)
+        with as_files(arguments) as files:
+            return self.generation(settings).sample(whole_number("index", index), files)
 
     def dataset(
         self,
@@ -112,54 +127,35 @@ class Model:
             sources: masks, or scans for a model that takes those: a folder, a data list, or a list of images.
             transform: a MONAI dictionary transform.
             length: the number of items, where there are no sources.
-            settings: as for ``generate``.
+            settings: as for ``generate``. ``max_attempts`` is 10 here.
         """
-        return SyntheticDataset(self, self._with_source(sources, settings), transform=transform, length=length)
+        attempts = {"max_attempts": self._settings.get("max_attempts", _DATASET_ATTEMPTS)}
+        arguments, settings = self._divided(sources, attempts | settings)
+        return SyntheticDataset(self, arguments, settings, transform=transform, length=length)
 
-    def _with_source(self, source: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def generation(self, settings: Mapping[str, Any]) -> Generation:
+        """The config with these settings over the model's own. It is built the first time that they are used."""
+        if (key := cache_key(settings)) not in self._generations:
+            config = resolve(self._configs, {**self._settings, **settings})
+            self._generations[key] = settings, Generation(config, self._shared)
+            if len(self._generations) > _KEPT_GENERATIONS:
+                del self._generations[next(iter(self._generations))]
+        return self._generations[key][1]
+
+    def _divided(self, source: Any, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments of one call, and the settings that components are built from."""
         for name in settings.keys() & _NOT_HERE.keys():
             raise UserError(f"{name} is not a setting in Python: {_NOT_HERE[name]}.")
-        named = {f"{key}s" if key in ("mask", "scan") else key: value for key, value in settings.items()}
+        named = {
+            f"{key}s" if key in ("mask", "scan") else key: value.item() if isinstance(value, np.generic) else value
+            for key, value in settings.items()
+        }
         if source is not None and named.setdefault(self.takes or "masks", source) is not source:
             raise UserError(f"The {self.takes or 'masks'} are given twice. Leave one out.")
-        return named
-
-    def plan(
-        self, settings: Mapping[str, Any], *, count: int = 1, cases: Sequence[Case] = ()
-    ) -> tuple[SampleMaker, list[SampleRequest]]:
-        """``generate.yaml``'s requests and what makes their samples. ``cases`` stand for its masks or scans."""
-        with unwrapped_errors():
-            parser = self._parser({**settings, "num_samples": count}, cases)
-            requests = parser.get_parsed_content("requests")
-            maker = parser.get_parsed_content("sample_maker")
-            maker.check_requests(requests)
-            return maker, requests
-
-    def sample(self, maker: SampleMaker, request: SampleRequest) -> Sample:
-        """Make one of the requests of ``plan``."""
-        made = maker.make(request)
-        if made.rejected:
-            raise UserError(
-                f"{made.name} was rejected in {made.record['attempts']} attempt(s): "
-                f"{'; '.join(made.record['quality_faults'])}. Raise max_attempts, or turn that check down."
-            )
-        return Sample(made, maker.label_names() if made.label is not None else {})
-
-    def _parser(self, settings: Mapping[str, Any], cases: Sequence[Case] = ()) -> ConfigParser:
-        config = resolve(self._config, settings)
-        require_files(config)
-        device = resolve_device(config["device"])
-        config |= {"device": str(device), "precision": resolve_precision(config["precision"], device)}
-        config |= {self.takes or "masks": list(cases)} if cases else {}
-        saving = ("requests", "folder", "handlers", "replace_changed")
-        making = {name: value for name, value in config["sample_generator"].items() if name not in saving}
-        parser = ConfigParser(config | {"sample_maker": making | {"_target_": SampleMaker}})
-        parser.locator = _LOCATOR
-        parser.parse()
-        for key in (key for key in _KEPT if key in config):
-            made_from = json.dumps(plain({name: config[name] for name in behind(config, [key, "device", "precision"])}))
-            if key not in self._kept or self._kept[key][0] != made_from:
-                built = parser.get_parsed_content(key)
-                self._kept[key] = made_from, _LoadedFolder(built.path) if key == "model" else built
-            parser.ref_resolver.resolved_content[key] = self._kept[key][1]
-        return parser
+        arguments = {name: value for name in _OF_ONE_CALL if (value := named.pop(name, None)) is not None}
+        if "seed" in arguments:
+            arguments["seed"] = whole_number("seed", arguments["seed"])
+        for name, kind, example in (("text", str, "a sentence"), ("covariate_values", Mapping, "a dictionary")):
+            if name in arguments and not isinstance(arguments[name], kind):
+                raise UserError(f"{name} is {arguments[name]!r}. Give {example}.")
+        return arguments, named

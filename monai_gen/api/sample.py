@@ -2,20 +2,22 @@
 
 import io
 import os
-from itertools import count
 from pathlib import Path
 
 import PIL.Image
 import torch
 from monai.data import MetaTensor
 
-from monai_gen.data.io.formats import volume_stem, write_volume
+from monai_gen.data.io.formats import VOLUME_SUFFIXES, volume_stem
 from monai_gen.data.modality import Channel
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum
 from monai_gen.generation import MadeSample, SampleFolder
+from monai_gen.generation.sample_folder import write_sample_volume
 from monai_gen.generation.sheet import sample_sheet
+from monai_gen.output_folder import OutputFolder
+
+_OTHER_SUFFIXES = (".dcm", ".img", ".npy", ".npz", ".pt", ".h5", ".gz", ".zip")
 
 
 class Sample:
@@ -65,24 +67,29 @@ class Sample:
         """Add the sample to a folder laid out as ``generate.yaml``'s, and return its image's file.
 
         A name that is taken gets a number. A path ending in ``.nii`` or ``.nii.gz`` is the image's own file, and the
-        label map goes beside it as ``NAME_label``. ``output_format="dicom"`` adds ``dicom/NAME/`` to a folder.
+        label map goes beside it as ``NAME_label``. ``output_format="dicom"`` adds ``dicom/NAME/`` to a folder. A file
+        that monai_gen did not write, or that has changed since, is never replaced.
         """
-        path, volumes = Path(path).expanduser(), self._volumes()
-        if path.name.endswith((".nii", ".nii.gz")):
+        path = Path(path).expanduser()
+        if path.name.lower().endswith((".nii", ".nii.gz")):
             if output_format != "nifti":
                 raise UserError(f"{path} is a NIfTI file's name. For the output_format {output_format}, give a folder.")
-            stem = volume_stem(path)
-            for key, volume in volumes.items():
-                file = path if key == "image" else path.with_name(f"{stem}_{key}{path.name.removeprefix(stem)}")
-                write_volume(file, volume, synthetic=True, from_scan="from_scan" in self.record)
-            return path
+            return self._save_files(path)
+        if path.name.lower().endswith((*VOLUME_SUFFIXES, *_OTHER_SUFFIXES)) and not path.is_dir():
+            raise UserError(f"A sample cannot be saved as {path.name}. Give a name that ends in .nii.gz, or a folder.")
         folder = SampleFolder(path, output_format=output_format)
         folder.label_names = self.label_names
-        if path.is_file() or not folder.takes_single_samples:
-            raise UserError(f"{path} holds other data, or the samples of a generate.yaml run. Choose another folder.")
-        record = self.record | {"image_digest": array_checksum(volumes["image"].array)[:12]}
-        names = (f"{self.name}_{number}" if number > 1 else self.name for number in count(1))
-        name = next(n for n in names if (folder.record(n) or record).get("image_digest") == record["image_digest"])
-        folder.write(name, volumes.pop("image"), volumes.pop("label", None), record, **volumes)
-        folder.write_index(self.label_names)
-        return path / "imagesTr" / f"{name}.nii.gz"
+        return folder.add(self.name, self._volumes(), self.record)
+
+    def _save_files(self, path: Path) -> Path:
+        stem, output, volumes = volume_stem(path), OutputFolder(path.parent), self._volumes()
+        names = {key: f"{stem}_{key}{path.name.removeprefix(stem)}" for key in ("label", "input", "region")}
+        names["image"] = path.name
+        with output.turn():
+            output.check(names[key] for key in volumes)
+            for key, name in names.items():
+                if key in volumes:
+                    write_sample_volume(output, name, volumes[key], self.record["from_patient"])
+                elif output.is_ours(name):
+                    output.remove(name)  # It belonged to the image that this one replaces.
+        return path

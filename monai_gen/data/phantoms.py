@@ -112,7 +112,7 @@ def write_phantoms(
             )
             paths = {key: f"{key}sTr/phantom_{index:03d}.nii.gz" for key in volumes}
             for key, volume in volumes.items():
-                write_volume(folder / paths[key], volume, synthetic=True)
+                write_volume(folder / paths[key], volume, from_patient="nothing")
             training.append({**paths, **(_description(radius) if radius else {})})
         write_json(folder / "dataset.json", {"modality": {"0": "CT"}, "labels": PHANTOM_LABELS, "training": training})
 

@@ -12,12 +12,13 @@ from monai_gen.data import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
 from monai_gen.generation import SampleMaker, Synthesizer
-from monai_gen.generation.line import SampleLine
+from monai_gen.generation.maker import CopyCheck
+from monai_gen.generation.overlapped import OverlappedMaker
 from monai_gen.generation.provenance import origin
 from monai_gen.generation.reconciling import earlier_names, orphans, renamed
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.revised_requests import is_released_sample
-from monai_gen.generation.sample_folder import PRIVATE, SampleFolder
+from monai_gen.generation.sample_folder import PRIVATE, SampleFolder, request_digest
 from monai_gen.weights import Manifest
 
 logger = logging.getLogger(__name__)
@@ -47,12 +48,13 @@ class SampleGenerator(SampleMaker, JobEngine):
         max_attempts: int = 3,
         save_labels: Sequence[int | str] | None = None,
         withhold: Callable[[Volume, str], list[str]] | None = None,
+        copy_guard: CopyCheck | None = None,
         handlers: Iterable | None = None,
         replace_changed: bool = False,
     ) -> None:
         super().__init__(
             synthesizer=synthesizer, manifest=manifest, seed=seed, modality=modality, quality_check=quality_check,
-            max_attempts=max_attempts, save_labels=save_labels, withhold=withhold,
+            max_attempts=max_attempts, save_labels=save_labels, withhold=withhold, copy_guard=copy_guard,
         )  # fmt: skip
         self.folder, folder.label_names = folder, self.label_names()
         self.check_requests(requests)
@@ -61,11 +63,12 @@ class SampleGenerator(SampleMaker, JobEngine):
         groups = self.plan_batches(requests)
         batches = [[requests[index] for index in group] for group in groups]
         JobEngine.__init__(self, requests, is_done=self._is_saved, handlers=handlers, groups=groups, writers=_WRITERS)
-        self._line = SampleLine(self, batches, self._queue.upcoming)
+        self._overlapped = OverlappedMaker(self, batches, self._queue.upcoming)
 
     def _tidy_folder(self, requests: Sequence[SampleRequest], replace_changed: bool) -> dict[str, str]:
         """Leave only samples that are what would be made now. Returns the names that cases keep."""
         folder = self.folder
+        folder.adopt_earlier_release()
         records = folder.records()
         names, made = earlier_names(requests, records), {record["name"]: record for record in records}
         requests = renamed(requests, names)
@@ -82,7 +85,9 @@ class SampleGenerator(SampleMaker, JobEngine):
         folder.set_aside(orphans(requests, folder.records()), "are of cases that are no longer listed")
         folder.set_aside(folder.damaged(), "are damaged")
         for request in requests:
-            folder.note_origin(request.name, origin(request.case))
+            if request.name in made:
+                folder.note_request(request.name, origin(request.case), request.taken_from_patient)
+        folder.make_room([request.name for request in requests if not self._is_saved(request)])
         return names
 
     def _is_current(self, request: SampleRequest, record: dict[str, Any]) -> bool:
@@ -91,7 +96,7 @@ class SampleGenerator(SampleMaker, JobEngine):
             not lacks_dicom
             and record["modality"] == self.modality_of(request)
             and (
-                record["mask_digest"] == request.digest
+                request_digest(record) == request.digest
                 or is_released_sample(request, record, self.folder, self.save_labels)
             )
         )
@@ -102,15 +107,15 @@ class SampleGenerator(SampleMaker, JobEngine):
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
         group, own_make = self._queue.current, type(self).make is not SampleMaker.make
-        made = self.make(batchdata) if own_make else self._line.make(batchdata, group)
+        made = self.make(batchdata) if own_make else self._overlapped.make(batchdata, group)
         image = None if made.rejected else made.image
-        record = made.record | {PRIVATE: origin(batchdata.case)}
+        record = made.record | {PRIVATE: origin(batchdata.case) | {"digest": batchdata.digest}}
         write = partial(self.folder.write, made.name, image, made.label, record, **made.companions)
         self._writers.submit(write, batch_size=max(len(group), 1))
         return {"name": made.name, "image": made.image, "label": made.label, "record": made.record}
 
     def _stop_preparing(self) -> None:
-        self._line.close()
+        self._overlapped.close()
 
     def finish(self) -> None:
         names = self.label_names() if any(request.has_mask for request in self.requests) else {}
@@ -119,7 +124,7 @@ class SampleGenerator(SampleMaker, JobEngine):
             message = (
                 f"{len(rejected)} sample(s) failed the quality check or were withheld as copies, and were not saved: "
                 f"{brief(record['name'] for record in rejected)}. {self.folder.path / 'dataset.json'} has the reasons. "
-                "Raise max_attempts, or turn that check down and choose a new output_dir."
+                "Raise max_attempts to draw them again. A model that keeps copying needs more training scans."
             )
             if not index["training"]:
                 raise UserError(message)

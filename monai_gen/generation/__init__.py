@@ -4,7 +4,7 @@ from monai_gen.generation.fields import with_fields
 from monai_gen.generation.lessons import Lessons, plan_lessons
 from monai_gen.generation.maker import MadeSample, SampleMaker
 from monai_gen.generation.outlines import with_outlines
-from monai_gen.generation.planning import plan_samples, with_varied_lesions
+from monai_gen.generation.planning import needs_controlnet, plan_samples, with_varied_lesions
 from monai_gen.generation.provenance import cases_of_run, cases_of_split
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
@@ -27,6 +27,7 @@ __all__ = [
     "TrajectoryRecorder",
     "cases_of_run",
     "cases_of_split",
+    "needs_controlnet",
     "plan_lessons",
     "plan_samples",
     "scan_cases",

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from nibabel.affines import voxel_sizes
@@ -15,9 +15,8 @@ from monai_gen.data.training.dataset import case_regions
 from monai_gen.data.volume import MAX_SAMPLE_VOXELS, Volume, present_labels
 from monai_gen.errors import UserError, collected, raise_problems
 from monai_gen.generation.modalities import check_modalities, fitting_modality
-from monai_gen.generation.provenance import described
 from monai_gen.generation.regridding import sampled_on
-from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.requests import SampleRequest, mask_checksum
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics import intensity_faults
@@ -57,10 +56,25 @@ class LoadedRequest:
 
 
 class Verdict(NamedTuple):
-    """``faults`` is None for an image that was not checked."""
+    """``faults`` is None for an image that was not checked, and ``copies`` for one that was not compared with scans."""
 
     faults: list[str] | None
     rejected: bool
+    copies: list[str] | None = None
+
+    @property
+    def reasons(self) -> list[str]:
+        return [*(self.faults or []), *(self.copies or [])]
+
+
+class CopyCheck(Protocol):
+    """What a ``SampleMaker`` needs of ``monai_gen.evaluation.CopyGuard``."""
+
+    def ready(self) -> object:
+        """Read the training scans. Every rank calls it."""
+
+    def __call__(self, image: Volume, modality: str, mask: Volume | None) -> list[str] | None:
+        """The reasons to take the image for a copy, or None if that cannot be checked."""
 
 
 def _is_constant(image: Volume, mask: Volume) -> bool:
@@ -79,6 +93,7 @@ class SampleMaker:
         max_attempts: draws of noise for a sample before it is rejected.
         save_labels: the labels to keep in the sample's mask, by id or name; by default all.
         withhold: gives the reasons to reject an image of a modality, whatever ``quality_check`` is.
+        copy_guard: rejects copies of training scans. It is not asked about a sample that starts from a real scan.
     """
 
     def __init__(
@@ -92,9 +107,11 @@ class SampleMaker:
         max_attempts: int = 3,
         save_labels: Sequence[int | str] | None = None,
         withhold: Callable[[Volume, str], list[str]] | None = None,
+        copy_guard: CopyCheck | None = None,
     ) -> None:
         self.synthesizer, self.manifest = synthesizer, manifest
         self.seed, self.max_attempts, self.withhold = seed, max_attempts, withhold
+        self.copy_guard, self._guard_is_ready = copy_guard, False
         self.modality = modality and modality_name(modality)
         self.known_modalities = manifest.scans.modalities if manifest.scans else ["unknown"]
         self.quality_check = quality_check or ("reject" if manifest.labels.intensity_limits else "skip")
@@ -161,6 +178,9 @@ class SampleMaker:
                     f"{self.manifest.spatial_dims}D model needs at least 2 voxels along each of its axes."
                 )
         raise_problems("These samples cannot be made:", problems)
+        if self.copy_guard and not self._guard_is_ready and not all(request.load_scan for request in requests):
+            self.copy_guard.ready()
+            self._guard_is_ready = True
 
     def _regions(self, request: SampleRequest, labels: Sequence[int]) -> dict[str, Any]:
         if "region" not in self.synthesizer.denoiser.conditioners:
@@ -194,7 +214,10 @@ class SampleMaker:
 
     def has_checks(self, loaded: LoadedRequest) -> bool:
         """Whether ``check_image`` has anything to do."""
-        return self.withhold is not None or self._checks_intensities(loaded)
+        return self.withhold is not None or self._checks_for_copies(loaded) or self._checks_intensities(loaded)
+
+    def _checks_for_copies(self, loaded: LoadedRequest) -> bool:
+        return self.copy_guard is not None and loaded.given is None
 
     def _checks_intensities(self, loaded: LoadedRequest) -> bool:
         wanted = self.quality_check != "skip" and bool(self.manifest.labels.intensity_limits)
@@ -205,10 +228,13 @@ class SampleMaker:
         if self._checks_intensities(loaded):
             faults = intensity_faults(image.array[0], loaded.mask.array[0], self.manifest.labels.intensity_limits)
         rejected = bool(faults) and self.quality_check == "reject"
-        if self.withhold is None:
-            return Verdict(faults, rejected)
-        reasons = self.withhold(image, loaded.modality)
-        return Verdict([*(faults or []), *reasons], rejected or bool(reasons))
+        if self.withhold is not None:
+            reasons = self.withhold(image, loaded.modality)
+            faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
+        copies = None
+        if self.copy_guard and self._checks_for_copies(loaded):
+            copies = self.copy_guard(image, loaded.modality, loaded.mask if loaded.request.has_mask else None)
+        return Verdict(faults, rejected or bool(copies), copies)
 
     def settle_sample(
         self,
@@ -219,39 +245,43 @@ class SampleMaker:
         check: Callable[[LoadedRequest, Volume], Verdict],
     ) -> MadeSample:
         """The sample, from its first image and that image's verdict. A rejected one is drawn again."""
-        request, attempts = loaded.request, 1
+        request, attempts, copies = loaded.request, 1, int(bool(verdict.copies))
         while verdict.rejected and attempts < self.max_attempts:
             image = self.draw_image(loaded, attempt=attempts)
             verdict, attempts = check(loaded, image), attempts + 1
-        if verdict.faults:
+            copies += bool(verdict.copies)
+        if verdict.reasons:
             outcome = "is rejected" if verdict.rejected else "is saved and marked as failed"
-            logger.warning("%s %s: %s.", request.name, outcome, "; ".join(verdict.faults))
+            logger.warning("%s %s: %s.", request.name, outcome, "; ".join(verdict.reasons))
         if _is_constant(image, loaded.mask):
             logger.warning("%s is constant. The model has had too little training, or has diverged.", request.name)
-        record = self._record(loaded, attempts, verdict.faults)
+        record = self._record(loaded, attempts, verdict) | ({"copies_drawn": copies} if copies else {})
         label, companions = loaded.kept if request.has_mask else None, loaded.given.companions() if loaded.given else {}
         return MadeSample(request.name, image, label, record, verdict.rejected, companions)
 
-    def _record(self, loaded: LoadedRequest, attempts: int, faults: list[str] | None) -> dict[str, Any]:
+    def _record(self, loaded: LoadedRequest, attempts: int, verdict: Verdict) -> dict[str, Any]:
         request, inferer = loaded.request, self.synthesizer.inferer
         channels = self.manifest.intensity.channels if self.manifest.intensity else ()
-        solver, reuse = getattr(inferer, "solver", type(inferer)), getattr(inferer, "reuse", None)
+        solver, faults = getattr(inferer, "solver", type(inferer)), verdict.faults
+        copy_check = "unchecked" if verdict.copies is None else "copy" if verdict.copies else "passed"
+        # The digest of a request that reads a scan would let a holder of that scan recognise it.
+        reads_scan = request.load_scan or request.outlined
         return {
             "modality": loaded.modality,
             "case": request.case.name,
-            **described(request.case),
+            "from_patient": request.taken_from_patient,
             **({"channels": [channel.model_dump(exclude_none=True) for channel in channels]} if channels else {}),
             "labels": loaded.labels,
             "seed": self.seed,
             "index": request.index,
             "solver": getattr(solver, "__name__", solver),
             "num_steps": getattr(inferer, "num_steps", None),
-            **({"reuse": reuse, "reuse_interval": vars(inferer).get("reuse_interval")} if reuse else {}),
             "guidance": self.synthesizer.guidance,
             "attempts": attempts,
             "quality": "unchecked" if faults is None else "failed" if faults else "passed",
-            "quality_faults": faults or [],
-            "mask_digest": request.digest,
+            "quality_faults": verdict.reasons,
+            **({} if loaded.given else {"copy_check": copy_check}),
+            "mask_digest": mask_checksum(loaded.kept) if reads_scan else request.digest,
             **({"fields": request.fields} if request.fields else {}),
             **request.notes,
         }

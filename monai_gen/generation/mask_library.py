@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,14 @@ from nibabel import affines
 from scipy import ndimage
 
 from monai_gen.data.cases import Case, matched_to
-from monai_gen.data.io.formats import read_label, volume_stem
+from monai_gen.data.io.formats import read_label
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.lesions import vary_lesions
 from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum, content_checksum, path_inside, read_json
-from monai_gen.generation.requests import SampleRequest, check_count, mask_cases
+from monai_gen.files import content_checksum, path_inside, read_json
+from monai_gen.generation.requests import SampleRequest, check_count, mask_cases, mask_checksum
 from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.seeding import derive_seed, numpy_generator
 
@@ -38,15 +39,10 @@ class LibraryMask:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     regions: frozenset[int]
-    case: Case | None = field(default=None, compare=False)
+    case: Case | None = field(default=None, hash=False)
 
     def read(self) -> Volume:
         return self.case.read_mask() if self.case else read_label(self.path)
-
-    def notes(self) -> dict[str, str]:
-        """For a sample's record."""
-        patient = {"patient": str(self.case.fields["patient"])} if self.case and "patient" in self.case.fields else {}
-        return {"library_mask": self.case.name if self.case else volume_stem(self.path), **patient}
 
 
 def read_library(source: Path, label_names: Mapping[int, str] | None = None) -> list[LibraryMask]:
@@ -131,6 +127,7 @@ def requests_from_library(
     tumors: Collection[int] = (),
     label_names: Mapping[int, str] | None = None,
     seed: int = 0,
+    first_index: int = 0,
     augment: bool = False,
     lesions: Mapping[int, Sequence[int]] | None = None,
 ) -> list[SampleRequest]:
@@ -146,20 +143,21 @@ def requests_from_library(
         misfit = np.abs(np.log(ratios[0])).sum() + 0.25 * np.abs(np.log(ratios[1])).sum()
         return round(float(misfit), 1), derive_seed(seed, "library", mask.path.name, mask.shape)
 
+    @cache
+    def examined(mask: LibraryMask) -> tuple[list[int], str, str]:
+        """Its labels and its checksum on the grid, and its checksum as it is stored."""
+        stored = mask.read()
+        fitted = fit_mask(stored, shape, spacing, anatomy)
+        return present_labels(fitted.array), mask_checksum(fitted), mask_checksum(stored)
+
     check_count(num_samples)
     unwanted = set(tumors) - set(anatomy)
     matching = [
         m for m in library if m.labels >= set(anatomy) and m.regions >= set(regions) and not m.labels & unwanted
     ]
-    chosen: list[tuple[LibraryMask, list[int], str]] = []
-    for mask in sorted(matching, key=distance):
-        if len(chosen) == num_samples:
-            break
-        fitted = _fitted(mask, shape, spacing, anatomy)
-        if set(labels := present_labels(fitted.array)) >= set(anatomy):
-            chosen.append(
-                (mask, labels, content_checksum(array_checksum(fitted.array), fitted.affine.round(4).tolist()))
-            )
+    ranked = sorted(matching, key=distance)
+    fitting = (mask for mask in ranked if not anatomy or set(examined(mask)[0]) >= set(anatomy))
+    chosen = list(islice(fitting, num_samples))
     if not chosen:
         raise UserError(
             f"None of the library's {len(library)} masks shows [{describe_labels(anatomy, label_names or {})}] "
@@ -171,8 +169,9 @@ def requests_from_library(
             "Only %d library masks fit the request, so they are reused for %d samples.", len(chosen), num_samples
         )
     requests: list[SampleRequest] = []
-    for index in range(num_samples):
-        mask, labels, content = chosen[index % len(chosen)]
+    for index in range(first_index, num_samples):
+        mask = chosen[index % len(chosen)]
+        labels, content, source = examined(mask)
         load = partial(_fitted, mask, shape, spacing, anatomy)
         hosts = {label: among for label, among in (lesions or {}).items() if label in labels}
         requests.append(
@@ -184,7 +183,7 @@ def requests_from_library(
                 digest=content_checksum(content, seed) if augment else content,
                 released_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
                 released_mask=load,
-                notes={**mask.notes(), "mask_reused": index >= len(chosen)},
+                notes={"source_mask": source, "mask_reused": index >= len(chosen)},
                 shape=tuple(shape),
                 prefetch=True,
             )

@@ -17,8 +17,13 @@ from monai_gen.weights import ModelFolder
 logger = logging.getLogger(__name__)
 
 
-def with_outlines(requests: Sequence[SampleRequest], model: ModelFolder, *, wanted: bool = True) -> list[SampleRequest]:
-    """Masks without the body label get it for the networks to read, if they come with a CT. They are saved as given."""
+def with_outlines(
+    requests: Sequence[SampleRequest], model: ModelFolder, *, wanted: bool = False
+) -> list[SampleRequest]:
+    """If ``wanted``, masks without the body label get it from their CT, for the networks to read.
+
+    They are saved as given. The samples then have a real patient's skin, which for a head is a face.
+    """
     labels = model.manifest.labels
     if not (wanted and labels.body_is_optional and labels.body):
         return list(requests)
@@ -32,9 +37,7 @@ def with_outlines(requests: Sequence[SampleRequest], model: ModelFolder, *, want
     if bare := [name for name in cases if name not in digests]:
         logger.info("These masks have no body label and no CT, so the model places the skin: %s.", brief(bare, 5))
     if digests:
-        logger.info(
-            "Samples have the skin of each mask's own CT, face included. --outline_from_scans false stops that."
-        )
+        logger.warning("outline_from_scans is set, so samples have the skin of each mask's own CT, face included.")
     return [
         replace(
             request,

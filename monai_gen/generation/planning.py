@@ -15,13 +15,18 @@ from monai_gen.data.io.formats import MAX_LABEL
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.lesions import vary_lesions
 from monai_gen.data.labels.names import describe_labels, label_ids, name_key
+from monai_gen.data.training.pairs import Degradation
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
 from monai_gen.files import content_checksum
 from monai_gen.generation.drawn_masks import requests_from_mask_model
+from monai_gen.generation.fields import with_fields
 from monai_gen.generation.mask_library import read_library, requests_from_library
+from monai_gen.generation.outlines import with_outlines
+from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, mask_cases, requests_from_masks, requests_without_masks
 from monai_gen.generation.revised_requests import RevisedRequest
+from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.seeding import numpy_generator
@@ -45,10 +50,13 @@ def _refuse_unused(settings: Mapping[str, Any], used: Collection[str], reason: s
 def plan_samples(
     model: ModelFolder,
     *,
+    num_samples: int = 1,
+    first_index: int = 0,
     masks: Path | Sequence[Case] | None = None,
+    mask_split: str | None = None,
+    data: Path | None = None,
     mask_library: Path | None = None,
     generate_masks: bool = False,
-    num_samples: int = 1,
     output_size: Sequence[int] | None = None,
     spacing: Sequence[float] | None = None,
     body_region: Sequence[str] = (),
@@ -58,61 +66,136 @@ def plan_samples(
     mask_steps: int | None = None,
     mask_model_guidance: float | None = None,
     augment_masks: bool | None = None,
+    lesion_scale: Sequence[float] | None = None,
+    lesion_shift_mm: float = 0.0,
+    outline_from_scans: bool = False,
+    scans: Path | Sequence[Case] | None = None,
+    label: Path | None = None,
+    lesion_mask: Path | None = None,
+    edit_options: Mapping[str, Any] | None = None,
+    degradation: Degradation | None = None,
+    interpolation_steps: int = 0,
+    text: str | None = None,
+    covariate_values: Mapping[str, Any] | None = None,
+    modality: str | None = None,
     decoder: StreamingDecoder | None = None,
     device: torch.device | None = None,
     seed: int = 0,
 ) -> list[SampleRequest]:
-    """Requests from mask files, from a library, from the mask model, or without masks. See ``docs/generation.md``.
+    """A request for each sample: from mask files, a library, the mask model or real scans, or without a mask.
 
-    A setting that the chosen source has no use for is refused. A model that starts from scans has no requests here:
-    ``ScanPlanner`` makes those.
+    The arguments are the settings of ``generate.yaml``, which ``docs/generation.md`` explains. One that the chosen
+    source has no use for is refused.
+
+    Args:
+        first_index: leave out the samples with a lower index.
+        data: the data set that ``mask_split`` divides, if ``masks`` is not set.
+        edit_options, degradation: as for ``ScanPlanner``.
+        decoder, device: for the mask model.
+
+    Example:
+        >>> requests = plan_samples(ModelFolder.open("run/model"), masks="my_masks", num_samples=4)
     """
-    manifest = model.manifest
     model.stored("transformer" if model.has("transformer") else "unet")
     settings = {
-        "output_size": output_size, "spacing": spacing, "anatomy": anatomy, "body_region": body_region,
-        "mask_library": mask_library, "augment_masks": augment_masks, "generate_masks": generate_masks or None,
-        "anatomy_sizes": anatomy_sizes, "demographics": demographics, "mask_steps": mask_steps,
+        "output_size": output_size,
+        "spacing": spacing,
+        "anatomy": anatomy,
+        "body_region": body_region,
+        "mask_library": mask_library,
+        "augment_masks": augment_masks,
+        "generate_masks": generate_masks or None,
+        "anatomy_sizes": anatomy_sizes,
+        "demographics": demographics,
+        "mask_steps": mask_steps,
         "mask_model_guidance": mask_model_guidance,
-    }  # fmt: skip
-    if manifest.scan_task:
-        reason = f"The model in {model.path} is for {manifest.scan_task}. Give it scans, and no masks."
-        _refuse_unused(settings | {"masks": masks if isinstance(masks, Path | str) else None}, ["spacing"], reason)
-        return []
+    }
+    if mask_split and not isinstance(masks, list):
+        masks = cases_of_split(model, masks if isinstance(masks, Path | str) else data, mask_split)
+    if task := model.manifest.scan_task:
+        of_masks = {
+            "masks": masks if isinstance(masks, Path | str) else None,
+            "lesion_scale": lesion_scale,
+            "lesion_shift_mm": lesion_shift_mm or None,
+        }
+        reason = f"The model in {model.path} is for {task}. Give it scans, and no masks."
+        _refuse_unused(settings | of_masks, ["spacing"], reason)
+    if task or scans:
+        planner = ScanPlanner(model, edit_options, spacing, degradation, interpolation_steps, modality, seed)
+        requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask)
+        requests = [request for request in requests if request.index >= first_index]
+    else:
+        requests = _mask_requests(model, masks, settings, range(first_index, num_samples), decoder, device, seed)
+        requests = with_varied_lesions(requests, model, scale=lesion_scale, shift_mm=lesion_shift_mm, seed=seed)
+        requests = with_outlines(requests, model, wanted=outline_from_scans)
+    return with_fields(requests, model, text=text, covariates=covariate_values)
+
+
+def needs_controlnet(requests: Sequence[SampleRequest]) -> bool:
+    """Whether these samples follow a mask or a scan."""
+    return any(request.has_mask or request.load_scan for request in requests)
+
+
+def _mask_requests(
+    model: ModelFolder,
+    masks: Path | Sequence[Case] | None,
+    settings: Mapping[str, Any],
+    indices: range,
+    decoder: StreamingDecoder | None,
+    device: torch.device | None,
+    seed: int,
+) -> list[SampleRequest]:
+    manifest = model.manifest
     assert manifest.scans is not None
-    grid: dict[str, Any] = {"shape": output_size or manifest.scans.shape, "spacing": spacing or manifest.scans.spacing}
-    wanted = label_ids(anatomy, drawn_label_names(manifest), setting="anatomy")
-    regions = [ct_labels.region_index(name) for name in body_region]
-    choice: dict[str, Any] = grid | {"num_samples": num_samples, "anatomy": wanted, "regions": regions, "seed": seed}
+    grid: dict[str, Any] = {
+        "shape": settings["output_size"] or manifest.scans.shape,
+        "spacing": settings["spacing"] or manifest.scans.spacing,
+        "num_samples": indices.stop,
+        "first_index": indices.start,
+    }
+    anatomy = label_ids(settings["anatomy"], drawn_label_names(manifest), setting="anatomy")
+    regions = [ct_labels.region_index(name) for name in settings["body_region"]]
+    choice = grid | {"anatomy": anatomy, "regions": regions, "seed": seed}
     cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
-    generate_masks = generate_masks or bool(anatomy_sizes or demographics)
-    if (cases or mask_library or generate_masks) and not manifest.follows_masks:
+    library, sizes, demographics = settings["mask_library"], settings["anatomy_sizes"], settings["demographics"]
+    draws_masks = settings["generate_masks"] or sizes or demographics
+    if (cases or library or draws_masks) and not manifest.follows_masks:
         model.stored("controlnet")
     if cases:
         _refuse_unused(settings, (), "With masks, each sample follows its mask on that mask's grid.")
-        requests = requests_from_masks(matched_to(cases, manifest.labels.names), num_samples)
-    elif generate_masks:
+        requests = requests_from_masks(matched_to(cases, manifest.labels.names), indices.stop, indices.start)
+    elif draws_masks:
         _refuse_unused(settings, (*_GRID, *_CHOICE, *_MASK_MODEL), "The mask model draws each mask anew.")
         sampler = MaskSampler(
-            model, decoder=decoder or StreamingDecoder(), device=device or torch.device("cpu"), num_steps=mask_steps,
-            guidance=mask_model_guidance,
-        )  # fmt: skip
-        requests = requests_from_mask_model(
-            sampler, sizes=anatomy_sizes or {}, demographics=demographics or {}, library=mask_library, **choice
+            model,
+            decoder=decoder or StreamingDecoder(),
+            device=device or torch.device("cpu"),
+            num_steps=settings["mask_steps"],
+            guidance=settings["mask_model_guidance"],
         )
-    elif mask_library:
+        drawn = requests_from_mask_model(
+            sampler, sizes=sizes or {}, demographics=demographics or {}, library=library, **choice
+        )
+        requests = [replace(request, from_patient="nothing") for request in drawn]
+    elif library:
         reason = "The masks come from mask_library, and the mask model runs only with generate_masks."
         _refuse_unused(settings, (*_GRID, *_CHOICE, "augment_masks"), reason)
-        requests = _from_library(mask_library, manifest, augment_masks, **choice)
-    elif wanted:
+        requests = _from_library(library, manifest, settings["augment_masks"], **choice)
+    elif anatomy:
         raise UserError("anatomy chooses among masks. Set mask_library, or use --generate_masks true.")
     else:
         reason = "Without masks, mask_library or generate_masks, images follow no mask."
         _refuse_unused(settings, [*_GRID, *["body_region"] * bool(manifest.conditioner("RegionConditioner"))], reason)
         case = Case("sample", fields=ct_labels.region_vectors(regions or [ct_labels.region_index("abdomen")]))
-        requests = [replace(request, case=case) for request in requests_without_masks(num_samples, **grid)]
+        requests = [replace(request, case=case) for request in requests_without_masks(**grid)]
     _check_labels(requests, manifest)
-    return requests
+    # The body label of a patient's mask is that patient's skin.
+    return [
+        replace(request, from_patient="outline")
+        if request.from_patient == "mask" and manifest.labels.body in request.labels
+        else request
+        for request in requests
+    ]
 
 
 def _lesion_hosts(manifest: Manifest) -> dict[int, Sequence[int]]:
@@ -170,8 +253,6 @@ def with_varied_lesions(
     hosts = _lesion_hosts(model.manifest)
     if not hosts or not all(request.has_mask for request in requests):
         raise UserError("lesion_scale and lesion_shift_mm need masks, and a model that was trained with roi_labels.")
-    if not requests:
-        raise UserError("lesion_scale and lesion_shift_mm vary masks, and this model starts from scans. Unset them.")
 
     def varied(request: SampleRequest, load: Callable[[], Volume]) -> Volume:
         mask = load()

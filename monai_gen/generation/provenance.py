@@ -1,4 +1,4 @@
-"""Where a request's mask or scan comes from: its list, its patient, and whether the model was trained on it."""
+"""Which cases samples are made from, and how a folder of samples knows them again."""
 
 import logging
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
+from monai_gen.data.patients import patients_of
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.files import array_checksum, content_checksum
@@ -14,8 +15,8 @@ from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)
 
-# Fields of a case. No column's key has a space.
-_LISTING, _PATIENT, _SPLIT = "listed in", "of patient", "in split"
+# A field of a case. No column's key has a space.
+_LISTING = "listed in"
 
 
 def listed_in(cases: Sequence[Case], source: Path | str) -> list[Case]:
@@ -28,41 +29,34 @@ def cases_of_run(data: TrainingData, split: str = "held_out", *, limit: int | No
     """What a pipeline generates from: its ``training`` or ``held_out`` cases or ``all``, the labelled ones first."""
     held_out = data.validation or data.train
     cases = {"training": data.train, "held_out": held_out, "all": data.validation + data.train}[split]
-    trained, chosen = {case.name for case in data.train}, []
-    for case in sorted(cases, key=lambda case: case.label is None):
-        own = {_LISTING: "the run", _SPLIT: "training" if case.name in trained else "held_out"}
-        own |= {_PATIENT: data.patients[case.name]} if case.name in data.patients else {}
-        chosen.append(replace(case, fields={**case.fields, **own}))
+    labelled_first = sorted(cases, key=lambda case: case.label is None)
+    chosen = [replace(case, fields={**case.fields, _LISTING: "the run"}) for case in labelled_first]
     if limit and len(chosen) > limit:
         logger.info("max_masks is %d, so the other %d of these cases get no sample.", limit, len(chosen) - limit)
     return chosen[:limit]
 
 
-def cases_of_split(model: ModelFolder, source: Path | None, split: str) -> list[Case]:
-    """The labelled cases of a data set that the model was trained on, or the others, as its scans' hashes tell."""
+def cases_of_split(model: ModelFolder, source: Path | str | None, split: str) -> list[Case]:
+    """The labelled cases of the patients in a data set whom the model was trained on, or of the others."""
     if source is None or (trained := model.training_cases) is None:
         raise UserError("mask_split needs masks to be a data set with scans, and a model that was trained here.")
     if not (model.manifest.follows_masks or model.manifest.scan_task):
         model.stored("controlnet")
-    listed, chosen = read_data_list(source, modality="unknown"), []
+    listed = read_data_list(source, modality="unknown")
     raise_problems("mask_split needs each mask's scan:", listed.problems)
-    for case in (case for case in listed.cases if case.label):
-        own = "training" if trained.hash(array_checksum(case.read_image().array)) in trained.hashes else "held_out"
-        if split in (own, "all"):
-            chosen.append(replace(case, modality=None, fields={**case.fields, _SPLIT: own}))
+    digests = {case.name: array_checksum(case.read_image().array) for case in listed.cases if case.images}
+    patients = patients_of(listed.cases, digests=digests)
+    learnt = {patients[name] for name, digest in digests.items() if digest in trained}
+    chosen = [
+        replace(case, modality=None)
+        for case in listed.cases
+        if case.label and split in ("all", "training" if patients[case.name] in learnt else "held_out")
+    ]
     if not chosen:
         raise UserError(f"{source} has no labelled case in the split '{split}'. Correct masks, or mask_split.")
     if unlabelled := [case.name for case in listed.cases if not case.label]:
         logger.info("These cases have no mask, and get no sample: %s.", brief(unlabelled))
     return listed_in(chosen, source)
-
-
-def described(case: Case) -> dict[str, str]:
-    """For a sample's record. Without a ``patient`` column or ``group_by``, each case is a patient."""
-    if not case.files:
-        return {}
-    patient = str(case.fields.get(_PATIENT, case.fields.get("patient", case.name)))
-    return {"patient": patient} | ({"split": case.fields[_SPLIT]} if _SPLIT in case.fields else {})
 
 
 def origin(case: Case) -> dict[str, str]:

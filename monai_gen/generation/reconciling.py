@@ -6,7 +6,7 @@ from typing import Any
 
 from monai_gen.generation.provenance import origin
 from monai_gen.generation.requests import SampleRequest
-from monai_gen.generation.sample_folder import PRIVATE
+from monai_gen.generation.sample_folder import PRIVATE, request_digest
 
 Record = Mapping[str, Any]
 
@@ -18,24 +18,23 @@ def earlier_names(requests: Sequence[SampleRequest], records: Sequence[Record]) 
     """
     made = {record["case"]: record for record in records if "mask_digest" in record}
     asked = {request.case.name: request for request in requests if request.case.files}
-    settled = {name for name in asked.keys() & made.keys() if made[name]["mask_digest"] == asked[name].digest}
+    settled = {name for name in asked.keys() & made.keys() if request_digest(made[name]) == asked[name].digest}
     by_digest: dict[str, list[str]] = {}
     for name in sorted(made.keys() - settled):
-        by_digest.setdefault(made[name]["mask_digest"], []).append(name)
+        by_digest.setdefault(request_digest(made[name]), []).append(name)
 
-    def fits(name: str, request: SampleRequest) -> tuple[bool, bool]:
-        same_file = made[name].get(PRIVATE, {}).get("source") == origin(request.case)["source"]
-        return same_file, name in request.case.name or request.case.name in name
-
-    pairs = [
-        (fits(old, asked[new]), new, old)
-        for new in sorted(asked.keys() - settled)
-        for old in by_digest.get(asked[new].digest, ())
-    ]
+    unsettled = sorted(asked.keys() - settled)
+    by_source = {made[old].get(PRIVATE, {}).get("source"): old for olds in by_digest.values() for old in olds}
     names: dict[str, str] = {}
-    for fit, new, old in sorted(pairs, key=lambda pair: pair[0], reverse=True):
-        if any(fit) and new not in names and old not in names.values():
-            names[new] = old
+    for new in unsettled:
+        old = by_source.get(origin(asked[new].case)["source"])
+        if old in (alike := by_digest.get(asked[new].digest, [])):
+            names[new] = alike.pop(alike.index(old))
+    # A file that has moved is known by its content and by a part of its name.
+    for new in (new for new in unsettled if new not in names):
+        alike = by_digest.get(asked[new].digest, [])
+        if old := next((old for old in alike if old in new or new in old), None):
+            names[new] = alike.pop(alike.index(old))
     # A name that another case now has cannot be taken back.
     while taken := [new for new, old in names.items() if old in asked and old not in names]:
         del names[taken[0]]

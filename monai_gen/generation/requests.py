@@ -33,6 +33,7 @@ class SampleRequest:
         prefetch: loading may run in another thread, beside sampling. It must then run no network, and draw on no
             global random generator.
         outlined: gives the mask as the networks should read it. The sample is saved with the mask as it was.
+        from_patient: what the mask holds of a real patient: ``nothing``, a ``mask`` or the body's ``outline``.
     """
 
     case: Case
@@ -48,10 +49,24 @@ class SampleRequest:
     shape: Sequence[int] | None = None
     prefetch: bool = False
     outlined: Callable[[Volume], Volume] | None = field(default=None, kw_only=True)
+    from_patient: str = field(default="mask", kw_only=True)
 
     @property
     def name(self) -> str:
         return f"{self.case.name}_{self.index:03d}"
+
+    @property
+    def taken_from_patient(self) -> str:
+        """What the sample takes from a real patient: ``nothing``, a ``mask``, an ``outline`` or the ``scan``."""
+        if self.load_scan:
+            return "scan"
+        if self.outlined:
+            return "outline"
+        return self.from_patient if self.has_mask else "nothing"
+
+
+def mask_checksum(mask: Volume) -> str:
+    return content_checksum(array_checksum(mask.array), mask.affine.round(4).tolist())
 
 
 def check_count(count: int) -> None:
@@ -68,7 +83,7 @@ def mask_cases(masks: Path | str | Sequence[Case]) -> list[Case]:
     return listed_in(data_list.cases, masks)
 
 
-def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleRequest]:
+def requests_from_masks(cases: Sequence[Case], num_samples: int, first_index: int = 0) -> list[SampleRequest]:
     """``num_samples`` requests for each mask. Every mask is read first, so that all faults are named at once."""
     check_count(len(cases) * num_samples)
     requests, problems = [], []
@@ -78,15 +93,17 @@ def requests_from_masks(cases: Sequence[Case], num_samples: int) -> list[SampleR
         except UserError as error:
             problems.append(str(error))
             continue
-        digest = content_checksum(array_checksum(mask.array), mask.affine.round(4).tolist())
+        digest = mask_checksum(mask)
         facts: dict[str, Any] = {"labels": present_labels(mask.array), "digest": digest}
-        facts |= {"shape": mask.to_ras().shape, "prefetch": True}
-        requests += [SampleRequest(case, index, case.read_mask, **facts) for index in range(num_samples)]
+        facts |= {"shape": mask.to_ras().shape, "prefetch": True, "notes": {"source_mask": digest}}
+        requests += [SampleRequest(case, index, case.read_mask, **facts) for index in range(first_index, num_samples)]
     raise_problems(f"{len(problems)} mask(s) cannot be used:", problems)
     return requests
 
 
-def requests_without_masks(num_samples: int, shape: Sequence[int], spacing: Sequence[float]) -> list[SampleRequest]:
+def requests_without_masks(
+    num_samples: int, shape: Sequence[int], spacing: Sequence[float], first_index: int = 0
+) -> list[SampleRequest]:
     check_count(num_samples)
 
     def grid() -> Volume:
@@ -94,4 +111,4 @@ def requests_without_masks(num_samples: int, shape: Sequence[int], spacing: Sequ
 
     digest = content_checksum(list(shape), list(spacing))
     facts: dict[str, Any] = {"has_mask": False, "digest": digest, "shape": tuple(shape), "prefetch": True}
-    return [SampleRequest(Case("sample"), index, grid, **facts) for index in range(num_samples)]
+    return [SampleRequest(Case("sample"), index, grid, **facts) for index in range(first_index, num_samples)]

@@ -5,30 +5,44 @@ import io
 import logging
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monai_gen import __version__
-from monai_gen.data.io import pictures
 from monai_gen.data.io.dicom.writing import require_dicom_writer, write_dicom
 from monai_gen.data.io.formats import read_volume, write_volume
 from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume
-from monai_gen.errors import UserError, brief
-from monai_gen.files import content_checksum, move_aside, path_inside, read_json, write_json
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import array_checksum, content_checksum, move_aside, path_inside, read_json, write_json
+from monai_gen.generation.sample_index import Record, from_patient_of, index_row, label_table, sample_index
 from monai_gen.generation.sheet import sample_sheet
+from monai_gen.output_folder import BOOKKEEPING, OutputFolder
 
 logger = logging.getLogger(__name__)
 
-# The part of a record that is only of use in this folder, and is not in ``dataset.json``.
+# The part of a record that only serves to continue in this folder. It is stored with the folder's bookkeeping.
 PRIVATE = "private"
+# What earlier releases recorded of a sample's patient.
+_IDENTIFYING = ("patient", "split", "library_mask")
 _SHEET_SAMPLES = 12
-_PICTURED = ("image", "label", "input", "region")
-_KINDS = {"ct": "CT", "pet": "PET"}
+_VOLUMES = ("image", "label", "input", "region")
 _SUMMARIZED = ("translation", "restoration")
+_NIFTI_HEADER_BYTES = 348
+
+
+def request_digest(record: Record) -> str:
+    """The digest of the request that the sample was made for."""
+    return record.get(PRIVATE, {}).get("digest", record["mask_digest"])
+
+
+def write_sample_volume(output: OutputFolder, path: Path | str, volume: Volume, from_patient: str) -> None:
+    with output.writing(path) as partial:
+        write_volume(partial, volume, from_patient=from_patient)
 
 
 def _unpacks(path: Path) -> bool:
@@ -39,29 +53,22 @@ def _unpacks(path: Path) -> bool:
         return False
 
 
-def _row(record: Mapping[str, Any]) -> dict[str, Any]:
-    """MONAI's Auto3DSeg takes every item of a row's lists for a path, so they are text. The index has the channels."""
-    row = {key: value for key, value in record.items() if key != "channels"}
-    return {key: list(map(str, value)) if isinstance(value, list) else value for key, value in row.items()}
+def _has_our_header(path: Path) -> bool:
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) as stream:
+        return b"; monai_gen " in stream.read(_NIFTI_HEADER_BYTES)
+    return False
 
 
-def _channels(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Decathlon's ``modality`` for each channel, and nnU-Net's ``channel_names`` where there are several."""
-    if not (channels := records[0].get("channels") if records else None):
-        kinds = {_KINDS.get(record["modality"].partition("_")[0], "MRI") for record in records} or {"CT"}
-        return {"modality": {"0": kinds.pop() if len(kinds) == 1 else "MRI"}}
-    return {
-        "modality": {str(index): channel["modality"] for index, channel in enumerate(channels)},
-        "channel_names": {str(index): channel["name"] for index, channel in enumerate(channels)},
-        "channels": channels,
-    }
+def _public(record: Record) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key != PRIVATE and key not in _IDENTIFYING}
 
 
 class SampleFolder:
     """``imagesTr/``, ``labelsTr/`` and ``dataset.json``. A sample is finished once its record is written.
 
-    Samples that are no longer listed move to ``superseded/``. With the ``output_format`` ``dicom``, each sample is
-    also in ``dicom/NAME/``, with segments named by ``label_names``, and its NIfTI has the same 16-bit values.
+    Samples that are no longer listed move to ``superseded/``, and so does a ``dataset.json`` that was edited. With the
+    ``output_format`` ``dicom``, each sample is also in ``dicom/NAME/``, with segments named by ``label_names``, and
+    its NIfTI has the same 16-bit values.
     """
 
     def __init__(self, path: Path | str, *, output_format: str = "nifti") -> None:
@@ -73,126 +80,211 @@ class SampleFolder:
         self.label_names: Mapping[int, str] = {}
         self.contact_sheet = self.path / "contact_sheet.png"
         self._records = self.path / "records" / "samples"
+        self._output = OutputFolder(path, keep_aside=True)
 
     @property
     def has_data(self) -> bool:
         return any((self.path / name).exists() for name in ("dataset.json", "imagesTr", "labelsTr"))
 
-    @property
-    def takes_single_samples(self) -> bool:
-        """Not if it is someone's own data set, or a run's, whose samples all have that run's settings."""
-        return not (self.path / "records" / "generate.json").exists() and (self._records.exists() or not self.has_data)
-
     def record(self, name: str) -> dict[str, Any] | None:
         """None unless the sample is finished and its files are still there."""
-        path = self._records / f"{name}.json"
-        try:
-            record = read_json(path)
-        except UserError:
-            return None
-        return record if all(file.exists() for file in self._files(record)) else None
+        record = self._stored_record(name)
+        return record if record and all(file.exists() for file in self._files(record)) else None
 
     def records(self) -> list[dict[str, Any]]:
         """Of every finished sample."""
         return [record for path in sorted(self._records.glob("[!.]*.json")) if (record := self.record(path.stem))]
 
-    def _files(self, record: Mapping[str, Any]) -> list[Path]:
+    def _stored_record(self, name: str) -> dict[str, Any]:
+        record = {}
+        with suppress(UserError):
+            stored = read_json(self._records / f"{name}.json")
+            # The name is used in paths, and a user's own JSON file is no record.
+            if isinstance(stored, dict) and stored.get("name") == name:
+                record = stored
+                record[PRIVATE] = read_json(self._private_file(name))
+        return record
+
+    def _private_file(self, name: str) -> Path:
+        return self.path / BOOKKEEPING / "samples" / f"{name}.json"
+
+    def _write_record(self, record: Record) -> None:
+        write_json(self._private_file(record["name"]), record.get(PRIVATE, {}))
+        self._output.write_json(f"records/samples/{record['name']}.json", _public(record))
+
+    def _files(self, record: Record) -> list[Path]:
         files = (file for key, file in record.items() if str(file).startswith((f"./{key}sTr/", f"./{key}/")))
         return [path_inside(self.path, file) for file in files]
 
-    def _stamps(self, record: Mapping[str, Any]) -> list[list[int]]:
+    def _places(self, name: str) -> list[str]:
+        """Where a sample of this name may be written."""
+        return [f"{key}sTr/{name}.nii.gz" for key in _VOLUMES] + [f"dicom/{name}"] * (self.output_format == "dicom")
+
+    def _stamps(self, record: Record) -> list[list[int]]:
         return [[(info := file.stat()).st_size, info.st_mtime_ns] for file in self._files(record)]
 
     def damaged(self) -> list[str]:
         """The samples with a file that does not unpack. Only files that were touched since their record are read."""
         return [record["name"] for record in self.records() if not self._is_whole(record)]
 
-    def _is_whole(self, record: Mapping[str, Any]) -> bool:
+    def _is_whole(self, record: Record) -> bool:
         private = record.get(PRIVATE, {})
-        if private.get("dicom_bytes") != self._dicom_bytes(record):
+        if "dicom_bytes" in private and private["dicom_bytes"] != self._dicom_bytes(record):
             return False
         files = [file for file in self._files(record) if not file.is_dir()]
         return private.get("stamps") == self._stamps(record) or all(map(_unpacks, files))
 
-    def _dicom_bytes(self, record: Mapping[str, Any]) -> int | None:
+    def _dicom_bytes(self, record: Record) -> int | None:
         folders = [file for file in self._files(record) if file.is_dir()]
         return sum(file.stat().st_size for file in folders[0].rglob("[!.]*.dcm")) if folders else None
 
-    def note_origin(self, name: str, origin: Mapping[str, str]) -> None:
-        """A finished sample belongs to the list that last asked for it."""
-        record = self.record(name)
-        if record and not origin.items() <= (private := record.get(PRIVATE, {})).items():
-            write_json(self._records / f"{name}.json", record | {PRIVATE: private | dict(origin)})
+    def adopt_earlier_release(self) -> None:
+        """Take over the records of a folder from before checksums were kept, and an index that still matches them."""
+        records = [own for own in self.records() if not self._private_file(own["name"]).exists()]
+        if not records:
+            return
+        index_file = self.path / "dataset.json"
+        if index_file.exists() and self._matches(index := read_json(index_file), records):
+            summaries = [file for own in index.get("summaries", {}).values() for file in own.values()]
+            for name in ("contact_sheet.png", *summaries, "dataset.json"):
+                # These were written before the index, so a later time means an edit.
+                file = path_inside(self.path, name)
+                if file.is_file() and file.stat().st_mtime <= index_file.stat().st_mtime + 1:
+                    self._output.adopt(name)
+        for record in records:
+            self._output.adopt(f"records/samples/{record['name']}.json")
+            self._write_record(record)
+
+    def _matches(self, index: Any, records: Sequence[Record]) -> bool:
+        saved = [{key: value for key, value in own.items() if key != PRIVATE} for own in records if "image" in own]
+        expected = sample_index(records, self.label_names)
+        return (
+            isinstance(index, dict)
+            and index.keys() <= {*expected, "summaries"}
+            and str(index.get("description")).startswith("Generated by monai_gen")
+            and all(index.get(key) == expected[key] for key in ("name", "modality", "test"))
+            and index.get("labels") in (expected["labels"], {"0": "background"})
+            and index.get("training") in (saved, list(map(index_row, saved)))
+        )
+
+    def note_request(self, name: str, origin: Mapping[str, str], from_patient: str) -> None:
+        """A finished sample belongs to the list that last asked for it. An older one learns its ``from_patient``."""
+        if record := self.record(name):
+            noted = {"from_patient": from_patient} | record | {PRIVATE: record.get(PRIVATE, {}) | dict(origin)}
+            if noted != record:
+                self._write_record(noted)
+
+    def make_room(self, names: Iterable[str]) -> None:
+        """Set aside what is left of earlier samples of these names, and refuse if the user's files are in their way."""
+        names = list(names)
+        self.set_aside([name for name in names if "image" in self._stored_record(name)], "have lost a file")
+        in_the_way = self._output.foreign(place for name in names for place in self._places(name))
+        self._output.check(file for file in in_the_way if not _has_our_header(file))
 
     def set_aside(self, names: Sequence[str], reason: str) -> None:
         """Take samples off the list, and keep their files. ``reason`` continues "These samples"."""
         if not names:
             return
-        history = self.path / "superseded" / content_checksum([self.record(name) for name in names])[:12]
+        records = {name: self._stored_record(name) for name in names}
+        history = self.path / "superseded" / content_checksum(list(records.values()))[:12]
         logger.warning("These samples %s, and move to %s: %s.", reason, history, brief(names))
-        (self.path / "dataset.json").unlink(missing_ok=True)
-        for name in names:
-            for path in (self._records / f"{name}.json", *self._files(self.record(name) or {})):
-                move_aside(path, history / path.relative_to(self.path))
+        with self._output.turn():
+            if self._output.remove("dataset.json"):
+                move_aside(self.path / "dataset.json", history / "dataset.json")
+            for name, record in records.items():
+                for path in (self._records / f"{name}.json", *self._files(record)):
+                    move_aside(path, history / path.relative_to(self.path))
+                self._private_file(name).unlink(missing_ok=True)
 
     def write(
-        self, name: str, image: Volume | None, label: Volume | None, details: Mapping[str, Any], **companions: Volume
+        self, name: str, image: Volume | None, label: Volume | None, details: Record, **companions: Volume
     ) -> None:
         """Without an image, only the record is written: the sample was rejected. A companion goes to ``KEYsTr/``."""
-        files, dicom = {}, self.path / "dicom" / name
-        if image is not None and (self.output_format == "dicom" or dicom.exists()):
+        files = {}
+        if image is not None and self.output_format == "dicom":
             files["dicom"] = f"./dicom/{name}"
-            image = self._write_dicom(dicom, image, label, details)
+            image = self._write_dicom(self.path / "dicom" / name, image, label, details)
         for key, volume in (*companions.items(), ("label", label), ("image", image)):
             if image is not None and volume is not None:
                 files[key] = f"./{key}sTr/{name}.nii.gz"
-                write_volume(self.path / files[key], volume, synthetic=True, from_scan="from_scan" in details)
+                write_sample_volume(self._output, files[key], volume, from_patient_of(details))
         record = {**dict(sorted(files.items())), "name": name, **details}
         record[PRIVATE] = {**record.get(PRIVATE, {}), "stamps": self._stamps(record)}
         record[PRIVATE] |= {"dicom_bytes": self._dicom_bytes(record)} if "dicom" in files else {}
-        write_json(self._records / f"{name}.json", record)
+        self._write_record(record)
 
-    def _write_dicom(self, folder: Path, image: Volume, label: Volume | None, details: Mapping[str, Any]) -> Volume:
+    def _write_dicom(self, folder: Path, image: Volume, label: Volume | None, details: Record) -> Volume:
         channels = [Channel(**channel) for channel in details.get("channels", ())]
-        channels = channels or IntensityRule().channels_of(details["modality"], len(image.array))
-        from_scan = "from_scan" in details
-        return write_dicom(folder, image, label, channels=channels, label_names=self.label_names, from_scan=from_scan)
+        return write_dicom(
+            folder,
+            image,
+            label,
+            channels=channels or IntensityRule().channels_of(details["modality"], len(image.array)),
+            label_names=self.label_names,
+            from_patient=from_patient_of(details),
+            output=self._output,
+        )
+
+    def add(self, name: str, volumes: Mapping[str, Volume], details: Record) -> Path:
+        """Add one sample and list it, and return its image's file. A name that is taken gets a number."""
+        # A run's samples all have that run's settings.
+        is_of_a_run = (self.path / "records" / "generate.json").exists()
+        if self.path.is_file() or is_of_a_run or (self.has_data and not self._records.exists()):
+            raise UserError(
+                f"{self.path} holds other data, or the samples of a generate.yaml run. Choose another folder."
+            )
+        contents = {key: (array_checksum(volume.array), volume.affine.tolist()) for key, volume in volumes.items()}
+        details = {**details, PRIVATE: {"content": content_checksum(contents)}}
+        with self._output.turn():
+            self._records.mkdir(parents=True, exist_ok=True)
+            label_names = self._shared_label_names(details)
+            self.adopt_earlier_release()
+            numbered = (f"{name}_{number}" if number > 1 else name for number in count(1))
+            name = next(own for own in numbered if self._is_free(own, details[PRIVATE]["content"]))
+            companions = {key: volume for key, volume in volumes.items() if key not in ("image", "label")}
+            if not (record := self.record(name)) or (self.output_format == "dicom" and "dicom" not in record):
+                self.write(name, volumes["image"], volumes.get("label"), details, **companions)
+            self.write_index(label_names)
+        return self.path / "imagesTr" / f"{name}.nii.gz"
+
+    def _is_free(self, name: str, content: str) -> bool:
+        """Whether the name is unused, or has this very sample, unchanged."""
+        record = self._stored_record(name)
+        is_another = record and record.get(PRIVATE, {}).get("content") != content
+        return not is_another and not self._output.foreign([*self._places(name), f"records/samples/{name}.json"])
+
+    def _shared_label_names(self, details: Record) -> dict[int, str]:
+        """The folder's label names with this sample's. A label or a channel must mean one thing in a data set."""
+        index = read_json(self.path / "dataset.json") if (self.path / "dataset.json").exists() else {}
+        known, own = index.get("labels", {}), label_table(self.label_names, [details])
+        problems = [
+            f"Label {label} is '{known[label]}' there, and '{name}' in this sample."
+            for label, name in own.items()
+            if known.get(label, name) != name
+        ]
+        if index.get("training") and index.get("channels") != details.get("channels"):
+            problems.append("Its images have other channels.")
+        raise_problems(f"This sample does not fit those in {self.path}. Choose another folder:", problems)
+        return {int(label): name for label, name in (known | own).items()}
 
     def write_index(self, label_names: Mapping[int, str]) -> dict[str, Any]:
         """Write ``dataset.json`` and the contact sheet for every finished sample, and return the first."""
-        self.set_aside(self.damaged(), "are damaged")
-        records = [{key: value for key, value in own.items() if key != PRIVATE} for own in self.records()]
-        saved = [record for record in records if "image" in record]
-        labels = sorted({0, *label_names, *(label for record in saved for label in record.get("labels", ()))})
-        origin = "from real scans. These are patient data" if any("from_scan" in record for record in saved) else None
-        index = {
-            "name": "Synthetic scans",
-            "description": f"Generated by monai_gen {__version__}"
-            + (f" {origin}." if origin else ". These are not patient scans."),
-            "synthetic": True,
-            "tensorImageSize": "3D",
-            **_channels(records),
-            "labels": {
-                str(label): label_names.get(label, f"label {label}" if label else "background") for label in labels
-            },
-            "numTraining": len(saved),
-            "numTest": 0,
-            "training": list(map(_row, saved)),
-            "test": [],
-            "rejected": [record for record in records if "image" not in record],
-        }
-        if summaries := self._summarize([record for record in saved if record.get("from_scan") in _SUMMARIZED]):
-            index["summaries"] = summaries
-        if saved:
-            self._draw(saved[:_SHEET_SAMPLES], label_names)
-        write_json(self.path / "dataset.json", index)
+        with self._output.turn():
+            self.set_aside(self.damaged(), "are damaged")
+            records = [_public(own) | {"from_patient": from_patient_of(own)} for own in self.records()]
+            saved, index = [record for record in records if "image" in record], sample_index(records, label_names)
+            if summaries := self._summarize([record for record in saved if record.get("from_scan") in _SUMMARIZED]):
+                index["summaries"] = summaries
+            if saved:
+                self._draw(saved[:_SHEET_SAMPLES], label_names)
+            self._output.write_json("dataset.json", index)
         return index
 
-    def _summarize(self, records: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+    def _summarize(self, records: Sequence[Record]) -> dict[str, dict[str, str]]:
         """For each scan with several samples, write their mean and their standard deviation, voxel by voxel."""
         by_case, written = defaultdict(list), {}
         for record in records:
-            by_case[record["case"]].append(self.path / record["image"])
+            by_case[record["case"]].append(path_inside(self.path, record["image"]))
         for case, paths in by_case.items():
             if len(paths) > 1:
                 first = read_volume(paths[0])
@@ -201,19 +293,18 @@ class SampleFolder:
                     difference = read_volume(path).array - first.array
                     total, squares = total + difference, squares + difference**2
                 variance = (squares - total**2 / len(paths)).clip(0) / (len(paths) - 1)
-                written[case] = {key: f"./{key}/{case}.nii.gz" for key in ("mean", "uncertainty")}
-                for file, array in zip(
-                    written[case].values(), (first.array + total / len(paths), variance**0.5), strict=True
-                ):
-                    write_volume(
-                        self.path / file, Volume(array.astype(np.float32), first.affine), synthetic=True, from_scan=True
-                    )
+                arrays = {"mean": first.array + total / len(paths), "uncertainty": variance**0.5}
+                written[case] = {key: f"./{key}/{case}.nii.gz" for key in arrays}
+                for key, array in arrays.items():
+                    volume = Volume(array.astype(np.float32), first.affine)
+                    write_sample_volume(self._output, written[case][key], volume, "scan")
         return written
 
-    def _draw(self, records: Sequence[Mapping[str, Any]], label_names: Mapping[int, str]) -> None:
+    def _draw(self, records: Sequence[Record], label_names: Mapping[int, str]) -> None:
         samples = (
-            (record, {key: read_volume(self.path / record[key]) for key in _PICTURED if key in record})
+            (record, {key: read_volume(path_inside(self.path, record[key])) for key in _VOLUMES if key in record})
             for record in records
         )
         channels = [Channel(**channel) for channel in records[0].get("channels", ())]
-        pictures.write_picture(self.contact_sheet, sample_sheet(samples, label_names, channels))
+        with self._output.writing(self.contact_sheet.name) as partial:
+            sample_sheet(samples, label_names, channels).save(partial)

@@ -18,6 +18,7 @@ from monai_gen import __version__, distributed
 from monai_gen.background import Writers
 from monai_gen.data.volume import Volume
 from monai_gen.errors import brief
+from monai_gen.generation.sample_index import from_patient_of
 from monai_gen.nnunet.background import BackgroundRemoval
 from monai_gen.nnunet.cases import CaseSet, Examined, read_case
 from monai_gen.nnunet.channels import ChannelTable
@@ -158,7 +159,7 @@ def export_dataset(
         files, inputs = [f for e in entries for f in e.files], [f for e in entries for f in e.item.case.files]
         with folder.rewriting(files, inputs=inputs), closing(Writers(_WRITERS)) as writers:
             for entry in tqdm(entries, desc="writing", unit="case", delay=2):
-                header = {"synthetic": entry.synthetic, "from_scan": "from_scan" in entry.item.case.fields}
+                header = {"from_patient": from_patient_of(entry.item.case.fields) if entry.synthetic else None}
                 for file, volume in zip(entry.files, _volumes(entry, labels, removal), strict=True):
                     writers.submit(partial(folder.write, file, volume, **header))
             writers.wait()

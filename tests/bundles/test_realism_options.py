@@ -73,7 +73,8 @@ def test_the_skin_follows_the_listed_ct_and_the_saved_mask_is_the_users(trained,
     folder, *_ = trained
     manifest, model = ModelFolder.open(folder / "run").manifest, monai_gen.load(folder / "run", precision="fp32")
     assert (manifest.labels.body, manifest.unet_reads_augmentation) == (255, True)
-    run_config("generate", model_dir=folder / "run", masks=folder / "list.json", num_steps=2, output_dir=tmp_path)
+    settings = {"model_dir": folder / "run", "masks": folder / "list.json", "outline_from_scans": True}
+    run_config("generate", num_steps=2, output_dir=tmp_path, **settings)
     index = read_json(tmp_path / "dataset.json")
     assert list(index["labels"]) == ["0", "1", "2"] and "expects the body label" not in log.text
     for number, row in enumerate(index["training"]):
@@ -81,7 +82,7 @@ def test_the_skin_follows_the_listed_ct_and_the_saved_mask_is_the_users(trained,
         assert (read_image(tmp_path / row["image"]).array[air] == -1000).all()
         assert np.array_equal(read_label(tmp_path / row["label"]).array, read_label(folder / f"mask{number}.nii").array)
     alone = model.generate(folder / "mask3.nii", num_steps=2).image.numpy()
-    assert "the model places the skin" in log.text and (alone[air] > -1000).any()
+    assert (alone[air] > -1000).any()
 
 
 def test_an_outline_of_the_users_is_kept_and_a_missing_scan_is_named(trained, tmp_path):
@@ -92,7 +93,8 @@ def test_an_outline_of_the_users_is_kept_and_a_missing_scan_is_named(trained, tm
     assert np.array_equal(sample.label, mask.array) and (sample.image.numpy()[mask.array == 0] == -1000).all()
     (tmp_path / "list.csv").write_text(f"image,label\ngone.nii,{folder / 'mask0.nii'}")
     with pytest.raises(UserError, match="(?s)outline_from_scans false.*gone.nii does not exist"):
-        run_config("generate", model_dir=folder / "run", masks=tmp_path / "list.csv", output_dir=tmp_path / "out")
+        settings = {"model_dir": folder / "run", "masks": tmp_path / "list.csv", "outline_from_scans": True}
+        run_config("generate", output_dir=tmp_path / "out", **settings)
 
 
 @pytest.mark.parametrize("reads", [True, False])

@@ -89,6 +89,7 @@ def test_files_are_valid_marked_and_have_uids_of_their_content(tmp_path, monkeyp
     items = [pydicom.dcmread(path) for path in files["first"] + files["other"]]
     assert all(item.SyntheticData == "YES" and item.ImageType[0] == "DERIVED" and str(item) for item in items)
     assert [item.Modality for item in items[:21:5]] == ["CT", "MR", "PT", "OT", "SEG"]
+    assert all("Laterality" in item for item in items) and items[10].ImageType[1] == "PRIMARY"
     keywords = ("StudyInstanceUID", "FrameOfReferenceUID", "PatientID", "SeriesInstanceUID", "SOPInstanceUID")
     assert [len({item.get(keyword) for item in items}) for keyword in keywords] == [2, 2, 2, 10, 42]
     sources = highdicom.seg.segread(files["first"][-1]).get_source_image_uids()
@@ -119,4 +120,16 @@ def test_nothing_is_left_of_a_refused_or_failed_sample(tmp_path, monkeypatch):
     for name in "bc":
         with pytest.raises(ZeroDivisionError):
             write_dicom(tmp_path / name, *sample(shape=(7, 6, 2)), channels=CHANNELS)
-    assert [path.name for path in tmp_path.iterdir()] == ["b"] and len(list(tmp_path.rglob("*.dcm"))) == 21
+    assert {path.name for path in tmp_path.iterdir()} == {"b", ".monai_gen"} and len(
+        list(tmp_path.rglob("*.dcm"))
+    ) == 21
+
+
+@pytest.mark.parametrize("file", ["image_0/00001.dcm", "IM0001.dcm"])
+def test_a_series_with_an_edited_or_foreign_file_is_left_as_it_is(file, tmp_path):
+    write_dicom(tmp_path / "a", *sample(), channels=CHANNELS)
+    (tmp_path / "a" / file).write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.dcm")}
+    with pytest.raises(UserError, match=file):
+        write_dicom(tmp_path / "a", *sample(shape=(7, 6, 2)), channels=CHANNELS)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.dcm")} == before

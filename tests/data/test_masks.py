@@ -11,6 +11,7 @@ from monai_gen.data.labels.mapping import body_mask
 from monai_gen.data.labels.names import embedded_label_names
 from monai_gen.errors import UserError
 from monai_gen.generation.mask_library import read_library, requests_from_library
+from monai_gen.generation.requests import mask_checksum
 from tests.support import read_json, run_config, save_nifti
 
 
@@ -78,10 +79,14 @@ def test_the_library_is_chosen_by_anatomy_region_and_tumours(indexed, tmp_path, 
         grid = {"shape": (16, 16, 16), "spacing": (1, 1, 1)}
         return requests_from_library(read_library(tmp_path), num_samples=count, tumors=[26], **grid, **wanted)
 
-    assert {request.notes["library_mask"] for request in choose(anatomy=[1])} == {"liver", "liver_and_lung"}
+    name_of = {
+        mask_checksum(read_label(path)): path.name.removesuffix(".nii.gz") for path in tmp_path.rglob("*.nii.gz")
+    }
+    assert {name_of[request.notes["source_mask"]] for request in choose(anatomy=[1])} == {"liver", "liver_and_lung"}
     assert "reused" not in log.text
-    assert [request.notes for request in choose(anatomy=[26])] == [
-        {"library_mask": "tumor", "mask_reused": r} for r in (False, True)
+    assert [(name_of[own.notes["source_mask"]], own.notes["mask_reused"]) for own in choose(anatomy=[26])] == [
+        ("tumor", False),
+        ("tumor", True),
     ]
     assert "reused" in log.text
     (request,) = choose(1, anatomy=[1], regions=[1, 2])

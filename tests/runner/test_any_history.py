@@ -137,13 +137,13 @@ class Run(RuleBasedStateMachine):
     def check_samples(self, folder):
         """Each listed one is what today's model makes of its patient's present mask."""
         rows = read_json(folder / "dataset.json")["training"] if (folder / "dataset.json").exists() else []
-        patients = {row["patient"]: row for row in self.cohort.rows.values()}
-        assert len({row.get("patient") for row in rows}) == len(rows)
+        patients = {f"p{number}": row for number, row in self.cohort.rows.items()}
+        assert len({row["name"].partition("_")[0] for row in rows}) == len(rows)
         model = monai_gen.load(self.cohort.run, precision="fp32") if rows else None
         for row in rows:
             mask, options = None, {"seed": row["seed"], "num_steps": row["num_steps"]}
             if ModelFolder.open(self.cohort.run).has("controlnet"):
-                own = patients[row["patient"]]
+                own = patients[row["name"].partition("_")[0]]
                 mask = shutil.copy(self.folder / own["label"], self.folder / f"{row['case']}.nii")
                 options["modality"] = own["modality"]
             fresh = model.generate(mask, **options)

@@ -178,15 +178,14 @@ def test_limits_are_refused_at_once(settings, named, generate, tmp_path):
     assert not list(tmp_path.glob("out/*Tr"))
 
 
-def test_samples_record_their_patient_and_a_setting_picks_the_split(cohort, generate):
+def test_a_setting_picks_the_split_and_samples_do_not_tell_it(cohort, generate):
     roles = {name: role for name, (role, *_) in read_json(cohort.run / "records/data.json")["cases"].items()}
     train = {name for name, role in roles.items() if role == "train"}
-    ((held, row),) = listed(cohort.run / "samples").items()
-    assert roles[row["case"]] == "validation" and (row["split"], row["patient"]) == ("held_out", f"patient {held[1]}")
+    (row,) = listed(cohort.run / "samples").values()
+    assert roles[row["case"]] == "validation" and not {"split", "patient"} & row.keys()
     cohort.train(group_by="patient", stages="generate", mask_split="training")
     for rows in (listed(cohort.run / "samples"), generate(cohort.list, mask_split="training")):
-        assert {(row["case"], row["split"]) for row in rows.values()} == {(name, "training") for name in train}
-        assert all(row["patient"] == f"patient {name[1]}" for name, row in rows.items())
+        assert {row["case"] for row in rows.values()} == train
     for name in train:
         saved = nib.load(cohort.run / f"samples/labelsTr/{name}_000.nii.gz").get_fdata()
         assert np.array_equal(saved, nib.load(cohort.folder / name[:2] / "mask.nii").get_fdata())

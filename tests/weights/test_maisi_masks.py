@@ -131,10 +131,10 @@ def test_a_setting_without_effect_is_refused(source, name, value, imported, tmp_
         plan_samples(imported[1][0], **chosen, **{name: value})
 
 
-def test_a_library_sample_names_its_patient_and_counts_are_limited(imported, tmp_path):
+def test_a_library_sample_names_no_patient_and_counts_are_limited(imported, tmp_path):
     save_nifti(tmp_path / "a.nii.gz", anatomy())
     (library := tmp_path / "masks.csv").write_text("label,patient\na.nii.gz,P7\n")
-    assert plan_samples(imported[1][0], mask_library=library, **GRID)[0].notes["patient"] == "P7"
+    assert "P7" not in str(plan_samples(imported[1][0], mask_library=library, **GRID)[0].notes)
     for source in ({"mask_library": library}, {"generate_masks": True}):
         with pytest.raises(UserError, match="Lower num_samples"):
             plan_samples(imported[1][0], num_samples=10**9, **source)
@@ -142,6 +142,7 @@ def test_a_library_sample_names_its_patient_and_counts_are_limited(imported, tmp
 
 def test_a_model_for_scans_refuses_the_settings_of_masks(quick_run, monkeypatch):
     monkeypatch.setattr("monai_gen.weights.Manifest.scan_task", "inpainting")
-    assert plan_samples(ModelFolder.open(quick_run), spacing=(1, 1, 1)) == []
+    with pytest.raises(UserError, match="needs --scans"):
+        plan_samples(ModelFolder.open(quick_run), spacing=(1, 1, 1))
     with pytest.raises(UserError, match="Unset output_size, anatomy_sizes"):
         plan_samples(ModelFolder.open(quick_run), output_size=(8, 8, 8), anatomy_sizes={"liver": 0.5})

@@ -12,6 +12,7 @@ sampling_denoiser: $@model.token_model(@device, text_encoder=@sentence_encoder)
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 anatomy_sizes: {...}
+copy_guard: {...}
 covariate_values: {...}
 decoder: {...}
 demographics: {...}
@@ -19,9 +20,8 @@ encoder: {...}
 evaluator: {...}
 guidance: {...}
 inferer: {...}
-mask_requests: {...}
-planned_requests: {...}
 real_scans: {...}
+requests: {..., edit_options: {...}}
+sample_folder: {...}
 sample_generator: {...}
-scan_planner: {..., edit_options: {...}}
 synthesizer: {...}

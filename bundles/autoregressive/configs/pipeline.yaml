@@ -48,6 +48,7 @@ autoencoder_validation_patches: {...}
 by_scan_size: {...}
 by_slice_size: {...}
 connections: {...}
+copy_guard: {...}
 covariate_values: {...}
 data_list: {...}
 dataset: {...}
@@ -62,12 +63,11 @@ guidance: {...}
 inferer: {...}
 latent_cache: {...}
 latent_encoder: {...}
-mask_requests: {...}
 model: {...}
-planned_requests: {...}
 real_scans: {...}
+requests: {..., edit_options: {...}}
+sample_folder: {...}
 sample_generator: {...}
-scan_planner: {..., edit_options: {...}}
 synthesizer: {...}
 train: {..., trainer: {...}}
 transformer_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]

@@ -155,7 +155,6 @@ controlnet_builds_on: {set of labels: $monai_gen.few_labels.contents_of(@confide
 
 # 4. Each mask gets new images, which fit it even where it was wrong for its own scan.
 masks: $monai_gen.generation.cases_of_run(@confident_data, 'training')
-chosen_masks: "@masks"
 samples_dir: $@output_dir / 'samples'
 real_scans: {..., data: "@dataset", train_data: null}
 
@@ -231,6 +230,7 @@ controlnet_preview: {...}
 controlnet_trainer: {...}
 controlnet_validation: {...}
 controlnet_validation_patches: {...}
+copy_guard: {...}
 covariate_values: {...}
 data_list: {...}
 decoder: {...}
@@ -258,9 +258,8 @@ inferer: {...}
 latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
-mask_requests: {...}
 model: {...}
-planned_requests: {...}
+requests: {..., edit_options: {...}}
 rival_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 rival_best: {...}
 rival_evaluator: {...}
@@ -270,7 +269,7 @@ rival_optimizer: {...}
 rival_patches: {...}
 rival_trainer: {...}
 rival_validation: {...}
-scan_planner: {..., edit_options: {...}}
+sample_folder: {...}
 scheduler: {...}
 segmenter_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 segmenter_best: {...}

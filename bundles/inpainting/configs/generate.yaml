@@ -10,6 +10,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 anatomy_sizes: {...}
+copy_guard: {...}
 covariate_values: {...}
 decoder: {...}
 demographics: {...}
@@ -17,9 +18,8 @@ encoder: {...}
 evaluator: {...}
 guidance: {...}
 inferer: {...}
-mask_requests: {...}
-planned_requests: {...}
 real_scans: {...}
+requests: {..., edit_options: {...}}
+sample_folder: {...}
 sample_generator: {...}
-scan_planner: {..., edit_options: {...}}
 synthesizer: {...}

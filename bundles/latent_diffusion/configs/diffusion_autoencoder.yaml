@@ -48,6 +48,7 @@ controlnet_preview: {...}
 controlnet_trainer: {...}
 controlnet_validation: {...}
 controlnet_validation_patches: {...}
+copy_guard: {...}
 covariate_values: {...}
 data_list: {...}
 dataset: {...}
@@ -76,13 +77,12 @@ inferer: {...}
 latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
-mask_requests: {...}
 model: {...}
-planned_requests: {...}
 real_scans: {...}
 report: {...}
+requests: {..., edit_options: {...}}
+sample_folder: {...}
 sample_generator: {...}
-scan_planner: {..., edit_options: {...}}
 scheduler: {...}
 segmenter_augmentation: {..., transforms: [{...}, {...}, {...}, {...}]}
 segmenter_network: {..., norm: [{...}, {...}]}

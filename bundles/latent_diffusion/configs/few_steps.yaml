@@ -14,7 +14,7 @@ spacing: null
 body_region: []
 lesion_scale: null        # resize each lesion within this range, such as [0.6, 1.25]
 lesion_shift_mm: 0
-outline_from_scans: true
+outline_from_scans: false
 text: null                # null takes each mask's own column
 covariate_values: {}
 num_teacher_samples: <preset>

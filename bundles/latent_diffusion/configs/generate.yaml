@@ -11,15 +11,12 @@ text_guidance: null
 covariate_values: {}      # such as {age: 60}; the same
 covariate_guidance: null
 early_guidance: null      # against the early U-Net of a model trained with early_share
-reuse: null               # controlnet or deep: faster and less exact, by extrapolating those from earlier steps
-reuse_interval: 2         # every so many steps are computed whole
-check_reuse: true         # measure its error, at the cost of two more samples
 quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
 max_attempts: 3
 save_labels: null         # by id or name; null keeps all
-withhold_copies: false    # save no sample that the report would flag; it needs the next two
-data: null                # held-out real scans, or all of them: the model knows its own
-train_data: null
+withhold_copies: false    # draw a copy of a training scan again, wherever those scans are within reach
+data: null                # the real scans, for a model that has left its run's folder
+train_data: null          # the training scans, if data does not have them
 false_alarms: 0.05
 
 # Where masks come from. With none of these three, images are generated without a mask.
@@ -39,7 +36,7 @@ output_size: null         # null is the model's default; a mask file keeps its o
 spacing: null
 lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
 lesion_shift_mm: 0
-outline_from_scans: true  # for a model trained with add_body: place the skin as in the CT that a mask is listed with
+outline_from_scans: false # for a model trained with add_body: copy the skin, face included, from each mask's own CT
 
 # For a model that starts from real scans. docs/steering.md explains these.
 scans: null               # a scan, a folder or a data list
@@ -62,15 +59,16 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 samples_dir: "@output_dir"
 
-chosen_masks: $monai_gen.generation.cases_of_split(@model, @masks or @data, @mask_split) if @mask_split and not isinstance(@masks, list) else @masks
-
-planned_requests:
+# One request for each sample: its mask or scan, its text and its covariates.
+requests:
   _target_: monai_gen.generation.plan_samples
   model: "@model"
-  masks: "@chosen_masks"
+  num_samples: "@num_samples"
+  masks: "@masks"
+  mask_split: "@mask_split"
+  data: "@data"
   mask_library: "@mask_library"
   generate_masks: "@generate_masks"
-  num_samples: "@num_samples"
   output_size: "@output_size"
   spacing: "@spacing"
   body_region: "@body_region"
@@ -80,21 +78,12 @@ planned_requests:
   mask_steps: "@mask_steps"
   mask_model_guidance: "@mask_model_guidance"
   augment_masks: "@augment_masks"
-  decoder: "@decoder"
-  device: "@device"
-  seed: "@seed"
-
-mask_requests:
-  _target_: monai_gen.generation.with_varied_lesions
-  requests: "@planned_requests"
-  model: "@model"
-  scale: "@lesion_scale"
-  shift_mm: "@lesion_shift_mm"
-  seed: "@seed"
-
-scan_planner:
-  _target_: monai_gen.generation.ScanPlanner
-  model: "@model"
+  lesion_scale: "@lesion_scale"
+  lesion_shift_mm: "@lesion_shift_mm"
+  outline_from_scans: "@outline_from_scans"
+  scans: "@scans"
+  label: "@label"
+  lesion_mask: "@lesion_mask"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"
@@ -103,16 +92,16 @@ scan_planner:
     extension: "@extend_voxels"
     blend: "@blend_voxels"
     context: "@context_voxels"
-  spacing: "@spacing"
   interpolation_steps: "@interpolation_steps"
+  text: "@text"
+  covariate_values: "@covariate_values"
   modality: "@modality"
+  decoder: "@decoder"
+  device: "@device"
   seed: "@seed"
 
-scan_requests: $@scan_planner.requests(@scans, num_samples=@num_samples, label=@label, lesion_mask=@lesion_mask)
-outlined_requests: $monai_gen.generation.with_outlines(@mask_requests, @model, wanted=@outline_from_scans)
-requests: $monai_gen.generation.with_fields(@scan_requests or @outlined_requests, @model, text=@text, covariates=@covariate_values)
-
-sampling_denoiser: $@model.denoiser(@device, control=@requests[0].has_mask or bool(@scans), codec=@codec, text_encoder=@sentence_encoder)
+use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
+sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
 
 guidance:
   modality: "@modality_guidance"
@@ -126,7 +115,7 @@ synthesizer:
   _target_: monai_gen.generation.Synthesizer
   denoiser: "@sampling_denoiser"
   codec: "@codec"
-  inferer: $monai_gen.inferers.with_reuse(@inferer, @reuse, interval=@reuse_interval)
+  inferer: "@inferer"
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
@@ -141,9 +130,17 @@ real_scans:
   modality: "@modality"
   cache: null   # what it would hold is patient data, so that stays in memory
 
-copy_guard: $monai_gen.evaluation.CopyGuard(@real_scans, false_alarms=@false_alarms)
+copy_guard:
+  _target_: monai_gen.evaluation.CopyGuard
+  _disabled_: $not @withhold_copies
+  real: "@real_scans"
+  false_alarms: "@false_alarms"
 
-reuse_error: $monai_gen.handlers.ReuseError() if @reuse and @check_reuse else None
+sample_folder:
+  _target_: monai_gen.generation.SampleFolder
+  path: "@samples_dir"
+  output_format: "@output_format"
+
 generate_handlers: []  # your own
 
 sample_generator:
@@ -152,14 +149,14 @@ sample_generator:
   modality: $@model.known_modality(@modality)
   synthesizer: "@synthesizer"
   manifest: $@model.manifest
-  folder: $monai_gen.generation.SampleFolder(@samples_dir, output_format=@output_format)
+  folder: "@sample_folder"
   seed: "@seed"
   quality_check: "@quality_check"
   max_attempts: "@max_attempts"
   save_labels: "@save_labels"
   replace_changed: "@accept_changes"
-  withhold: $@copy_guard.ready() if @withhold_copies else None
-  handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers", "@reuse_error"]
+  copy_guard: "@copy_guard"
+  handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 decoder: {...}

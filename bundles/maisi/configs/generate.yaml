@@ -11,11 +11,12 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 run: [$monai_gen.runner.run_stages(@stages)]
 
 model: $@converted.model
-planned_requests: {..., mask_library: $@mask_library or @converted.library}
+requests: {..., mask_library: $@mask_library or @converted.library}
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 anatomy_sizes: {...}
 converted: {...}
+copy_guard: {...}
 covariate_values: {...}
 decoder: {...}
 demographics: {...}
@@ -23,8 +24,7 @@ encoder: {...}
 evaluator: {...}
 guidance: {...}
 inferer: {...}
-mask_requests: {...}
 real_scans: {...}
+sample_folder: {...}
 sample_generator: {...}
-scan_planner: {..., edit_options: {...}}
 synthesizer: {...}

@@ -11,6 +11,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 anatomy_sizes: {...}
+copy_guard: {...}
 covariate_values: {...}
 decoder: {...}
 demographics: {...}
@@ -18,9 +19,8 @@ encoder: {...}
 evaluator: {...}
 guidance: {...}
 inferer: {...}
-mask_requests: {...}
-planned_requests: {...}
 real_scans: {...}
+requests: {..., edit_options: {...}}
+sample_folder: {...}
 sample_generator: {...}
-scan_planner: {..., edit_options: {...}}
 synthesizer: {...}

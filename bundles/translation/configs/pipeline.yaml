@@ -38,7 +38,7 @@ volume_conditioners:
     source_modality: "@source_modality"
 
 scans: "@held_out_cases"
-scan_planner: {..., degradation: "@degradation"}
+requests: {..., degradation: "@degradation"}
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
 all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
@@ -73,6 +73,7 @@ controlnet_preview: {...}
 controlnet_trainer: {...}
 controlnet_validation: {...}
 controlnet_validation_patches: {...}
+copy_guard: {...}
 covariate_values: {...}
 dataset: {...}
 decoder: {...}
@@ -100,11 +101,10 @@ inferer: {...}
 latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
-mask_requests: {...}
 model: {...}
-planned_requests: {...}
 real_scans: {...}
 report: {...}
+sample_folder: {...}
 sample_generator: {...}
 scheduler: {...}
 segmenter_augmentation: {..., transforms: [{...}, {...}, {...}, {...}]}

@@ -8,11 +8,11 @@ import nibabel as nib
 import numpy as np
 from nibabel.filename_parser import splitext_addext
 
-from monai_gen import __version__
 from monai_gen.data.io.alignment import align_label
 from monai_gen.data.io.bitmaps import is_bitmap, read_bitmap
 from monai_gen.data.io.dicom.files import is_dicom_file
 from monai_gen.data.io.dicom.series import read_series
+from monai_gen.data.io.from_patient import header_text
 from monai_gen.data.io.itk_files import METAIMAGE_SUFFIXES, read_with_itk
 from monai_gen.data.io.listing import (
     FORMAT_ADVICE,
@@ -140,15 +140,13 @@ def whole_labels(path: Path, array: np.ndarray, scaling: tuple[float, float] | N
     return array.astype(np.uint8 if array.max() < 256 else np.int16)
 
 
-def write_volume(path: Path, volume: Volume, *, synthetic: bool = False, from_scan: bool = False) -> None:
-    """Write a NIfTI file whole or not at all. The header says if it is ``synthetic``, and if so ``from_scan``."""
+def write_volume(path: Path, volume: Volume, *, from_patient: str | None = None) -> None:
+    """Write a NIfTI file whole or not at all. For a synthetic one, the header says what it took ``from_patient``."""
     array = volume.array[0] if len(volume.array) == 1 else np.moveaxis(volume.array, 0, -1)
     image = nib.Nifti1Image(array, volume.affine)
     image.set_qform(volume.affine, code="aligned")
     image.header.set_xyzt_units("mm")
-    if synthetic:
-        image.header["descrip"] = (
-            f"synthetic, {'made from' if from_scan else 'not'} a patient scan; monai_gen {__version__}"
-        )
+    if from_patient:
+        image.header["descrip"] = header_text(from_patient)
     with atomic_path(path) as partial:
         nib.save(image, partial)

@@ -50,7 +50,7 @@ def segmentation_of(
         series_description="Labels of a synthetic image",
         omit_empty_frames=bool(present),
     )
-    item.SyntheticData = "YES"
+    item.SyntheticData, item.Laterality = "YES", None
     # Nothing of the clock or of chance, so that a UID always stands for the same bytes.
     del item.ContributingEquipmentSequence
     for dimension in (*item.DimensionOrganizationSequence, *item.DimensionIndexSequence):

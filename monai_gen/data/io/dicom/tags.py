@@ -29,6 +29,7 @@ SYNTHETIC_TAGS: dict[str, Any] = {
     **dict.fromkeys(("StudyDate", "SeriesDate", "ContentDate"), NO_DATE),
     **dict.fromkeys(("StudyTime", "SeriesTime", "ContentTime"), NO_TIME),
     **_empty("PatientBirthDate PatientSex ReferringPhysicianName AccessionNumber PositionReferenceIndicator"),
+    **_empty("Laterality"),
 }
 
 _MR = {
@@ -51,6 +52,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "pet": {
         "SOPClassUID": "1.2.840.10008.5.1.4.1.1.128",
         "Modality": "PT",
+        "ImageType": ["DERIVED", "PRIMARY"],  # The PET module allows no other second value.
         "Units": "NONE",
         "SeriesType": ["STATIC", "IMAGE"],
         "CountsSource": "EMISSION",

@@ -1,11 +1,10 @@
 """A generated sample as DICOM: a series for each channel, and a segmentation. No tag comes from a patient."""
 
 import math
-import os
-import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,13 @@ import numpy as np
 from monai_gen import __version__
 from monai_gen.data.io.dicom.segmentation import segmentation_of
 from monai_gen.data.io.dicom.tags import KINDS, SYNTHETIC_TAGS, long_string
+from monai_gen.data.io.from_patient import statement
 from monai_gen.data.io.stored import LPS_TO_RAS, formats_extra
 from monai_gen.data.modality import Channel, is_ct
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum, atomic_path, content_checksum
+from monai_gen.files import array_checksum, content_checksum
+from monai_gen.output_folder import OutputFolder
 
 _SETTING = "output_format: dicom"
 _RIGHT_ANGLE = 1e-4
@@ -36,31 +37,50 @@ def write_dicom(
     *,
     channels: Sequence[Channel],
     label_names: Mapping[int, str] | None = None,
-    from_scan: bool = False,
+    from_patient: str = "nothing",
+    output: OutputFolder | None = None,
 ) -> Volume:
-    """Write ``image/`` (or ``image_0/`` and so on) and ``segmentation.dcm`` in ``folder``, whole or not at all.
+    """Write ``image/`` (or ``image_0/`` and so on) and ``segmentation.dcm`` in ``folder``.
 
     Returns the image as the files hold it, in 16 bits. UIDs are a hash of the content, so the same sample gives the
     same files, and any other gives other UIDs.
+
+    Args:
+        from_patient: what the sample took from a real patient, which its descriptions state.
+        output: the user's folder that ``folder`` lies in; by default its parent. An earlier series that was written
+            through it is replaced, and any other file in ``folder`` stops the write.
     """
     require_dicom_writer()
     _check(folder, image, label)
     packed = [_packed(values, channel) for values, channel in zip(image.array, channels, strict=True)]
     arrays = [array_checksum(volume.array) for volume in (image, label) if volume is not None]
-    study = content_checksum(__version__, folder.name, arrays, image.affine.tolist(), channels, label_names, from_scan)
-    with atomic_path(folder) as partial:
+    study = content_checksum(__version__, arrays, image.affine.tolist(), channels, label_names, from_patient)
+    folder = folder.absolute()
+    output = output or OutputFolder(folder.parent)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         series = []
         for number, (channel, (stored, slope)) in enumerate(zip(channels, packed, strict=True)):
-            tags = _series_tags(study, number, channel, from_scan) | _grid_tags(image) | {"RescaleSlope": repr(slope)}
-            subfolder = partial / ("image" if len(channels) == 1 else f"image_{number}")
-            series.append(_write_series(subfolder, stored, LPS_TO_RAS @ image.affine, tags))
+            tags = _series_tags(study, number, channel, from_patient) | _grid_tags(image)
+            subfolder = Path(scratch, "image" if len(channels) == 1 else f"image_{number}")
+            affine = LPS_TO_RAS @ image.affine
+            series.append(_write_series(subfolder, stored, affine, tags | {"RescaleSlope": repr(slope)}))
         if label is not None:
             uids = [_uid(study, "segmentation", part) for part in range(3)]
             item = segmentation_of(series[0], label.array[0], label_names or {}, uids, number=len(series) + 1)
-            _save(item, partial / "segmentation.dcm")
-        if folder.exists():
-            shutil.rmtree(folder)
+            item.save_as(Path(scratch, "segmentation.dcm"), enforce_file_format=True)
+        _move_into_place(Path(scratch), folder, output)
     return Volume(np.stack([(stored * slope).astype(np.float32) for stored, slope in packed]), image.affine)
+
+
+def _move_into_place(finished: Path, folder: Path, output: OutputFolder) -> None:
+    """No slice of an earlier series stays, since a reader would take it for one of this series."""
+    with output.turn():
+        output.check([folder])
+        output.remove(folder)
+        for file in sorted(finished.rglob("*.dcm")):
+            with output.writing(folder / file.relative_to(finished)) as partial:
+                file.replace(partial)
 
 
 def _check(folder: Path, image: Volume, label: Volume | None) -> None:
@@ -96,9 +116,9 @@ def _decimals(values: Any) -> list[str]:
     return [f"{value + 0.0:.10g}" if abs(value) > 1e-4 else f"{value + 0.0:.12f}" for value in np.ravel(values)]
 
 
-def _series_tags(study: str, number: int, channel: Channel, from_scan: bool) -> dict[str, Any]:
+def _series_tags(study: str, number: int, channel: Channel, from_patient: str) -> dict[str, Any]:
     """A sample's name is left out, since it contains its source's, which may be a patient's."""
-    origin = f"Synthetic image, {'made from' if from_scan else 'not'} a patient scan"
+    origin = statement(from_patient).capitalize()
     return {
         **SYNTHETIC_TAGS,
         **KINDS.get(channel.modality.partition("_")[0], KINDS["unknown"]),
@@ -139,14 +159,7 @@ def _write_series(folder: Path, stored: np.ndarray, affine: np.ndarray, tags: Ma
         item.ImagePositionPatient = _decimals((affine @ [0, 0, index, 1])[:3])
         if item.Modality == "PT":
             item.NumberOfSlices, item.ImageIndex = count, index + 1
-        _save(item, folder / f"{index + 1:05d}.dcm")
+        item.save_as(folder / f"{index + 1:05d}.dcm", enforce_file_format=True)
         del item.PixelData
         headers.append(item)
     return headers
-
-
-def _save(item: Any, path: Path) -> None:
-    with path.open("wb") as stream:
-        item.save_as(stream, enforce_file_format=True)
-        stream.flush()
-        os.fsync(stream.fileno())

@@ -18,7 +18,7 @@ class _Draft(NamedTuple):
     verdict: Future[Verdict]
 
 
-class SampleLine:
+class OverlappedMaker:
     """Gives what ``maker.make`` gives. Every network runs in the caller's thread, and at most three batches are held.
 
     Args:

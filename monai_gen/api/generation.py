@@ -1,0 +1,141 @@
+"""A resolved ``generate.yaml``, whose components are built once and then serve many calls."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ComponentLocator, ConfigParser
+
+from monai_gen.api.sample import Sample
+from monai_gen.devices import choose_device
+from monai_gen.errors import UserError, brief
+from monai_gen.generation import SampleMaker, SampleRequest, needs_controlnet
+from monai_gen.weights import Manifest, ModelFolder
+
+_LOCATOR = ComponentLocator()  # It indexes MONAI on first use, which is slow.
+_ENGINE_ARGUMENTS = ("requests", "folder", "handlers", "replace_changed")
+# Components that are slow to prepare, with the keys that they are made from.
+_SHARED = {
+    "sentence_encoder": ("text_encoder",),
+    "copy_guard": ("model_dir", "real_scans", "data", "train_data", "modality", "false_alarms", "withhold_copies"),
+}
+
+
+def cache_key(value: Any) -> str:
+    """Equal for equal settings. An object stands for itself, so the cache must keep it alive."""
+    return json.dumps(value, default=lambda item: os.fspath(item) if isinstance(item, os.PathLike) else id(item))
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Raise a component's ``UserError`` without the errors that MONAI wraps it in."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, UserError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        raise cause from None
+
+
+class _LoadedFolder(ModelFolder):
+    """Reads each network once."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._networks: dict[str, Any] = {}
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return super().manifest
+
+    def network(self, part: str) -> Any:
+        if part not in self._networks:
+            self._networks[part] = super().network(part)
+        return self._networks[part]
+
+
+class Generation:
+    """Plans and makes samples with one set of settings.
+
+    Args:
+        config: a resolved ``generate.yaml``.
+        shared: the networks and other slow components that earlier settings have built. It is updated.
+    """
+
+    def __init__(self, config: Mapping[str, Any], shared: dict[str, Any]) -> None:
+        if not isinstance(config["requests"], Mapping):
+            raise UserError("In Python, requests must be a component with a _target_, which each call gives its mask.")
+        if (asked := cache_key([config["device"], config["precision"]])) not in shared:
+            shared[asked] = choose_device(config["device"], config["precision"])
+        device, precision = shared[asked]
+        making = {name: value for name, value in config["sample_generator"].items() if name not in _ENGINE_ARGUMENTS}
+        self.config = {
+            **config,
+            "device": str(device),
+            "precision": precision,
+            "requests": {**config["requests"], "_mode_": "callable"},
+            "sample_generator": making | {"_target_": SampleMaker},
+        }
+        self._components: dict[str, Any] = {}
+        self._makers: dict[bool, SampleMaker] = {}
+        parser = self._parser()
+
+        def share(key: str, made_from: Any, component: Any) -> None:
+            if key not in shared or cache_key(shared[key][0]) != cache_key(made_from):
+                shared[key] = made_from, component
+            self._components[key] = parser.ref_resolver.resolved_content[key] = shared[key][1]
+
+        with _own_errors():
+            folder = parser.get_parsed_content("model")
+            placed = [folder.path, folder.manifest.model_dump_json(), str(device), precision]
+            share("model", placed, _LoadedFolder(folder.path))
+            for key, sources in _SHARED.items():
+                share(key, [config.get(name) for name in (key, *sources)], parser.get_parsed_content(key))
+            self.folder: ModelFolder = self._components["model"]
+            self.seed: int = parser.get_parsed_content("seed")
+            # ``plan_samples`` with the config's arguments, which a call may replace.
+            self.plan = parser.get_parsed_content("requests")
+
+    def _parser(self, **values: Any) -> ConfigParser:
+        parser = ConfigParser(self.config | values)
+        parser.locator = _LOCATOR
+        parser.parse()
+        parser.ref_resolver.resolved_content.update(self._components)
+        return parser
+
+    def maker(self, request: SampleRequest) -> SampleMaker:
+        """What makes this request's sample, after refusing a request that cannot be made."""
+        if (controlled := needs_controlnet([request])) not in self._makers:
+            with _own_errors():
+                parser = self._parser(use_controlnet=controlled)
+                self._makers[controlled] = parser.get_parsed_content("sample_generator")
+        self._makers[controlled].check_requests([request])
+        return self._makers[controlled]
+
+    def request(self, index: int, arguments: Mapping[str, Any]) -> SampleRequest:
+        """The one request with this index. ``arguments`` are those of ``plan_samples``."""
+        planned: Sequence[SampleRequest] = self.plan(**arguments, first_index=index, num_samples=index + 1)
+        if len(chosen := [request for request in planned if request.index == index]) != 1:
+            names = brief(request.name for request in chosen)
+            raise UserError(f"generate makes one sample, and this asks for: {names or 'none'}. Use dataset().")
+        return chosen[0]
+
+    def sample(self, index: int, arguments: Mapping[str, Any]) -> Sample:
+        request = self.request(index, arguments)
+        maker = copy.copy(self.maker(request))
+        maker.seed = arguments.get("seed", maker.seed)
+        made = maker.make(request)
+        if made.rejected:
+            raise UserError(
+                f"{made.name} was rejected in {made.record['attempts']} attempt(s): "
+                f"{'; '.join(made.record['quality_faults'])}. Try another seed, or raise max_attempts."
+            )
+        return Sample(made, maker.label_names() if made.label is not None else {})

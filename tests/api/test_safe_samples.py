@@ -1,0 +1,210 @@
+"""What samples tell of patients, and what writing them leaves alone."""
+
+import copy
+import gzip
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pydicom
+import pytest
+import torch
+
+import monai_gen
+from monai_gen import UserError
+from monai_gen.generation import SampleRequest, plan_samples
+from monai_gen.weights import ModelFolder
+from tests.support import ROOT, read_json, run_config, save_nifti
+
+FAST = {"num_steps": 1, "precision": "fp32", "device": "cpu", "withhold_copies": False}
+GRID = np.diag([4.0, 4.0, 4.0, 1.0])
+
+
+def organ():
+    array = np.zeros((16, 16, 16), np.uint8)
+    array[5:9, 6:10, 4:8] = 2
+    return array
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes() for path in files}
+
+
+@pytest.fixture(scope="module")
+def model(quick_run):
+    return monai_gen.load(quick_run, **FAST)
+
+
+@pytest.fixture
+def mask(tmp_path):
+    return save_nifti(tmp_path / "masks/m.nii.gz", organ(), GRID)
+
+
+@pytest.fixture
+def generate(quick_run, tmp_path):
+    def run(**settings):
+        run_config("generate", **FAST | {"model_dir": quick_run, "output_dir": tmp_path / "out"} | settings)
+        return read_json(tmp_path / "out/dataset.json")
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def learns_skin(quick_run, tmp_path_factory):
+    """The quick model, as if it had been trained with add_body."""
+    folder = ModelFolder(shutil.copytree(quick_run / "model", tmp_path_factory.mktemp("skin") / "model"))
+    folder.save(labels=folder.manifest.labels.model_copy(update={"body_is_optional": True}))
+    return folder.path
+
+
+@pytest.mark.parametrize(
+    ("settings", "taken", "words"),
+    [
+        ({"masks": None}, "nothing", "nothing"),
+        ({}, "mask", "a mask"),
+        ({"outline_from_scans": True}, "outline", "an outline"),
+    ],
+)
+def test_a_sample_says_what_it_took_and_takes_no_skin_unasked(
+    settings, taken, words, generate, learns_skin, mask, tmp_path
+):
+    ct = np.pad(np.full((11, 10, 12), 40, np.int16), [(2, 3), (3, 3), (2, 2)], constant_values=-1000)
+    save_nifti(tmp_path / "ct.nii", ct, GRID)
+    (tmp_path / "cases.csv").write_text(f"image,label\nct.nii,{mask}")
+    index = generate(**{"model_dir": learns_skin, "masks": tmp_path / "cases.csv"} | settings, output_format="dicom")
+    (row,), out = index["training"], tmp_path / "out"
+    image = nib.load(out / row["image"])
+    assert (image.get_fdata()[ct == -1000] == -1000).all() == (taken == "outline")
+    assert row["from_patient"] == index["from_patient"] == taken
+    assert read_json(out / f"records/samples/{row['name']}.json")["from_patient"] == taken
+    tags = [pydicom.dcmread(path).StudyDescription for path in out.rglob("*.dcm")]
+    for text in (index["description"], image.header["descrip"].item().decode(), tags[0], *tags):
+        assert f"taking {words} from a patient" in text
+
+
+def test_a_mask_with_the_body_label_counts_as_an_outline(model, tmp_path):
+    skin = save_nifti(tmp_path / "m.nii", np.maximum(organ(), np.pad(np.ones((12,) * 3, np.uint8), 2)), GRID)
+    assert model.generate(skin).record["from_patient"] == "outline"
+
+
+@pytest.mark.parametrize("source", ["masks", "mask_library"])
+def test_samples_hold_no_id_column_or_path(source, generate, tmp_path):
+    name = "m.nii" if source == "masks" else "SECRET.nii"
+    save_nifti(tmp_path / "SECRET_ward" / name, organ(), GRID)
+    (listed := tmp_path / "SECRET_ward/SECRET.csv").write_text(f"label,patient,SECRET_note\n{name},SECRET77,SECRET")
+    generate(**{source: listed}, output_format="dicom")
+    written = contents(tmp_path / "out")
+    for own in ("config.json", "generate.json"):
+        written.pop(tmp_path / "out/records" / own, None)
+    assert len(written) > 5 and not [
+        path for path, text in written.items() if b"SECRET" in text or "SECRET" in str(path)
+    ]
+
+
+@pytest.mark.parametrize("output_format", ["nifti", "dicom"])
+def test_generating_leaves_the_users_series_alone(output_format, generate, mask, tmp_path):
+    (mine := tmp_path / "out/dicom/m_000/IM0001.dcm").parent.mkdir(parents=True)
+    mine.write_text("a real series")
+    if output_format == "dicom":
+        with pytest.raises(UserError, match="IM0001.dcm"):
+            generate(masks=mask, output_format="dicom")
+    else:
+        assert "dicom" not in generate(masks=mask)["training"][0]
+    assert list(mine.parent.iterdir()) == [mine] and mine.read_text() == "a real series"
+
+
+def test_generating_again_loses_no_edited_or_foreign_file(generate, mask, tmp_path):
+    index, out = generate(masks=mask), tmp_path / "out"
+    save_nifti(out / "labelsTr/m_000.nii.gz", organ()[::-1], GRID)
+    (out / "imagesTr/m_000.nii.gz").unlink()
+    (out / "dataset.json").write_text(json.dumps(index | {"note": "mine"}))
+    (out / "contact_sheet.png").write_text("my picture")
+    theirs = save_nifti(out / "imagesTr/m_001.nii.gz", organ() * 3, GRID)
+    mine = [
+        contents(out)[out / name] for name in ("labelsTr/m_000.nii.gz", "dataset.json", "contact_sheet.png", theirs)
+    ]
+    with pytest.raises(UserError, match="m_001.nii.gz"):
+        generate(masks=mask, num_samples=2)
+    assert generate(masks=mask)["numTraining"] == 1 and set(mine) <= set(contents(out).values())
+
+
+def test_a_folder_of_an_earlier_release_continues_and_forgets_its_patients(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format_1/run", tmp_path / "run")
+    out, name = run / "samples", "phantom_002_000"
+    record = read_json(out / f"records/samples/{name}.json") | {"patient": "SECRET"}
+    (out / f"records/samples/{name}.json").write_text(json.dumps(record))
+    (out / "dataset.json").write_text(json.dumps(read_json(out / "dataset.json") | {"training": [record]}))
+    before, mask = (out / record["image"]).read_bytes(), next(run.glob("phantoms/*/labelsTr/*002.nii.gz"))
+    settings = {"num_steps": 2, "precision": "fp32", "device": "cpu", "withhold_copies": False}
+    (out / "records/generate.json").unlink()
+    monai_gen.load(run, **settings).generate(mask, index=1).save(out)
+    assert [row["from_patient"] for row in read_json(out / "dataset.json")["training"]] == ["unrecorded", "outline"]
+    assert (out / record["image"]).read_bytes() == before and not (out / "superseded").exists()
+    assert not any(b"SECRET" in text for text in contents(out).values())
+
+
+def test_saving_a_file_replaces_nothing_of_the_users(model, mask, tmp_path):
+    sample, mine = model.generate(mask), save_nifti(tmp_path / "work/case1_label.nii.gz", organ()[::-1], GRID)
+    before = mine.read_bytes()
+    with pytest.raises(UserError, match="case1_label.nii.gz"):
+        sample.save(tmp_path / "work/case1.nii.gz")
+    with pytest.raises(UserError, match="ends in .nii.gz"):
+        sample.save(tmp_path / "work/x.nrrd")
+    assert mine.read_bytes() == before and list(mine.parent.glob("[!.]*")) == [mine]
+    sample.save(tmp_path / "work/case2.nii.gz")
+    model.generate().save(tmp_path / "work/case2.nii.gz")
+    assert not (tmp_path / "work/case2_label.nii.gz").exists()
+
+
+def test_an_edited_sample_and_an_edited_file_both_stay(model, mask, tmp_path):
+    sample = model.generate(mask)
+    first = sample.save(tmp_path / "out")
+    sample.label[sample.label == 2] = 3
+    second = sample.save(tmp_path / "out")
+    save_nifti(second, organ() * 9, GRID)
+    assert len({first, second, sample.save(tmp_path / "out")}) == 3
+    assert nib.load(tmp_path / "out/labelsTr" / first.name).get_fdata().max() == 2
+    assert nib.load(second).get_fdata().max() == 18
+
+
+def test_a_second_model_does_not_rename_a_folders_labels(model, mask, tmp_path):
+    sample = model.generate(mask)
+    sample.save(tmp_path / "out")
+    other = copy.copy(sample)
+    other.label_names = {2: "tumour"}
+    with pytest.raises(UserError, match="Label 2 is 'liver' there, and 'tumour'"):
+        other.save(tmp_path / "out")
+    other.label_names = {2: "liver", 40: "stent"}
+    other.save(tmp_path / "out")
+    assert {"2": "liver", "3": "kidney", "40": "stent"}.items() <= read_json(tmp_path / "out/dataset.json")[
+        "labels"
+    ].items()
+
+
+def test_masks_with_one_name_get_noise_of_their_own_in_memory_as_on_disk(model, tmp_path):
+    paths = [save_nifti(tmp_path / f"p{number}/mask.nii.gz", organ(), GRID) for number in range(2)]
+    stored, loaded = model.dataset(paths), model.dataset(list(map(nib.load, paths)))
+    first, last = loaded[0]["image"], loaded[-1]["image"]
+    assert not torch.equal(first, last) and torch.equal(last, stored[1]["image"])
+    twice = model.dataset([paths[0], paths[0]])
+    assert not torch.equal(twice[0]["image"], twice[1]["image"])
+    unnamed = [nib.Nifti1Image(organ(), GRID)] * 2
+    assert torch.equal(model.dataset(unnamed)[-1]["image"], model.dataset(unnamed)[1]["image"])
+
+
+def test_a_late_item_plans_only_itself_and_no_call_reads_the_config_again(model, monkeypatch):
+    items, made, init = model.dataset(length=50_000), [], SampleRequest.__init__
+    monkeypatch.setattr(SampleRequest, "__init__", lambda *own, **named: made.append(init(*own, **named)))
+    monkeypatch.setattr("monai_gen.api.model.resolve", None)
+    assert torch.equal(items[-1]["image"], model.generate(index=np.int64(49_999), seed=0).image)
+    assert len(made) < 20
+
+
+def test_a_library_sample_is_the_same_when_it_is_planned_alone(model, tmp_path):
+    for number in range(3):
+        save_nifti(tmp_path / f"{number}.nii", np.roll(organ(), number, 0), GRID)
+    whole = plan_samples(model.folder, mask_library=tmp_path, num_samples=5)
+    alone = [plan_samples(model.folder, mask_library=tmp_path, first_index=n, num_samples=n + 1) for n in range(5)]
+    assert [own.digest for (own,) in alone] == [own.digest for own in whole] and len({own.digest for own in whole}) == 3

@@ -9,6 +9,7 @@ from torch import nn
 
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.scaling import starting_rule
 from monai_gen.errors import UserError, brief
 from monai_gen.files import read_json
 from monai_gen.weights.manifest import CaseHashes, Manifest
@@ -34,15 +35,18 @@ class RunModel(ModelFolder):
         """Copy the base model in, unless that is done, and bring a model of an earlier format up to date."""
         if self.base is not None and not self.exists:
             self.base.copy_to(self.path, with_records=True)
+            if self.base_manifest.trained_here and self.training_cases is None:
+                logger.warning(
+                    "base_model is not beside the records of its run, so this run cannot tell which scans it has "
+                    "seen. Keep those out of the held-out cases."
+                )
         elif self.is_outdated:
             self.save()
 
     def intensity_rule(self, ct_window: Sequence[float], mr_percentiles: Sequence[float]) -> IntensityRule:
         declared = IntensityRule.model_validate({"ct_window": ct_window, "mr_percentiles": mr_percentiles})
-        rule = self.base_manifest.intensity or declared
-        # A run that began without names for its channels goes on without, since its caches are named after the rule.
-        is_unnamed = (record := self._data_record()) and "channels" not in record.get("settings", {})
-        return rule.model_copy(update={"channels": ()}) if is_unnamed and not rule.channels else rule
+        recorded = record.get("settings", {}) if (record := self._data_record()) else None
+        return starting_rule(declared, base=self.base_manifest.intensity, recorded=recorded)
 
     def _data_record(self) -> dict[str, Any]:
         """Empty until something has been trained."""

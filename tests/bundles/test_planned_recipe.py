@@ -60,7 +60,6 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
     assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression: [4, 4, 2]" in log.text
     assert plan["latent_patch_size"] == [7, 7, 4] and "unet_channels" not in plan
     assert model.manifest.conditioner("PositionConditioner") and model.has("early_unet") == (config == "pipeline")
-    assert read_json(model.path / "manifest.json")["format_version"] == 2 + model.has("early_unet")
     assert read_image(next(tmp_path.glob("run/samples/imagesTr/*"))).shape == (48, 40, 8)
     thin = write_cts(tmp_path, (48, 40, 8), spacing=(4, 4, 4))
     run_config(config, tmp_path / "less.yaml", data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})

@@ -264,9 +264,11 @@ def test_a_mask_model_joins_an_image_model_and_needs_no_real_mask(quick_run, tmp
     assert {
         name: content for name, content in results(tmp_path / "run").items() if "mask_" not in name
     }.items() <= results(quick_run).items()
-    assert sorted(row[0] for row in model.manifest.mask_model.size_examples) == [0.1, 0.3, 0.5, 0.7, 0.9]
+    assert model.manifest.mask_model.sizes.absent == [0, 0]
+    assert model.training_cases == ModelFolder.open(quick_run).training_cases
     run_config("generate", model_dir=model.path, anatomy_sizes={"liver": 0.8}, num_steps=2, output_dir=tmp_path / "out")
     (row,) = read_json(tmp_path / "out/dataset.json")["training"]
     assert row["anatomy_sizes"][0] == "0.8" and read_label(tmp_path / "out" / row["label"]).shape == (16, 16, 16)
+    assert float(row["anatomy_sizes"][1]) not in (0.1, 0.3, 0.5, 0.7, 0.9)
     with pytest.raises(UserError, match="It controls: liver, spine"):
         run_config("generate", model_dir=model.path, anatomy_sizes={"lung": 0.8}, output_dir=tmp_path / "bad")

@@ -7,6 +7,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import nibabel as nib
 import pytest
 import torch
 from monai.bundle import ConfigParser, ckpt_export, create_workflow, verify_net_in_out
@@ -49,6 +50,23 @@ def test_it_meets_the_zoos_rules_and_a_plain_parser_builds_it(bundle, quick_run,
     parser.get_parsed_content("network_def").load_state_dict(torch.load(bundle / "models/model.pt", weights_only=True))
     parser.get_parsed_content("evaluator").run()
     assert read_json(tmp_path / "dataset.json")["numTraining"] == 1
+
+
+def test_its_config_takes_overlays_and_handlers_and_has_the_parts_of_generation(bundle, tmp_path):
+    class Counter:
+        attached = 0
+
+        def attach(self, engine):
+            Counter.attached += 1
+
+    config = read_json(path := bundle / "configs/inference.json")
+    overlay = {"inferer": {"_target_": "monai_gen.inferers.Sampler", "num_steps": 1}, "output_size": [8, 16, 8]}
+    parser = ConfigParser(config | overlay | {"bundle_root": str(bundle), "output_dir": tmp_path})
+    parser["evaluator::val_handlers"] = [{"_target_": Counter}]
+    parser.get_parsed_content("run")
+    assert Counter.attached and nib.load(next(tmp_path.glob("imagesTr/*"))).shape == (8, 16, 8)
+    workflow = create_workflow(config_file=str(path), workflow_type="inference", num_steps=7, num_samples=3)
+    assert workflow.inferer.num_steps == 7 and workflow.dataset
 
 
 def test_other_families_package_too(tmp_path):

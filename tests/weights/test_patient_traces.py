@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from monai_gen.data.training.covariates import Covariate
+from monai_gen.errors import UserError
 from monai_gen.exchange import export_model, restore_model
 from monai_gen.sharing import package_model, upgrade_bundle
 from monai_gen.weights import ModelFolder, RunModel, merge_adapter
@@ -82,6 +84,13 @@ def test_fine_tuning_and_a_merged_adapter_carry_the_knowledge_on(old_model, tmp_
     assert not files_with(private, merged) and not files_with(private, run / "model")
     assert "adapter.safetensors" not in files_with(private, run)
     assert files_with(["mine"], run / "superseded/edited") == ["adapter.safetensors"]
+
+
+@pytest.mark.parametrize(("column", "values"), [("patient_id", "aabb"), ("accession", "abcde")])
+def test_ids_do_not_become_a_covariates_categories(column, values):
+    assert Covariate.fit("site", "aabcd").categories == list("abcd")
+    with pytest.raises(UserError, match="tells patients apart"):
+        Covariate.fit(column, list(values))
 
 
 def test_drawn_sizes_follow_the_cohort_and_are_nobodys_own():

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from monai_gen.data.patients import is_patient_column
 from monai_gen.errors import UserError, brief, suggestion
 
 _MAX_CATEGORIES = 64
+# With this many cases, a column that differs for every one of them names them.
+_FEWEST_IDS = 5
 _MISSING = {"na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "unknown", "-", "?", "."}
 
 
@@ -49,6 +52,11 @@ class Covariate:
             raise UserError(
                 f"The covariate '{column}' has {len(categories)} categories. Group them into {_MAX_CATEGORIES} or "
                 "fewer."
+            )
+        if is_patient_column(column) or len(categories) == len(values) >= _FEWEST_IDS:
+            raise UserError(
+                f"The covariate '{column}' tells patients apart, and the model would carry its values. Leave it out of "
+                "covariates, or group its values into categories that several patients share."
             )
         return cls(column, categories=categories)
 

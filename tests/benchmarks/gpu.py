@@ -1,122 +1,74 @@
-"""Runs the GPU tests, times this package beside stock MONAI, and prints a Markdown table to paste.
+"""Checks, trains and times this package on a GPU, and writes what it finds to one folder. It needs no network.
 
-python -m tests.benchmarks.gpu [TASK ...] [--sizes 256 512] [--minutes 10] [--device cuda]
+./gpu.sh [PART ...] [--minutes 10] [--data LIST] [--output gpu_results] [-- PIPELINE SETTINGS]
 
-Each side of a task is a process of its own, with a share of the time that is left. The exit status is not zero if a
-test fails, or if one of our sides fails or disagrees with stock. Running out of memory or time is only reported.
+  checks    a training step, its compiled form, loader workers, attention and streaming, each against a reference
+  tests     the tests marked `gpu`, if pytest is installed
+  phantoms  pipeline.yaml for a few steps, with loader workers
+  data      pipeline.yaml on --data, with its report; settings after `--` go to this run
+  decode, step, train    times at MAISI's size, beside stock MONAI
+
+Without a GPU, every part runs on the CPU at a small size. The exit status is not zero if a part fails or runs out of
+time. Only a timing may run out of time or memory, since its largest sizes are there to find the limit.
 """
 
 import argparse
-import gc
 import platform
-import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import monai
 import psutil
 import torch
 
-from monai_gen.device_memory import is_out_of_memory
 from monai_gen.devices import resolve_device, resolve_precision
-from tests.benchmarks import workloads as work
-from tests.benchmarks.speed import WARM_CALLS, measured
-from tests.support import ROOT, relative_error
+from monai_gen.errors import UserError
+from monai_gen.output_folder import OutputFolder
+from tests.benchmarks import gpu_timing
+from tests.benchmarks.processes import run_for
+from tests.support import ROOT, config_path
 
-REFERENCE, NO_MEMORY, NO_TIME = "stock", "out of memory", "out of time"
-LAYOUTS = {"ours, contiguous": torch.contiguous_format, "ours, channels-last": torch.channels_last_3d}
-
-
-def both_layouts(workload):
-    return {side: partial(workload, layout=layout) for side, layout in LAYOUTS.items()}
-
-
-TASKS = {
-    "decode": both_layouts(work.our_decode)
-    | {REFERENCE: partial(work.stock_decode, windows=False), "stock, in windows": work.stock_decode},
-    "step": both_layouts(work.our_step) | {REFERENCE: work.stock_step},
-    "train": both_layouts(work.our_training) | {REFERENCE: work.stock_training},
-}
-TITLES = {"decode": "Decode", "step": "Sampling step", "train": "Training step"}
-# Both sides round to 16 bits, in different types.
-TOLERANCE = 0.1
+# The parts in their order, each with its share of the time. What one leaves over goes to those after it.
+SHARES = {"checks": 6, "tests": 4, "phantoms": 4, "data": 16, "decode": 2, "step": 1, "train": 1}
+RESULTS = ("samples/contact_sheet.png", "report.html", "report.json")
+# The rest of the data's share is for checking and encoding the scans, sampling and the report.
+TRAINING_SHARE = 0.5
 
 
-def result_file(folder, task, side, size):
-    return Path(folder, f"{task} {side} {size}.pt")
+def pipeline(options, **settings):
+    flags = {"device": options.device, "num_workers": 2} | settings
+    return ["monai.bundle", "run", "--config_file", config_path("pipeline"), *(f"--{k}={v}" for k, v in flags.items())]
 
 
-def measure_side(task, side, sizes, device, folder):
-    """Leaves a file for each size as soon as it is done, so that running out of time loses only the larger ones."""
-    for size in sizes:
-        # A large decode is too long to repeat, and the smaller one has warmed the libraries up.
-        warm_calls = WARM_CALLS.get(task, int(size == sizes[0]))
-        try:
-            figures, output = measured(
-                TASKS[task][side]((size // 4,) * 3, device, "auto"), device, warm_calls=warm_calls
-            )
-            # An odd stride visits every position within a slab or a window.
-            result = figures | {"sample": output.flatten()[:: output.numel() // 2**20 | 1].clone()}
-        except Exception as error:
-            result = {"failure": NO_MEMORY if is_out_of_memory(error) else f"failed: {error!r:.120}"}
-        path = result_file(folder, task, side, size)
-        torch.save(result, path.with_suffix(".part"))
-        path.with_suffix(".part").replace(path)
-        gc.collect()
-        torch.cuda.empty_cache()
+def data_settings(options):
+    """They do not depend on how long earlier parts took, so that the same command continues a run."""
+    settings = {"data": options.data, "output_dir": options.output / "run"}
+    if options.device.type == "cpu":
+        return settings | {"preset": "tiny", "max_steps": 10, "max_masks": 4}
+    minutes = options.minutes * SHARES["data"] / sum(SHARES[part] for part in options.parts)
+    return settings | {"preset": "small", "time_budget": round(TRAINING_SHARE * minutes, 1)}
 
 
-def run_for(seconds, arguments):
-    """The exit status and the last line printed. The status is None if the time ran out."""
-    if seconds < 1:
-        return None, NO_TIME
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
-    try:
-        done = subprocess.run([sys.executable, "-m", *arguments], timeout=seconds, **options)
-    except subprocess.TimeoutExpired:
-        return None, NO_TIME
-    if done.returncode:
-        print(done.stdout, file=sys.stderr)
-    return done.returncode, (done.stdout.strip().splitlines() or [""])[-1]
+def gpu_test_files():
+    """Collecting the others could need the optional extras."""
+    return [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text("utf-8")]
 
 
-def measure_all(tasks, sizes, device, deadline, folder):
-    sides, results = [(task, side) for task in tasks for side in TASKS[task]], {}
-    for done, (task, side) in enumerate(sides):
-        print(f"{TITLES[task]}: {side}", file=sys.stderr, flush=True)
-        # Twice an equal share, near enough: most sides need less, and one that hangs must leave time for the others.
-        seconds = (deadline - time.monotonic()) * 2 / (len(sides) - done + 1)
-        options = ["--device", str(device), "--side", side, "--folder", folder, "--sizes", *map(str, sizes)]
-        status, _ = run_for(seconds, [__spec__.name, task, *options])
-        missing = {"failure": NO_TIME if status is None else f"failed: exit status {status}"}
-        for size in sizes:
-            path = result_file(folder, task, side, size)
-            results[task, size, side] = torch.load(path) if path.exists() else missing
-    return results
-
-
-def table(results):
-    """Markdown lines, and whether our sides are sound. Speed-ups are over the quickest stock side that finished."""
-    lines, sound = ["| Work | Side | Seconds | Speed-up | GiB | Error |", "|---" * 6 + "|"], True
-    for task, size in dict.fromkeys(key[:2] for key in results):
-        found = {key[2]: result for key, result in results.items() if key[:2] == (task, size)}
-        stock = [result["seconds"] for side, result in found.items() if side not in LAYOUTS and "seconds" in result]
-        reference = next((side for side in (REFERENCE, *LAYOUTS) if "sample" in found[side]), None)
-        for side, result in found.items():
-            if "failure" in result:
-                cells = [result["failure"].replace("|", "/"), "", "", ""]
-                sound &= side not in LAYOUTS or result["failure"] in (NO_MEMORY, NO_TIME)
-            else:
-                error = relative_error(result["sample"], found[reference or side]["sample"])
-                sound &= side not in LAYOUTS or error < TOLERANCE
-                speed_up = f"{min(stock) / result['seconds']:.2f}" if stock else ""
-                shown = "" if reference is None else "reference" if side == reference else f"{error:.1e}"
-                cells = [f"{result['seconds']:.3f}", speed_up, f"{result['memory']:.2f}", shown]
-            lines.append(f"| {TITLES[task]}, {size}³ | {side} | {' | '.join(cells)} |")
-    return lines, sound
+def command_for(part, options, scratch):
+    if part == "checks":
+        return ["tests.devices.checks", options.device]
+    if part == "tests":
+        own = ["-c", ROOT / "setup.cfg", "-p", "no:cacheprovider"]
+        return ["pytest", "-q", *own, "--slow", "-m", "gpu", *gpu_test_files()]
+    if part == "phantoms":
+        return pipeline(options, output_dir=scratch / "phantoms", max_steps=4, num_phantoms=8, phantom_size=32)
+    given = {word[2:].partition("=")[0] for word in options.settings if word.startswith("--")}
+    given |= {"time_budget"} if "max_steps" in given else {"max_steps"} if "time_budget" in given else set()
+    ours = {name: value for name, value in data_settings(options).items() if name not in given}
+    return [*pipeline(options, **ours), *options.settings]
 
 
 def machine(device):
@@ -130,31 +82,85 @@ def machine(device):
     )
 
 
-def main():
-    started = time.monotonic() - (time.time() - psutil.Process().create_time())
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
-    parser.add_argument("--sizes", type=int, nargs="+", default=[256, 512], help="of the image; multiples of 32")
-    parser.add_argument("--minutes", type=float, default=10)
+def run_part(part, options, seconds, log, timings):
+    """Returns whether the part is sound, and what to say of it. A timing adds its results to ``timings``."""
+    if part in gpu_timing.TASKS:
+        found = gpu_timing.measure_task(part, options.sizes, options.device, seconds, log)
+        timings |= found
+        sound, measured = gpu_timing.table(found)[1], sum("seconds" in result for result in found.values())
+        return sound, f"{'' if sound else 'failed; '}{measured} of {len(found)} measured"
+    if part == "tests" and not find_spec("pytest"):
+        return True, "not run, since pytest is not installed"
+    if failure := run_for(seconds, command_for(part, options, log.parent), log):
+        return False, failure
+    return True, log.read_text(errors="replace").strip().splitlines()[-1] if part in ("checks", "tests") else "passed"
+
+
+def run_parts(options, deadline, scratch):
+    """The table's text, and whether all is sound. The table is saved after each part, in case the command is killed."""
+    folder, timings, all_sound = OutputFolder(options.output, keep_aside=True), {}, True
+    rows = [machine(options.device), "", "| Part | Seconds | Result |", "|---|---|---|"]
+    print(rows[0], file=sys.stderr)
+    for place, part in enumerate(options.parts):
+        print(f"Running {part}.", file=sys.stderr, flush=True)
+        start, log = time.monotonic(), scratch / f"{part}.txt"
+        log.touch()
+        # Up to twice its share: most parts need less, and one that hangs must leave time for the others.
+        share = 2 * SHARES[part] / (SHARES[part] + sum(SHARES[later] for later in options.parts[place:]))
+        sound, result = run_part(part, options, (deadline - start) * share, log, timings)
+        if not sound:
+            print(log.read_text(errors="replace")[-3000:], f"{part}: {result}", sep="\n", file=sys.stderr)
+        elif part == "data":
+            for path in filter(Path.is_file, (options.output / "run" / name for name in RESULTS)):
+                folder.write_bytes(path.name, path.read_bytes())
+        all_sound &= sound
+        rows.append(f"| {part} | {time.monotonic() - start:.0f} | {result} |")
+        text = "\n".join([*rows, "", *(gpu_timing.table(timings)[0] if timings else [])]).rstrip() + "\n"
+        folder.write_bytes(f"logs/{log.name}", log.read_bytes())
+        folder.write_bytes("table.md", text.encode())
+    return text, all_sound
+
+
+def parse(words):
+    parser = argparse.ArgumentParser("./gpu.sh", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument("--minutes", type=float, default=10, help="for the whole command; default: 10")
+    parser.add_argument("--data", type=Path, help="a data list or folder to train and report on")
+    parser.add_argument("--output", type=Path, default=Path("gpu_results"), help="default: gpu_results")
+    parser.add_argument("--sizes", type=int, nargs="+", help="of the timed images; default: 256 512, or 32 on a CPU")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
-    parser.add_argument("--folder", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if set(options.tasks) - set(TASKS) or any(size < 32 or size % 32 for size in options.sizes):
-        parser.error(f"The tasks are {', '.join(TASKS)}, and sizes are multiples of 32.")
-    device, sizes = resolve_device(options.device), sorted(options.sizes)
-    if options.side:
-        return measure_side(options.tasks[0], options.side, sizes, device, options.folder)
-    if device.type == "cpu" and options.device == "auto":
-        sys.exit("There is no GPU here. To try the command, add --device cpu --sizes 32.")
-    seconds = options.minutes * 60 - 5  # The rest is for printing.
-    print("GPU tests", file=sys.stderr, flush=True)
-    status, summary = run_for(seconds / 4, ["pytest", "-q", "-m", "gpu"])
-    with tempfile.TemporaryDirectory() as folder:
-        lines, sound = table(measure_all(options.tasks, sizes, device, started + seconds, folder))
-    print(machine(device), f"GPU tests: {summary}", "", *lines, sep="\n")
-    sys.exit(0 if sound and not status else 1)
+    end = words.index("--") if "--" in words else len(words)
+    options = parser.parse_args(words[:end], argparse.Namespace(settings=words[end + 1 :]))
+    if set(options.parts) - set(SHARES) or any(size < 32 or size % 32 for size in options.sizes or ()):
+        parser.error(f"The parts are {', '.join(SHARES)}, and sizes are multiples of 32.")
+    if not 0 < options.minutes < float("inf"):
+        parser.error("--minutes must be above 0.")
+    if not options.data and (options.settings or "data" in options.parts):
+        parser.error("The part `data`, and settings after `--`, need --data.")
+    if options.data and not options.data.exists():
+        parser.error(f"--data is {options.data}, which does not exist.")
+    if any(word.startswith("--output_dir") for word in options.settings):
+        parser.error("Use --output in place of --output_dir.")
+    chosen = set(options.parts or SHARES) - {"data"} | ({"data"} if options.data else set())
+    options.parts, options.device = [part for part in SHARES if part in chosen], resolve_device(options.device)
+    options.sizes = sorted(options.sizes or ([32] if options.device.type == "cpu" else [256, 512]))
+    return options
+
+
+def main(words):
+    started = time.monotonic() - (time.time() - psutil.Process().create_time())
+    options = parse(words)
+    if options.device.type == "cpu":
+        print("No GPU is in use, so every part runs on the CPU at a small size.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        text, sound = run_parts(options, started + options.minutes * 60 - 5, Path(scratch))
+    print(text)
+    print(f"The results are in {options.output}.", file=sys.stderr)
+    return 0 if sound else 1
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except UserError as error:
+        sys.exit(str(error))

@@ -4,17 +4,20 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from monai.engines import IterationEvents
+from torch.utils.data import default_collate
 
 from monai_gen import devices, tf32
 from monai_gen.devices import autocast, resolve_precision, send
+from monai_gen.engines import DiffusionTrainer
 from monai_gen.inferers import StreamingDecoder
 from monai_gen.inferers.streaming import inferers
 from monai_gen.networks import accelerate
 from monai_gen.networks.tuning import convolutions
 from monai_gen.seeding import derive_seed, seeded
-from tests.devices.test_training_steps import controlnet_trainer
-from tests.support import relative_error, small_autoencoder
+from tests.devices.checks import CHECKS, controlnet_trainer, step_error
+from tests.support import latent_items, small_autoencoder, small_denoiser, small_unet
 
 CUDA, MPS = torch.device("cuda", 0), torch.device("mps")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
@@ -94,34 +97,54 @@ def test_the_generator_of_an_apple_gpu_is_seeded_and_restored(monkeypatch):
     assert generator.initial_seed() == 5
 
 
-def loss_and_gradients(**options):
-    trainer = controlnet_trainer(steps=1, **options)
-    trainer.run()
-    gradients = [parameter.grad.flatten().cpu() for parameter in trainer.optimizer_step.parameters]
-    return trainer.optimizer_step.loss, torch.cat(gradients)
-
-
-def assert_a_step_like_the_plain_one(tolerance, **options):
-    (loss, gradients), (plain_loss, plain_gradients) = loss_and_gradients(**options), loss_and_gradients()
-    assert loss == pytest.approx(plain_loss, rel=tolerance) and relative_error(gradients, plain_gradients) < tolerance
-
-
 def test_a_compiled_step_equals_the_plain_one(monkeypatch):
     graphs, real = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=lambda g, _: graphs.append(g) or g.forward))
-    assert_a_step_like_the_plain_one(1e-3, compile=True)
+    assert step_error(compile=True) < 2e-3
     assert len(graphs) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", GPUS[0]])
-def test_a_step_through_the_real_compiler_equals_the_plain_one(device):
-    assert_a_step_like_the_plain_one(1e-3, compile=True, device=device)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * ("compiled" in x)) for x in CHECKS])
+def test_the_checks_of_the_gpu_command_hold_on_a_cpu(name):
+    measure, limit = CHECKS[name]
+    assert measure(torch.device("cpu")) < limit
 
 
-@pytest.mark.parametrize("device", GPUS)
-def test_a_float32_step_on_a_gpu_equals_the_cpus(device):
-    assert_a_step_like_the_plain_one(2e-4, device=device)
+@needs_mps
+def test_a_float32_step_on_an_apple_gpu_equals_the_cpus():
+    assert step_error(device=MPS) < 4e-4
+
+
+@pytest.fixture
+def cudnn_attention_allowed(monkeypatch):
+    """For each call of PyTorch's attention, whether cuDNN's kernel could have been chosen."""
+    calls, attend = [], F.scaled_dot_product_attention
+
+    def noted(*args, **kwargs):
+        calls.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noted)
+    return calls
+
+
+def test_cudnns_attention_is_kept_out_of_recomputation_and_left_for_sampling(cudnn_attention_allowed):
+    unet = accelerate(small_unet(include_spacing_input=False, num_class_embeds=None), checkpointing=True)
+    inputs = torch.randn(1, 2, 4, 4, 4), torch.ones(1)
+    output, layers = unet(*inputs), len(cudnn_attention_allowed)
+    output.sum().backward()
+    with torch.no_grad():
+        unet(*inputs)
+    assert layers and cudnn_attention_allowed == [False] * 2 * layers + [True] * layers
+
+
+def test_a_trainer_keeps_cudnns_attention_from_an_untuned_network(cudnn_attention_allowed):
+    denoiser = small_denoiser(tune=False)
+    for layer in denoiser.modules():
+        layer.use_flash_attention = True
+    optimizer, loader = torch.optim.SGD(denoiser.parameters(), 0.1), [default_collate(latent_items(1))]
+    DiffusionTrainer(denoiser=denoiser, optimizer=optimizer, train_data_loader=loader, max_steps=1, device="cpu").run()
+    assert set(cudnn_attention_allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("device", GPUS)

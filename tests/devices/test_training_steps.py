@@ -9,18 +9,15 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 
-from monai_gen.data import TrainingLoader
-from monai_gen.engines import ControlNetTrainer, OptimizerStep, make_optimizer
 from monai_gen.handlers import progress
 from monai_gen.inferers import StreamingEncoder
 from monai_gen.losses.pooling import dilated, max_pooled, mean_pooled
 from monai_gen.networks import Conditioner, ScanConditioner, codec
-from monai_gen.networks.conditioners import masks
-from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.weights import ModelFolder
 from tests import families as record
 from tests.benchmarks import step_counts
-from tests.support import QUICK, ROOT, latent_items, relative_error, run_config, small_denoiser
+from tests.devices.checks import controlnet_trainer
+from tests.support import QUICK, ROOT, relative_error, run_config
 
 DATA = {key: QUICK[key] for key in ("num_phantoms", "phantom_size", "warmup_steps", "roi_labels", "precision")}
 
@@ -66,77 +63,6 @@ def pool_on_device(size, shape):
 @pytest.mark.parametrize(("size", "shape"), [((8, 12, 4), (4, 3, 4)), ((7, 13, 9), (4, 3, 2)), ((1, 3, 2), (4, 4, 4))])
 def test_pooling_equals_pytorchs_adaptive_pooling(on_sim, size, shape):
     assert not on_sim(pool_on_device, size, shape)
-
-
-class Items(list):
-    def __getitem__(self, key):
-        return super().__getitem__(key[1])
-
-
-def controlnet_trainer(*, steps=3, workers=0, device="cpu", **options):
-    denoiser = channels_last(small_denoiser(control=True, lesions=[3]))
-    items = Items(latent_items(5))
-    for item in items:  # Few lesions, since each takes SciPy a while.
-        item["label"] = item["label"][:, ::4, ::4, ::4].repeat_interleave(4, 1).repeat_interleave(4, 2)
-        item["label"] = item["label"].repeat_interleave(4, 3)
-    return ControlNetTrainer(
-        denoiser=denoiser,
-        optimizer=OptimizerStep(make_optimizer("adamw", denoiser.parameters(), 1e-2), accumulation_steps=2),
-        train_data_loader=TrainingLoader(items, batch_size=2, accumulation_steps=2, num_workers=workers),
-        max_steps=steps,
-        device=device,
-        **{"precision": "fp32", "dropout": {"mask": 0.5}} | options,
-    )
-
-
-def run_noting_removals(trainer):
-    """The trained weights, and how often this process removed lesions outside and inside a step."""
-    inside, calls, remove = [False], [0, 0], masks.remove_lesions
-
-    def noted(*arguments):
-        calls[inside[0]] += 1
-        return remove(*arguments)
-
-    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: inside.insert(0, True))
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: inside.insert(0, False))
-    with mock.patch.object(masks, "remove_lesions", noted):
-        trainer.run()
-    return torch.cat([x.flatten() for x in trainer.averaged_weights().values()]), *calls
-
-
-def own_prepare_batch(batch, *_):
-    return batch
-
-
-@pytest.mark.parametrize("options", [{}, {"contrastive_weight": 0.1}, {"workers": 1}])
-def test_the_loader_removes_lesions_with_the_same_result(options):
-    weights, in_loader, in_step = run_noting_removals(controlnet_trainer(**options))
-    expected, _, needed = run_noting_removals(controlnet_trainer(prepare_batch=own_prepare_batch, **options))
-    assert torch.equal(weights, expected) and in_step == 0 and needed > 0
-    assert in_loader == (0 if "workers" in options else 12 if options else needed)
-
-
-def test_the_loader_foresees_dropout_after_resuming_within_a_step():
-    first, resumed = controlnet_trainer(), controlnet_trainer()
-    first.add_event_handler(Events.ITERATION_COMPLETED(once=3), first.terminate)
-    first.run()
-    resumed.load_state_dict(first.state_dict())
-    weights, in_loader, in_step = run_noting_removals(resumed)
-    assert in_loader > 0 and in_step == 0 and torch.equal(weights, run_noting_removals(controlnet_trainer())[0])
-
-
-def test_a_mask_that_a_handler_changes_loses_its_lesions_afresh():
-    class Flip:
-        def attach(self, engine):
-            engine.add_event_handler(Events.GET_BATCH_COMPLETED, self)
-
-        def __call__(self, engine):
-            engine.state.batch["label"] = engine.state.batch["label"].flip(2)
-
-    trainers = (
-        controlnet_trainer(train_handlers=[Flip()], **own) for own in ({}, {"prepare_batch": own_prepare_batch})
-    )
-    assert torch.equal(*(run_noting_removals(trainer)[0] for trainer in trainers))
 
 
 def resume_from_a_cpu():

@@ -1,0 +1,99 @@
+"""The timings of ./gpu.sh: this package beside stock MONAI, with each side of a task in a process of its own."""
+
+import gc
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from monai_gen.device_memory import is_out_of_memory
+from tests.benchmarks import workloads as work
+from tests.benchmarks.processes import NO_TIME, run_for
+from tests.benchmarks.speed import WARM_CALLS, measured
+from tests.support import relative_error
+
+REFERENCE, NO_MEMORY = "stock", "out of memory"
+LAYOUTS = {"ours, contiguous": torch.contiguous_format, "ours, channels-last": torch.channels_last_3d}
+
+
+def both_layouts(workload):
+    return {side: partial(workload, layout=layout) for side, layout in LAYOUTS.items()}
+
+
+TASKS = {
+    "decode": both_layouts(work.our_decode)
+    | {REFERENCE: partial(work.stock_decode, windows=False), "stock, in windows": work.stock_decode},
+    "step": both_layouts(work.our_step) | {REFERENCE: work.stock_step},
+    "train": both_layouts(work.our_training) | {REFERENCE: work.stock_training},
+}
+TITLES = {"decode": "Decode", "step": "Sampling step", "train": "Training step"}
+# Both sides round to 16 bits, in different types.
+TOLERANCE = 0.1
+
+
+def result_file(folder, task, side, size):
+    return Path(folder, f"{task} {side} {size}.pt")
+
+
+def measure_side(task, side, sizes, device, folder):
+    """Leaves a file for each size as soon as it is done, so that running out of time loses only the larger ones."""
+    for size in sizes:
+        # A large decode is too long to repeat, and the smaller one has warmed the libraries up.
+        warm_calls = WARM_CALLS.get(task, int(size == sizes[0]))
+        try:
+            figures, output = measured(
+                TASKS[task][side]((size // 4,) * 3, device, "auto"), device, warm_calls=warm_calls
+            )
+            # An odd stride visits every position within a slab or a window.
+            result = figures | {"sample": output.flatten()[:: output.numel() // 2**20 | 1].clone()}
+        except Exception as error:
+            result = {"failure": NO_MEMORY if is_out_of_memory(error) else f"failed: {error!r:.120}"}
+        path = result_file(folder, task, side, size)
+        torch.save(result, path.with_suffix(".part"))
+        path.with_suffix(".part").replace(path)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def measure_task(task, sizes, device, seconds, log):
+    """The result for each (task, size, side)."""
+    deadline, results = time.monotonic() + seconds, {}
+    for done, side in enumerate(TASKS[task]):
+        # Twice an equal share, near enough: most sides need less, and one that hangs must leave time for the others.
+        share = (deadline - time.monotonic()) * 2 / (len(TASKS[task]) - done + 1)
+        failure = run_for(share, [__spec__.name, task, side, device, log.parent, *sizes], log)
+        for size in sizes:
+            path = result_file(log.parent, task, side, size)
+            results[task, size, side] = torch.load(path) if path.exists() else {"failure": failure}
+    return results
+
+
+def table(results):
+    """Markdown lines, and whether our sides are sound. Speed-ups are over the quickest stock side that finished."""
+    lines, sound = ["| Work | Side | Seconds | Speed-up | GiB | Error |", "|---" * 6 + "|"], True
+    for task, size in dict.fromkeys(key[:2] for key in results):
+        found = {key[2]: result for key, result in results.items() if key[:2] == (task, size)}
+        stock = [result["seconds"] for side, result in found.items() if side not in LAYOUTS and "seconds" in result]
+        reference = next((side for side in (REFERENCE, *LAYOUTS) if "sample" in found[side]), None)
+        for side, result in found.items():
+            if "failure" in result:
+                cells = [result["failure"].replace("|", "/"), "", "", ""]
+                sound &= side not in LAYOUTS or result["failure"] in (NO_MEMORY, NO_TIME)
+            else:
+                error = relative_error(result["sample"], found[reference or side]["sample"])
+                sound &= side not in LAYOUTS or error < TOLERANCE
+                speed_up = f"{min(stock) / result['seconds']:.2f}" if stock else ""
+                shown = "" if reference is None else "reference" if side == reference else f"{error:.1e}"
+                cells = [f"{result['seconds']:.3f}", speed_up, f"{result['memory']:.2f}", shown]
+            lines.append(f"| {TITLES[task]}, {size}³ | {side} | {' | '.join(cells)} |")
+    return lines, sound
+
+
+def main(task, side, device, folder, *sizes):
+    measure_side(task, side, [int(size) for size in sizes], torch.device(device), folder)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

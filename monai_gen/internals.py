@@ -45,6 +45,18 @@ def twin_of(module: Module) -> Module:
     return twin
 
 
+def frozen_twin_of(module: Module) -> Module:
+    """New layer objects in evaluation mode, whose weights do not train. They share memory until either side moves."""
+    twin = copy.copy(module)
+    twin._modules = {name: None if child is None else frozen_twin_of(child) for name, child in module._modules.items()}
+    twin._parameters = {
+        name: nn.Parameter(value.detach(), requires_grad=False) if value is not None and value.requires_grad else value
+        for name, value in module._parameters.items()
+    }
+    twin._buffers, twin.training = dict(module._buffers), False
+    return twin
+
+
 def add_residuals_out_of_place(unet: Any) -> None:
     """MAISI's U-Net adds a ControlNet's residuals to tensors that its own backward pass needs. Make it copy them."""
     if hasattr(unet, "_apply_down_blocks"):

@@ -3,11 +3,10 @@
 from monai_gen.engines.autoencoder import AutoencoderTrainer
 from monai_gen.engines.controlnet import ControlNetTrainer
 from monai_gen.engines.diffusion import DiffusionTrainer
-from monai_gen.engines.distillation import DistillationTrainer
+from monai_gen.engines.distillation import DistillationTrainer, LightDecoderEvaluator
 from monai_gen.engines.encoding import LatentEncoder
 from monai_gen.engines.evaluators import AutoencoderEvaluator, BaseEvaluator, DiffusionEvaluator, SampleEvaluator
 from monai_gen.engines.generation import SampleGenerator
-from monai_gen.engines.light_decoder import LightDecoderEvaluator, LightDecoderTrainer
 from monai_gen.engines.maisi import MAISIControlNetTrainer
 from monai_gen.engines.muon import Muon, make_optimizer
 from monai_gen.engines.optimizer_step import OptimizerStep, WarmupDecay
@@ -27,7 +26,6 @@ __all__ = [
     "DistillationTrainer",
     "LatentEncoder",
     "LightDecoderEvaluator",
-    "LightDecoderTrainer",
     "LikelihoodMapper",
     "MAISIControlNetTrainer",
     "Muon",

@@ -1,6 +1,5 @@
 """Training of a ControlNet on a frozen U-Net."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from monai_gen.engines.diffusion import DiffusionTrainer, ElementwiseLoss
 from monai_gen.errors import UserError
 from monai_gen.losses import RegionContrastiveLoss
 from monai_gen.networks import Denoiser
-from monai_gen.networks.conditioned import NULLS
 
 
 class ControlNetTrainer(DiffusionTrainer):
@@ -35,27 +33,12 @@ class ControlNetTrainer(DiffusionTrainer):
         if contrastive_weight and not ("mask" in denoiser.conditioners and denoiser.conditioners["mask"].lesions):
             raise UserError("contrastive_weight needs lesions to remove from the mask. Set roi_labels.")
         self.contrastive_weight, self.contrastive_loss = contrastive_weight, RegionContrastiveLoss()
-        self._loaded_nulls: Mapping | None = None
         super().__init__(denoiser=denoiser, loss_function=loss_function, **options)
-
-    def _null_rates(self) -> Mapping[str, float]:
-        return self.dropout | ({"mask": 1.0} if self.contrastive_weight else {})
-
-    def forward(self, batch: Batch) -> dict[str, Any]:
-        self._loaded_nulls = batch.get(NULLS)
-        return super().forward(batch)
-
-    def _without_lesions(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        mask = self.denoiser.conditioners["mask"]
-        # Where a lesion's host is a lesion too, a mask that dropout has cleared once changes when it is cleared again.
-        nested = any(host in mask.lesions for hosts in mask.lesions.values() for host in hosts)
-        loaded = None if nested and self.dropout.get("mask") else self._loaded_nulls
-        return inputs | self.denoiser.null_of("mask", inputs, range(len(inputs["control"])), loaded)
 
     def predict(self, noisy: Tensor, timesteps: Tensor, inputs: dict[str, Any]) -> dict[str, Tensor]:
         if not self.contrastive_weight:
             return super().predict(noisy, timesteps, inputs)
-        healthy = self._without_lesions(inputs)
+        healthy = inputs | self.denoiser.conditioners["mask"].null({"control": inputs["control"]})
         both = {key: torch.cat([value, healthy[key]]) for key, value in inputs.items()}
         prediction, without_roi = super().predict(torch.cat([noisy, noisy]), timesteps.repeat(2), both)["pred"].chunk(2)
         return {"pred": prediction, "pred_without_roi": without_roi, "roi": healthy["control"] != inputs["control"]}

@@ -1,6 +1,6 @@
 """Training of a denoiser, for any process and any conditioners."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,7 +10,6 @@ from monai_gen.devices import send
 from monai_gen.diffusion.process import shift_levels
 from monai_gen.diffusion.student import NOT_TRAINABLE, StudentProcess
 from monai_gen.engines.batches import Batch
-from monai_gen.engines.nulls import NullsInLoader
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
 from monai_gen.losses import ImageSpaceLoss, RoiWeights, masked_mean
@@ -45,7 +44,7 @@ class DiffusionTrainer(BaseTrainer):
         roi: weights the loss over small structures of ``batch["label"]``.
         hidden_weight: weights the loss over ``batch["region"]``, which is all that inpainting keeps of a sample.
         image_loss: a term on decoded predictions.
-        train_handlers, options: see ``BaseTrainer``.
+        options: see ``BaseTrainer``.
     """
 
     def __init__(
@@ -59,7 +58,6 @@ class DiffusionTrainer(BaseTrainer):
         roi: RoiWeights | None = None,
         hidden_weight: float = 1.0,
         image_loss: ImageSpaceLoss | None = None,
-        train_handlers: Iterable | None = None,
         **options: Any,
     ) -> None:
         if isinstance(denoiser.process, StudentProcess):
@@ -68,14 +66,7 @@ class DiffusionTrainer(BaseTrainer):
         self.loss_function, self.time_shift = elementwise_loss(loss_function), time_shift
         self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss
         self.hidden = None if hidden_weight == 1 else RoiWeights([1], hidden_weight)
-        self._nulls = NullsInLoader(denoiser.conditioners, self._null_rates())
-        super().__init__(network=denoiser, train_handlers=[self._nulls, train_handlers], **options)
-
-    def _null_rates(self) -> Mapping[str, float]:
-        return self.dropout
-
-    def _iteration(self, engine: Any, batchdata: Any) -> Any:
-        return super()._iteration(engine, self._nulls.unless_stale(batchdata))
+        super().__init__(network=denoiser, **options)
 
     def sample_timesteps(self, latent: Tensor) -> Tensor:
         """(B,) timesteps, on the CPU."""

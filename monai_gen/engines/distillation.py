@@ -1,4 +1,4 @@
-"""Training of a narrow autoencoder in a frozen teacher's latent space."""
+"""Training of a light autoencoder, or of its decoder alone, in a frozen teacher's latent space."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,24 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monai_gen.devices import autocast
 from monai_gen.engines.batches import Batch
+from monai_gen.engines.evaluators import BaseEvaluator
 from monai_gen.engines.trainer import BaseTrainer
+from monai_gen.internals import frozen_twin_of
 from monai_gen.losses import SpectralLoss, masked_mean
-from monai_gen.networks import accelerate
+from monai_gen.metrics.fidelity import psnr, ssim
+from monai_gen.networks import Codec, accelerate
 from monai_gen.networks.tuning.fast import freeze, to_device
 
 
-class _StudentPass(nn.Module):
-    def __init__(self, autoencoder: Any, encodes: bool) -> None:
+class _Decoding(nn.Module):
+    def __init__(self, autoencoder: Any, codec: Codec | None) -> None:
         super().__init__()
-        self.autoencoder, self.encodes = autoencoder, encodes
+        self.autoencoder, self.codec = autoencoder, codec or Codec()
+
+    def forward(self, latent: Tensor) -> Tensor:
+        return self.autoencoder.decode(self.codec.denormalize(latent)).float()
+
+
+class _EncodingAndDecoding(nn.Module):
+    """All of the student's work in one forward pass, as data parallelism needs."""
+
+    def __init__(self, autoencoder: Any) -> None:
+        super().__init__()
+        self.autoencoder = autoencoder
 
     def forward(
         self, image: Tensor, teacher_latent: Tensor, draw: Callable[[Tensor, Tensor], Tensor]
     ) -> dict[str, Tensor]:
         crossed = self.autoencoder.decode(teacher_latent).float()
-        if not self.encodes:
-            return {"pred": crossed, "student_of_teacher": crossed}
         mean, deviation = (value.float() for value in self.autoencoder.encode(image))
         latent = draw(mean, deviation)
         own = {"mean": mean, "deviation": deviation, "latent": latent}
@@ -38,6 +51,9 @@ class DistillationTrainer(BaseTrainer):
     ``encoder`` scores the teacher's image of the student's latent, with gradients through the frozen teacher.
 
     Args:
+        teacher: None if the batches already hold its work, as ``latent`` and the ``image`` that it decodes from that.
+            The decoder then trains alone, by ``l1`` and ``spectral``.
+        codec: without a teacher, it has the statistics by which ``latent`` was normalised.
         train_encoder: False trains the decoder alone, on the teacher's latents.
         options: see ``BaseTrainer``.
     """
@@ -46,34 +62,40 @@ class DistillationTrainer(BaseTrainer):
         self,
         *,
         student: nn.Module,
-        teacher: nn.Module,
+        teacher: nn.Module | None = None,
+        codec: Codec | None = None,
         train_encoder: bool = True,
         teacher_weight: float = 0.5,
         latent_weight: float = 1.0,
         spectral_weight: float = 1.0,
         **options: Any,
     ) -> None:
-        self.autoencoder, self.teacher = accelerate(student), accelerate(teacher)
+        self.autoencoder, self.train_encoder = accelerate(student), train_encoder and teacher is not None
+        self.teacher: Any = None if teacher is None else accelerate(frozen_twin_of(teacher))
         self.teacher_weight, self.latent_weight = teacher_weight, latent_weight
         self.spectral_weight, self.spectral_loss = spectral_weight, SpectralLoss(correlated_only=True)
-        super().__init__(network=_StudentPass(student, train_encoder), **options)
-        freeze(to_device(teacher, self.state.device))
+        decoding = _Decoding(student, codec if teacher is None else None)
+        super().__init__(network=_EncodingAndDecoding(student) if self.train_encoder else decoding, **options)
+        if self.teacher is not None:
+            freeze(to_device(self.teacher, self.state.device))
+
+    def _draw(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        return mean + deviation * self.random_like("posterior", mean)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         image = batch["image"].float()
-        teacher: Any = self.teacher
-
-        def draw(mean: Tensor, deviation: Tensor) -> Tensor:
-            return mean + deviation * self.random_like("posterior", mean)
-
+        output = {"image": image, "label": image}
+        if self.teacher is None:
+            return output | {"pred": self.model(batch["latent"])}
         with torch.no_grad():
-            mean, deviation = (value.float() for value in teacher.encode(image))
-            latent = draw(mean, deviation)
-            taught = {"teacher_mean": mean, "teacher_deviation": deviation, "teacher": teacher.decode(latent).float()}
-        output = {"image": image, "label": image, **taught, **self.model(image, latent, draw)}
-        if "latent" in output:
-            output["teacher_of_student"] = teacher.decode(output["latent"]).float()
-        return output
+            mean, deviation = (value.float() for value in self.teacher.encode(image))
+            latent = self._draw(mean, deviation)
+            taught = self.teacher.decode(latent).float()
+        output |= {"teacher_mean": mean, "teacher_deviation": deviation, "teacher": taught}
+        if not self.train_encoder:
+            return output | dict.fromkeys(("pred", "student_of_teacher"), self.model(latent))
+        output |= self.model(image, latent, self._draw)
+        return output | {"teacher_of_student": self.teacher.decode(output["latent"]).float()}
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         image, valid = output["image"], batch.get("valid")
@@ -85,9 +107,24 @@ class DistillationTrainer(BaseTrainer):
         terms = {
             "l1": masked_mean((prediction - image).abs(), valid),
             "spectral": self.spectral_weight * self.spectral_loss(prediction, image),
-            "decoder": from_teacher("student_of_teacher"),
         }
-        if "latent" in output:
+        if self.teacher is not None:
+            terms["decoder"] = from_teacher("student_of_teacher")
+        if self.train_encoder:
             gaps = sum((output[key] - output[f"teacher_{key}"]).abs() for key in ("mean", "deviation"))
             terms |= {"latent": self.latent_weight * masked_mean(gaps), "encoder": from_teacher("teacher_of_student")}  # type: ignore[arg-type]
         return terms
+
+
+class LightDecoderEvaluator(BaseEvaluator):
+    """``psnr`` and ``ssim`` of the decoder's image against the teacher's, for a range of 1."""
+
+    def __init__(self, *, autoencoder: nn.Module, codec: Codec | None = None, **options: Any) -> None:
+        super().__init__(network=_Decoding(autoencoder, codec), **options)
+
+    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        image, valid = batch["image"], batch.get("valid")
+        with autocast(self.precision, image.device):
+            prediction = self.network(batch["latent"])
+        scores = {"psnr": psnr(prediction, image, valid), "ssim": ssim(prediction, image, valid)}
+        return {"image": image, "label": image, "pred": prediction}, scores

@@ -12,6 +12,7 @@ from monai.engines import Workflow
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from monai_gen import distributed
 from monai_gen.background import Prefetcher
 from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, write_volume
@@ -25,6 +26,7 @@ from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError
 from monai_gen.networks import Codec, TokenModel
+from monai_gen.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +102,9 @@ class LikelihoodMapper(JobEngine):
         grid: WorkingGrid | None = None,
         handlers: Iterable | None = None,
     ) -> None:
-        self.token_model, self.codec, self.intensity, self.folder = token_model, codec, intensity, Path(folder)
+        self.token_model, self.codec, self.intensity = token_model, codec, intensity
+        self.folder = OutputFolder(folder)
+        distributed.on_main_at_length(lambda: self.folder.check(f"{case.name}.nii.gz" for case in cases))
         self.grid, self._reader = grid or WorkingGrid(), Prefetcher(self._read)
         super().__init__(cases, is_done=lambda _: False, handlers=handlers)
 
@@ -125,8 +129,9 @@ class LikelihoodMapper(JobEngine):
         surprise = model.on_grid(model.surprise(model(tokens, inputs), tokens), latent.shape[2:])
         fine = F.interpolate(surprise[None].cpu(), scale_factor=self.codec.factor, mode="trilinear")[0]
         volume = self.grid.restored(crop_to(fine, scan.shape).numpy(), read_image(case.images[0], case.channels))
-        write_volume(self.folder / f"{case.name}.nii.gz", volume)
+        with self.folder.writing(f"{case.name}.nii.gz") as partial:
+            write_volume(partial, volume)
         return {"case": case.name, "map": volume}
 
     def finish(self) -> None:
-        logger.info("The likelihood maps are in %s", self.folder)
+        logger.info("The likelihood maps are in %s", self.folder.path)

@@ -2,12 +2,11 @@
 
 from monai_gen.losses.image_space import ImageSpaceLoss
 from monai_gen.losses.masked import masked_mean
-from monai_gen.losses.perceptual import SliceFeatureLoss, perceptual_loss
-from monai_gen.losses.reconstruction import FeatureLoss, SpectralLoss, kl_divergence
+from monai_gen.losses.perceptual import SliceFeatureLoss
+from monai_gen.losses.reconstruction import SpectralLoss, kl_divergence
 from monai_gen.losses.roi import RegionContrastiveLoss, RoiWeights
 
 __all__ = [
-    "FeatureLoss",
     "ImageSpaceLoss",
     "RegionContrastiveLoss",
     "RoiWeights",
@@ -15,5 +14,4 @@ __all__ = [
     "SpectralLoss",
     "kl_divergence",
     "masked_mean",
-    "perceptual_loss",
 ]

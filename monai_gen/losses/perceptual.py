@@ -8,11 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_gen.errors import UserError
-from monai_gen.losses.reconstruction import FeatureLoss, feature_distance
+from monai_gen.losses.masked import masked_mean
 from monai_gen.pretrained import imagenet_normalized, load_pretrained
 
 # A ResNet's first layers shrink a picture by 4, which would leave little of a small patch.
 _SMALL_SIDE = 64
+
+
+def feature_distance(first: Tensor, second: Tensor) -> Tensor:
+    """The mean squared distance between two feature maps, after each place's vector is scaled to unit length."""
+    a, b = (F.normalize(features.float(), dim=1, eps=1e-6) for features in (first, second))
+    return masked_mean((a - b).square().sum(1, True))
 
 
 class SliceFeatureLoss(nn.Module):
@@ -55,10 +61,3 @@ class SliceFeatureLoss(nn.Module):
         # An odd step meets every place within the decoder's blocks of voxels.
         step = images.shape[2] // self.slices // 2 * 2 + 1
         return images[:, :, step // 2 :: step][:, :, : self.slices]
-
-
-def perceptual_loss(network: str | None, medicalnet_weights: Path | None) -> nn.Module | None:
-    """The loss that the settings ``perceptual_network`` and ``perceptual_weights`` ask for, if any."""
-    if network and medicalnet_weights:
-        raise UserError("perceptual_network and perceptual_weights each give the perceptual term. Unset one.")
-    return SliceFeatureLoss(network) if network else FeatureLoss.from_medicalnet(medicalnet_weights)

@@ -24,11 +24,14 @@ from monai_gen.networks.conditioners.unet_inputs import (
 from monai_gen.networks.conditioners.volumes import CodeConditioner, ScanConditioner
 from monai_gen.networks.denoiser import Denoiser
 from monai_gen.networks.guidance import Guided
+from monai_gen.networks.protocols import Autoencoder, Backbone
 from monai_gen.networks.token_model import TokenModel
 from monai_gen.networks.tuning.fast import accelerate
 
 __all__ = [
     "Architecture",
+    "Autoencoder",
+    "Backbone",
     "CodeConditioner",
     "Codec",
     "Conditioner",

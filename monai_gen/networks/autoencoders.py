@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from monai_gen.networks.architecture import Architecture, register_network
 from monai_gen.networks.by_axis import FoldedAutoencoder
+from monai_gen.networks.protocols import required
 
 ENCODER_PARTS = ("encoder", "quant_conv_mu", "quant_conv_log_sigma", "quantizer")
 
 
 def latent_channels(autoencoder: Any) -> int:
-    return autoencoder.embedding_dim if isinstance(autoencoder, VQVAE) else autoencoder.latent_channels
+    return required(autoencoder, "latent_channels")
 
 
 def encoder_state(autoencoder: nn.Module) -> dict[str, Tensor]:

@@ -1,22 +1,34 @@
 """The frozen autoencoder with its latent statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from monai.networks.nets import VQVAE
-from torch import Tensor
+from torch import Tensor, nn
 
 from monai_gen.data.slices import Factor, along_axes, as_slices, as_stacks, slices_together
 from monai_gen.data.volume import pad_to, round_up
 from monai_gen.devices import send
 from monai_gen.errors import UserError
-from monai_gen.networks.architecture import factor_of, spatial_dims_of
+from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.autoencoders import decoded, posterior
+from monai_gen.networks.protocols import factor_of
 
 # Just over 160**3, the largest patch of the small presets. MAISI's encoder needs about 3 GB for it in bf16.
 _WHOLE_VOXELS = 2**22
+
+
+@contextmanager
+def _frozen(network: nn.Module) -> Iterator[None]:
+    with ExitStack() as restore:
+        for parameter in (item for item in network.parameters() if item.requires_grad):
+            restore.callback(parameter.requires_grad_(False).requires_grad_, True)
+        if network.training:
+            restore.callback(network.eval().train)
+        yield
 
 
 class WholeIfSmall:
@@ -38,7 +50,8 @@ class Codec:
     A 2D autoencoder takes (B, C, X, Y), or else stacks, a few slices at a time.
 
     Args:
-        autoencoder: a MONAI KL or VQ autoencoder. None is the identity, which gives diffusion on voxels.
+        autoencoder: one of MONAI's, or an ``Autoencoder``. It is frozen only while it runs here. None is the
+            identity, which gives diffusion on voxels.
         shift, scale: one number, or one for each latent channel.
         encoder, decoder: called as ``encoder(image, autoencoder)``; by default, and for VQ, the volume runs whole.
     """
@@ -52,7 +65,7 @@ class Codec:
         encoder: Callable[..., Any] | None = None,
         decoder: Callable[..., Tensor] | None = None,
     ) -> None:
-        self.autoencoder = None if autoencoder is None else autoencoder.eval().requires_grad_(False)
+        self.autoencoder = autoencoder
         self.shift, self.scale = (torch.as_tensor(x, dtype=torch.float32).reshape(-1, 1, 1, 1) for x in (shift, scale))
         self.spatial_dims = None if autoencoder is None else spatial_dims_of(autoencoder)
         if isinstance(autoencoder, VQVAE):
@@ -62,7 +75,7 @@ class Codec:
 
     @property
     def _device(self) -> torch.device:
-        return next(self.autoencoder.parameters()).device  # type: ignore[union-attr]
+        return next(self.autoencoder.parameters()).device
 
     @property
     def factor(self) -> Factor:
@@ -76,7 +89,8 @@ class Codec:
             raise UserError(
                 "A token model needs a VQ autoencoder, and this model has a KL one. Train the autoencoder here too."
             )
-        return self.normalize(self.autoencoder.quantizer.quantizer.embedding.weight[..., None, None, None]).flatten(1)
+        vectors = self.autoencoder.quantizer.quantizer.embedding.weight.detach()
+        return self.normalize(vectors[..., None, None, None]).flatten(1)
 
     def _statistics(self, latent: Tensor) -> list[Tensor]:
         flat = latent.ndim == 4 and self.spatial_dims != 3
@@ -99,7 +113,8 @@ class Codec:
             parts = map(self.encode, as_slices(image).split(slices_together(image.shape[2:])))
             mean, deviation = (as_stacks(torch.cat(own).float(), len(image)) for own in zip(*parts, strict=True))
             return mean, deviation
-        return self.encoder(pad_to(image, round_up(image.shape[2:], self.factor)), self.autoencoder)
+        with _frozen(self.autoencoder):
+            return self.encoder(pad_to(image, round_up(image.shape[2:], self.factor)), self.autoencoder)
 
     def decode(self, latent: Tensor) -> Tensor:
         """The image of a normalised latent. Gradients reach the latent, unless the decoder streams."""
@@ -109,4 +124,7 @@ class Codec:
             )
             return as_stacks(torch.cat([self.decode(part) for part in parts]), len(latent))
         latent = self.denormalize(latent)
-        return latent if self.autoencoder is None else self.decoder(latent, self.autoencoder)
+        if self.autoencoder is None:
+            return latent
+        with _frozen(self.autoencoder):
+            return self.decoder(latent, self.autoencoder)

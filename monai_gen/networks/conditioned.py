@@ -15,8 +15,6 @@ from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
 _SHARED_KEYS = ("concat", "tokens")
-# The entry of a batch with null inputs, by conditioner and row. It stays on the host until one is needed.
-NULLS = "null_inputs"
 # Among guidance scales, the one against an early copy of the U-Net. The others are named after conditioners.
 EARLY = "early"
 
@@ -83,17 +81,11 @@ class Conditioned(nn.Module):
             own = conditioner(batch)
             if rows := [row for row, drop in enumerate((dropped or {}).get(name, ())) if drop]:
                 own = {key: value.clone() for key, value in own.items()}
-                for key, null in self.null_of(name, own, rows, batch.get(NULLS)).items():
-                    own[key][send(torch.tensor(rows), own[key].device)] = null
+                chosen = {key: send(torch.tensor(rows), value.device) for key, value in own.items()}
+                for key, null in conditioner.null({key: own[key][chosen[key]] for key in own}).items():
+                    own[key][chosen[key]] = null
             inputs |= self.keyed(name, own)
         return inputs
-
-    def null_of(self, name: str, own: Inputs, rows: Sequence[int], loaded: Mapping | None = None) -> Inputs:
-        """A conditioner's null value for these rows of its inputs: from ``loaded`` if the loader has worked it out."""
-        ready = (loaded or {}).get(name, {})
-        if all(row in ready for row in rows):
-            return {key: torch.cat([send(ready[row][key], own[key].device) for row in rows]) for key in ready[rows[0]]}
-        return self.conditioners[name].null({key: x[send(torch.tensor(rows), x.device)] for key, x in own.items()})
 
     @torch.no_grad()
     def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
@@ -116,7 +108,7 @@ class Conditioned(nn.Module):
         return Conditions(inputs, guides, scales.get(EARLY, 1.0))
 
     def embedded(self, inputs: Inputs) -> Inputs:
-        """With the work done that many calls can share."""
+        """Embed the mask once, so that each sampling step can reuse it."""
         return inputs
 
 

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from monai_gen.device_memory import is_out_of_memory
 from monai_gen.diffusion import Process, StudentProcess, process_for
 from monai_gen.errors import UserError
-from monai_gen.internals import add_residuals_out_of_place
+from monai_gen.internals import add_residuals_out_of_place, frozen_twin_of
 from monai_gen.networks.augmentation_code import told_of
 from monai_gen.networks.conditioned import EARLY, Conditioned, Conditions, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.networks.conditioners.masks import ControlConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
+from monai_gen.networks.protocols import SWITCHES, declared, required
 from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
 from monai_gen.networks.tuning.fast import freeze, tuned
 from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, bit_planes
@@ -27,12 +29,16 @@ _CONTROLNET_INPUTS = ("context", "class_labels")
 
 
 class Denoiser(Conditioned):
-    """Predicts the process's target from a noisy latent. With a ControlNet, the U-Net is frozen by default.
+    """Predicts the process's target from a noisy latent. ``Guided`` samples from it.
+
+    With a ControlNet, it runs a frozen twin of the U-Net as that is now, so ``unet`` itself can still be trained.
 
     Args:
+        unet: one of MONAI's, or a ``Backbone``.
         scheduler: a MONAI scheduler, or a process.
         conditioners: by default, one for each optional input of the U-Net.
-        control_conditioners: those that only the ControlNet reads, and that train with it.
+        control_conditioners: those that only the ControlNet reads, and that train with it. If neither kind is given,
+            the ControlNet reads ``label``.
         activation_checkpointing: recompute each block in the backward pass, to save memory.
         tune: run faster twins of the networks, which share their parameters. The networks given stay stock.
         unet_reads_augmentation: give the U-Net a training batch's ``augmentation`` code. A ControlNet always gets it,
@@ -62,13 +68,22 @@ class Denoiser(Conditioned):
         self.process = process_for(scheduler)
         if (activation_checkpointing or train_unet) and not tune:
             raise UserError(f"{'train_unet' if train_unet else 'activation_checkpointing'} needs tune=True.")
-        self.tune = tune
+        self.tune, frozen = tune, controlnet is not None and not train_unet
+        shared = list(conditioners_for(unet) if conditioners is None else conditioners)
+        if controlnet is not None:
+            _check_accepts(unet, "residuals", "A ControlNet")
+            if conditioners is None and not control_conditioners:
+                embedding: Any = controlnet.controlnet_cond_embedding
+                control_conditioners = [ControlConditioner(embedding.conv_in.in_channels)]
+        if frozen:
+            require_trained(unet)
+            unet = frozen_twin_of(unet)
+            shared = [frozen_twin_of(item) if list(item.parameters()) else item for item in shared]
         self.unet: Any = tuned(unet, checkpointing=activation_checkpointing) if tune else unet
         self.controlnet: Any = (
             tuned(controlnet, checkpointing=activation_checkpointing) if tune and controlnet else controlnet
         )
         self.early_unet = tuned(early_unet) if tune and early_unet else early_unet
-        shared = conditioners_for(unet) if conditioners is None else conditioners
         own = [item for item in control_conditioners if item.name not in {other.name for other in shared}]
         if clash := [item.name for item in control_conditioners if item not in own and item.role is None]:
             raise UserError(f"The U-Net already reads {clash[0]}. Give it to one network, or under another name.")
@@ -76,20 +91,17 @@ class Denoiser(Conditioned):
         self.set_conditioners([*shared, *own])
         if train_unet:
             add_residuals_out_of_place(self.unet)
-        elif controlnet is not None:
-            require_trained(unet)
-            unet.eval()
+        elif frozen:
             freeze(self.unet)
-            nn.ModuleList(shared).requires_grad_(False)
 
     @property
     def stride(self) -> int:
         """What each axis of a latent must be a multiple of."""
-        return 2 ** (len(self.unet.block_out_channels) - 1)
+        return required(self.unet, "size_multiple")
 
     @property
     def latent_channels(self) -> int:
-        return self.unet.out_channels
+        return required(self.unet, "out_channels")
 
     def train(self, mode: bool = True) -> "Denoiser":
         super().train(mode)
@@ -99,11 +111,31 @@ class Denoiser(Conditioned):
         return self
 
     def inputs(self, batch: Batch, dropped: Mapping[str, Sequence[bool]] | None = None) -> Inputs:
+        self._check_nothing_is_lost(batch)
         if "augmentation" not in batch:
             return super().inputs(batch, dropped)
         if self.controlnet is None and not self.unet_reads_augmentation:
             raise UserError("The batch is augmented, which would leak into samples. Set unet_reads_augmentation.")
         return super().inputs(batch, dropped) | {"augmentation": batch["augmentation"]}
+
+    def _check_nothing_is_lost(self, batch: Batch) -> None:
+        """Only a network that declares its inputs can be known to need no spacing or modality."""
+        unread = [name for name in ("spacing", "modality") if name in batch and name not in self.conditioners]
+        if unread and declared(self.unet, "accepts") is None:
+            raise UserError(
+                f"The batch has {' and '.join(unread)}, which {type(self.unet).__name__} would never see. Give its "
+                "class an attribute `accepts` with the inputs that it reads, such as frozenset({'spacing_tensor', "
+                "'class_labels'}), or an empty set to train without them."
+            )
+
+    def keyed(self, name: str, own: Inputs) -> Inputs:
+        if "control" in own and self.controlnet is None:
+            raise UserError(f"The conditioner {name} is for a ControlNet, and this denoiser has none.")
+        for key in own.keys() & {"concat", "tokens", *SWITCHES}:
+            wanted = "context" if key == "tokens" else key
+            if wanted not in (declared(self.controlnet, "accepts") or ()):
+                _check_accepts(self.unet, wanted, f"The conditioner {name}")
+        return super().keyed(name, own)
 
     def can_guide(self, name: str) -> bool:
         if name == EARLY:
@@ -175,7 +207,9 @@ class Denoiser(Conditioned):
         code, inputs = inputs.get("augmentation"), {key: x for key, x in inputs.items() if key != "augmentation"}
         shared = self._for_unet(inputs)
         x, arguments = _network_inputs(noisy, shared)
-        if "control" in inputs:
+        if self.controlnet is not None:
+            if "control" not in inputs:
+                raise UserError("No conditioner gives the ControlNet its `control`. Add a MaskConditioner.")
             own_x, own = (x, arguments) if len(shared) == len(inputs) else _network_inputs(noisy, inputs)
             if not self.tune and not own["control"].is_floating_point():
                 bits = self.controlnet.controlnet_cond_embedding.conv_in.in_channels
@@ -184,6 +218,12 @@ class Denoiser(Conditioned):
                 arguments = _with_residuals(arguments, self.controlnet, own_x, timesteps, own)
         with told_of(self.unet, code if self.unet_reads_augmentation else None):
             return self.unet(x, timesteps, **arguments).float()
+
+
+def _check_accepts(network: nn.Module, name: str, source: str) -> None:
+    if (accepts := declared(network, "accepts")) is not None and name not in accepts:
+        fix = f"Build it with {SWITCHES[name]}, or add that" if name in SWITCHES else "Add that"
+        raise UserError(f"{source} gives {name}, which {type(network).__name__} does not read. {fix} to its `accepts`.")
 
 
 def _network_inputs(noisy: Tensor, inputs: Inputs) -> tuple[Tensor, Inputs]:

@@ -4,6 +4,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from monai_gen.data import Case
+from monai_gen.engines import LikelihoodMapper
+from monai_gen.errors import UserError
 from tests.support import run_config, write_dataset
 
 
@@ -13,7 +16,14 @@ def test_a_map_is_made_at_target_spacing_and_saved_on_the_scans_grid(tmp_path):
     options = {"data": data, "max_steps": 2, "autoencoder_channels": [1, 4, 4], "num_codes": 8, "num_previews": 0}
     stages = ["autoencoder", "transformer", "likelihood"]
     run_config("autoregressive:pipeline", output_dir=tmp_path, target_spacing=2, stages=stages, **options)
-    written = next(tmp_path.glob("likelihood/*"))
+    written = next(tmp_path.glob("likelihood/*.nii.gz"))
     surprise, scan = nib.load(written), nib.load(data / "imagesTr" / written.name)
     # On its own grid the scan has too many tokens for this model.
     assert surprise.shape == scan.shape and np.allclose(surprise.affine, scan.affine)
+
+
+def test_a_map_never_replaces_a_scan_of_the_same_name(tmp_path):
+    (tmp_path / "scan.nii.gz").write_text("mine")
+    with pytest.raises(UserError, match="scan.nii.gz"):
+        LikelihoodMapper(cases=[Case("scan")], token_model=None, codec=None, intensity=None, folder=tmp_path)
+    assert (tmp_path / "scan.nii.gz").read_text() == "mine"

@@ -74,7 +74,7 @@ def test_loss_and_every_gradient_match_an_independent_computation(weight, option
             assert ours.grad.norm() < 1e-5 * largest
         else:
             assert (ours.grad - theirs.grad).norm() < 1e-3 * theirs.grad.norm(), name
-    assert not trainer.diffusion_unet.training
+    assert not trainer.denoiser.unet.training
 
 
 def test_the_loss_function_inferer_and_schedulers_target_are_used():

@@ -3,12 +3,10 @@ import itertools
 import pytest
 import torch
 from monai.losses import JukeboxLoss
-from monai.networks.nets import ResNetFeatures
 from torch.distributions import Normal
 from torch.distributions import kl_divergence as torch_kl
 
-from monai_gen.errors import UserError
-from monai_gen.losses import FeatureLoss, RegionContrastiveLoss, RoiWeights, SpectralLoss, kl_divergence, masked_mean
+from monai_gen.losses import RegionContrastiveLoss, RoiWeights, SpectralLoss, kl_divergence, masked_mean
 
 
 def test_masked_mean_divides_by_valid_voxels():
@@ -53,17 +51,6 @@ def test_region_contrastive_loss_by_hand(difference, reward):
     assert RegionContrastiveLoss()(prediction, without, torch.zeros_like(without), roi).item() == pytest.approx(
         2 - reward
     )
-
-
-def test_perceptual_loss_works_from_a_local_file(tmp_path):
-    state = ResNetFeatures("resnet10", pretrained=False).state_dict()
-    torch.save({"state_dict": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "resnet.pth")
-    loss, target = FeatureLoss.from_medicalnet(tmp_path / "resnet.pth"), torch.rand(1, 1, 16, 16, 16)
-    noise = torch.randn_like(target)
-    assert 0 == loss(target, target) < loss(target + 0.05 * noise, target) < loss(target + 0.5 * noise, target)
-    torch.save({"other": torch.ones(1)}, tmp_path / "other.pth")
-    with pytest.raises(UserError, match="other.pth"):
-        FeatureLoss.from_medicalnet(tmp_path / "other.pth")
 
 
 def test_the_spectral_term_does_not_hold_a_network_at_the_negative_image():

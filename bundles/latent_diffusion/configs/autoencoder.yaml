@@ -20,7 +20,6 @@ discriminator_channels: <preset>
 discriminator_layers: <preset>
 discriminator_learning_rate: <preset>
 perceptual_network: null             # a Hugging Face ResNet, such as microsoft/resnet-50, turns the perceptual term on
-perceptual_weights: null             # as does a MedicalNet ResNet-10 file
 perceptual_weight: 0.1
 latent_dropout: 0                    # the share of latent elements that are zeroed in training
 encoder_freeze_step: null            # from here only the decoder trains, and latents stay valid
@@ -131,7 +130,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: "@adversarial_weight"
   adversarial_start: "@adversarial_start"
-  perceptual_loss: $monai_gen.losses.perceptual_loss(@perceptual_network, @perceptual_weights)
+  perceptual_loss: $monai_gen.losses.SliceFeatureLoss(@perceptual_network) if @perceptual_network else None
   perceptual_weight: "@perceptual_weight"
   activation_checkpointing: "@activation_checkpointing"
 

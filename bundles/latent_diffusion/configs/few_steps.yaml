@@ -255,8 +255,8 @@ light_decoder_export:
 
 light_decoder_trainer:
   ...:
-  _target_: monai_gen.engines.LightDecoderTrainer
-  autoencoder: "@light_decoder_trained"
+  _target_: monai_gen.engines.DistillationTrainer
+  student: "@light_decoder_trained"
   codec: $@model.teacher.latent_scaling()
   spectral_weight: "@spectral_weight"
 

@@ -3,14 +3,13 @@
 import itertools
 import math
 import signal
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from monai_gen import distributed
 from monai_gen.data.volume import pad_to
@@ -37,22 +36,6 @@ def _leave_signals_to_the_trainer(_worker: int) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
-class _Batches(Dataset):
-    """Indexed by a batch's keys and a request, which ``complete`` fulfils once the items are augmented and padded."""
-
-    def __init__(self, dataset: Any, complete: Callable[[dict[str, Any], Any], dict[str, Any]] | None) -> None:
-        self.dataset, self.complete = dataset, complete
-
-    def __getitem__(self, order: tuple[list[tuple[int, int]], Any]) -> dict[str, Any]:
-        keys, request = order
-        batch = pad_collate([self.dataset[key] for key in keys])
-        return self.complete(batch, request) if self.complete and request else batch
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
 class TrainingLoader:
     """This rank's batches from an endless stream of shuffled epochs.
 
@@ -69,17 +52,6 @@ class TrainingLoader:
         self.num_workers, self.seed = num_workers, seed
         self._position = 0
         self._stream: Generator[dict[str, Any], None, None] | None = None
-        self._complete: Callable[[dict[str, Any], Any], dict[str, Any]] | None = None
-        self._requests: Callable[[], Iterable] = partial(itertools.repeat, None)
-
-    def complete(
-        self, function: Callable[[dict[str, Any], Any], dict[str, Any]], requests: Callable[[], Iterable]
-    ) -> None:
-        """Have the workers return ``function(batch, request)`` for each batch whose request is not empty.
-
-        ``requests()`` is called in this process when loading starts, and gives one for each batch to come.
-        """
-        self._complete, self._requests = function, requests
 
     def __len__(self) -> int:
         """Iterations in about one pass over the cases, in whole updates."""
@@ -101,11 +73,10 @@ class TrainingLoader:
 
     def _batches(self) -> Generator[dict[str, Any], None, None]:
         yield from DataLoader(
-            _Batches(self.dataset, self._complete),
-            batch_size=None,
-            sampler=zip(self._keys(), self._requests(), strict=False),
+            self.dataset,
+            batch_sampler=self._keys(),
             num_workers=self.num_workers,
-            collate_fn=_unchanged,
+            collate_fn=pad_collate,
             worker_init_fn=_leave_signals_to_the_trainer,
             generator=torch.Generator(),  # Keeps the loader from drawing on the global one.
             pin_memory=torch.cuda.is_available(),

@@ -48,11 +48,6 @@ class Conditioner(nn.Module):
         """A second key for dropout and guidance, which several conditioners may share."""
         return self.name
 
-    @property
-    def slow_null(self) -> bool:
-        """Whether ``null`` is work for the host, which a training loader should do ahead of the step."""
-        return False
-
     def connect(self, **outside: Any) -> None:
         """Take what is needed of ``codec``, a function that loads it, and ``text_encoder``."""
 

@@ -33,12 +33,10 @@ class MaskConditioner(Conditioner):
         super().__init__(lesions={str(label): list(hosts) for label, hosts in table.items()})
         self.lesions = {int(label): tuple(hosts) for label, hosts in table.items()}
 
-    @property
-    def slow_null(self) -> bool:
-        return bool(self.lesions) and not self.state_dict()  # A subclass's weights are out of a loader's reach.
-
     def forward(self, batch: Batch) -> Inputs:
         label = self._take(batch, "label")
+        if label.shape[1] != 1:
+            raise UserError(f"The batch's label has {label.shape[1]} channels. Give one, with a label in each voxel.")
         return {"control": label.round().to(torch.int16) if label.is_floating_point() else label}
 
     def null(self, inputs: Inputs) -> Inputs:
@@ -47,6 +45,22 @@ class MaskConditioner(Conditioner):
         label = inputs["control"]
         healthy = [remove_lesions(np.atleast_3d(item[0]), self.lesions) for item in label.cpu().numpy()]
         return {"control": torch.from_numpy(np.stack(healthy)).reshape(label.shape).to(label.device)}
+
+
+@register_network
+class ControlConditioner(MaskConditioner):
+    """``label`` for a ControlNet that takes ``in_channels``. It is a ``Denoiser``'s default.
+
+    A label with that many channels, such as a one-hot one, is given as it is. A label map is given as bit planes.
+    """
+
+    def __init__(self, in_channels: int) -> None:
+        Conditioner.__init__(self, in_channels=in_channels)
+        self.in_channels, self.lesions = in_channels, {}
+
+    def forward(self, batch: Batch) -> Inputs:
+        label = self._take(batch, "label")
+        return {"control": label.float()} if label.shape[1] == self.in_channels else super().forward(batch)
 
 
 def share_by_block(mask: Tensor, factor: Factor) -> Tensor:

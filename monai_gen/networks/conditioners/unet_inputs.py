@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.networks.protocols import accepted_inputs, is_built_with
 
 
 @register_network
@@ -56,11 +58,18 @@ class ContextConditioner(Conditioner):
 
 
 def conditioners_for(unet: Any, *, scale: float = 1.0) -> list[Conditioner]:
-    """A conditioner for each optional input that a MONAI U-Net was built with."""
-    wanted = (
-        (getattr(unet, "include_spacing_input", False), SpacingConditioner(scale)),
-        (getattr(unet, "include_top_region_index_input", False), RegionConditioner(scale)),
-        (getattr(unet, "num_class_embeds", None), ModalityConditioner()),
-        (getattr(unet, "with_conditioning", False), ContextConditioner()),
-    )
-    return [conditioner for present, conditioner in wanted if present]
+    """A conditioner for each optional input that the network accepts, unless it was built with that one turned off."""
+    by_input = {
+        "spacing_tensor": SpacingConditioner(scale),
+        "top_region_index_tensor": RegionConditioner(scale),
+        "class_labels": ModalityConditioner(),
+        "context": ContextConditioner(),
+    }
+    accepts = accepted_inputs(unet)
+    for name, conditioner in by_input.items():
+        if is_built_with(unet, name) and name not in accepts:
+            raise UserError(
+                f"{type(unet).__name__} is to be conditioned on {conditioner.name}, but does not accept {name}. Add "
+                f"that to its forward method and to its `accepts`, or remove {conditioner.name} from conditions."
+            )
+    return [item for name, item in by_input.items() if name in accepts and is_built_with(unet, name) is not False]

@@ -191,7 +191,7 @@ def test_a_token_model_fine_tunes_maps_likelihood_and_samples_smaller_volumes(tm
     run = tmp_path / "run"
     run_config("autoregressive:pipeline", output_dir=run, **TOKENS)
     model = ModelFolder.open(run)
-    assert nib.load(next(run.glob("likelihood/*"))).shape == (16, 16, 16)
+    assert nib.load(next(run.glob("likelihood/*.nii.gz"))).shape == (16, 16, 16)
     run_config("autoregressive:generate", model_dir=run, output_size=(16, 7, 12), top_k=2, output_dir=tmp_path / "out")
     assert nib.load(tmp_path / "out/imagesTr/sample_000.nii.gz").shape == (16, 7, 12)
     assert read_json(tmp_path / "out/dataset.json")["training"][0]["solver"] == "tokens at temperature 1, top 2"

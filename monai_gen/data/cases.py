@@ -17,7 +17,7 @@ from monai_gen.data.io.formats import align_label, read_image, volume_stem
 from monai_gen.data.labels.aliases import Aliases, check_aliases
 from monai_gen.data.labels.masks import Masks, find_masks
 from monai_gen.data.labels.names import ids_named
-from monai_gen.data.labels.numbering import in_common_table, in_models_table
+from monai_gen.data.labels.numbering import check_comparable, in_common_table, in_models_table
 from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume, share_inside
 from monai_gen.errors import UserError, raise_problems
@@ -154,6 +154,8 @@ class DataList:
 
         Their other names get the ids that ``known`` has for them, such as those of a model that is trained further.
         """
+        if not (given or known or self.declared_names):
+            check_comparable([case.masks for case in self.cases if case.masks])
         if not (given or known or self.aliases) and self.declared_names is not None:
             return self
         declared = {**(self.label_names if self.declared_names is None else self.declared_names), **given}

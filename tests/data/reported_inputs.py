@@ -476,11 +476,11 @@ def label_folder_of_one_file_per_organ(folder):
 
 @case
 def generate_from_masks_with_other_names(folder):
-    """tutorials#1940. The masks' table says that 2 is the spleen, and the model's 2 is the liver. That is said."""
+    """tutorials#1940. The masks' table says that 2 is the spleen, and the model's 2 is the liver. It is refused."""
     nifti(folder / "m.nii", mask())
     content = {"labels": {"1": "body", "2": "spleen"}, "training": [{"label": "m.nii"}]}
     (folder / "dataset.json").write_text(json.dumps(content))
-    return {"masks": folder, "warn": "spleen"}
+    return {"masks": folder, "refuse": "spleen"}
 
 
 @case
@@ -556,10 +556,10 @@ def ct_with_1024_added(folder):
 
 @case
 def mr_in_a_set_marked_ct(folder):
-    """nnUNet#2174. An MR with no negative value, among CTs in a set marked CT, is refused or warned of."""
+    """nnUNet#2174. An MR with no negative value, among CTs in a set marked CT, is refused."""
     nnunet(folder, ["CT"], NAMES)
     nifti(folder / "imagesTr/c2_0000.nii.gz", mr())
-    return {"data": folder, "case": 2, "warn": "c2"}
+    return {"data": folder, "refuse": "c2.*not in HU"}
 
 
 @case

@@ -82,11 +82,12 @@ def test_organs_keep_their_ids_where_a_case_lacks_one_or_crops_it(tmp_path):
 def test_overlaps_follow_the_stated_order(by_organ, log):
     row = {"image": "p1/ct.nii", "label": {name: FILES[name] for name in ("tumour", "liver")}}
     case, _ = one_case(listed(by_organ, [row]))
-    assert np.array_equal(label_of(case), in_ras(painted({"liver": 2}))) and "cover all of tumour" in log.text
+    assert np.array_equal(label_of(case), in_ras(painted({"liver": 2, "tumour": 1})))
     case, _ = one_case(listed(by_organ, {"label_order": ["Tumor"], "training": [row]}))
     assert np.array_equal(label_of(case), in_ras(painted({"liver": 2, "tumour": 1})))
     case, _ = one_case(by_organ, label_order=["tumour", "liver"])
     assert np.array_equal(label_of(case), in_ras(painted({"spleen": 2, "liver": 1})))
+    assert "cover all of tumour" in log.text
     case, names = one_case(by_organ, drop_labels=["liver"])
     assert names == {1: "spleen", 2: "tumour"}
     assert np.array_equal(label_of(case), in_ras(painted({"spleen": 1, "tumour": 2})))
@@ -129,6 +130,25 @@ def test_names_in_a_file_give_way_to_the_lists_table(tmp_path, log):
     case, names = one_case(listed(tmp_path, content))
     assert names == {1: "tumor", 2: "spleen", 5: "liver"} and "2 is 'Milz', and is read as 'spleen'" in log.text
     assert np.array_equal(label_of(case), in_ras(painted({"liver": 5, "spleen": 2, "tumour": 1})))
+    assert np.array_equal(label_of(matched_to([case], names)[0]), label_of(case))
+
+
+def test_a_label_is_not_read_as_another_of_the_models_for_its_number(tmp_path):
+    path, model = nifti(tmp_path / "m.nii", painted(IDS), names=NAMES), NAMES | {2: "kidney"}
+    with pytest.raises(UserError, match="has 'spleen', for which the model has no label"):
+        matched_to([one_case(path, masks_only=True)[0]], model)[0].read_mask()
+    case, _ = one_case(path, masks_only=True, aliases={"spleen": "kidney"})
+    assert np.array_equal(matched_to([case], model)[0].read_mask().array[0], painted(IDS))
+
+
+def test_bare_label_maps_beside_named_masks_need_a_table(by_organ):
+    nifti(by_organ / "p2/ct.nii", ct(1))
+    nifti(by_organ / "p2/seg.nii", painted({"liver": 3, "tumour": 1}))
+    data_list = read_data_list(by_organ)
+    with pytest.raises(UserError, match="p2/seg.nii do not name their labels"):
+        check_data(data_list)
+    first, _ = data_list.with_label_names({1: "tumour", 3: "liver"}).cases
+    assert np.array_equal(label_of(first), in_ras(painted({"liver": 3, "spleen": 2, "tumour": 1})))
 
 
 def test_masks_are_matched_to_a_models_names(by_organ, log):

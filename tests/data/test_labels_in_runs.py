@@ -61,8 +61,8 @@ def test_generation_reads_masks_and_scans_by_the_models_names(tmp_path, log):
         assert np.array_equal(request.load().to_ras().array[0], in_ras(expected))
     assert np.array_equal(label_of(*scan_cases(model, source)), in_ras(expected))
     assert f"m.nii, labels are renumbered to match the model by name: 'Liver' from 1 to {ids['liver']}" in log.text
-    plan_samples(model, masks=listed(tmp_path, {"labels": {1: "body", 2: "spleen"}, "training": ["m.nii"]}))
-    assert "2 is 'spleen', and is read as 'liver'" in log.text
+    with pytest.raises(UserError, match="m.nii has 'spleen', for which the model has no label"):
+        plan_samples(model, masks=listed(tmp_path, {"labels": {1: "body", 2: "spleen"}, "training": ["m.nii"]}))
     with pytest.raises(UserError, match="spleen.nii has 'spleen', for which the model has no label"):
         plan_samples(model, masks=patient(tmp_path / "patients", 0))
 

@@ -107,6 +107,7 @@ NOT_UNDERSTOOD = {
     "masks with a suffix": ([("images/a#.png", "masks/a#_segmentation.png")], []),
     "masks in a subfolder": ([("a#.nii", "outlines/a#.nii")], []),
     "other folders' names": ([("train/img/img00#.nii", "train/gt/label00#.nii")], []),
+    "numbers that are no id": ([("images/#_training.png", "1st_manual/#_manual1.png")], []),
     "organs beside a series": ([("p#/ct/", each("p#/@.nii.gz", "liver tumour"))], []),
 }
 
@@ -214,6 +215,16 @@ def test_one_stray_volume_does_not_stand_for_a_cohort(tmp_path):
     write(tmp_path, "atlas.nii", "image")
     with pytest.raises(UserError, match="case_0001|segmentation"):
         read_data_list(tmp_path)
+
+
+def test_patterns_are_found_for_a_large_folder(tmp_path):
+    scan, mask = (write(tmp_path / "one", f"{kind}.nii", kind) for kind in ("image", "label"))
+    (tmp_path / "data").mkdir()
+    for number in range(300):
+        (tmp_path / f"data/volume-{number}.nii").hardlink_to(scan)
+        (tmp_path / f"data/segmentation-{number}.nii").hardlink_to(mask)
+    with pytest.raises(UserError, match="300 case.s., 300 with a label"):
+        read_data_list(tmp_path / "data")
 
 
 def test_nnunets_colour_pictures(tmp_path):

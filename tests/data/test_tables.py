@@ -14,7 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from monai_gen.data import read_data_list
-from monai_gen.data.labels.label_tables import read_label_names
+from monai_gen.data.labels.label_tables import parse_label_names, read_label_names
 from monai_gen.data.labels.names import label_ids
 from monai_gen.errors import UserError
 
@@ -145,6 +145,12 @@ def test_any_text_survives_as_a_label_name_and_finds_its_own_label(names, form):
         path.write_text(written([{"id": label, "name": name} for label, name in table.items()], form), "utf-8")
         assert read_label_names(path) == table
     assert label_ids(names, table, setting="roi_labels") == list(table)
+
+
+def test_a_list_of_names_must_start_with_the_background():
+    assert parse_label_names(["Background", "liver"], "a.json") == {0: "Background", 1: "liver"}
+    with pytest.raises(UserError, match="'liver' is not the background"):
+        parse_label_names(["liver", "tumour"], "a.json")
 
 
 def test_a_loose_name_is_found_unless_it_is_ambiguous_or_has_another_sign():

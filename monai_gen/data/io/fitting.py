@@ -15,7 +15,7 @@ from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import LABEL_WORDS, known_modality
 from monai_gen.data.io.formats import read_volume
 from monai_gen.data.io.listing import FORMAT_ADVICE, is_volume_file, volume_stem
-from monai_gen.data.io.patterns import Cells, FolderTree, Pattern
+from monai_gen.data.io.patterns import Cells, FolderTree, Pattern, files_of
 from monai_gen.data.labels.mask_files import contour_kind
 from monai_gen.errors import UserError, brief
 
@@ -30,7 +30,7 @@ _COMMON_FOLDER = re.compile(
 _MOST_READ = 4
 _MOST_READ_FOR_ADVICE = 24
 _MOST_EXAMPLES = 400
-_MOST_TRIED = 10
+_MOST_TRIED = 12
 
 
 def could_be_patient(name: str) -> bool:
@@ -107,41 +107,55 @@ def _volumes(tree: FolderTree) -> list[Path]:
 
 
 def _best_patterns(tree: FolderTree, volumes: Sequence[Path]) -> tuple[str, list[Cells]]:
-    """Of the patterns that the names suggest, the pair that labels the most scans, and takes no mask for a scan."""
+    """Of the patterns that the names suggest, the pair that reads the most, as flags, and its rows."""
     is_mask = cache(_mask_rule(tree, volumes))
     masks, scans = ([path for path in volumes if is_mask(path) == wanted] for wanted in (True, False))
     siblings = Counter(path.parent for path in tree.paths if path.is_dir())
-    best: tuple[tuple[int, ...], str, list[Cells]] = (), "", []
-    for image, label in product(
-        _candidates(tree, scans, siblings, "contrast") or [None], [*_candidates(tree, masks, siblings, "label"), None]
-    ):
-        if not image and not label:
-            continue
-        try:
-            rows = tree.rows(Pattern(image, "image") if image else None, Pattern(label, "label") if label else None)
-        except UserError:
-            continue
-        images, labels = ([files_in(row[key]) for row in rows if key in row] for key in ("image", "label"))
-        if any(is_mask(path) for own in images for path in own) or not all(is_mask(p) for own in labels for p in own):
-            continue
-        # A case that lacks a contrast would be refused.
-        if len({tuple(sorted(row["image"])) for row in rows if isinstance(row.get("image"), dict)}) > 1:
-            continue
-        score = (
-            len({path for own in labels for path in own}),
-            sum("label" in row for row in rows) - len(rows) if label else 0,
-            sum(map(len, images)),
-        )
-        if score > best[0]:
-            pairs = (("image", image), ("label", label))
-            best = score, " ".join(f"--{role}_pattern {shlex.quote(text)}" for role, text in pairs if text), rows
-    return best[1:]
+    images, labels = _candidates(tree, scans, siblings, "contrast"), _candidates(tree, masks, siblings, "label")
+    pairs = [pair for pair in product(images or [None], [*labels, None]) if any(pair)]
+    sample = _sample(tree, volumes)
+    scores = {pair: _score(rows) for pair in pairs if (rows := _sound_rows(sample, *pair, is_mask))}
+    for pair in sorted(scores, key=scores.__getitem__, reverse=True)[:_MOST_TRIED]:
+        if rows := _sound_rows(tree, *pair, is_mask):
+            flags = zip(("--image_pattern", "--label_pattern"), pair, strict=True)
+            return " ".join(f"{flag} {shlex.quote(text)}" for flag, text in flags if text), rows
+    return "", []
 
 
-def files_in(cell: object) -> list[Path]:
-    """The paths in a row's cell, which may be a list or a table."""
-    values = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else [cell]
-    return [Path(str(value)) for value in values]
+def _sample(tree: FolderTree, volumes: Sequence[Path]) -> FolderTree:
+    """Of a large tree, the files that share their rarest number with one of a few, which keeps cases whole."""
+    if len(volumes) <= _MOST_EXAMPLES:
+        return tree
+    numbers = {path: {int(own) for own in re.findall(r"\d+", tree.paths[path])} for path in tree.paths}
+    counts = Counter(number for own in numbers.values() for number in own)
+    kept = {min(numbers[path], key=counts.__getitem__, default=None) for path in volumes[:: len(volumes) // 12]}
+    return tree.only([path for path, own in numbers.items() if not own or own & kept])
+
+
+def _sound_rows(tree: FolderTree, image: str | None, label: str | None, is_mask: Callable[[Path], bool]) -> list[Cells]:
+    """The rows of two patterns, or none if they would be refused or would misread the folder."""
+    try:
+        rows = tree.rows(Pattern(image, "image") if image else None, Pattern(label, "label") if label else None)
+    except UserError:
+        return []
+    contrasts, organs = (
+        {tuple(sorted(row[key])) for row in rows if isinstance(row.get(key), dict)} for key in ("image", "label")
+    )
+    faults = (
+        any(map(is_mask, files_of(rows, "image"))) or not all(map(is_mask, files_of(rows, "label"))),
+        len(contrasts) > 1,  # A case that lacks a contrast would be refused.
+        len(rows) == 1
+        and any(re.search(r"\d", name) and not known_modality(name) for own in contrasts for name in own),
+        # CT_mask is the label of one contrast, and no organ.
+        any(known_modality(word) for name in set().union(*organs) for word in re.split(r"[\W_]+", name)),
+    )
+    return [] if any(faults) else rows
+
+
+def _score(rows: Sequence[Cells]) -> tuple[int, int, int]:
+    """The most masks, then the fewest scans without one, then the most scans."""
+    masks = len(set(files_of(rows, "label")))
+    return masks, -sum("label" not in row for row in rows) if masks else 0, len(files_of(rows, "image"))
 
 
 def _mask_rule(tree: FolderTree, volumes: Sequence[Path]) -> Callable[[Path], bool]:
@@ -184,7 +198,9 @@ def _patterns_of(tree: FolderTree, path: Path, siblings: Counter[Path], part: st
             *above, last = (_replaced(name, case, "{case}") for name in own)
             spelt = [f"{{{part}}}" if part == "contrast" and known_modality(name) else name for name in above]
             starred = [name if "{" in name or has_mask_word(name) else "*" for name in spelt]
-            for start, end in product((spelt, starred), _names_like(last, part, "{case}" in above)):
+            for start, end in product(
+                (spelt, starred[:-1] + spelt[-1:], starred), _names_like(last, part, "{case}" in above)
+            ):
                 yield "/".join([*start, end + path.name[len(stem) :]])
 
 
@@ -203,6 +219,7 @@ def _names_like(stem: str, part: str, has_case: bool) -> Iterator[str]:
         yield (numbered := re.sub(r"\d([^{}]*\d)?", "{case}", named, count=1))
         if f"{{{part}}}" not in numbered:
             yield re.sub(r"(\{case\}[-_. ]+)[^{}]+$", rf"\1{{{part}}}", numbered)
+        yield re.sub(r"\d+", "{case}", named, count=1)
         # All but the word that says what the file is.
         kind = re.search(rf"[-_. ]+(\{{contrast\}}|{_MASK_WORD.pattern})[^{{}}]*$", named, re.I)
         if "{" not in named[: kind.start() if kind else None]:

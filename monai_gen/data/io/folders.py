@@ -20,14 +20,13 @@ from monai_gen.data.io.dicom.files import (
 )
 from monai_gen.data.io.fitting import (
     could_be_patient,
-    files_in,
     has_mask_word,
     mask_among_scans,
     masks_among,
     refusal,
 )
 from monai_gen.data.io.listing import is_dicom_folder, is_volume_file, list_volumes, volume_stem
-from monai_gen.data.io.patterns import Cells, FolderTree, Pattern
+from monai_gen.data.io.patterns import Cells, FolderTree, Pattern, files_of
 from monai_gen.data.io.tables import Row
 from monai_gen.data.labels.mask_files import contour_kind
 from monai_gen.data.labels.masks import contours_below, without_prefix
@@ -37,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 _FOLDER_PAIRS = (("imagesTr", "labelsTr"), ("images", "labels"), ("images", "masks"))
 _DETACHED_VOXELS = (".img", ".img.gz", ".raw", ".raw.gz", ".zraw")
+_MOST_FILES_OF_A_PATIENT = 200
 
 
 class NumberedFiles(dict[int, str]):
@@ -50,6 +50,7 @@ def folder_rows(folder: Path, *, masks_only: bool, numbered: bool = False) -> li
         image_dir, label_dir = max(present, key=lambda pair: pair[1].is_dir())
         rows = _with_patients(image_dir, _paired(image_dir, label_dir, masks_only, numbered))
         if rows and not masks_only and not any("image" in row and "label" in row for row in rows):
+            _check_scans(folder, rows)
             _check_unlabelled(folder, rows)
     else:
         rows = _unpaired(folder, masks_only)
@@ -68,21 +69,17 @@ def pattern_rows(folder: Path, image_pattern: str | None, label_pattern: str | N
         rows = FolderTree(folder).rows(image, label)
     except UserError as error:
         raise refusal(folder, str(error)) from error
-    scans = _files(rows, "image")
+    scans = files_of(rows, "image")
     if len({has_mask_word(str(path.relative_to(folder))) for path in scans}) > 1 and (mask := mask_among_scans(scans)):
         raise refusal(folder, f"image_pattern fits {mask}, which is a mask.")
-    if label and (bare := [files_in(row["image"])[0].relative_to(folder) for row in rows if "label" not in row]):
+    if label and (bare := [files_of([row], "image")[0].relative_to(folder) for row in rows if "label" not in row]):
         fate = "left out" if masks_only else "taken as unlabelled"
         logger.warning("In %s, label_pattern finds no label for %s, which are %s.", folder, brief(bare), fate)
     return _finished(folder, rows, masks_only)
 
 
-def _files(rows: Sequence[Cells], *columns: str) -> list[Path]:
-    return [path for row in rows for column in columns if column in row for path in files_in(row[column])]
-
-
 def _finished(folder: Path, rows: Sequence[Cells], masks_only: bool) -> list[Row]:
-    name_unused(folder, _files(rows, "image", "label"))
+    name_unused(folder, files_of(rows, "image", "label"))
     place = f"An entry of {folder}"
     return [Row(place, cells, from_folder=True) for cells in rows if not masks_only or "label" in cells]
 
@@ -91,10 +88,9 @@ def _unpaired(folder: Path, masks_only: bool) -> list[Cells]:
     """DICOM series, loose volumes, a folder for each patient, or one patient's folder."""
     volumes = [folder] if is_dicom_folder(folder) else list_volumes(folder)
     rows = _with_patients(folder, _with_contours(folder, _with_segmentations(volumes)))
-    if volumes and (own := _one_patient(folder, volumes)):
+    if 0 < len(volumes) <= _MOST_FILES_OF_A_PATIENT and (own := _one_patient(folder, volumes)):
         return [own]
-    if mask := mask_among_scans(_files(rows, "image")):
-        raise refusal(folder, f"{folder} has masks, such as {mask.name}, among its scans.")
+    _check_scans(folder, rows)
     rows = rows or [row for path in visible(folder) if _has_volumes(path) and (row := _patient(path))]
     if masks_only and not any("label" in row for row in rows):
         return [{"label": str(path)} for path in list_volumes(folder, contours=True) or volumes]
@@ -119,22 +115,25 @@ def _one_patient(folder: Path, volumes: Sequence[Path]) -> Cells:
     # image_1 and image_2 are more likely two scans than two contrasts.
     if "label" not in row or (isinstance(row["image"], dict) and not all(map(known_modality, row["image"]))):
         return {}
-    return row if labels or all(masks_among([path]) for path in files_in(row["label"])[:3]) else {}
+    return row if labels or all(masks_among([path]) for path in files_of([row], "label")[:3]) else {}
 
 
 def _unused_volumes(folder: Path, rows: Sequence[Cells]) -> list[Path]:
-    unused = list(_unused(folder, _files(rows, "image", "label")))
+    unused = list(_unused(folder, files_of(rows, "image", "label")))
     inside = [file for path in unused if path.is_dir() for below in folders_below(path) for file in visible(below)]
-    scans = _files(rows, "image")
+    scans = files_of(rows, "image")
     is_wanted = is_bitmap if scans and all(map(is_bitmap, scans)) else is_volume_file
     return [path for path in (*unused, *inside) if is_wanted(path)]
 
 
+def _check_scans(folder: Path, rows: Sequence[Cells]) -> None:
+    if mask := mask_among_scans(files_of(rows, "image")):
+        raise refusal(folder, f"{folder} has masks, such as {mask.name}, among its scans.")
+
+
 def _check_unlabelled(folder: Path, rows: Sequence[Cells]) -> None:
     """Scans are not trained on without labels, if their masks lie in the folder."""
-    if mask := mask_among_scans(_files(rows, "image")):
-        raise refusal(folder, f"{folder} has masks, such as {mask.name}, among its scans.")
-    if masks := masks_among([*_unused_volumes(folder, rows), *_files(rows, "label")]):
+    if masks := masks_among([*_unused_volumes(folder, rows), *files_of(rows, "label")]):
         raise refusal(folder, f"{folder} has masks, such as {masks[0].relative_to(folder)}, that go with no scan.")
 
 

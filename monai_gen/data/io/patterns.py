@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,13 @@ Cells = dict[str, Any]
 
 _WILDCARD = re.compile(r"(\{[^{}/]*\}|\*+)")
 _MAX_WILDCARDS = 16
+
+
+def files_of(rows: Sequence[Cells], *columns: str) -> list[Path]:
+    """The paths in these columns, whose cells may be lists or tables."""
+    cells = (row[column] for row in rows for column in columns if column in row)
+    lists = (cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else [cell] for cell in cells)
+    return [Path(value) for values in lists for value in values]
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,9 @@ class Pattern:
             raise UserError(f"{self.setting} has over {_MAX_WILDCARDS} placeholders and stars. Use fewer.")
         self._outline = re.compile("[^/]*".join(map(re.escape, _WILDCARD.split(path)[::2])))
 
-    def matches(self, path: Path, relative: str) -> list[Match]:
-        """Every way in which the path fits. The first gives the earlier placeholders as much as it can."""
-        if not self._outline.fullmatch(relative):
-            return []
-        return [Match(path, values, free) for values, free in _fits(self.pieces, relative, {})]
+    def fits(self, relative: str) -> list[tuple[dict[str, str], int]]:
+        """A ``Match``'s values for each way in which a path fits. The first gives earlier placeholders the most."""
+        return list(_fits(self.pieces, relative, {})) if self._outline.fullmatch(relative) else []
 
 
 def _fits(pieces: Sequence[str], text: str, values: dict[str, str]) -> Iterator[tuple[dict[str, str], int]]:
@@ -85,6 +91,13 @@ class FolderTree:
         self.paths = {path: path.relative_to(folder).as_posix() for path in below}
         self.as_scan, self.as_label = cache(self._as_scan), cache(self._as_label)
         self._is_series = cache(is_dicom_folder)
+        self._matches: dict[tuple[str, str], dict[Path, list[Match]]] = {}
+
+    def only(self, paths: Sequence[Path]) -> "FolderTree":
+        """The same tree with fewer paths."""
+        smaller = copy(self)
+        smaller.paths, smaller._matches = {path: self.paths[path] for path in paths}, {}
+        return smaller
 
     def _as_scan(self, path: Path) -> Path | None:
         """The scan that a path stands for, if any. A DICOM slice stands for its series."""
@@ -99,21 +112,21 @@ class FolderTree:
     def _as_label(self, path: Path) -> Path | None:
         return path if path.is_dir() or contour_kind(path) else self.as_scan(path)
 
-    def _found(self, pattern: Pattern | None) -> dict[Path, list[Match]]:
-        found: dict[Path, list[Match]] = {}
-        for path, relative in self.paths.items():
-            if pattern and (matches := pattern.matches(path, relative)):
-                own = self.as_scan(path) if pattern.part == "contrast" else self.as_label(path)
-                if own is not None:
-                    found.setdefault(own, [Match(own, match.values, match.free) for match in matches])
-        if pattern and not found:
+    def _found(self, pattern: Pattern) -> dict[Path, list[Match]]:
+        if (key := (pattern.setting, pattern.text)) not in self._matches:
+            found = self._matches[key] = {}
+            stands_for = self.as_scan if pattern.part == "contrast" else self.as_label
+            for path, relative in self.paths.items():
+                if (fits := pattern.fits(relative)) and (own := stands_for(path)):
+                    found.setdefault(own, [Match(own, *fit) for fit in fits])
+        if not self._matches[key]:
             raise UserError(f"{pattern.setting} is '{pattern.text}', which fits no volume in {self.folder}.")
-        return found
+        return self._matches[key]
 
     def rows(self, image: Pattern | None, label: Pattern | None) -> list[Cells]:
         """A row for each scan, with the label that has its ``{patient}`` and ``{case}``. Without scans, each label."""
-        scans = {path: matches[0] for path, matches in self._found(image).items()}
-        labels = self._found(label)
+        scans = {path: matches[0] for path, matches in self._found(image).items()} if image else {}
+        labels = self._found(label) if label else {}
         if image is None:
             assert label is not None
             return [row for _, row in _cases([matches[0] for matches in labels.values()], label, "label", False)]

@@ -56,8 +56,9 @@ def _pairs(table: Any, source: Path | str) -> list[tuple[Any, Any]]:
         return [_record(item, source) for item in table]
     if isinstance(table, list) and not any(isinstance(item, list) for item in table):
         if table and str(table[0]).strip().casefold() not in ("background", "bg", "clear label", "none", "air"):
-            logger.warning(
-                "The labels of %s are a list, which counts from 0, so '%s' is the background.", source, table[0]
+            raise UserError(
+                f"The labels of {source} are a list, which counts from 0, but '{table[0]}' is not the background. "
+                f'Start it with "background", or give a table such as {{"1": "{table[0]}"}}.'
             )
         return list(enumerate(table))
     pairs = list(table.items()) if isinstance(table, Mapping) else table

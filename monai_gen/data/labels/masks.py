@@ -28,7 +28,8 @@ class Masks:
 
     Attributes:
         scans: where contours and cropped masks get their grid.
-        by_size: where segments of one rank overlap, the smaller wins. Otherwise the later does.
+        by_size: where segments of one rank overlap, the smaller wins. Otherwise the later does,
+            unless that would hide one wholly.
         white: the label of all that is not black, in a black-and-white picture.
     """
 
@@ -95,6 +96,8 @@ class Masks:
         merged = Volume(np.array(labels, np.uint8 if max(labels) < 256 else np.int16)[holders.array], holders.affine)
         left = {0, *present_labels(merged.array)}
         if hidden := [segment.name for segment in segments if segment.label not in left]:
+            if not self.by_size:
+                return replace(self, by_size=True)._merged(scans, grid)
             logger.warning(
                 "In %s, other labels cover all of %s. Set label_order to change that.", self.path, brief(hidden)
             )

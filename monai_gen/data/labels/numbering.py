@@ -26,7 +26,7 @@ class _Table:
         self.names, self.known = dict(names), {label: name for label, name in known.items() if label not in names}
         # Most files of a data set have the same header.
         self.files = {(file.kind, file.segments): file for file in files}
-        self.renamed = self._renamed()
+        self.renamed = dict[str, int]()
 
     def _kept(self) -> list[tuple[MaskFile, Segment]]:
         return [(file, segment) for file in self.files.values() for segment in file.segments if not segment.dropped]
@@ -46,13 +46,13 @@ class _Table:
                 return segment.number if segment.number in found else found[0]
         return None
 
-    def _renamed(self) -> dict[str, int]:
-        """A table may have another word for a value of label maps, if they agree on it and none uses that word."""
+    def accept_other_words(self) -> None:
+        """The user's table may rename a value of label maps, if they agree on it and none uses the table's word."""
         claimed, uses = {self.find(*pair) for pair in self._kept()}, defaultdict[object, set[object]](set)
         for _, segment in self._kept():
             uses[segment.name].add(segment.number)
             uses[segment.number].add(segment.name)
-        return {
+        self.renamed = {
             segment.name: segment.number
             for file, segment in self._kept()
             if file.kind in ("plain", "named")
@@ -77,18 +77,22 @@ class _Table:
                     self.names.setdefault(label, self.known.get(label, segment.name))
 
     def numbered(self, file: MaskFile) -> _Segments:
-        return tuple(
-            own if own.dropped else replace(own, label=self.renamed.get(own.name) or self.find(file, own))
-            for own in file.segments
-        )
+        return tuple(self._numbered(file, own) for own in file.segments)
+
+    def _numbered(self, file: MaskFile, segment: Segment) -> Segment:
+        if segment.dropped:
+            return segment
+        if label := self.renamed.get(segment.name):
+            return replace(segment, label=label, name=self.names[label], written=segment.written or segment.name)
+        return replace(segment, label=self.find(file, segment))
 
     def changes(self, file: MaskFile, numbered: _Segments, against: str) -> Iterator[str]:
         changed = [own for own, old in zip(numbered, file.segments, strict=True) if own.label not in (old.label, None)]
         if moves := [f"'{own.name}' from {own.number} to {own.label}" for own in changed if own.number]:
             yield f"labels are renumbered to match {against} by name: {', '.join(moves)}."
-        renamed = [(own.name, own.label) for own in numbered if own.name in self.renamed and own.label]
+        renamed = [(own.name, self.renamed[own.name]) for own in file.segments if own.name in self.renamed]
         if words := [f"{label} is '{name}', and is read as '{self.names[label]}'" for name, label in renamed]:
-            yield f"{'; '.join(words)}. The number decides, since {against} has no such name. Check that."
+            yield f"{'; '.join(words)}, as {against} says."
 
 
 def _is_fit_id(file: MaskFile, segment: Segment, extend: bool) -> bool:
@@ -126,12 +130,20 @@ def in_common_table(
     all_masks, names = with_aliases(all_masks, names, aliases or {})
     files = [file for masks in all_masks for file in masks.files]
     table = _Table([file for file in files if file.kind != "plain"], names, known or {})
+    table.accept_other_words()
     table.add_missing(extend=True)
-    bare = [file.path for file in files if file.kind == "plain" and not file.segments]
-    if bare and any(file.kind not in ("plain", "named") for file in files):
-        message = "%s name no labels, and are taken to have the other files' ids: %s. Set label_names if not."
-        logger.warning(message, brief(bare), describe_labels(table.names, table.names))
     return _apply(all_masks, table, "the data's table"), dict(sorted(table.names.items()))
+
+
+def check_comparable(all_masks: Sequence[Masks]) -> None:
+    """Where no table is given, the ids of separate masks are arbitrary, so no bare label map can share them."""
+    files = [file for masks in all_masks for file in masks.files]
+    bare = [file.path for file in files if file.kind == "plain" and not file.segments]
+    if bare and (named := [file.path for file in files if file.kind not in ("plain", "named")]):
+        raise UserError(
+            f"{brief(bare, 3)} do not name their labels, so they cannot be matched to those of {named[0]}. Set "
+            "label_names to their ids and names."
+        )
 
 
 def with_aliases(

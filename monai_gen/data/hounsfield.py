@@ -48,7 +48,7 @@ def _is_bytes(share: _Shares) -> bool:
     if low < 0 or high > 255:
         return False
     has_air_and_tissue = high - low > 140 and min(share(low, low + 20), share(low + 130, high)) > 0.2
-    return bool(share(0, 5) > 0.01 or high == 255 or has_air_and_tissue)
+    return bool(share(0, 5) > 0.01 or share(0, 12) > 0.05 or high == 255 or has_air_and_tissue)
 
 
 def _offset(share: _Shares) -> int:
@@ -61,7 +61,8 @@ def _offset(share: _Shares) -> int:
     has_no_air = share(-1050, -940) < air / 5
     has_fat_below_air = share(-1300, -1070) > share(-150, 250)
     is_lower = (soft > share(-150, 250)) & (has_no_air | has_fat_below_air)
-    is_higher = has_no_air & (share(np.maximum(water - 150, 250), water + 250) > soft / 2)
+    is_peak = share(water - 150, water + 150) > 2 * share(water + 150, water + 600)  # Bone's values spread widely.
+    is_higher = has_no_air & is_peak & (share(np.maximum(water - 150, 250), water + 250) > soft / 2)
     fits &= np.where(water > 0, is_higher, is_lower)
     return int(np.median(water[fits]).round(-2)) if fits.any() else 0
 

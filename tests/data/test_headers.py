@@ -189,3 +189,9 @@ def test_a_label_that_one_form_would_mirror_is_refused(tmp_path):
     )
     with pytest.raises(UserError, match="LAS and RAS by their sforms, but both are LAS by their qforms"):
         case.read_label(MASK.shape, GRID)
+
+
+def test_a_label_of_another_size_is_refused_where_no_header_places_it(tmp_path):
+    scan, label = nifti(tmp_path / "a.nii", voxels(), np.eye(4)), nifti(tmp_path / "b.nii", MASK[::2, ::2], np.eye(4))
+    with pytest.raises(UserError, match="blank headers that cannot align"):
+        Case("a", (scan,), label).read_label(MASK.shape, np.eye(4))

@@ -131,11 +131,9 @@ def _check_headers(
         cause = f"have one shape, but voxels of {spacings} mm, so one of them has lost its header"
     elif blank[0] != blank[1] and (same_shape or not same_extent):
         cause = f"do not agree, and {paths[blank[1]].name} has a blank header (1 mm voxels at the origin)"
+    elif all(blank):
+        cause = f"have the shapes {label.shape} and {tuple(shape)}, and blank headers that cannot align them"
     else:
-        if same_shape and not same_extent or all(blank):
-            logger.warning(
-                "%s have different grids, and are aligned by their headers. Check that these are right.", both
-            )
         return
     raise UserError(f"{both} {cause}. Save the label map with the scan's affine.")
 

@@ -27,15 +27,23 @@ from monai_gen.weights import ModelFolder
 
 
 def scan_cases(
-    model: ModelFolder, scans: Path | Sequence[Case] | None, *, label: Path | None = None, modality: str | None = None
+    model: ModelFolder,
+    scans: Path | Sequence[Case] | None,
+    *,
+    label: Path | None = None,
+    modality: str | None = None,
+    **layout: Any,
 ) -> list[Case]:
-    """The ``scans`` setting as cases. Each gets ``modality``, else its own if the model knows it, else the model's."""
+    """The ``scans`` setting as cases. Each gets ``modality``, else its own if the model knows it, else the model's.
+
+    ``layout`` is ``read_data_list``'s ``image_pattern``, ``label_pattern`` and ``aliases``.
+    """
     if scans is None:
         raise UserError("Set --scans to a scan, a folder or a data list.")
     if isinstance(scans, Path | str):
-        listed = read_data_list(scans, label=label)
+        listed = read_data_list(scans, label=label, **layout)
         if wanted := _models_channels(model, listed):
-            listed = read_data_list(scans, label=label, channels=wanted)
+            listed = read_data_list(scans, label=label, channels=wanted, **layout)
         raise_problems("The scans cannot be listed:", listed.problems)
         scans = listed_in(listed.cases, scans)
     manifest = model.manifest

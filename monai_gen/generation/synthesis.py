@@ -84,6 +84,7 @@ class Synthesizer:
         *,
         modality: str,
         noise: Tensor | Sequence[object],
+        entries: Mapping[str, Any] | None = None,
         fields: Mapping[str, str] | None = None,
         given: GivenScan | None = None,
         covariates: Mapping[str, Any] | None = None,
@@ -92,12 +93,13 @@ class Synthesizer:
 
         Args:
             noise: the starting latent on the RAS grid, or the key to draw it from.
-            fields: the sentence and the data list's other values, by column.
+            entries: further numeric entries of the batch, such as the body regions.
+            fields: the sentence and covariates, by column.
             given: the real scan that the sample starts from.
-            covariates: further numeric entries of the batch, such as the body regions.
+            covariates: the released name of ``entries``.
         """
         batch, start = self._start(
-            mask, modality=modality, noise=noise, covariates=covariates, fields=fields, given=given
+            mask, modality=modality, noise=noise, covariates=entries or covariates, fields=fields, given=given
         )
         if self.spatial_dims == 2:
             latent = as_stacks(torch.cat([self._latent(*own) for own in slice_batches(batch, start)]))
@@ -144,13 +146,14 @@ class Synthesizer:
         *,
         modality: str,
         noise: Tensor | Sequence[object],
+        entries: Mapping[str, Any] | None = None,
         fields: Mapping[str, str] | None = None,
         given: GivenScan | None = None,
         covariates: Mapping[str, Any] | None = None,
     ) -> tuple[dict[str, Any], Tensor]:
         """The batch of one sample, and its noise."""
         ras = mask.to_ras()
-        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(covariates or {})}
+        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(entries or covariates or {})}
         values |= self.denoiser.read(fields or {})
         volumes = {"label": ras.array}
         if given is not None:

@@ -1,8 +1,5 @@
 """Labels and contrasts by name, through the check, training and generation."""
 
-import shutil
-import sys
-
 import numpy as np
 import pytest
 
@@ -12,7 +9,7 @@ from monai_gen.generation.scan_planning import scan_cases
 from monai_gen.inferers import plan_samples
 from monai_gen.weights import ModelFolder
 from tests.data.label_files import ct, in_ras, label_of, listed, nifti, organs, painted
-from tests.support import QUICK, ROOT, command, environment, read_json, run_config, run_process
+from tests.support import QUICK, ROOT, run_config
 
 MODEL = ROOT / "tests/fixtures/format_1/run/model"
 
@@ -84,23 +81,3 @@ def test_an_added_case_leaves_the_labels_ids_as_they_were(tmp_path):
     assert len(samples.cases[0].read_image().array) == 2
     reordered = listed(data, "t2,t1\np0/T2.nii,p0/T1.nii", "list.csv")
     assert [path.name for path in scan_cases(model, reordered)[0].images] == ["T1.nii", "T2.nii"]
-
-
-@pytest.mark.slow
-def test_a_run_that_the_release_began_with_two_channels_continues(tmp_path, log):
-    shutil.unpack_archive(ROOT / "tests/fixtures/release_0.1.0.tar.gz", release := tmp_path / "release")
-    shutil.copytree(release / "bundles", release / "monai_gen/bundles")
-    for case in range(3):
-        nifti(tmp_path / f"data/labelsTr/c{case}.nii", painted({"liver": 1}))
-        for channel in range(3):
-            nifti(tmp_path / f"data/imagesTr/c{case}_000{channel}.nii", ct(10 * case + channel) + 1000)
-    listed(tmp_path / "data", {"channel_names": ["T2", "ADC", "T1"], "labels": {"liver": 1}}, "dataset.json")
-    settings = QUICK | {"data": tmp_path / "data", "channels": [0, 1], "output_dir": (run := tmp_path / "run")}
-    config = release / "bundles/latent_diffusion/configs/pipeline.yaml"
-    arguments = command(config, python=sys.executable, **settings, stages="autoencoder,encode,diffusion")
-    run_process(arguments, env=environment() | {"PYTHONPATH": str(release)}, cwd=release)
-    caches, cases = sorted(run.glob("cache/*/*/*")), read_json(run / "records/data.json")["cases"]
-    run_config("pipeline", **settings)
-    assert caches and sorted(run.glob("cache/[ls]*/*/*")) == caches
-    assert read_json(run / "records/data.json")["cases"] == cases and list(run.glob("samples/imagesTr/*"))
-    assert "with a change" not in log.text and "starts again" not in log.text

@@ -134,7 +134,8 @@ def _check_scans(folder: Path, rows: Sequence[Cells]) -> None:
 def _check_unlabelled(folder: Path, rows: Sequence[Cells]) -> None:
     """Scans are not trained on without labels, if their masks lie in the folder."""
     if masks := masks_among([*_unused_volumes(folder, rows), *files_of(rows, "label")]):
-        raise refusal(folder, f"{folder} has masks, such as {masks[0].relative_to(folder)}, that go with no scan.")
+        names = brief(path.relative_to(folder) for path in masks)
+        raise refusal(folder, f"{folder} has masks that go with no scan, such as {names}.")
 
 
 def _is_segmentation(path: Path) -> bool:
@@ -290,7 +291,8 @@ def _patient_id(file: Path) -> str:
 def _unused(folder: Path, used: Collection[Path]) -> Iterator[Path]:
     """Everything visible in the folder that is not among ``used``, and holds none of it."""
     known = {folder / "dataset.json", *used}
-    known |= {path.parent / (volume_stem(path) + suffix) for path in used for suffix in _DETACHED_VOXELS}
+    headers = (path for path in used if path.suffix.lower() in (".hdr", ".mhd", ".nhdr"))
+    known |= {path.parent / (volume_stem(path) + suffix) for path in headers for suffix in _DETACHED_VOXELS}
     parents = {parent for path in used for parent in path.parents}
 
     def within(above: Path) -> Iterator[Path]:

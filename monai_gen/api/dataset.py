@@ -19,6 +19,7 @@ from monai_gen.data import Case
 from monai_gen.data.cases import case_names
 from monai_gen.errors import UserError, brief
 from monai_gen.generation import cases_of_split, scan_cases
+from monai_gen.generation.planning import layout_of
 from monai_gen.generation.requests import mask_cases
 from monai_gen.seeding import derive_seed
 
@@ -72,9 +73,14 @@ class SyntheticDataset(Dataset):
         """Cases, or images with their names."""
         if self.model.takes is None:
             raise UserError(f"The model in {self.model.folder.path} takes no masks. Give dataset() a length.")
-        split = self.model.generation(self.settings).config["mask_split"]
+        planning = self.model.generation(self.settings).plan.keywords
+        split = planning["mask_split"]
         if isinstance(sources, str | os.PathLike):
-            return cases_of_split(self.model.folder, Path(sources), split) if split else self._cases_in(Path(sources))
+            source = Path(sources).expanduser()
+            layout = layout_of(source, planning["data"], planning["layout"])
+            if split:
+                return cases_of_split(self.model.folder, source, split, **layout)
+            return self._cases_in(source, **layout)
         if split:
             raise UserError("mask_split divides a folder or a data list with scans. Give dataset() one, or unset it.")
         items = list(sources) if isinstance(sources, Sequence | Iterator) else [sources]
@@ -82,8 +88,8 @@ class SyntheticDataset(Dataset):
             raise UserError(f"dataset() was given no {self.key}.")
         return list(zip(_item_names(items, self.key.removesuffix("s")), items, strict=True))
 
-    def _cases_in(self, source: Path) -> list[Case]:
-        return mask_cases(source) if self.key == "masks" else scan_cases(self.model.folder, source)
+    def _cases_in(self, source: Path, **layout: Any) -> list[Case]:
+        return mask_cases(source, **layout) if self.key == "masks" else scan_cases(self.model.folder, source, **layout)
 
     @contextmanager
     def _call_of(self, place: int) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -15,7 +15,7 @@ from monai_gen.evaluation.failures import caught
 from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.evaluation.scans import ScanSet
 from monai_gen.files import content_checksum, read_json, write_json
-from monai_gen.generation import Lessons, SampleFolder, SampleRequest, Synthesizer
+from monai_gen.generation import SampleFolder, SampleRequest, Synthesizer, TeacherRequests
 from monai_gen.generation.trajectories import sampling_protocol
 from monai_gen.handlers import ProgressBar
 from monai_gen.metrics.intervals import Estimate, mean_of
@@ -61,7 +61,7 @@ class Comparison:
         self,
         *,
         sides: Mapping[str, Side],
-        lessons: Lessons,
+        lessons: TeacherRequests,
         measures: Mapping[str, Callable[[SampleSets], Rows] | None],
         output_dir: Path,
         modality: str | None = None,

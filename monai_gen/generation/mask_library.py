@@ -45,7 +45,9 @@ class LibraryMask:
         return self.case.read_mask() if self.case else read_label(self.path)
 
 
-def read_library(source: Path, label_names: Mapping[int, str] | None = None) -> list[LibraryMask]:
+def read_library(
+    source: Path, label_names: Mapping[int, str] | None = None, aliases: Mapping[str, int | str] | None = None
+) -> list[LibraryMask]:
     """MAISI's library, by its index or the folder that holds it, or any folder or list of masks.
 
     Masks that name their labels are read in the ids of ``label_names``.
@@ -53,8 +55,8 @@ def read_library(source: Path, label_names: Mapping[int, str] | None = None) -> 
     index = next(iter(sorted(source.glob(MAISI_INDEX_PATTERN))), None) if source.is_dir() else source
     if index is not None and index.match(MAISI_INDEX_PATTERN):
         return _read_maisi_index(index)
-    library = []
-    for case in matched_to(mask_cases(source), label_names) if label_names else mask_cases(source):
+    library, cases = [], mask_cases(source, aliases=aliases)
+    for case in matched_to(cases, label_names) if label_names else cases:
         mask = case.read_mask().to_ras()
         labels = frozenset(present_labels(mask.array))
         regions = frozenset(ct_labels.regions_present(labels))

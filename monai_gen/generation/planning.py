@@ -1,6 +1,7 @@
 """Turns the settings of generation into requests, and says before sampling what the model is not fit for."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,12 +22,12 @@ from monai_gen.errors import UserError, brief
 from monai_gen.files import content_checksum
 from monai_gen.generation.drawn_masks import requests_from_mask_model
 from monai_gen.generation.fields import with_fields
-from monai_gen.generation.mask_library import read_library, requests_from_library
+from monai_gen.generation.mask_library import LibraryMask, read_library, requests_from_library
 from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, mask_cases, requests_from_masks, requests_without_masks
 from monai_gen.generation.revised_requests import RevisedRequest
-from monai_gen.generation.scan_planning import ScanPlanner
+from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.seeding import numpy_generator
@@ -55,6 +56,7 @@ def plan_samples(
     masks: Path | Sequence[Case] | None = None,
     mask_split: str | None = None,
     data: Path | None = None,
+    layout: Mapping[str, Any] | None = None,
     mask_library: Path | None = None,
     generate_masks: bool = False,
     output_size: Sequence[int] | None = None,
@@ -90,6 +92,8 @@ def plan_samples(
     Args:
         first_index: leave out the samples with a lower index.
         data: the data set that ``mask_split`` divides, if ``masks`` is not set.
+        layout: ``image_pattern``, ``label_pattern`` and ``aliases``, as for ``read_data_list``. The patterns
+            describe ``data`` if that is set, and else ``masks`` or ``scans``.
         edit_options, degradation: as for ``ScanPlanner``.
         decoder, device: for the mask model.
 
@@ -111,7 +115,8 @@ def plan_samples(
         "mask_model_guidance": mask_model_guidance,
     }
     if mask_split and not isinstance(masks, list):
-        masks = cases_of_split(model, masks if isinstance(masks, Path | str) else data, mask_split)
+        source = masks if isinstance(masks, Path | str) else data
+        masks = cases_of_split(model, source, mask_split, **layout_of(source, data, layout))
     if task := model.manifest.scan_task:
         of_masks = {
             "masks": masks if isinstance(masks, Path | str) else None,
@@ -121,14 +126,26 @@ def plan_samples(
         reason = f"The model in {model.path} is for {task}. Give it scans, and no masks."
         _refuse_unused(settings | of_masks, ["spacing"], reason)
     if task or scans:
+        if task and isinstance(scans, Path | str):
+            scans = scan_cases(model, scans, label=label, modality=modality, **layout_of(scans, data, layout))
         planner = ScanPlanner(model, edit_options, spacing, degradation, interpolation_steps, modality, seed)
         requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask)
         requests = [request for request in requests if request.index >= first_index]
     else:
-        requests = _mask_requests(model, masks, settings, range(first_index, num_samples), decoder, device, seed)
+        masks = mask_cases(masks, **layout_of(masks, data, layout)) if isinstance(masks, Path | str) else masks
+        indices, aliases = range(first_index, num_samples), (layout or {}).get("aliases")
+        requests = mask_requests(
+            model, masks, settings, indices, decoder=decoder, device=device, seed=seed, aliases=aliases
+        )
         requests = with_varied_lesions(requests, model, scale=lesion_scale, shift_mm=lesion_shift_mm, seed=seed)
         requests = with_outlines(requests, model, wanted=outline_from_scans)
     return with_fields(requests, model, text=text, covariates=covariate_values)
+
+
+def layout_of(source: Path | str | None, data: Path | None, layout: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The patterns and aliases that apply to this source."""
+    is_described = data is None or (source is not None and Path(source).resolve() == Path(data).resolve())
+    return {name: value for name, value in (layout or {}).items() if value and (is_described or name == "aliases")}
 
 
 def needs_controlnet(requests: Sequence[SampleRequest]) -> bool:
@@ -136,15 +153,19 @@ def needs_controlnet(requests: Sequence[SampleRequest]) -> bool:
     return any(request.has_mask or request.load_scan for request in requests)
 
 
-def _mask_requests(
+def mask_requests(
     model: ModelFolder,
     masks: Path | Sequence[Case] | None,
     settings: Mapping[str, Any],
     indices: range,
-    decoder: StreamingDecoder | None,
-    device: torch.device | None,
-    seed: int,
+    *,
+    decoder: StreamingDecoder | None = None,
+    device: torch.device | None = None,
+    seed: int = 0,
+    aliases: Mapping[str, int | str] | None = None,
 ) -> list[SampleRequest]:
+    """Requests from the source of masks that ``settings``, which are arguments of ``plan_samples``, choose."""
+    settings = defaultdict(lambda: None, settings)
     manifest = model.manifest
     assert manifest.scans is not None
     grid: dict[str, Any] = {
@@ -153,8 +174,8 @@ def _mask_requests(
         "num_samples": indices.stop,
         "first_index": indices.start,
     }
-    anatomy = label_ids(settings["anatomy"], drawn_label_names(manifest), setting="anatomy")
-    regions = [ct_labels.region_index(name) for name in settings["body_region"]]
+    anatomy = label_ids(settings["anatomy"] or (), drawn_label_names(manifest), setting="anatomy")
+    regions = [ct_labels.region_index(name) for name in settings["body_region"] or ()]
     choice = grid | {"anatomy": anatomy, "regions": regions, "seed": seed}
     cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
     library, sizes, demographics = settings["mask_library"], settings["anatomy_sizes"], settings["demographics"]
@@ -180,7 +201,9 @@ def _mask_requests(
     elif library:
         reason = "The masks come from mask_library, and the mask model runs only with generate_masks."
         _refuse_unused(settings, (*_GRID, *_CHOICE, "augment_masks"), reason)
-        requests = _from_library(library, manifest, settings["augment_masks"], **choice)
+        requests = _from_library(
+            read_library(library, manifest.labels.names, aliases), manifest, settings["augment_masks"], **choice
+        )
     elif anatomy:
         raise UserError("anatomy chooses among masks. Set mask_library, or use --generate_masks true.")
     else:
@@ -205,13 +228,15 @@ def _lesion_hosts(manifest: Manifest) -> dict[int, Sequence[int]]:
     return hosts
 
 
-def _from_library(library: Path, manifest: Manifest, augment: bool | None, **choice: Any) -> list[SampleRequest]:
+def _from_library(
+    masks: Sequence[LibraryMask], manifest: Manifest, augment: bool | None, **choice: Any
+) -> list[SampleRequest]:
     names = manifest.labels.names
     tumors = [
         label for label in ct_labels.TUMORS if name_key(names.get(label, "")) == name_key(ct_labels.LABEL_NAMES[label])
     ]
     augment = has_published_controlnet(manifest) if augment is None else augment
-    masks, hosts = read_library(library, names), _lesion_hosts(manifest)
+    hosts = _lesion_hosts(manifest)
     return requests_from_library(masks, tumors=tumors, label_names=names, augment=augment, lesions=hosts, **choice)
 
 

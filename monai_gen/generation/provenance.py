@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
@@ -36,13 +37,15 @@ def cases_of_run(data: TrainingData, split: str = "held_out", *, limit: int | No
     return chosen[:limit]
 
 
-def cases_of_split(model: ModelFolder, source: Path | str | None, split: str) -> list[Case]:
+def cases_of_split(model: ModelFolder, source: Path | str | None, split: str, **layout: Any) -> list[Case]:
     """The labelled cases of the patients in a data set whom the model was trained on, or of the others."""
     if source is None or (trained := model.training_cases) is None:
-        raise UserError("mask_split needs masks to be a data set with scans, and a model that was trained here.")
+        raise UserError(
+            "mask_split needs masks to be a data set with scans, and a model that is still in its run's folder."
+        )
     if not (model.manifest.follows_masks or model.manifest.scan_task):
         model.stored("controlnet")
-    listed = read_data_list(source, modality="unknown")
+    listed = read_data_list(source, modality="unknown", **layout)
     raise_problems("mask_split needs each mask's scan:", listed.problems)
     digests = {case.name: array_checksum(case.read_image().array) for case in listed.cases if case.images}
     patients = patients_of(listed.cases, digests=digests)

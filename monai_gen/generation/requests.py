@@ -1,11 +1,13 @@
 """What to generate: a request for each sample, with the mask that it should follow."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
@@ -16,6 +18,8 @@ from monai_gen.generation.provenance import listed_in
 from monai_gen.generation.starting_scan import GivenScan
 
 MAX_SAMPLES = 10**6
+# Unpacking and hashing a mask leave the interpreter free.
+_READERS = 4
 
 
 @dataclass(frozen=True)
@@ -74,29 +78,42 @@ def check_count(count: int) -> None:
         raise UserError(f"That is {count:,} samples, and a run makes up to {MAX_SAMPLES:,}. Lower num_samples.")
 
 
-def mask_cases(masks: Path | str | Sequence[Case]) -> list[Case]:
-    """The cases of a label file, a folder or a data list."""
+def mask_cases(masks: Path | str | Sequence[Case], **layout: Any) -> list[Case]:
+    """The cases of a label file, a folder or a data list. ``layout`` has arguments of ``read_data_list``."""
     if not isinstance(masks, Path | str):
         return [case for case in masks if case.label]
-    data_list = read_data_list(masks, masks_only=True)
+    data_list = read_data_list(masks, masks_only=True, **layout)
     raise_problems("The masks cannot be listed:", data_list.problems)
     return listed_in(data_list.cases, masks)
+
+
+def _examined(case: Case) -> dict[str, Any] | UserError:
+    """What a request knows of its mask before loading it, or why the mask cannot be read."""
+    try:
+        mask = case.read_mask()
+    except UserError as error:
+        return error
+    digest = mask_checksum(mask)
+    return {
+        "labels": present_labels(mask.array),
+        "digest": digest,
+        "notes": {"source_mask": digest},
+        "shape": mask.to_ras().shape,
+        "prefetch": True,
+    }
 
 
 def requests_from_masks(cases: Sequence[Case], num_samples: int, first_index: int = 0) -> list[SampleRequest]:
     """``num_samples`` requests for each mask. Every mask is read first, so that all faults are named at once."""
     check_count(len(cases) * num_samples)
-    requests, problems = [], []
-    for case in cases:
-        try:
-            mask = case.read_mask()
-        except UserError as error:
-            problems.append(str(error))
-            continue
-        digest = mask_checksum(mask)
-        facts: dict[str, Any] = {"labels": present_labels(mask.array), "digest": digest}
-        facts |= {"shape": mask.to_ras().shape, "prefetch": True, "notes": {"source_mask": digest}}
-        requests += [SampleRequest(case, index, case.read_mask, **facts) for index in range(first_index, num_samples)]
+    requests, problems = list[SampleRequest](), list[str]()
+    with ThreadPoolExecutor(_READERS) as readers:
+        found = tqdm(readers.map(_examined, cases), "reading masks", len(cases), unit="mask", delay=2)
+        for case, facts in zip(cases, found, strict=True):
+            if isinstance(facts, UserError):
+                problems.append(str(facts))
+            else:
+                requests += [SampleRequest(case, n, case.read_mask, **facts) for n in range(first_index, num_samples)]
     raise_problems(f"{len(problems)} mask(s) cannot be used:", problems)
     return requests
 

@@ -10,6 +10,7 @@ import numpy as np
 import pydicom
 import pytest
 import torch
+from monai.data import DataLoader
 
 import monai_gen
 from monai_gen import UserError
@@ -208,3 +209,43 @@ def test_a_library_sample_is_the_same_when_it_is_planned_alone(model, tmp_path):
     whole = plan_samples(model.folder, mask_library=tmp_path, num_samples=5)
     alone = [plan_samples(model.folder, mask_library=tmp_path, first_index=n, num_samples=n + 1) for n in range(5)]
     assert [own.digest for (own,) in alone] == [own.digest for own in whole] and len({own.digest for own in whole}) == 3
+
+
+def test_a_patients_folder_and_a_pattern_give_their_masks(model, tmp_path):
+    for number in range(2):
+        save_nifti(tmp_path / f"p{number}/ct.nii.gz", np.random.default_rng(0).normal(0, 400, (16,) * 3), GRID)
+        save_nifti(tmp_path / f"p{number}/seg.nii.gz", np.roll(organ(), number, 0), GRID)
+    expected = np.roll(organ(), 1, 0)
+    assert np.array_equal(model.generate(tmp_path / "p1").label[0], expected)
+    assert np.array_equal(model.dataset([tmp_path / "p0", tmp_path / "p1"])[1]["label"][0], expected)
+    (tmp_path / "p1/seg.nii.gz").rename(tmp_path / "p1/drawn by A.nii.gz")
+    (item,) = DataLoader(model.dataset(tmp_path, label_pattern="{patient}/drawn*.nii.gz"))
+    assert np.array_equal(item["label"][0, 0], expected)
+
+
+class Guard:
+    """Takes the first ``copies`` images that it sees for copies."""
+
+    def __init__(self, copies):
+        self.copies, self.masks = copies, []
+
+    def ready(self):
+        return self
+
+    def __call__(self, image, modality, mask):
+        self.masks.append(mask)
+        return ["it is a copy"] * (len(self.masks) <= self.copies)
+
+
+def test_a_copy_is_drawn_again_and_never_written(model, quick_run, generate, mask, tmp_path, monkeypatch):
+    unchecked, guard = model.generate(mask), Guard(1)
+    monkeypatch.setattr("monai_gen.evaluation.CopyGuard", lambda **_: guard)
+    redrawn = monai_gen.load(quick_run, **FAST | {"withhold_copies": True}).generate(mask)
+    assert unchecked.record["copy_check"] == "unchecked" and not torch.equal(unchecked.image, redrawn.image)
+    assert (redrawn.record["copy_check"], redrawn.record["copies_drawn"]) == ("passed", 1)
+    assert np.array_equal(guard.masks[0].array[0], organ())
+    guard.copies = 5
+    with pytest.raises(UserError, match="withheld as copies"):
+        generate(masks=mask, withhold_copies=True)
+    assert read_json(tmp_path / "out/dataset.json")["rejected"][0]["copy_check"] == "copy"
+    assert not list((tmp_path / "out").rglob("*.nii.gz"))

@@ -11,7 +11,7 @@ from ignite.engine import Events
 import monai_gen
 from monai_gen.errors import UserError
 from monai_gen.files import check_format_version
-from monai_gen.generation import Lessons, plan_lessons
+from monai_gen.generation import TeacherRequests, plan_teacher_requests
 from monai_gen.weights import ModelFolder, export_maisi, import_maisi
 from tests.devices.process import sim_process
 from tests.devices.test_families import watched
@@ -200,7 +200,9 @@ def test_wrong_inputs_are_refused_before_the_teacher_samples(student, base, tmp_
 
 
 def test_held_out_lessons_share_no_mask_with_training_and_come_in_pairs(base):
-    lessons = Lessons.of(plan_lessons(ModelFolder.open(base), masks=masks_of(base), count=12, held_out=4))
+    lessons = TeacherRequests.of(
+        plan_teacher_requests(ModelFolder.open(base), masks=masks_of(base), count=12, held_out=4)
+    )
     trained, held_out = ([own.case.name for own in part] for part in (lessons.train, lessons.held_out))
     assert len(set(trained)) == 5 and not set(trained) & set(held_out) and held_out[::2] == held_out[1::2]
     assert len({own.name for own in lessons.train + lessons.held_out}) == 16

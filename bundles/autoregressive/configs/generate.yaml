@@ -11,6 +11,7 @@ initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 sampling_denoiser: $@model.token_model(@device, text_encoder=@sentence_encoder)
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 anatomy_sizes: {...}
 copy_guard: {...}
 covariate_values: {...}
@@ -21,7 +22,7 @@ evaluator: {...}
 guidance: {...}
 inferer: {...}
 real_scans: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 synthesizer: {...}

@@ -31,6 +31,7 @@ held_out_cases: $(@dataset.validation or @dataset.train)[:@max_masks]
 likelihood_mapper: {..., cases: "@held_out_cases"}
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}
 autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
@@ -65,7 +66,7 @@ latent_cache: {...}
 latent_encoder: {...}
 model: {...}
 real_scans: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 synthesizer: {...}

@@ -86,6 +86,7 @@ transformer_trainer:
   dropout: "@dropout"
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 by_scan_size: {...}
 by_slice_size: {...}
 connections: {...}

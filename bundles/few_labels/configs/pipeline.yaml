@@ -200,6 +200,7 @@ scorer:
   handlers: [$monai_gen.handlers.ProgressBar('score')]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}
 autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
@@ -259,7 +260,7 @@ latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
 model: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 rival_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 rival_best: {...}
 rival_evaluator: {...}

@@ -9,6 +9,7 @@ imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 anatomy_sizes: {...}
 copy_guard: {...}
 covariate_values: {...}
@@ -19,7 +20,7 @@ evaluator: {...}
 guidance: {...}
 inferer: {...}
 real_scans: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 synthesizer: {...}

@@ -38,6 +38,7 @@ patch_extras:
     shares: "@region_shares"
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}
@@ -102,7 +103,7 @@ latent_encoder: {...}
 model: {...}
 real_scans: {...}
 report: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 scheduler: {...}

@@ -135,6 +135,7 @@ autoencoder_trainer:
   activation_checkpointing: "@activation_checkpointing"
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 autoencoder_best: {...}
 autoencoder_loader: {...}

@@ -5,6 +5,7 @@ imports: []
 initialize: [$import monai_gen, $monai_gen.runner.prepare()]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}
@@ -69,7 +70,7 @@ latent_encoder: {...}
 model: {...}
 real_scans: {...}
 report: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 scheduler: {...}

@@ -109,6 +109,7 @@ controlnet_trainer:
   time_shift: "@controlnet_time_shift"
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 by_scan_size: {...}
 by_slice_size: {...}
 connections: {...}

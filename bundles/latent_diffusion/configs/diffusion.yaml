@@ -138,6 +138,7 @@ diffusion_trainer:
   time_shift: "@diffusion_time_shift"
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 by_scan_size: {...}
 by_slice_size: {...}
 connections: {...}

@@ -16,6 +16,7 @@ scans: "@held_out_cases"
 volume_conditioners: ["$monai_gen.networks.CodeConditioner(@model.latent_channels(), @code_channels, @code_grid)"]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}
@@ -80,7 +81,7 @@ latent_encoder: {...}
 model: {...}
 real_scans: {...}
 report: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 scheduler: {...}

@@ -46,6 +46,7 @@ distillation_trainer:
   spectral_weight: "@spectral_weight"
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 augmentation: {..., transforms: [{...}, {...}]}
 autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 autoencoder_best: {...}

@@ -37,6 +37,7 @@ latent_encoder:
   handlers: [$monai_gen.handlers.ProgressBar('encode')]
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 by_scan_size: {...}
 by_slice_size: {...}
 data_list: {...}

@@ -83,8 +83,8 @@ model:
 dataset: null
 
 # The teacher's samples.
-planned_lessons:
-  _target_: monai_gen.generation.plan_lessons
+lesson_requests:
+  _target_: monai_gen.generation.plan_teacher_requests
   teacher: $@model.teacher
   count: "@num_teacher_samples"
   held_out: "@num_compared"
@@ -96,11 +96,13 @@ planned_lessons:
   body_region: "@body_region"
   val_fraction: "@val_fraction"
   seed: "@seed"
+  lesion_scale: "@lesion_scale"
+  lesion_shift_mm: "@lesion_shift_mm"
+  outline_from_scans: "@outline_from_scans"
+  text: "@text"
+  covariate_values: "@covariate_values"
 
-varied_lessons: $monai_gen.generation.with_varied_lesions(@planned_lessons, @model.teacher, scale=@lesion_scale, shift_mm=@lesion_shift_mm, seed=@seed)
-outlined_lessons: $monai_gen.generation.with_outlines(@varied_lessons, @model.teacher, wanted=@outline_from_scans)
-lesson_requests: $monai_gen.generation.with_fields(@outlined_lessons, @model.teacher, text=@text, covariates=@covariate_values)
-lessons: $monai_gen.generation.Lessons.of(@lesson_requests)
+lessons: $monai_gen.generation.TeacherRequests.of(@lesson_requests)
 validation_lessons: $@lessons.held_out[:@max_validation_cases]
 decoded_lessons: $@lessons.train[:@num_decoded_samples]
 

@@ -22,6 +22,9 @@ false_alarms: 0.05
 # Where masks come from. With none of these three, images are generated without a mask.
 masks: null               # a label file, a folder of them or a data list
 mask_split: null          # of a data set with scans, only the masks of training or held_out cases
+image_pattern: null       # where the scans are in a folder: of data if that is set, and else of masks or scans
+label_pattern: null       # where the labels are in that folder, such as "{patient}/seg.nii.gz"
+aliases: {}               # label names, each with the label that it is read as, such as {GTV_1: GTV}
 mask_library: null        # MAISI's library, or a folder or list of your own, to choose from
 generate_masks: false     # use the model's mask model
 
@@ -67,6 +70,7 @@ requests:
   masks: "@masks"
   mask_split: "@mask_split"
   data: "@data"
+  layout: {image_pattern: "@image_pattern", label_pattern: "@label_pattern", aliases: "@aliases"}
   mask_library: "@mask_library"
   generate_masks: "@generate_masks"
   output_size: "@output_size"

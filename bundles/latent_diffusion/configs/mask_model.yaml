@@ -46,6 +46,7 @@ dataset:
     memory: $@output_dir / 'cache' / 'checked.json'
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 autoencoder_best: {...}
 autoencoder_evaluator: {...}

@@ -23,6 +23,7 @@ study: {..., samples: "@samples_dir", strict: false}
 segmenter_recipe: {..., steps: $@max_steps or @segmenter_steps}
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}
@@ -86,7 +87,7 @@ latent_cache: {...}
 latent_encoder: {...}
 model: {...}
 report: {...}
-requests: {..., edit_options: {...}}
+requests: {..., layout: {...}, edit_options: {...}}
 sample_folder: {...}
 sample_generator: {...}
 scheduler: {...}

@@ -14,6 +14,7 @@ model: $@converted.model
 requests: {..., mask_library: $@mask_library or @converted.library}
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 anatomy_sizes: {...}
 converted: {...}
 copy_guard: {...}

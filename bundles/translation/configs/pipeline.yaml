@@ -41,6 +41,7 @@ scans: "@held_out_cases"
 requests: {..., degradation: "@degradation"}
 
 # From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
+aliases: {...}
 all_measures: {..., features: {...}, intensity: {...}, spectrum: {...}, variety: {...}, masks: {...}, copies: {...}, usefulness: {...}, autoencoder: {...}}
 anatomy_sizes: {...}
 augmentation: {..., transforms: [{...}, {...}]}

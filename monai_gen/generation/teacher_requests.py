@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from monai_gen.errors import UserError
+from monai_gen.generation.fields import with_fields
 from monai_gen.generation.modalities import fitting_modality
-from monai_gen.generation.planning import plan_samples
+from monai_gen.generation.outlines import with_outlines
+from monai_gen.generation.planning import mask_requests, with_varied_lesions
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.seeding import derive_seed
@@ -21,44 +23,58 @@ _HELD_OUT = "held_out"
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TeacherRequests:
     """``held_out`` has pairs of requests that share a mask, one pair after another."""
 
     train: list[SampleRequest]
     held_out: list[SampleRequest]
 
     @classmethod
-    def of(cls, requests: Sequence[SampleRequest]) -> "Lessons":
-        """From ``plan_lessons``' requests, which generation's functions may have revised since."""
+    def of(cls, requests: Sequence[SampleRequest]) -> "TeacherRequests":
+        """Divide the result of ``plan_teacher_requests``."""
         train = [request for request in requests if not request.notes.get(_HELD_OUT)]
         return cls(train, [request for request in requests if request.notes.get(_HELD_OUT)])
 
 
-def plan_lessons(
+def plan_teacher_requests(
     teacher: ModelFolder,
     *,
     count: int,
     held_out: int,
     masks: Path | None = None,
     mask_split: str | None = None,
+    mask_library: Path | None = None,
+    output_size: Sequence[int] | None = None,
+    spacing: Sequence[float] | None = None,
+    body_region: Sequence[str] = (),
+    lesion_scale: Sequence[float] | None = None,
+    lesion_shift_mm: float = 0.0,
+    outline_from_scans: bool = False,
+    text: str | None = None,
+    covariate_values: Mapping[str, Any] | None = None,
     val_fraction: float = 0.15,
     seed: int = 0,
-    **options: Any,
 ) -> list[SampleRequest]:
     """``count`` requests to train on, and then ``held_out`` from the ``val_fraction`` of the masks that those leave.
 
     Masks are used again, with other noise, as often as it takes. A request that names no modality takes each of the
-    teacher's in turn. ``options`` are those of ``plan_samples``.
+    teacher's in turn. The other arguments are those of ``plan_samples``.
     """
     check_count(count + held_out)
-    if teacher.manifest.follows_masks and not (masks or options.get("mask_library")):
+    if teacher.manifest.follows_masks and not (masks or mask_library):
         raise UserError(
             f"The model in {teacher.path} follows masks, so its student needs some to learn from. Set --masks to a "
             "folder or a data list of label maps, or set --mask_library."
         )
     pairs = math.ceil(held_out / 2)
     cases = cases_of_split(teacher, masks, mask_split) if mask_split else masks
-    planned = plan_samples(teacher, masks=cases, num_samples=1 if masks else count + pairs, seed=seed, **options)
+    settings = {
+        "mask_library": mask_library,
+        "output_size": output_size,
+        "spacing": spacing,
+        "body_region": body_region,
+    }
+    planned = mask_requests(teacher, cases, settings, range(1 if masks else count + pairs), seed=seed)
     train, kept = _split(planned, val_fraction, seed) if masks else (planned[:count], planned[count:])
     known = teacher.manifest.scans.modalities if teacher.manifest.scans else ["unknown"]
     requests = [
@@ -71,7 +87,9 @@ def plan_lessons(
         # Beyond the training indices, in case both sets have the mask.
         index += count if kept is train or not masks else 0
         requests.append(replace(request, index=index, notes=request.notes | {_HELD_OUT: True}))
-    return requests
+    requests = with_varied_lesions(requests, teacher, scale=lesion_scale, shift_mm=lesion_shift_mm, seed=seed)
+    requests = with_outlines(requests, teacher, wanted=outline_from_scans)
+    return with_fields(requests, teacher, text=text, covariates=covariate_values)
 
 
 def _split(requests: list[SampleRequest], share: float, seed: int) -> tuple[list[SampleRequest], list[SampleRequest]]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from monai_gen.data import TrainingData
 from monai_gen.data.modality import is_ct
+from monai_gen.diffusion import Process, process_for
 from monai_gen.errors import UserError, brief
 from monai_gen.networks import Conditioner, Denoiser, MaskConditioner
 from monai_gen.networks.adapters import widened
@@ -18,6 +19,8 @@ from monai_gen.recipes.conditioning import learned_parts, with_seeded_weights
 from monai_gen.recipes.diffusion import with_room_for
 from monai_gen.weights import RunModel
 from monai_gen.weights.manifest import Labels, Scans
+
+_DRAWING_OF_LEVELS = {"base_voxels", "shift", "logit_normal", "whole_timesteps"}
 
 
 def _continues_base(model: RunModel, conditioner: Conditioner) -> bool:
@@ -57,6 +60,18 @@ def start_controlnet(
     network, channels = architecture.build(model.seed, "controlnet"), sum(item.channels for item in extra)
     copy_matching_weights(widened(unet, channels) if channels else unet, network)
     return channels_last(network)
+
+
+def controlnet_process(model: RunModel, scheduler: Any) -> Process:
+    """The scheduler's process. It may differ from the frozen U-Net's only in how it draws noise levels."""
+    process, stored = process_for(scheduler), model.process()
+    own, trained = (item.model_dump(exclude=_DRAWING_OF_LEVELS) for item in (process, stored))
+    if differing := [key for key in own if own[key] != trained.get(key)]:
+        raise UserError(
+            f"The ControlNet's scheduler differs from the one that the U-Net was trained with, in its {differing[0]}. "
+            "Only the drawing of noise levels may differ. Use the U-Net's scheduler, or train the U-Net with this one."
+        )
+    return process
 
 
 def added_body_label(model: RunModel, data: TrainingData) -> int | None:

@@ -23,6 +23,7 @@ class ModelInTraining(RunModel):
     added_body_label = controlnet.added_body_label
     start_mask_conditioner = controlnet.start_mask_conditioner
     start_control_conditioners = controlnet.start_control_conditioners
+    controlnet_process = controlnet.controlnet_process
     start_controlnet = controlnet.start_controlnet
     save_controlnet = controlnet.save_controlnet
 

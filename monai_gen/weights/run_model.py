@@ -43,10 +43,22 @@ class RunModel(ModelFolder):
         elif self.is_outdated:
             self.save()
 
-    def intensity_rule(self, ct_window: Sequence[float], mr_percentiles: Sequence[float]) -> IntensityRule:
-        declared = IntensityRule.model_validate({"ct_window": ct_window, "mr_percentiles": mr_percentiles})
+    def intensity_rule(
+        self, ct_window: Sequence[float] | None, mr_percentiles: Sequence[float] | None
+    ) -> IntensityRule:
+        """None stands for the base model's value, or else for the rule's default."""
+        given = {"ct_window": ct_window, "mr_percentiles": mr_percentiles}
+        declared = IntensityRule.model_validate({key: value for key, value in given.items() if value is not None})
+        base = self.base_manifest.intensity
+        for key in sorted(declared.model_fields_set) if base else ():
+            value, kept = getattr(declared, key), getattr(base, key)
+            if value not in (kept, getattr(IntensityRule(), key)):
+                raise UserError(
+                    f"base_model keeps what it was trained with. {key} is {list(value)}, and base_model's is "
+                    f"{list(kept)}. Unset it, or train without base_model."
+                )
         recorded = record.get("settings", {}) if (record := self._data_record()) else None
-        return starting_rule(declared, base=self.base_manifest.intensity, recorded=recorded)
+        return starting_rule(declared, base=base, recorded=recorded)
 
     def _data_record(self) -> dict[str, Any]:
         """Empty until something has been trained."""

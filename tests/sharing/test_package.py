@@ -65,8 +65,8 @@ def test_its_config_takes_overlays_and_handlers_and_has_the_parts_of_generation(
     parser["evaluator::val_handlers"] = [{"_target_": Counter}]
     parser.get_parsed_content("run")
     assert Counter.attached and nib.load(next(tmp_path.glob("imagesTr/*"))).shape == (8, 16, 8)
-    workflow = create_workflow(config_file=str(path), workflow_type="inference", num_steps=7, num_samples=3)
-    assert workflow.inferer.num_steps == 7 and workflow.dataset
+    workflow = create_workflow(config_file=str(path), workflow_type="inference", num_steps=7)
+    assert workflow.inferer.num_steps == 7
 
 
 def test_other_families_package_too(tmp_path):

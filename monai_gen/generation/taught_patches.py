@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from monai_gen.data.training.packing import packed_shape, unpacked
-from monai_gen.data.training.patches import Item, random_start
+from monai_gen.data.training.keyed_cache import TensorFile, open_tensors
+from monai_gen.data.training.patch_drawing import Item, SeededPatches, patch_start
 from monai_gen.data.volume import Volume, round_up
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.trajectories import TrajectoryCache
-from monai_gen.seeding import numpy_generator
 
 _CUT_MARGIN = 2  # latent voxels
 
@@ -22,8 +20,13 @@ def _not_loaded() -> Volume:
     raise RuntimeError("A cached sample has its own label map.")
 
 
-class _TaughtPatches(Dataset):
-    """Indexed by a request's position, or by (epoch, position).
+class _Box(NamedTuple):
+    start: list[int]
+    size: list[int]
+
+
+class _TaughtPatches(SeededPatches):
+    """The same random box of a teacher's latents and of their volumes at full resolution.
 
     Args:
         patch_size: in latent voxels, or None for whole samples.
@@ -39,31 +42,26 @@ class _TaughtPatches(Dataset):
         stride: int = 1,
         seed: int = 0,
     ) -> None:
-        self.cache, self.seed = cache, seed
+        super().__init__([request.name for request in requests], None, seed)
+        self.cache = cache
         # Without their closures, which workers that are spawned could not be sent.
         self.requests = [
             replace(SampleRequest(own.case, own.index, _not_loaded), digest=own.digest) for own in requests
         ]
         self.patch_size = None if patch_size is None else round_up(patch_size, stride)
 
-    def __len__(self) -> int:
-        return len(self.requests)
-
-    def __getitem__(self, key: int | tuple[int, int]) -> Item:
-        epoch, index = key if isinstance(key, tuple) else (0, key)
+    def _draw(self, epoch: int, index: int, rng: np.random.Generator) -> Item:
         request = self.requests[index]
-        with self.cache.open(request) as file:
-            shape = np.array(file.get_slice("positions").get_shape()[2:])
-            factors = packed_shape(file.get_slice, "label")[1:] // shape
-            size = np.minimum(self.patch_size or shape, shape)
-            rng = numpy_generator(self.seed, "patch", epoch, request.name)
-            start = np.array(random_start(shape.tolist(), size.tolist(), rng), dtype=int)
-            box = [slice(int(low), int(low + length)) for low, length in zip(start, size, strict=True)]
-            item = self._read(request, file, box, (start * factors).tolist(), (size * factors).tolist())
-        return {"valid": torch.ones_like(item["image"][:1]), "case": request.name} | item
+        with open_tensors(self.cache.path(request)) as file:
+            shape = file.shape("positions")[2:]
+            size = np.minimum(self.patch_size or shape, shape).tolist()
+            latent = _Box(patch_start(shape, size, rng), size)
+            full = _Box(*(np.floor_divide(file.shape("label")[1:], shape) * latent).tolist())
+            item = self._read(request, file, latent, full)
+        return {"valid": torch.ones_like(item["image"][:1])} | item
 
-    def _read(self, request: SampleRequest, file: Any, box: list[slice], corner: list[int], extent: list[int]) -> Item:
-        """``box`` is in latent voxels, and ``corner`` and ``extent`` are the same in the image's."""
+    def _read(self, request: SampleRequest, file: TensorFile, latent: _Box, full: _Box) -> Item:
+        """``latent`` is the patch in latent voxels, and ``full`` in the image's."""
         raise NotImplementedError
 
 
@@ -71,18 +69,18 @@ class TrajectoryPatches(_TaughtPatches):
     """The teacher's latent as ``image``, ``positions`` (calls * C, x, y, z) where each of the student's calls starts,
     and all that the conditioners read."""
 
-    def _read(self, request: SampleRequest, file: Any, box: list[slice], corner: list[int], extent: list[int]) -> Item:
-        names = (name for name in file.keys() if name.startswith("batch/"))  # noqa: SIM118
-        item: Item = {name.removeprefix("batch/"): file.get_tensor(name) for name in names}
+    def _read(self, request: SampleRequest, file: TensorFile, latent: _Box, full: _Box) -> Item:
+        item: Item = {name.removeprefix("batch/"): file.read(name) for name in file.names if name.startswith("batch/")}
         if "position" in item:
-            item["position"] = item["position"][:, *box]
-        positions = file.get_slice("positions")[:, :, *box].float()
-        item |= {"image": positions[-1], "positions": positions[:-1].flatten(0, 1)}
-        item |= {
-            "label": unpacked(file.get_slice, "label", corner, extent),
+            item["position"] = file.read("batch/position", *latent)
+        positions = file.read("positions", *latent).float()
+        return item | {
+            "image": positions[-1],
+            "positions": positions[:-1].flatten(0, 1),
+            "label": file.read("label", *full),
             "fields": self.cache.facts(request)["fields"],
+            "latent_shape": torch.tensor(latent.size),
         }
-        return item | {"latent_shape": torch.tensor(positions.shape[2:])}
 
 
 class DecodedPatches(_TaughtPatches):
@@ -92,16 +90,14 @@ class DecodedPatches(_TaughtPatches):
     and a decoder that was scored on it would take a volume's real faces for cuts.
     """
 
-    def _read(self, request: SampleRequest, file: Any, box: list[slice], corner: list[int], extent: list[int]) -> Item:
-        with self.cache.open(request, image=True) as decoded:
-            image = unpacked(decoded.get_slice, "image", corner, extent).float()
-        positions, valid = file.get_slice("positions"), torch.zeros_like(image[:1])
-        valid[:, *map(_away_from_cuts, box, positions.get_shape()[2:], extent)] = 1
-        return {"image": image, "latent": positions[:, :, *box][-1].float(), "valid": valid}
+    def _read(self, request: SampleRequest, file: TensorFile, latent: _Box, full: _Box) -> Item:
+        image = self.cache.images.read(request, "image", *full).float()
+        valid = torch.zeros_like(image[:1])
+        valid[:, *map(_away_from_cuts, *latent, file.shape("positions")[2:], full.size)] = 1
+        return {"image": image, "latent": file.read("positions", *latent)[-1].float(), "valid": valid}
 
 
-def _away_from_cuts(part: slice, whole: int, extent: int) -> slice:
-    """Of the ``extent`` image voxels that ``part`` of a latent axis decodes to."""
-    length = part.stop - part.start
+def _away_from_cuts(start: int, length: int, whole: int, extent: int) -> slice:
+    """Of the ``extent`` image voxels that a part of a latent axis decodes to."""
     margin = min(_CUT_MARGIN, length // 4) * extent // length
-    return slice(margin * (part.start > 0), extent - margin * (part.stop < whole))
+    return slice(margin * (start > 0), extent - margin * (start + length < whole))

@@ -6,17 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
+from monai_gen.data.training.keyed_cache import KeyedCache, open_tensors
 from monai_gen.data.training.packing import packed
 from monai_gen.data.volume import Volume
 from monai_gen.diffusion import StudentProcess
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum, write_bytes
+from monai_gen.files import content_checksum
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.networks import Denoiser
@@ -70,8 +68,19 @@ def sampling_protocol(inferer: Any, guidance: Mapping[str, float]) -> list[Any]:
     return [type(inferer).__name__, own, dict(guidance)]
 
 
-class TrajectoryCache:
-    """A file for each request, with ``positions``, ``label`` and the rest of its batch. Some have their image too.
+class _RequestCache(KeyedCache[SampleRequest]):
+    def _stem(self, key: SampleRequest) -> str:
+        regions = {name: value for name, value in key.case.fields.items() if name.endswith("_region_index")}
+        return f"{key.name}-{content_checksum(key.digest, key.case.modality, regions)[:12]}"
+
+
+class _ImageCache(_RequestCache):
+    def _stem(self, key: SampleRequest) -> str:
+        return f"{super()._stem(key)}-image"
+
+
+class TrajectoryCache(_RequestCache):
+    """A file for each request, with ``positions``, ``label`` and the rest of its batch. Some are in ``images`` too.
 
     The keyword arguments are all that shapes a trajectory. With others, the cache is in another folder.
     """
@@ -88,45 +97,29 @@ class TrajectoryCache:
     ) -> None:
         sampling = sampling_protocol(inferer, process.guidance), process.call_timesteps, modality, seed
         weights = {part: stored.sha256 for part, stored in teacher.networks.items()}
-        self.folder = Path(folder) / content_checksum(_LAYOUT, weights, sampling)[:12]
-
-    def path(self, request: SampleRequest, *, image: bool = False) -> Path:
-        regions = {key: value for key, value in request.case.fields.items() if key.endswith("_region_index")}
-        digest = content_checksum(request.digest, request.case.modality, regions)[:12]
-        return self.folder / f"{request.name}-{digest}{'-image' * image}.safetensors"
+        super().__init__(folder, _LAYOUT, weights, sampling)
+        self.images = _ImageCache(folder, _LAYOUT, weights, sampling)
 
     def has(self, request: SampleRequest, *, image: bool = False) -> bool:
-        try:
-            with safe_open(self.path(request, image=image), "pt"):
-                return True
-        except (OSError, SafetensorError):
-            return False
-
-    def open(self, request: SampleRequest, *, image: bool = False) -> Any:
-        try:
-            return safe_open(self.path(request, image=image), "pt")
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"The teacher's sample of {request.name} cannot be read ({error}). Run again.") from error
+        return self.images.has(request) if image else super().has(request)
 
     def facts(self, request: SampleRequest) -> dict[str, Any]:
         """The sample's ``modality``, ``fields``, and the ``shape`` and ``spacing`` that the teacher worked at."""
-        with self.open(request) as file:
-            return json.loads(file.metadata()["facts"])
+        with open_tensors(self.path(request)) as file:
+            return json.loads(file.metadata["facts"])
 
     def write(self, request: SampleRequest, batch: Mapping[str, Any], positions: Tensor, **facts: Any) -> None:
-        tensors = {f"batch/{key}": x[0].contiguous() for key, x in batch.items() if key not in ("label", "fields")}
+        tensors = {f"batch/{key}": x[0] for key, x in batch.items() if key not in ("label", "fields")}
         tensors |= packed("label", batch["label"][0].numpy()) | {"positions": _halved(positions, request)}
-        write_bytes(self.path(request), save(tensors, {"facts": json.dumps(facts | {"fields": request.fields})}))
+        self._write(request, tensors, facts=json.dumps(facts | {"fields": request.fields}))
 
     def latent(self, request: SampleRequest) -> Tensor:
         """(C, x, y, z), normalised: where the trajectory ends."""
-        with self.open(request) as file:
-            return file.get_tensor("positions")[-1].float()
+        return self.read(request, "positions")[-1].float()
 
     def write_image(self, request: SampleRequest, image: Tensor) -> None:
         """``image`` is (C, X, Y, Z), as the teacher's decoder gives it."""
-        tensors = packed("image", np.ascontiguousarray(_halved(image, request).numpy()))
-        write_bytes(self.path(request, image=True), save(tensors))
+        self.images._write(request, packed("image", _halved(image, request).numpy()))
 
 
 def _halved(values: Tensor, request: SampleRequest) -> Tensor:

@@ -1,6 +1,6 @@
 """Patches of real, synthetic and unlabelled scans in one stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,9 @@ from torch.utils.data import Dataset
 
 from monai_gen.data import Case, ScanCache, TrainingData
 from monai_gen.data.training.cache import label_points
-from monai_gen.data.training.patches import Item, augmented
+from monai_gen.data.training.patch_drawing import Item, Transform, augmented
 from monai_gen.seeding import numpy_generator
 from monai_gen.segmentation.patches import read_pair, read_with_margin
-
-Transform = Callable[[Item], Item] | None
 
 _ON_LABEL = 0.5
 

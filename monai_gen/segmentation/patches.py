@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 from torch import Tensor
 
-from monai_gen.data.training.packing import packed_shape, unpacked
-from monai_gen.data.training.patches import augmented, random_start, start_around
+from monai_gen.data.training.keyed_cache import open_tensors
+from monai_gen.data.training.patch_drawing import augmented, patch_start
 from monai_gen.data.volume import pad_to
 from monai_gen.seeding import numpy_generator
 
@@ -25,12 +24,10 @@ def read_pair(
 ) -> dict[str, Tensor]:
     """A random patch's ``image``, and its ``label`` as places in ``labels``. ``on_label`` of them hold a label."""
     box = (*size, 1)[:3]
-    with safe_open(path, "pt") as file:
-        shape, points = packed_shape(file.get_slice, "image")[1:], file.get_tensor("points").numpy()
-        start = random_start(shape, box, rng)
-        if rng.random() < on_label and len(points):
-            start = start_around(rng.choice(points)[1:], shape, box, rng)
-        image, label = (pad_to(unpacked(file.get_slice, name, start, box), box) for name in _VOLUMES)
+    with open_tensors(path) as file:
+        points = file.read("points").numpy()[:, 1:]
+        start = patch_start(file.shape("image")[1:], box, rng, points=points, on_points=on_label)
+        image, label = (pad_to(file.read(name, start, box), box) for name in _VOLUMES)
     return _as_classes(image, label, labels, len(size))
 
 
@@ -50,9 +47,9 @@ def read_with_margin(
     Without ``empty_slices``, a 2D patch is always of a slice that has a label.
     """
     box, more = np.array([*size, 1][:3]), np.array([*(round(margin * length) for length in size), 0][:3])
-    with safe_open(path, "pt") as file:
-        shape, points = np.array(packed_shape(file.get_slice, "image")[1:]), file.get_tensor("points").numpy()[:, 1:]
-        start = np.array(random_start(shape.tolist(), box.tolist(), rng))
+    with open_tensors(path) as file:
+        shape, points = np.array(file.shape("image")[1:]), file.read("points").numpy()[:, 1:]
+        start = np.array(patch_start(shape.tolist(), box.tolist(), rng))
         if not empty_slices and len(size) == 2 and len(points):
             start[2] = rng.choice(points)[2]
         if rng.random() < on_label and len(points):
@@ -61,7 +58,7 @@ def read_with_margin(
                 near[2] = start[2]  # The guess may have missed whole slices.
             start = near.clip(0, np.maximum(shape - box, 0))
         low, high = np.maximum(start - more, 0), np.minimum(start + box + more, shape)
-        image, label = (unpacked(file.get_slice, name, low.tolist(), (high - low).tolist()) for name in _VOLUMES)
+        image, label = (file.read(name, low.tolist(), (high - low).tolist()) for name in _VOLUMES)
     if labels is None:
         label = torch.zeros(label.shape)
         label[0][_box_around(points[:, : len(size)] - low[: len(size)])] = 1

@@ -129,8 +129,7 @@ def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base,
     distil(base, tmp_path / "decoder", stages="light_decoder", mask_guidance=5, **few)
     assert not ModelFolder.open(tmp_path / "decoder").manifest.is_student
     item = parser.get_parsed_content("student_patches")[0]
-    with cache.open(request) as file:
-        noise = file.get_tensor("positions")[0].float()
+    noise = cache.read(request, "positions")[0].float()
     teacher = parser.get_parsed_content("teacher_synthesizer")
     teacher.body_label, whole = None, ModelFolder.open(base).codec().decode(item["image"][None])[0]
     guided = teacher(request.load(), modality="ct", noise=noise).array

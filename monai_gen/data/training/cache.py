@@ -1,14 +1,10 @@
 """Normalised scans and latents on disk, in files from which a patch can be read alone."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from scipy import ndimage
 from torch import Tensor
 
@@ -16,63 +12,32 @@ from monai_gen.data.cases import Case
 from monai_gen.data.slices import Factor
 from monai_gen.data.training.augmentation import AugmentedCopies
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.data.training.packing import packed, rounded, unpacked
+from monai_gen.data.training.keyed_cache import KeyedCache
+from monai_gen.data.training.packing import packed, rounded
 from monai_gen.errors import UserError
-from monai_gen.files import check_format_version, content_checksum, write_bytes
+from monai_gen.files import content_checksum
 from monai_gen.seeding import numpy_generator
 
-CACHE_FORMAT_VERSION = 1
-_PACKED_FORMAT_VERSION = 2
 _POINTS_PER_LABEL = 16
 # Half a HU in the default window.
 _RESAMPLED_STEP = 2**-12
 
 
-class _TensorCache:
-    """A file for each case, named after all that went into it, so that a stale one is never read."""
-
-    _version = CACHE_FORMAT_VERSION
+class _CaseCache(KeyedCache[Case]):
+    """A file for each case of a training set."""
 
     def __init__(self, folder: Path, data: TrainingData, *maker: object) -> None:
+        super().__init__(folder, data.intensity.model_dump(), *maker)
         self.data = data
-        self.folder = Path(folder) / content_checksum(data.intensity.model_dump(), *maker)[:12]
 
-    def path(self, case: Case) -> Path:
-        return self.folder / f"{case.name}-{self.data.facts[case.name].digest[:12]}.safetensors"
-
-    def has(self, case: Case) -> bool:
-        """False for a damaged file too, so that it is made again."""
-        try:
-            with safe_open(self.path(case), "pt") as file:
-                version = (file.metadata() or {}).get("format_version", "")
-        except (OSError, SafetensorError):
-            return False
-        check_format_version(self.path(case), int(version) if version.isdigit() else None, self._version)
-        return True
-
-    def read(self, case: Case, key: str, start: Sequence[int] = (), size: Sequence[int] = ()) -> Tensor:
-        """A whole tensor, or as much of a box as lies in its spatial axes."""
-        with safe_open(self.path(case), "pt") as file:
-            if f"{key}/layout" in file.keys():  # noqa: SIM118
-                try:
-                    return unpacked(file.get_slice, key, start, size)
-                except zlib.error as error:
-                    raise UserError(f"{self.path(case)} is damaged. Delete it, and it is made again.") from error
-            if not size:
-                return file.get_tensor(key).clone()
-            stored: Any = file.get_slice(key)
-            limits = zip(start, size, stored.get_shape()[1:], strict=True)
-            return stored[:, *(slice(low, min(low + span, end)) for low, span, end in limits)].clone()
-
-    def _write(self, case: Case, tensors: Mapping[str, Tensor]) -> None:
-        content = {key: tensor.contiguous() for key, tensor in tensors.items()}
-        write_bytes(self.path(case), save(content, metadata={"format_version": str(self._version)}))
+    def _stem(self, key: Case) -> str:
+        return f"{key.name}-{self.data.facts[key.name].digest[:12]}"
 
 
-class ScanCache(_TensorCache):
+class ScanCache(_CaseCache):
     """Scans in RAS and about 0-1, under the key ``image``. Each is packed when it is first needed."""
 
-    _version = _PACKED_FORMAT_VERSION
+    _version = 2
 
     def prepare(self, case: Case) -> None:
         if not case.images:
@@ -80,7 +45,7 @@ class ScanCache(_TensorCache):
         if not self.has(case):
             self._write(case, {"image": torch.from_numpy(self.data.network_input(case).array)})
 
-    def _write(self, case: Case, tensors: Mapping[str, Tensor]) -> None:
+    def _write(self, case: Case, tensors: Mapping[str, Tensor], **metadata: str) -> None:
         # Interpolation fills every bit of a value, which would triple the file.
         resampled = self.data.grid.spacing and self.data.facts[case.name].is_regridded
         content: dict[str, Tensor] = {}
@@ -91,10 +56,10 @@ class ScanCache(_TensorCache):
             array = tensor.numpy()
             array = rounded(array, _RESAMPLED_STEP) if resampled and tensor.is_floating_point() else array
             content |= packed(key, array, spatial_dims=self.data.spatial_dims)
-        super()._write(case, content)
+        super()._write(case, content, **metadata)
 
 
-class LatentCache(_TensorCache):
+class LatentCache(_CaseCache):
     """Each case's posterior ``mean`` and ``deviation``, unscaled, with its ``label`` at full resolution.
 
     Args:
@@ -103,6 +68,8 @@ class LatentCache(_TensorCache):
         augmentation: gives each training scan copies, which ``copies`` holds: a cache for each number.
         body_label: what the label maps of CT get inside the body, where they have background.
     """
+
+    _version = 1
 
     def __init__(
         self,

@@ -6,21 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Randomizable
-from monai.utils import convert_to_tensor
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from monai_gen.data.cases import Case
 from monai_gen.data.slices import Factor, along_axes, latent_positions, slice_places
 from monai_gen.data.training.augmentation import CODE_LENGTH
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.patch_drawing import Item, SeededPatches, Transform, patch_start
 from monai_gen.data.volume import pad_to, round_up
 from monai_gen.errors import UserError, collected, raise_problems
-from monai_gen.seeding import derive_seed, numpy_generator
-
-Item = dict[str, Any]
+from monai_gen.seeding import numpy_generator
 
 _TISSUE_LEVEL = 0.05
 _TISSUE_SHARE = 0.25
@@ -50,8 +46,8 @@ def fitted_patch_size(data: TrainingData, size: Sequence[int], multiple: Factor)
     return (*np.minimum(round_up(size[:dims], multiple), typical).tolist(), 1)[:3]
 
 
-class _Patches(Dataset):
-    """Indexed by a case's position, or by (epoch, position). ``valid`` is 1 outside the padding.
+class _Patches(SeededPatches):
+    """Patches of a training set's cases. ``valid`` is 1 outside the padding.
 
     In 2D an item is one random slice of its case. It loses its Z axis just before ``transform``.
     """
@@ -62,25 +58,19 @@ class _Patches(Dataset):
         cases: Sequence[Case],
         patch_size: Sequence[int] | None,
         multiple: Factor,
-        transform: Callable[[Item], Item] | None,
+        transform: Transform,
         seed: int,
     ) -> None:
-        self.data, self.cases, self.multiple, self.transform, self.seed = data, list(cases), multiple, transform, seed
+        super().__init__([case.name for case in cases], transform, seed)
+        self.data, self.cases, self.multiple = data, list(cases), multiple
         self.patch_size = None if patch_size is None else fitted_patch_size(data, patch_size, multiple)
 
-    def __len__(self) -> int:
-        return len(self.cases)
-
-    def __getitem__(self, key: int | tuple[int, int]) -> Item:
-        epoch, index = key if isinstance(key, tuple) else (0, key)
+    def _draw(self, epoch: int, index: int, rng: np.random.Generator) -> Item:
         case = self.cases[index]
-        shape = self.data.facts[case.name].shape
-        dims = self.data.spatial_dims
-        size = self._size(epoch, case)
-        item = self._read(case, shape, size, numpy_generator(self.seed, "patch", epoch, case.name))
-        if dims == 2:
-            item = {name: x[..., 0] if isinstance(x, Tensor) and x.ndim == 4 else x for name, x in item.items()}
-        return {**augmented(item, self.transform, self.seed, "transform", epoch, case.name), "case": case.name}
+        item = self._read(case, self.data.facts[case.name].shape, self._size(epoch, case), rng)
+        if self.data.spatial_dims == 2:
+            return {name: x[..., 0] if isinstance(x, Tensor) and x.ndim == 4 else x for name, x in item.items()}
+        return item
 
     def _size(self, epoch: int, case: Case) -> Sequence[int]:
         return self.patch_size or self._whole(case)
@@ -91,31 +81,6 @@ class _Patches(Dataset):
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         raise NotImplementedError
-
-
-def augmented(item: Item, transform: Callable[[Item], Item] | None, *key: object) -> Item:
-    """The item after a MONAI transform that ``key`` seeds, with plain tensors."""
-    if transform is None:
-        return item
-    if isinstance(transform, Randomizable):
-        transform.set_random_state(derive_seed(*key) % 2**32)
-    return {name: convert_to_tensor(x) if isinstance(x, Tensor) else x for name, x in transform(item).items()}
-
-
-def start_around(point: np.ndarray, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
-    """The start of a random patch that holds ``point``."""
-    last = np.maximum(np.subtract(shape, size), 0)
-    return rng.integers(np.clip(point - size + 1, 0, last), np.minimum(point, last) + 1).tolist()
-
-
-start_over = start_around  # Its released name.
-
-
-def random_start(shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> list[int]:
-    """Uniform starts would seldom show a volume's rim, so starts beyond it are drawn too, and moved inside."""
-    room = np.maximum(np.subtract(shape, size), 0)
-    beyond = np.minimum(room, size) // 2
-    return np.clip(rng.integers(-beyond, room + beyond + 1), 0, room).tolist()
 
 
 def _padded(image: Tensor, size: Sequence[int]) -> Item:
@@ -138,7 +103,7 @@ class ScanPatches(_Patches):
         *,
         patch_size: Sequence[int] | None,
         multiple: int,
-        transform: Callable[[Item], Item] | None = None,
+        transform: Transform = None,
         seed: int = 0,
     ) -> None:
         super().__init__(cache.data, cases, patch_size, multiple, transform, seed)
@@ -148,7 +113,7 @@ class ScanPatches(_Patches):
         self.cache.prepare(case)
         tried = []
         for _ in range(_PATCH_TRIES):
-            patch = self.cache.read(case, "image", random_start(shape, size, rng), size)
+            patch = self.cache.read(case, "image", patch_start(shape, size, rng), size)
             tried.append((float((patch > _TISSUE_LEVEL).float().mean()), patch))
             if tried[-1][0] >= _TISSUE_SHARE:
                 break
@@ -182,7 +147,7 @@ class LatentPatches(_Patches):
         labelled: bool = False,
         extras: Sequence[Callable[[Patch, Item], Item]] = (),
         reader: Any = None,
-        transform: Callable[[Item], Item] | None = None,
+        transform: Transform = None,
         seed: int = 0,
         augmented_share: float = 0.0,
         body_dropout: float = 1.0,
@@ -228,9 +193,7 @@ class LatentPatches(_Patches):
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factors, (cache, item) = self._factors, self._source(case, rng)
         latent_shape, latent_size = (-(-np.array(shape) // factors)).tolist(), (size // factors).tolist()
-        start = random_start(latent_shape, latent_size, rng)
-        if self.labelled and rng.random() < 0.5:
-            start = self._start_around_label(cache, case, latent_shape, latent_size, rng) or start
+        start = patch_start(latent_shape, latent_size, rng, points=self._points(cache, case) if self.labelled else None)
         mean, deviation = (cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
         item |= _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
         corner = np.multiply(start, factors).tolist()
@@ -239,19 +202,25 @@ class LatentPatches(_Patches):
         if self._has_position:
             item["position"] = latent_positions(corner, size, shape, factors)
         if self.labelled:
-            label = cache.read(case, "label", corner, size)
-            if self.cache.body_label is not None and rng.random() < self.body_dropout:
-                label[label.short() == self.cache.body_label] = 0
-            item["label"] = pad_to(label, size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
+            item["label"] = self._label(cache, Patch(case, corner, tuple(size), rng))
         for extra in self.extras:
             item |= extra(Patch(case, corner, tuple(size), rng), item)
-        if fields := self.data.fields(case) | self.columns.get(case.name, {}):
-            item["fields"] = fields
+        return item | self._conditions(case)
+
+    def _label(self, cache: LatentCache, patch: Patch) -> Tensor:
+        label = cache.read(patch.case, "label", patch.start, patch.size)
+        if self.cache.body_label is not None and patch.rng.random() < self.body_dropout:
+            label[label.short() == self.cache.body_label] = 0
+        return pad_to(label, patch.size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
+
+    def _conditions(self, case: Case) -> Item:
+        """What is the same for every patch of a case."""
+        fields = self.data.fields(case) | self.columns.get(case.name, {})
         entries = {
             **self.data.covariates(case),
             **(self.reader.read(fields) if self.reader else self._entries.get(case.name, {})),
         }
-        return item | {key: torch.as_tensor(value) for key, value in entries.items()}
+        return ({"fields": fields} if fields else {}) | {key: torch.as_tensor(value) for key, value in entries.items()}
 
     def _source(self, case: Case, rng: np.random.Generator) -> tuple[LatentCache, Item]:
         """The scan's own cache or a copy's, and the entry that tells the networks which."""
@@ -262,10 +231,8 @@ class LatentPatches(_Patches):
         number = int(rng.integers(len(copies)))
         return copies[number], {"augmentation": torch.from_numpy(self.cache.augmentation.code(self.data, case, number))}
 
-    def _start_around_label(
-        self, cache: LatentCache, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator
-    ) -> list[int] | None:
+    def _points(self, cache: LatentCache, case: Case) -> np.ndarray:
+        """Latent voxels that show an ROI label, or any label if the case has none of those."""
         points = cache.read(case, "points").numpy()
         in_roi = np.isin(points[:, 0], self.data.roi_labels)
-        points = points[in_roi] if in_roi.any() else points
-        return start_around(rng.choice(points)[1:] // self._factors, shape, size, rng) if len(points) else None
+        return (points[in_roi] if in_roi.any() else points)[:, 1:] // self._factors

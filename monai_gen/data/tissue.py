@@ -4,14 +4,15 @@ import numpy as np
 from scipy import ndimage
 
 # Tissue is brighter than the background by this share of the way to the 99.5th percentile.
-_TISSUE_LEVEL = 0.1
+TISSUE_LEVEL = 0.1
 _LEAST_BACKGROUND = 0.05
 _MOST_LOST, _MOST_UNLABELLED = 0.05, 0.02
 
 
 def thinned(array: np.ndarray) -> np.ndarray:
     """At most 64 voxels along each of the last three axes, which is enough for a scan's statistics."""
-    return array[..., *(slice(None, None, -(-size // 64)) for size in array.shape[-3:])]
+    x, y, z = (-(-size // 64) for size in array.shape[-3:])
+    return array[..., ::x, ::y, ::z]
 
 
 def filled(mask: np.ndarray) -> np.ndarray:
@@ -37,17 +38,17 @@ def _reaching_border(mask: np.ndarray) -> np.ndarray:
     return reaches[pieces] & mask
 
 
-def _brighter(values: np.ndarray, background: float) -> np.ndarray:
+def _brighter(values: np.ndarray, background: float, share: float = TISSUE_LEVEL) -> np.ndarray:
     """Without single bright voxels of noise."""
-    level = background + _TISSUE_LEVEL * (np.percentile(values, 99.5) - background)
+    level = background + share * (np.percentile(values, 99.5) - background)
     return (values > level) & (ndimage.uniform_filter(values, 3) > level)
 
 
-def background_of(image: np.ndarray, label: np.ndarray | None = None) -> np.ndarray:
+def background_of(image: np.ndarray, label: np.ndarray | None = None, *, level: float = TISSUE_LEVEL) -> np.ndarray:
     """What is dark around the tissue of a (C, X, Y, Z) image. Labelled voxels, and all that is enclosed, are tissue."""
     tissue = np.zeros(image.shape[1:], bool) if label is None else label > 0
     for values in image:
-        tissue |= _brighter(values, np.percentile(_border(values), 25))
+        tissue |= _brighter(values, np.percentile(_border(values), 25), level)
     return ~filled(tissue) if tissue.any() else tissue
 
 
@@ -64,7 +65,7 @@ def bright_tissue(values: np.ndarray) -> np.ndarray:
 
 def has_zero_background(scan: np.ndarray) -> bool:
     """Whether a (C, X, Y, Z) scan is exactly zero around its tissue. Air that is dark and noisy does not count."""
-    signal = scan.any(axis=0)
+    signal = np.asarray(scan.any(axis=0))
     zeros = _reaching_border(~signal)
     if zeros.mean() < _LEAST_BACKGROUND or not signal.any():
         return False

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from monai_gen.data.tissue import background_of
+from monai_gen.data.tissue import TISSUE_LEVEL, background_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +31,11 @@ class BackgroundRemoval:
 
     Args:
         enabled: by default, where nnU-Net would standardise the real scans over their non-zero voxels.
+        threshold: tissue is brighter than the border by this share of the way to the 99.5th percentile.
     """
 
-    def __init__(self, *, enabled: bool | None = None) -> None:
-        self.enabled = enabled
+    def __init__(self, *, enabled: bool | None = None, threshold: float = TISSUE_LEVEL) -> None:
+        self.enabled, self.threshold = enabled, threshold
 
     def applies(self, occupied: Sequence[float], channel_names: Sequence[str]) -> bool:
         """For real scans with these ``occupied_share`` and channels."""
@@ -50,4 +51,4 @@ class BackgroundRemoval:
 
     def __call__(self, image: np.ndarray, label: np.ndarray) -> np.ndarray:
         """Both are (C, X, Y, Z). Labelled voxels, and whatever tissue encloses, stay."""
-        return np.where(background_of(image, label[0]), 0, image)
+        return np.where(background_of(image, label[0], level=self.threshold), 0, image)

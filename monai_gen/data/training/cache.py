@@ -45,18 +45,18 @@ class ScanCache(_CaseCache):
         if not self.has(case):
             self._write(case, {"image": torch.from_numpy(self.data.network_input(case).array)})
 
-    def _write(self, case: Case, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    def _write(self, key: Case, tensors: Mapping[str, Tensor], **metadata: str) -> None:
         # Interpolation fills every bit of a value, which would triple the file.
-        resampled = self.data.grid.spacing and self.data.facts[case.name].is_regridded
+        resampled = self.data.grid.spacing and self.data.facts[key.name].is_regridded
         content: dict[str, Tensor] = {}
-        for key, tensor in tensors.items():
+        for name, tensor in tensors.items():
             if tensor.ndim != 4:
-                content[key] = tensor
+                content[name] = tensor
                 continue
             array = tensor.numpy()
             array = rounded(array, _RESAMPLED_STEP) if resampled and tensor.is_floating_point() else array
-            content |= packed(key, array, spatial_dims=self.data.spatial_dims)
-        super()._write(case, content, **metadata)
+            content |= packed(name, array, spatial_dims=self.data.spatial_dims)
+        super()._write(key, content, **metadata)
 
 
 class LatentCache(_CaseCache):

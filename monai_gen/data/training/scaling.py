@@ -60,8 +60,8 @@ def fitted_rule(rule: IntensityRule, cases: Sequence[Case], facts: Mapping[str, 
         by_modality[case.modality or "unknown"].append(facts[case.name])
     zero = [name for name, own in sorted(by_modality.items()) if np.mean([f.zero_background for f in own]) > 0.5]
     covered = [name for name in zero if {f.labels_cover_tissue for f in by_modality[name] if f.labels} == {True}]
-    found = zip(_FOUND_IN_SCANS, (_shared_scale(rule, scans, facts), zero, covered), strict=True)
-    return rule.model_copy(update={key: tuple(own) for key, own in found if key not in rule.model_fields_set})
+    found = zip(_FOUND_IN_SCANS, (tuple(_shared_scale(rule, scans, facts)), tuple(zero), tuple(covered)), strict=True)
+    return rule.model_copy(update={key: own for key, own in found if key not in rule.model_fields_set})
 
 
 def _shared_scale(rule: IntensityRule, scans: Sequence[Case], facts: Mapping[str, CaseFacts]) -> list[tuple[int, ...]]:

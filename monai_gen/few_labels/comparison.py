@@ -17,9 +17,9 @@ from monai_gen import distributed
 from monai_gen.data import Case, TrainingData
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.evaluation.page import written
-from monai_gen.files import write_bytes, write_json
 from monai_gen.metrics.fidelity import dice
 from monai_gen.metrics.intervals import Estimate, mean_of
+from monai_gen.output_folder import OutputFolder
 from monai_gen.segmentation import ScanSegmenter, SegmenterFolder
 
 logger = logging.getLogger(__name__)
@@ -141,9 +141,10 @@ class Comparison(JobEngine):
         environment.filters["written"] = written
         page = environment.from_string(importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8"))
         titles = {name: _TITLES[name] for name in self.segmenters}
-        write_json(self.output_dir / "report.json", content)
+        output = OutputFolder(self.output_dir, keep_aside=True)
+        output.write_json("report.json", content)
         text = page.render(report=content, rows=rows, titles=titles)
-        write_bytes(self.output_dir / "report.html", text.encode(errors="replace"))
+        output.write_bytes("report.html", text.encode(errors="replace"))
         for name, title in titles.items() if scores else ():
             logger.info("%s: a Dice of %s", title, written(rows["mean"][name]))
         logger.info("%s\nReport: %s", said, self.output_dir / "report.html")

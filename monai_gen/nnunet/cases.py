@@ -31,7 +31,7 @@ class Examined:
     """A readable case. ``name`` is its name in the data set.
 
     Args:
-        masks: checksums by which its mask is recognised: of its outline, and as a sample's ``mask_digest``.
+        masks: checksums by which its mask is recognised: of its outline, and as a sample's record has it.
         affine: of its first file, whose order of axes it keeps.
         occupied: the share of its grid that is left when zeros are cropped.
         flat: one of its channels is constant.
@@ -92,8 +92,8 @@ def _examine(case: Case, *, real: bool) -> Examined:
         own = case.read_mask()
         masks.add(array_checksum(own.to_ras().array > 0))
         masks.add(content_checksum(array_checksum(own.array), own.affine.round(4).tolist()))
-    elif "mask_digest" in case.fields:
-        masks.add(case.fields["mask_digest"])
+    else:
+        masks |= {str(case.fields[key]) for key in ("source_mask", "mask_digest") if key in case.fields}
     return Examined(
         name=case.name,
         case=case,

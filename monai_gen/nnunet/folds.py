@@ -1,11 +1,11 @@
-"""Cross-validation in which nothing of a validation patient is trained on."""
+"""Cross-validation in which nothing of a validation patient is trained on, even by the samples' generator."""
 
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from monai_gen.data.training.split import fold_of
+from monai_gen.data.training.split import fold_of, refuse_parted
 from monai_gen.errors import UserError, brief
 from monai_gen.nnunet.cases import CaseSet
 from monai_gen.nnunet.generator import Generator
@@ -20,7 +20,7 @@ _USUAL_FOLDS = 5
 
 @dataclass(frozen=True)
 class Fold:
-    """Cases and samples by name. ``seen`` are the validation patients that the generator was trained on."""
+    """Cases and samples by name. ``seen`` are the validation patients that the generator may have seen."""
 
     train: list[str]
     val: list[str]
@@ -50,44 +50,34 @@ def _listed(real: CaseSet, of_case: Mapping[str, str]) -> list[set[str]]:
     folds = [{of_case[name] for name in values if values[name] == value} for value in order]
     if divided := [patient for patient, count in Counter(p for fold in folds for p in fold).items() if count > 1]:
         raise UserError(
-            f"The data's fold column divides the patients {brief(sorted(divided))}. Mend it, or set num_folds to draw "
+            f"The data's fold column parts the patients {brief(sorted(divided))}. Mend it, or set num_folds to draw "
             "new folds."
         )
     logger.info("Folds 0-%d are those of the data's fold column: %s.", len(order) - 1, brief(order))
     return folds
 
 
-def _held_out_patients(real: CaseSet, of_case: Mapping[str, str], num_folds: int | None, seed: int) -> list[set[str]]:
+def _held_out_patients(
+    real: CaseSet, of_case: Mapping[str, str], seen: set[str], num_folds: int | None, seed: int
+) -> list[set[str]]:
     if num_folds is None and (listed := _listed(real, of_case)):
         return listed
-    first = {of_case[item.name] for item in real.labelled if item.case.fields.get("held_out") is True}
-    others = [patient for patient in of_case.values() if patient not in first]
-    if num_folds is None and first and others:
-        logger.info("Fold 0 validates on the patients of the data's own validation cases.")
-        return [first, *_drawn(others, _USUAL_FOLDS - 1, seed)]
-    return _drawn(list(of_case.values()), num_folds or _USUAL_FOLDS, seed)
-
-
-def _seen_patients(real: CaseSet, samples: CaseSet, patients: Patients, generator: Generator) -> set[str]:
-    seen = set[str]()
-    for sample in samples.cases:
-        behind = patients.behind(patients.lineages[sample.name])
-        if sample.case.fields.get("split") == "training" and len(behind) == 1:
-            seen |= behind
-    if (hashes := generator.trained_on) is None:
-        if samples.cases:
-            logger.warning(
-                "The generator's training scans are not known, so it may have seen any validation patient. Set "
-                "model_dir to the model folder of its training run."
-            )
-        return seen
-    own, trained_on = {item.name: hashes.hash(item.scan_digest) for item in real.cases}, set(hashes.hashes)
-    if absent := trained_on - set(own.values()):
-        logger.warning(
-            "%d of the generator's %d training scans are not in the data, voxel for voxel. If they are other scans or "
-            "channels of these patients, it has seen those too.", len(absent), len(trained_on),
-        )  # fmt: skip
-    return seen | {patients.of_case[name] for name, value in own.items() if value in trained_on}
+    patients, count = list(of_case.values()), num_folds or _USUAL_FOLDS
+    given = {item.name for item in real.labelled if item.case.fields.get("held_out") is True}
+    if num_folds is None and 0 < len(given) < len(of_case):
+        refuse_parted(given, of_case)
+        logger.info("Fold 0 validates on the data's own validation cases.")
+        first = {of_case[name] for name in given}
+        return [first, *_drawn([patient for patient in patients if patient not in first], count - 1, seed)]
+    new, known = ([patient for patient in patients if (patient in seen) == side] for side in (False, True))
+    if not new or not known:
+        return _drawn(patients, count, seed)
+    clean = _drawn(new, min(max(round(count * len(new) / len(patients)), 1), count - 1), seed)
+    logger.info(
+        "The first %d fold(s) validate on the patients that the generator never saw. For the same folds in an export "
+        "without samples, give it the generator's model_dir.", len(clean),
+    )  # fmt: skip
+    return [*clean, *_drawn(known, count - len(clean), seed)]
 
 
 def _report(folds: Sequence[Fold], lineages: Sequence[Lineage], trust_untraced: bool) -> None:
@@ -96,9 +86,21 @@ def _report(folds: Sequence[Fold], lineages: Sequence[Lineage], trust_untraced: 
             "There are %d folds. Train only folds 0-%d: for another, nnU-Net draws a split that validates on samples.",
             len(folds), len(folds) - 1,
         )  # fmt: skip
+    if not lineages:
+        return
+    clean = [number for number, fold in enumerate(folds) if not fold.seen]
+    if not clean:
+        logger.warning(
+            "No fold trains on the samples, since each validates on a patient whom their generator may have seen. Set "
+            "model_dir to its training run, which must have held patients out. If it was trained on other people "
+            "altogether, use --generator_saw_other_patients true."
+        )
+        return
+    if len(clean) < len(folds):
+        logger.info("Only the fold(s) %s train on samples. The generator saw patients of the others.", brief(clean))
     if untraced := [lineage.name for lineage in lineages if not lineage.traced]:
         outcome = (
-            "They train in every fold."
+            "They train like the others."
             if trust_untraced
             else "They train in no fold. If they come from none of these patients, use --trust_untraced true."
         )
@@ -106,19 +108,13 @@ def _report(folds: Sequence[Fold], lineages: Sequence[Lineage], trust_untraced: 
     used = {name for fold in folds for name in fold.train}
     if unused := [lineage.name for lineage in lineages if lineage.traced and lineage.name not in used]:
         logger.warning(
-            "%d sample(s) may come from a patient of any fold, and so train in none: %s. Generate from the data's own "
-            "list, so that their records name one case.", len(unused), brief(unused),
-        )  # fmt: skip
-    if lineages and (seen := [f"fold {n} ({brief(fold.seen, 5)})" for n, fold in enumerate(folds) if fold.seen]):
-        logger.warning(
-            "The generator was trained on validation patients of %s. Its samples can carry what it learnt of them, so "
-            "those folds' scores may be too high. Judge the samples on patients that it never saw.", ", ".join(seen),
+            "%d sample(s) train in no fold, since they may come from a validation patient: %s. Generate from the "
+            "training cases' masks, with --mask_split training.", len(unused), brief(unused),
         )  # fmt: skip
 
 
 def make_folds(
     real: CaseSet,
-    samples: CaseSet,
     patients: Patients,
     *,
     num_folds: int | None = None,
@@ -126,19 +122,23 @@ def make_folds(
     trust_untraced: bool = False,
     generator: Generator | None = None,
 ) -> list[Fold]:
-    """Each labelled real case validates once, with its whole patient. A sample trains where its patient does.
+    """Each labelled real case validates once, with its whole patient.
+
+    Samples train only in folds whose validation patients their ``generator`` never saw, and never with their own
+    patient in validation.
 
     Args:
         num_folds: by default, the data's ``fold`` column gives the folds. Or else there are five, of which the first is
-            the data's ``validation`` list, if it has one.
-        trust_untraced: train in every fold on samples whose source was not found, and not in none.
+            the data's ``validation`` list, or the patients that the generator never saw.
+        trust_untraced: also train on samples whose source was not found.
     """
     of_case = {item.name: patients.of_case[item.name] for item in real.labelled}
-    seen = _seen_patients(real, samples, patients, generator or Generator())
+    seen = (generator or Generator()).seen(real, patients.of_case)
     lineages, folds = list(patients.lineages.values()), []
-    for held_out in _held_out_patients(real, of_case, num_folds, seed):
+    for held_out in _held_out_patients(real, of_case, seen, num_folds, seed):
         train = [name for name, patient in of_case.items() if patient not in held_out]
-        train += [x.name for x in lineages if (x.traced or trust_untraced) and not patients.behind(x) & held_out]
+        if not seen & held_out:
+            train += [x.name for x in lineages if (x.traced or trust_untraced) and not patients.behind(x) & held_out]
         val = [name for name, patient in of_case.items() if patient in held_out]
         folds.append(Fold(sorted(train), sorted(val), sorted(seen & held_out)))
     _report(folds, lineages, trust_untraced)

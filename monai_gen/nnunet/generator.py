@@ -1,24 +1,42 @@
-"""The model that made the samples: which real scans it saw, and how its run told patients apart."""
+"""The model that made the samples: which real patients it may have seen, and how its run told patients apart."""
 
-import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from monai_gen.data.training.split import begun_split
 from monai_gen.errors import UserError
 from monai_gen.files import read_json
+from monai_gen.nnunet.cases import CaseSet
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.manifest import CaseHashes
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Generator:
-    """``trained_on`` is None if the model was not found, or does not list its training scans."""
+    """``trained_on`` is None if its training scans are not known. ``held_out`` is its run's split, by case name.
+
+    ``other_patients`` is the user's word that it saw none of these patients, but for scans that are found to match.
+    """
 
     trained_on: CaseHashes | None = None
     group_by: str | None = None
+    held_out: Mapping[str, bool] = field(default_factory=dict)
+    other_patients: bool = False
+
+    def seen(self, real: CaseSet, patients: Mapping[str, str]) -> set[str]:
+        """The patients that it was trained on, or may have been. ``patients`` is by the cases' names in the export."""
+        hashes = self.trained_on or CaseHashes()
+        found = [item for item in real.cases if item.scan_digest in hashes]
+        seen = {patients[item.name] for item in found}
+        all_found = len({item.scan_digest for item in found}) == hashes.num_scans
+        if self.other_patients or (self.trained_on is not None and all_found):
+            return seen
+        # Any other training scan may be of these patients, in other channels or from another visit.
+        sides = [(patients[item.name], self.held_out.get(item.case.name)) for item in real.cases]
+        unseen = {patient for patient, side in sides if side} - {patient for patient, side in sides if side is False}
+        return seen | (set(patients.values()) - unseen)
 
 
 def _record(folder: Path, name: str) -> dict[str, Any]:
@@ -32,27 +50,34 @@ def _made(model: ModelFolder, builds_on: dict[str, str]) -> bool:
     return bool(shared) and all(networks[part].sha256 == builds_on[part] for part in shared)
 
 
-def _recorded_model(folder: Path) -> ModelFolder | None:
-    """The one beside the samples, or where generate.yaml found it, if its checksums are those in their record."""
-    for path in filter(None, (folder.parent / "model", _record(folder, "config").get("model_dir"))):
-        try:
-            model = ModelFolder.open(path)
-        except UserError:
-            continue
-        if _made(model, _record(folder, "generate").get("builds_on", {})):
-            return model
-    return None
+def _model_beside(folder: Path, builds_on: dict[str, str]) -> ModelFolder | None:
+    try:
+        model = ModelFolder.open(folder.parent / "model")
+    except UserError:
+        return None
+    return model if _made(model, builds_on) else None
 
 
-def find_generator(samples: Path | None, *, model_dir: Path | None = None) -> Generator:
-    """Read the manifest of ``model_dir``, or else of the model that the records of ``samples`` lead to."""
+def find_generator(samples: Path | None, *, model_dir: Path | None = None, other_patients: bool = False) -> Generator:
+    """Read the records of ``model_dir``'s run, or else of the run that holds ``samples``.
+
+    Args:
+        other_patients: the generator's unknown training scans are of none of the data's patients.
+    """
     folder = samples and (samples if samples.is_dir() else samples.parent).resolve()
-    model = ModelFolder.open(model_dir) if model_dir else _recorded_model(folder) if folder else None
+    builds_on = _record(folder, "generate").get("builds_on", {}) if folder else {}
+    model = ModelFolder.open(model_dir) if model_dir else _model_beside(folder, builds_on) if folder else None
     if model is None:
-        return Generator()
-    builds_on = _record(folder, "generate").get("builds_on") if folder else None
+        return Generator(other_patients=other_patients)
     if builds_on and not _made(model, builds_on):
-        logger.warning("The samples were made with other weights than those in %s. Check model_dir.", model.path)
-    group_by = _record(model.path.parent, "config").get("group_by")
+        raise UserError(
+            f"The samples were made with other weights than those in {model.path}, so it cannot tell which patients "
+            "their generator saw. Correct model_dir, or generate the samples again."
+        )
+    run_dir = model.path.parent
+    group_by = _record(run_dir, "config").get("group_by")
     is_plain = isinstance(group_by, str) and not group_by.startswith(("$", "@", "<"))
-    return Generator(model.training_cases, group_by if is_plain else None)
+    trained_on = model.training_cases
+    # A model without training scans was copied here, so the run beside it is not its own.
+    held_out = {} if trained_on is None else begun_split(run_dir)
+    return Generator(trained_on, group_by if is_plain else None, held_out, other_patients)

@@ -92,27 +92,36 @@ def _distinct(names: Mapping[int, str], order: Iterable[int]) -> list[str]:
     return [_BACKGROUND, *(names[label] + f" {label}" * (counts[names[label]] > 1) for label in order)]
 
 
-def _warn_of_changes(table: LabelTable, real: CaseSet) -> None:
+def _warn_of_changes(table: LabelTable) -> None:
     for whose, ids in (("data", table.real), ("samples", table.synthetic)):
         if changes := [f"{table.names[to]} from {old} to {to}" for old, to in sorted(ids.items()) if old != to]:
             logger.warning("Labels of the %s are renumbered for nnU-Net: %s.", whose, ", ".join(changes))
-    if only := [
-        table.names[label] for label in sorted({*table.synthetic.values()} - {*map(table.real.get, real.labels)})
-    ]:
-        logger.warning(
-            "The labels %s are in samples and in no real case, where nnU-Net will learn them as background. Choose "
-            "with --save_labels, or give the data's labels the same names with --label_names.", brief(only),
-        )  # fmt: skip
+
+
+def _kept_by_default(real: CaseSet, names: Mapping[int, str], matched: Mapping[int, int]) -> set[int]:
+    """The data's labels. Whatever else the samples mark is background in the real cases, and must be so in both."""
+    own = _real_ids(real)
+    extra = {label for label in set(names) - own if names[label] != "body"}
+    if extra and (unmatched := real.labels - set(matched.values()) - {ignore_label(names)}):
+        raise UserError(
+            f"Only the samples have the labels {brief(names[label] for label in sorted(extra))}, and only the data has "
+            f"{describe_labels(unmatched, names)}. If some are the same, give the data's the samples' names with "
+            "--label_names. If not, choose the labels to export with --save_labels."
+        )
+    return own
 
 
 def match_labels(real: CaseSet, samples: CaseSet, *, keep: Sequence[int | str] | None = None) -> LabelTable:
     """The data's labels in their own order, then those that only samples have, and last nnU-Net's ``ignore``.
 
     Args:
-        keep: the labels to export, by name or by the data's id. The others become background.
+        keep: the labels to export, by name or by the data's id; by default the data's. The others become background.
     """
     names, matched = _counterparts(real, samples)
-    kept = set(names) if keep is None else set(label_ids(keep, names, setting="save_labels")) - {0}
+    if keep is None:
+        kept = _kept_by_default(real, names, matched)
+    else:
+        kept = set(label_ids(keep, names, setting="save_labels")) - {0}
     if unknown := kept - set(names):
         raise UserError(f"save_labels has {brief(sorted(unknown))}. The labels are: {describe_labels(names, names)}.")
     if not kept & real.labels:
@@ -126,5 +135,5 @@ def match_labels(real: CaseSet, samples: CaseSet, *, keep: Sequence[int | str] |
     own, final = {label: new[label] for label in _real_ids(real) & kept}, _distinct(names, order)
     theirs = {label: new[counterpart] for label, counterpart in matched.items() if counterpart in kept}
     table = LabelTable(final, own, theirs, renumbered(real.regions, own, final))
-    _warn_of_changes(table, real)
+    _warn_of_changes(table)
     return table

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from monai_gen.data.cases import case_names
 from monai_gen.data.io.formats import volume_stem
 from monai_gen.data.patients import GroupRule, patients_of
@@ -60,7 +58,7 @@ class _Finder:
         self.by_name = _index(real.cases, lambda item: (item.name, item.case.name))
         self.by_file = _index(real.cases, lambda item: as_mask[item.case.label] if item.case.label else ())
         self.by_mask = _index(real.cases, lambda item: item.masks)
-        self.by_group = _index(real.cases, lambda item: [groups[item.name]])
+        self.by_group = _index(real.cases, lambda item: [groups[item.name], str(item.case.fields.get("patient"))])
 
     def named(self, name: str) -> set[str]:
         return self.by_name[name] or self.by_file[name]
@@ -86,28 +84,19 @@ def _source_name(sample: Examined) -> str:
 
 
 def _stated_patient(sample: Examined) -> str | None:
-    """Without a rule for patients, a record repeats its case's name."""
+    """Another tool's list may name it. So did earlier releases, which repeated the case's name if it was not known."""
     patient = sample.case.fields.get("patient")
     return None if patient is None or patient == sample.case.fields.get("case") else str(patient)
 
 
-def _groups(real: CaseSet, group_by: GroupRule, generator: Generator) -> dict[str, str]:
+def _patients(real: CaseSet, group_by: GroupRule, generator: Generator) -> dict[str, str]:
     if group_by is None and generator.group_by is not None:
         logger.info("Patients are told apart as in the generator's training: group_by is '%s'.", generator.group_by)
     digests = {item.case.name: item.scan_digest for item in real.cases}
     found = patients_of([item.case for item in real.cases], group_by=group_by or generator.group_by, digests=digests)
-    return {item.name: found[item.case.name] for item in real.cases}
-
-
-def _joined(groups: Mapping[str, str], ties: Mapping[str, Iterable[set[str]]]) -> dict[str, str]:
-    """Each case's patient. ``ties`` has sets of cases that must be one patient's, by the reason."""
-    patients = DisjointSet(groups.values())
-    for reason, sets in ties.items():
-        for first, *others in (sorted(cases) for cases in sets if cases):
-            if [other for other in others if patients.merge(groups[first], groups[other])]:
-                logger.warning("%s %s, so they count as one patient.", brief([first, *others]), reason)
-    names = {group: min(members) for members in patients.subsets() for group in members}
-    return {case: names[group] for case, group in groups.items()}
+    # A patient without an id goes by a case's name, which the export may have shortened.
+    names = {item.case.name: item.name for item in real.cases if not (group_by or generator.group_by)}
+    return {item.name: names.get(patient := found[item.case.name], patient) for item in real.cases}
 
 
 def _with_second_scans(samples: Sequence[Examined], sources: dict[str, set[str]]) -> dict[str, set[str]]:
@@ -134,7 +123,10 @@ def _short(name: str) -> str:
 
 def _has_no_source(sample: Examined) -> bool:
     """Its mask was drawn by a mask model."""
-    return "anatomy_sizes" in sample.case.fields and "library_mask" not in sample.case.fields
+    fields = sample.case.fields
+    if "from_patient" in fields:
+        return fields["from_patient"] == "nothing"
+    return "anatomy_sizes" in fields and "library_mask" not in fields
 
 
 def trace_patients(
@@ -143,18 +135,11 @@ def trace_patients(
     """Group the real cases by patient, and find each sample's source by its record's names and by its mask.
 
     Args:
-        group_by: as in training. By default it is the ``generator``'s, or else a column such as ``patient``.
+        group_by: as in training. By default it is the ``generator``'s.
     """
-    groups = _groups(real, group_by, generator or Generator())
-    finder = _Finder(real, groups)
+    of_case = _patients(real, group_by, generator or Generator())
+    finder = _Finder(real, of_case)
     own = {item.name: set() if _has_no_source(item) else finder.sources(item) for item in samples.cases}
-    ties = {}
-    if group_by is None:
-        stated = _index((item for item in samples.cases if _stated_patient(item)), lambda item: [_stated_patient(item)])
-        ties["have samples of one patient"] = [
-            {case for name in names if len(own[name]) == 1 for case in own[name]} for names in stated.values()
-        ]
-    of_case = _joined(groups, ties)
     if len({of_case[item.name] for item in real.labelled}) < 2:
         raise UserError(
             f"The labelled cases ({brief((item.name for item in real.labelled), 5)}) are of one patient, and "

@@ -12,17 +12,10 @@ from torch import nn
 from monai_gen.data import IntensityRule, TrainingData
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError
-from monai_gen.files import (
-    check_format_version,
-    content_checksum,
-    file_checksum,
-    path_inside,
-    read_json,
-    write_bytes,
-    write_json,
-)
+from monai_gen.files import check_format_version, content_checksum, file_checksum, path_inside, read_json
 from monai_gen.networks import Architecture, register_network
 from monai_gen.networks.architecture import load_exactly
+from monai_gen.output_folder import OutputFolder
 from monai_gen.segmentation.pieces import are_joined, one_piece_labels
 from monai_gen.weights.model_folder import serialized
 
@@ -113,7 +106,7 @@ class SegmenterFolder:
         self, network: nn.Module, data: TrainingData, *, window: Sequence[int], largest_piece: bool = True
     ) -> None:
         """Store a network that an ``Architecture`` built, whose classes are ``class_labels(data)``, all or nothing."""
-        (content, checksum), before = serialized(network), self.description.file if self.exists else None
+        (content, checksum), before = serialized(network), self.description if self.exists else None
         one_piece = one_piece_labels(data) if largest_piece else []
         description = SegmenterDescription(
             architecture=network.architecture,  # type: ignore[arg-type]
@@ -129,10 +122,11 @@ class SegmenterFolder:
             intensity=data.intensity,
             target_spacing=data.grid.spacing and list(data.grid.spacing),  # type: ignore[arg-type]
         )
-        write_bytes(self.path / description.file, content)
-        write_json(self.path / _DESCRIPTION, description.model_dump(mode="json"))
-        if before not in (None, description.file):
-            path_inside(self.path, str(before)).unlink(missing_ok=True)
+        output = OutputFolder(self.path, keep_aside=True)
+        output.write_bytes(description.file, content)
+        output.write_json(_DESCRIPTION, description.model_dump(mode="json"))
+        if before is not None and before.file != description.file:
+            output.remove(before.file)
 
 
 def class_labels(data: TrainingData) -> list[int]:

@@ -1,7 +1,7 @@
 """The stage that writes a label map for each scan."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,14 @@ from monai_gen import distributed
 from monai_gen.data import Case, Volume
 from monai_gen.data.io.formats import read_image, read_label, write_volume
 from monai_gen.engines.workflow import JobEngine
-from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import array_checksum, content_checksum, file_checksum, read_json, write_json
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import array_checksum, content_checksum, file_checksum, read_json
+from monai_gen.output_folder import OutputFolder
 from monai_gen.segmentation.scans import ScanSegmenter
 
 logger = logging.getLogger(__name__)
 
-
-def _voxels(label: Volume) -> str:
-    return array_checksum(label.array.astype("int16"))
+_NAMES = "records/label_names.json"
 
 
 class LabelFolder:
@@ -27,15 +26,46 @@ class LabelFolder:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
+        self._labels, self._records = OutputFolder(path), OutputFolder(path, keep_aside=True)
 
     def file(self, case: Case) -> Path:
-        return self.path / f"{case.name}.nii.gz"
+        return self._labels.path / f"{case.name}.nii.gz"
 
     def record_file(self, case: Case) -> Path:
-        return self.path / "records" / "labels" / f"{case.name}.json"
+        return self._records.path / "records" / "labels" / f"{case.name}.json"
 
     def record(self, case: Case) -> dict[str, Any]:
         return read_json(path) if (path := self.record_file(case)).exists() else {}
+
+    def check(self, cases: Sequence[Case]) -> None:
+        """Refuse if these cases' files may not be replaced. Earlier releases noted a checksum of the voxels."""
+        for case in (case for case in cases if self.file(case).exists() and "voxels" in self.record(case)):
+            if self.record(case)["voxels"] == array_checksum(read_label(self.file(case)).array.astype("int16")):
+                self._labels.adopt(self.file(case))
+                self._labels.adopt(self.record_file(case))
+        self._labels.check(map(self.file, cases))
+
+    def check_names(self, names: Mapping[int, str], cases: Sequence[Case]) -> None:
+        """Refuse ``names`` if they would rename the labels of other scans than ``cases``."""
+        before = read_json(self.path / _NAMES) if (self.path / _NAMES).exists() else {}
+        now = {str(label): name for label, name in names.items()}
+        renamed = [label for label, name in before.items() if now.get(label) != name]
+        others = set(self._labels.path.glob("[!.]*.nii.gz")) - set(map(self.file, cases))
+        if renamed and others:
+            raise UserError(
+                f"{self.path} holds label maps of other scans, in which the labels {brief(renamed)} have other names "
+                "than this segmenter's. Choose a new output_dir."
+            )
+
+    def write(self, case: Case, label: Volume, record: Mapping[str, Any]) -> None:
+        # In this order, a kill leaves no file beside another's record.
+        self._labels.check(self._labels.remove(self.file(case)))
+        self._records.write_json(self.record_file(case), record)
+        with self._labels.writing(self.file(case)) as partial:
+            write_volume(partial, label)
+
+    def write_names(self, names: Mapping[int, str]) -> None:
+        self._records.write_json(_NAMES, names)
 
 
 class Labeller(JobEngine):
@@ -59,7 +89,7 @@ class Labeller(JobEngine):
     ) -> None:
         self.cases, self.segmenter, self.folder, self.confidence = cases, segmenter, folder, confidence
         self.problems: list[str] = []
-        distributed.on_main_at_length(self._refuse_others_files)
+        distributed.on_main_at_length(self._check_folder)
         super().__init__(cases, is_done=self._is_current, handlers=handlers)
 
     def _maker(self, case: Case) -> str:
@@ -70,16 +100,9 @@ class Labeller(JobEngine):
     def _is_current(self, case: Case) -> bool:
         return self.folder.file(case).exists() and self.folder.record(case).get("maker") == self._maker(case)
 
-    def _is_ours(self, case: Case) -> bool:
-        record = self.folder.record(case)
-        return bool(record) and record["voxels"] == _voxels(read_label(self.folder.file(case)))
-
-    def _refuse_others_files(self) -> None:
-        stale = [case for case in self.cases if self.folder.file(case).exists() and not self._is_current(case)]
-        raise_problems(
-            "These files would be replaced, and are not as a segmenter left them. Move them, or use a new output_dir:",
-            [str(self.folder.file(case)) for case in stale if not self._is_ours(case)],
-        )
+    def _check_folder(self) -> None:
+        self.folder.check([case for case in self.cases if not self._is_current(case)])
+        self.folder.check_names(self.segmenter.description.label_names, self.cases)
 
     def _label(self, case: Case) -> tuple[Volume, float | None]:
         scan = case.read_image().oriented_like(read_image(case.images[0], case.channels))
@@ -97,16 +120,12 @@ class Labeller(JobEngine):
         except UserError as error:
             self.problems.append(str(error))
             return {"case": case.name, "label": None}
-        # In this order, a kill leaves no file beside another's record.
-        self.folder.file(case).unlink(missing_ok=True)
-        record = {"maker": self._maker(case), "voxels": _voxels(label)}
-        write_json(self.folder.record_file(case), record | {"labelled_by": "model", "confidence": confidence})
-        write_volume(self.folder.file(case), label)
+        self.folder.write(case, label, {"maker": self._maker(case), "labelled_by": "model", "confidence": confidence})
         return {"case": case.name, "label": label}
 
     def finish(self) -> None:
         names = self.segmenter.description.label_names
-        distributed.on_main(lambda: write_json(self.folder.path / "records" / "label_names.json", names))
+        distributed.on_main(lambda: self.folder.write_names(names))
         problems = sorted(problem for share in distributed.gather(self.problems) for problem in share)
         logger.info("%d label map(s) are in %s", len(self.cases) - len(problems), self.folder.path)
         raise_problems(f"{len(problems)} scan(s) could not be labelled:", problems)

@@ -75,14 +75,16 @@ class ScanSegmenter:
         return Volume(padded, affine).resampled(scan.shape, scan.affine)
 
 
-def cases_to_label(folder: SegmenterFolder, scans: Path | None, *, modality: str | None = None) -> list[Case]:
+def cases_to_label(
+    folder: SegmenterFolder, scans: Path | None, *, modality: str | None = None, image_pattern: str | None = None
+) -> list[Case]:
     """The scans of a file, folder or data list, with the contrasts that the segmenter reads, and without labels."""
     if scans is None:
         raise UserError("Set --scans to a scan, a folder of them or a data list.")
-    known, listed = folder.description, read_data_list(scans, modality=modality)
+    known, listed = folder.description, read_data_list(scans, modality=modality, image_pattern=image_pattern)
     own = [channel.name for channel in known.intensity.channels]
     if own and listed.channels and own != [channel.name for channel in listed.channels]:
-        listed = read_data_list(scans, modality=modality, channels=own)
+        listed = read_data_list(scans, modality=modality, image_pattern=image_pattern, channels=own)
     kinds = {is_ct(name) for name in known.modalities}
     stated = [case for case in listed.cases if case.modality not in (None, "unknown")]
     foreign = [f"{case.files[0]} is {case.modality}." for case in stated if is_ct(str(case.modality)) not in kinds]

@@ -1,31 +1,29 @@
-"""nnU-Net's rules for a raw data set and ours for its folds, written without the package, and samples made by hand."""
+"""nnU-Net's own check of a raw data set, our rules for its folds, and samples made by hand."""
 
 import json
+import multiprocessing.dummy
 import re
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import nibabel as nib
 import numpy as np
+from nnunetv2.experiment_planning import verify_dataset_integrity as integrity
 
 from tests.support import read_json, save_nifti
+
+
+def verify_with_nnunet(folder):
+    """In threads, since each of its processes would take seconds to import PyTorch."""
+    with patch.object(integrity, "multiprocessing", SimpleNamespace(get_context=lambda _: multiprocessing.dummy)):
+        integrity.verify_dataset_integrity(str(folder), num_processes=1)
 
 
 def checked(folder):
     """The folder's ``dataset.json`` and folds."""
     dataset, splits = read_json(folder / "dataset.json"), read_json(folder / "splits_final.json")
-    labels, count = dataset["labels"], len(dataset["channel_names"])
-    assert labels["background"] == 0 and list(labels.values()) == list(range(len(labels)))
-    assert labels.get("ignore", len(labels) - 1) == len(labels) - 1
-    assert list(dataset["channel_names"]) == [str(index) for index in range(count)]
+    verify_with_nnunet(folder)
     names = [path.name.removesuffix(dataset["file_ending"]) for path in (folder / "labelsTr").iterdir()]
-    assert len(names) == dataset["numTraining"]
-    expected = {f"{name}_{index:04d}.nii.gz" for name in names for index in range(count)}
-    assert {path.name for path in (folder / "imagesTr").iterdir()} == expected
-    for name in names:
-        label = nib.load(folder / f"labelsTr/{name}.nii.gz")
-        assert label.ndim == 3 and set(np.unique(label.dataobj)) <= set(labels.values())
-        for image in (nib.load(folder / f"imagesTr/{name}_{index:04d}.nii.gz") for index in range(count)):
-            assert image.shape == label.shape and np.array_equal(image.affine, label.affine)
-            assert np.isfinite(image.dataobj).all()
     real = [name for name in names if not re.match("synthetic_", name)]
     assert sorted(name for fold in splits for name in fold["val"]) == sorted(real)
     for fold in splits:

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import shutil
 
@@ -6,20 +5,21 @@ import nibabel as nib
 import numpy as np
 import PIL.Image
 import pytest
-from filelock import FileLock
 from monai.apps.auto3dseg import DataAnalyzer
 from monai.transforms import LoadImage
 from scipy import ndimage
 
 from monai_gen.data import IntensityRule
 from monai_gen.errors import UserError
+from monai_gen.files import file_checksum
 from monai_gen.nnunet import BackgroundRemoval
 from monai_gen.nnunet import folder as folder_module
-from tests.nnunet.rules import checked, validated_without, voxels, write_samples
+from tests.nnunet.rules import checked, validated_without, verify_with_nnunet, voxels, write_samples
 from tests.support import QUICK, ROOT, command, read_json, run_config, run_process, save_nifti, scan_pair, write_dataset
 
 SHEARED = np.array([[-1, 0, 0, 5], [0, -0.9, 0.7, 6], [0, 0, 2, 7], [0, 0, 0, 1]])
 OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.3, 0.2, 1.9) * [1, 0.8, 3], [5, -6, 7])
+UNSTATED = {"generator_saw_other_patients": False}
 
 
 def pair(seed):
@@ -39,12 +39,15 @@ def listed(folder, cases, *, affine=None, **header):
 
 
 def export(folder, **settings):
+    """Samples that are made by hand come from a generator that saw nobody."""
+    settings = {"generator_saw_other_patients": True} | settings
     run_config("to_nnunet", output_dir=folder / "Dataset001_Test", **settings)
     return folder / "Dataset001_Test"
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = [path for path in folder.rglob("*") if path.is_file() and ".monai_gen" not in path.parts]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def phantoms(run):
@@ -52,11 +55,12 @@ def phantoms(run):
 
 
 def test_a_pipelines_samples_join_its_data(quick_run, tmp_path, log):
-    out = export(tmp_path, data=phantoms(quick_run), samples=quick_run / "samples")
+    out = export(tmp_path, data=phantoms(quick_run), samples=quick_run / "samples", **UNSTATED)
     dataset, splits = checked(out)
     (row,) = read_json(quick_run / "samples/dataset.json")["training"]
     assert dataset["channel_names"] == {"0": "CT"} and dataset["numTraining"] == 7 and len(splits) == 5
-    assert row["case"] in (held_out := validated_without(splits, f"synthetic_{row['name']}")) and len(held_out) <= 2
+    assert splits[0]["val"] == read_json(quick_run / "records/split.json")["validation"] == [row["case"]]
+    assert not any("synthetic" in name for fold in splits for name in fold["train"])
     for new, old in (("phantom_001", phantoms(quick_run)), (f"synthetic_{row['name']}", quick_run / "samples")):
         for folder, number in (("imagesTr", "_0000"), ("labelsTr", "")):
             copy, source = (
@@ -69,8 +73,8 @@ def test_a_pipelines_samples_join_its_data(quick_run, tmp_path, log):
             assert (b"synthetic" in nib.load(copy).header["descrip"].item()) == (new != "phantom_001")
     trained = {name for name, case in read_json(quick_run / "records/data.json")["cases"].items() if case[0] == "train"}
     assert read_json(out / "provenance.json")["seen_by_generator"] == [sorted(trained & {*f["val"]}) for f in splits]
-    assert "generator was trained on validation patients" in log.text and "renumbered" not in log.text
-    assert "not known" not in log.text and "not in the data" not in log.text
+    assert "1 sample(s) train in no fold" in log.text and "renumbered" not in log.text
+    assert checked(export(tmp_path / "baseline", data=phantoms(quick_run), model_dir=quick_run))[1] == splits
 
 
 def test_the_releases_samples_are_traced_by_name_or_by_mask(tmp_path, log):
@@ -79,24 +83,31 @@ def test_the_releases_samples_are_traced_by_name_or_by_mask(tmp_path, log):
     for case in ("phantom_002", "renamed"):
         index["training"][0]["case"] = case
         (run / "samples/dataset.json").write_text(json.dumps(index))
-        _, splits = checked(export(tmp_path, data=phantoms(run), samples=run / "samples"))
-        assert validated_without(splits, "synthetic_phantom_002_000") == ["phantom_002"]
+        checked(out := export(tmp_path, data=phantoms(run), samples=run / "samples"))
+        assert read_json(out / "provenance.json")["samples"]["synthetic_phantom_002_000"]["sources"] == ["phantom_002"]
         # As after lesion_scale: only the record's digest is then left of the source's mask.
         label = nib.load(run / "samples/labelsTr/phantom_002_000.nii.gz")
         save_nifti(run / "samples/labelsTr/phantom_002_000.nii.gz", np.roll(label.dataobj, 1, 0), label.affine)
-    assert "There are 3 folds" in log.text and "trained on validation patients" in log.text
+    assert "There are 3 folds" in log.text and "Only the fold(s) 0 train on samples" in log.text
 
 
-def test_a_renamed_and_turned_mask_leads_to_its_patient_and_the_model_is_found(quick_run, tmp_path, log):
+def test_a_renamed_and_turned_mask_leads_to_its_patient_and_trains_only_where_the_model_is_known(
+    quick_run, tmp_path, log
+):
     mask = nib.load(phantoms(quick_run) / "labelsTr/phantom_004.nii.gz").as_reoriented([[1, -1], [0, 1], [2, -1]])
     nib.save(mask, tmp_path / "mine.nii.gz")
     run_config("generate", model_dir=quick_run, masks=tmp_path / "mine.nii.gz", num_steps=1, output_dir=tmp_path / "s")
-    out = export(tmp_path, data=phantoms(quick_run), samples=tmp_path / "s", num_folds=6)
-    assert validated_without(checked(out)[1], "synthetic_phantom_004_mine_000") == ["phantom_004"]
+    settings = {"data": phantoms(quick_run), "samples": tmp_path / "s", "num_folds": 6} | UNSTATED
+    assert len(validated_without(checked(export(tmp_path, **settings))[1], "synthetic_phantom_004_mine_000")) == 6
+    assert "No fold trains on the samples" in log.text
+    out = export(tmp_path, model_dir=quick_run, **settings)
+    trained = read_json(quick_run / "records/split.json")["training"]
+    assert validated_without(checked(out)[1], "synthetic_phantom_004_mine_000") == trained
     assert np.array_equal(
         *(voxels(out / f"labelsTr/{n}.nii.gz") for n in ("phantom_004", "synthetic_phantom_004_mine_000"))
     )
-    assert sum(map(len, read_json(out / "provenance.json")["seen_by_generator"])) == 5 and "not known" not in log.text
+    with pytest.raises(UserError, match="made with other weights"):
+        export(tmp_path, model_dir=ROOT / "tests/fixtures/format_3/model", **settings)
 
 
 def test_labels_become_consecutive_and_match_by_name(tmp_path, log):
@@ -110,16 +121,23 @@ def test_labels_become_consecutive_and_match_by_name(tmp_path, log):
     header = {"labels": {"0": "background", "1": "tumor_liver", "7": "liver", "9": "absent", "200": "body"}}
     samples = write_samples(tmp_path / "samples", {"a_000": (image * 2, theirs, {"case": "a"})}, **header)
     out = export(tmp_path, data=data, samples=samples)
-    assert checked(out)[0]["labels"] == {"background": 0, "Liver tumour": 1, "liver": 2, "body": 3, "ignore": 4}
-    for name, last in (("a", 4), ("synthetic_a_000", 3)):
+    assert checked(out)[0]["labels"] == {"background": 0, "Liver tumour": 1, "liver": 2, "ignore": 3}
+    for name, last in (("a", 3), ("synthetic_a_000", 0)):
         found = voxels(out / f"labelsTr/{name}.nii.gz")
         assert np.array_equal(found[:-1], np.array([0, 2, 1])[label][:-1]) and (found[-1] == last).all()
     assert "liver from 300 to 2" in log.text and "liver from 7 to 2" in log.text
-    assert "The labels body are in samples and in no real case" in log.text
+    assert "become background: 301 (body)" in log.text
 
     export(tmp_path, data=data, samples=samples, save_labels="liver")
     assert checked(out)[0]["labels"] == {"background": 0, "liver": 1, "ignore": 2}
     assert np.array_equal(voxels(out / "labelsTr/synthetic_a_000.nii.gz"), label == 1)
+
+
+def test_a_label_that_may_have_two_names_is_not_guessed(tmp_path):
+    data = listed(tmp_path, {"a": pair(0), "b": pair(1)}, labels={"1": "organ", "2": "tumour"})
+    samples = write_samples(tmp_path / "samples", {"a_000": (*pair(0), {"case": "a"})})
+    with pytest.raises(UserError, match=r"samples have the labels lesion, and only the data has 2 \(tumour\)"):
+        export(tmp_path, data=data, samples=samples)
 
 
 def test_regions_stay_regions(tmp_path):
@@ -132,7 +150,7 @@ def test_regions_stay_regions(tmp_path):
     assert list(dataset["labels"].items()) == [("background", 0), ("whole", [1, 2]), ("core", 2), ("ignore", 3)]
     assert dataset["regions_class_order"] == [1, 2]
     assert all(np.array_equal(voxels(out / f"labelsTr/{name}.nii.gz"), pair(0)[1]) for name in ("a", "synthetic_a_000"))
-    verify_with_nnunet(out, required=False)
+    verify_with_nnunet(out)
 
 
 def test_masks_by_organ_become_one_map(tmp_path):
@@ -197,16 +215,8 @@ def test_two_patients_with_three_contrasts_reach_nnunet(real_data, tmp_path):
     )
     for folder, other in zip(patients, reversed(patients), strict=True):
         (fold,) = (fold for fold in splits if folder.name in fold["val"][0])
-        assert len(fold["train"]) == 2 and all(other.name in name for name in fold["train"])
+        assert len(fold["train"]) == 1 + (fold is splits[0]) and all(other.name in name for name in fold["train"])
         assert np.array_equal(voxels(out / f"imagesTr/{fold['val'][0]}_0002.nii.gz"), voxels(folder / "FLAIR.nii.gz"))
-    verify_with_nnunet(out)
-
-
-def verify_with_nnunet(folder, *, required=True):
-    if not required and not importlib.util.find_spec("nnunetv2"):
-        return
-    checks = pytest.importorskip("nnunetv2.experiment_planning.verify_dataset_integrity")
-    checks.verify_dataset_integrity(str(folder), num_processes=1)
 
 
 def test_what_cannot_train_is_named(tmp_path, log):
@@ -245,7 +255,7 @@ def test_a_rerun_after_a_kill_or_a_change_leaves_what_a_first_run_would(tmp_path
     out, write, written = export(tmp_path, data=data, samples=samples), folder_module.write_volume, []
 
     def write_and_stop(path, *arguments, **options):
-        if path.name.startswith("synthetic_a"):
+        if "synthetic_a" in path.name:
             (path.parent / ".partial-0-left.nii.gz").touch()
             raise OSError("killed")
         write(path, *arguments, **options)
@@ -258,22 +268,40 @@ def test_a_rerun_after_a_kill_or_a_change_leaves_what_a_first_run_would(tmp_path
     assert not (out / "dataset.json").exists() and not (out / "splits_final.json").exists()
 
     data = listed(tmp_path, {"a": pair(4), "b": pair(1)})
-    (out / "labelsTr/b.nii.gz").write_bytes(b"cut")
-    monkeypatch.setattr(folder_module, "write_volume", lambda *a, **k: written.append(a[0].name) or write(*a, **k))
+    (out / "labelsTr/b.nii.gz").unlink()
+    monkeypatch.setattr(
+        folder_module, "write_volume", lambda *a, **k: written.append(a[0].name.split("-")[-1]) or write(*a, **k)
+    )
     export(tmp_path, data=data, samples=samples)
     assert sorted(written) == ["b.nii.gz", "synthetic_a_001.nii.gz", "synthetic_a_001_0000.nii.gz"]
     assert contents(out) == contents(export(tmp_path / "fresh", data=data, samples=samples))
 
 
-def test_a_folder_of_other_data_or_in_use_is_refused(tmp_path):
-    data = write_dataset(tmp_path / "data", 2)
-    before = contents(data)
-    with pytest.raises(UserError, match="holds files that this config did not write"):
-        run_config("to_nnunet", data=data, output_dir=data)
-    out = export(tmp_path, data=data)
-    with FileLock(out / ".lock"), pytest.raises(UserError, match="Another run is using"):
-        export(tmp_path, data=data)
-    assert contents(data) == before and checked(out)
+@pytest.mark.parametrize(
+    "file", ["splits_final.json", "dataset.json", "labelsTr/a.nii.gz", "labelsTr/c.nii.gz", "imagesTr/mine_0000.nii.gz"]
+)
+def test_a_foreign_or_edited_file_in_the_way_stops_a_second_export_before_it_changes_anything(file, tmp_path):
+    out = export(tmp_path, data=listed(tmp_path, {name: pair(n) for n, name in enumerate("abc")}))
+    (out / file).write_text("mine")
+    before = contents(out)
+    with pytest.raises(UserError, match=f"in the way(.|\n)*{file}"):
+        export(tmp_path, data=listed(tmp_path, {"a": pair(5), "b": pair(6)}))
+    assert contents(out) == before
+
+
+def test_an_earlier_releases_export_continues_and_nothing_of_the_users_is_lost(tmp_path):
+    out = export(tmp_path, data=listed(tmp_path, {name: pair(n) for n, name in enumerate("abc")}))
+    shutil.rmtree(out / ".monai_gen")
+    records = {f"{file}.json": ["", file_checksum(out / file)] for file in contents(out) if file.endswith(".gz")}
+    mine = {"splits_final.json": "my folds", "notes.txt": "my notes", "imagesTs/new_0000.nii.gz": "my scan"}
+    for file, content in (
+        {f"records/{k}": v for k, v in records.items()} | mine | {"records/exported_files.json": []}
+    ).items():
+        (out / file).parent.mkdir(parents=True, exist_ok=True)
+        (out / file).write_text(json.dumps(content))
+    export(tmp_path, data=listed(tmp_path, {"a": pair(5), "b": pair(1)}))
+    assert checked(out)[0]["numTraining"] == 2 and np.array_equal(voxels(out / "labelsTr/a.nii.gz"), pair(5)[1])
+    assert {json.dumps(text).encode() for text in mine.values()} <= set(contents(out).values())
 
 
 def standardised(image):
@@ -356,9 +384,11 @@ def test_a_dicom_series_becomes_nifti(real_data, tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["sheared", "oblique", "pictures"])
-def test_nnunets_own_check_accepts(kind, tmp_path):
-    verify_with_nnunet(export(tmp_path, **awkward_data(kind, tmp_path)))
+def test_nnunets_own_check_can_fail(tmp_path):
+    out = export(tmp_path, **awkward_data("oblique", tmp_path))
+    save_nifti(out / "labelsTr/a.nii.gz", pair(0)[1] + 7, OBLIQUE)
+    with pytest.raises(RuntimeError, match="unexpected labels"):
+        verify_with_nnunet(out)
 
 
 @pytest.mark.slow

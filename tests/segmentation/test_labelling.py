@@ -11,6 +11,7 @@ from torch import nn
 
 from monai_gen.data import Case, DataList, check_data
 from monai_gen.errors import UserError
+from monai_gen.files import array_checksum
 from monai_gen.networks import Architecture, register_network
 from monai_gen.segmentation import SegmenterFolder
 from tests.support import ROOT, read_json, run_config
@@ -73,17 +74,36 @@ def test_only_what_has_changed_is_labelled_again_and_nobodys_file_is_replaced(tm
     model, scans, out = stored(tmp_path), tmp_path / "scans", tmp_path / "out"
     for name in "ab":
         write_scan(scans / f"{name}.nii.gz")
-    with pytest.raises(UserError, match="would be replaced(.|\n)*a.nii.gz"):
+    with pytest.raises(UserError, match="in the way(.|\n)*a.nii.gz"):
         segment(model, scans, scans)
     segment(model, scans, out)
     write_scan(scans / "b.nii.gz", island=True)
     segment(model, scans, out)
     assert "1 of 2 are already done" in log.text
     segment(stored(tmp_path, level=2.0), scans, out)
-    assert not nib.load(out / "a.nii.gz").get_fdata().any() and len(list(model.iterdir())) == 2
+    assert not nib.load(out / "a.nii.gz").get_fdata().any() and len(list(model.glob("[!.]*"))) == 2
     shutil.copy(tmp_path / "mask.nii.gz", out / "a.nii.gz")
-    with pytest.raises(UserError, match="would be replaced(.|\n)*a.nii.gz"):
+    with pytest.raises(UserError, match="in the way(.|\n)*a.nii.gz"):
         segment(stored(tmp_path), scans, out)
+
+
+def test_an_earlier_releases_folder_continues_but_for_a_corrected_label(tmp_path):
+    scans, out = tmp_path / "scans", tmp_path / "out"
+    (out / "records/labels").mkdir(parents=True)
+    out.joinpath("records/label_names.json").write_text('{"300": "organ", "1": "my note"}')
+    for name in "ab":
+        organ = write_scan(scans / f"{name}.nii.gz").astype(np.int16)
+        nib.save(nib.Nifti1Image(organ * (1 + (name == "b")), AFFINE), out / f"{name}.nii.gz")
+        record = {"maker": "another segmenter", "voxels": array_checksum(organ[None])}
+        (out / f"records/labels/{name}.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match=r"another folder:\n  - [^\n]*b.nii.gz$"):
+        segment(model := stored(tmp_path), scans, out)
+    with pytest.raises(UserError, match="the labels 1 have other names"):
+        segment(model, scans / "a.nii.gz", out)
+    (out / "b.nii.gz").unlink()
+    segment(model, scans, out)
+    assert all(np.array_equal(nib.load(out / f"{name}.nii.gz").dataobj, organ * 300) for name in "ab")
+    assert "my note" in (out / "superseded/edited/records/label_names.json").read_text()
 
 
 def test_a_bad_scan_is_named_after_the_others_are_labelled(tmp_path):

@@ -1,6 +1,7 @@
 # A label map for each scan, as OUTPUT_DIR/NAME.nii.gz, on the scan's own grid.
 model_dir: output/model
 scans: null               # a scan, a folder or a data list
+image_pattern: null       # where the scans are under scans, as a path with {patient}, {case}, {contrast} and *
 output_dir: labels
 modality: null            # null takes it from the scans or the segmenter
 device: auto
@@ -18,7 +19,7 @@ network_def: $@model.network()
 
 labeller:
   _target_: monai_gen.segmentation.Labeller
-  cases: $monai_gen.segmentation.cases_to_label(@model, @scans, modality=@modality)
+  cases: $monai_gen.segmentation.cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
   segmenter: $monai_gen.segmentation.ScanSegmenter(@model, device=@device, precision=@precision)
   folder: $monai_gen.segmentation.LabelFolder(@output_dir)
   handlers: [$monai_gen.handlers.ProgressBar('segment'), "@segment_handlers"]

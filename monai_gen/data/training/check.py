@@ -10,11 +10,12 @@ import numpy as np
 from monai_gen.data.cases import DataList
 from monai_gen.data.io.tables import column_key
 from monai_gen.data.labels.names import label_ids, read_label_names
+from monai_gen.data.labels.white import white_problems
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.patients import GroupRule, is_patient_column, patients_of
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.data.training.scaling import rule_for
+from monai_gen.data.training.scaling import fitted_rule, rule_for
 from monai_gen.data.training.split import begun_split, held_out_names
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.data.working_grid import WorkingGrid
@@ -63,6 +64,7 @@ def check_data(
     problems += validation.channel_conflicts(data_list.channels, intensity.channels)
     problems += validation.name_conflicts(facts, names, base_label_names or {})
     names = {**names, **(base_label_names or {})}
+    problems += white_problems({name: own.labels for name, own in facts.items()}, names)
     for case in sound:
         problems += validation.case_problems(case, facts[case.name], names, label_bits, "region" in conditions)
     held_out, roi_ids, patients = set(), [], {}
@@ -86,6 +88,7 @@ def check_data(
     problems += validation.grid_problems(sound, facts, grid)
     raise_problems(f"The data has {len(problems)} problem(s):", problems)
 
+    intensity = fitted_rule(intensity, train, facts)
     facts = {name: own.on(grid) for name, own in facts.items()}
     data = TrainingData(
         train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates,

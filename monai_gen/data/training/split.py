@@ -62,18 +62,20 @@ def given_held_out(
             logger.warning("fold is set, so these validation cases train: %s.", brief(sorted(listed - held_out)))
     if held_out and len(held_out) == len(cases):
         raise UserError("Every case is held out, which leaves none to train on. Choose another fold, or add cases.")
-    parted = {
-        patient: names
-        for patient, names in _parted(held_out, patients).items()
-        if not {True, False} <= {begun.get(name) for name in names}
-    }
-    if parted:
+    known = {name: patient for name, patient in patients.items() if name in begun}
+    excused = _parted({name for name in known if begun[name]}, known)
+    refuse_parted(held_out, {name: patient for name, patient in patients.items() if patient not in excused})
+    return held_out
+
+
+def refuse_parted(held_out: Collection[str], patients: Mapping[str, str]) -> None:
+    """Refuse a split that the user gave, if it has a patient on both sides."""
+    if parted := _parted(held_out, patients):
         raise UserError(
             f"The data's own split parts {len(parted)} patient(s): {_named(parted, held_out)}. Put each patient's "
             "cases on one side, or remove the split to have one drawn. If they are different people, give them "
             "different ids and name that column in group_by."
         )
-    return held_out
 
 
 def kept_held_out(drawn: set[str], patients: Mapping[str, str], begun: Mapping[str, bool]) -> set[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from monai_gen.data.cases import FILE_COLUMNS, Case
 from monai_gen.data.labels.names import describe_labels, ignore_label, name_key
-from monai_gen.data.modality import Channel
+from monai_gen.data.modality import Channel, is_ct
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import REGION_KEYS, TrainingData, case_regions
 from monai_gen.data.training.survey import CaseFacts
@@ -64,6 +64,9 @@ def name_conflicts(facts: Mapping[str, CaseFacts], names: Mapping[int, str], bas
 
 def channel_conflicts(own: Sequence[Channel], base: Sequence[Channel]) -> list[str]:
     if not own or [channel.modality for channel in own] == [channel.modality for channel in base or own]:
+        return []
+    # A model may have been trained before the contrast behind a name was known.
+    if [(c.name, is_ct(c.modality)) for c in own] == [(c.name, is_ct(c.modality)) for c in base]:
         return []
     own_names, base_names = (brief(f"{c.name} ({c.modality})" for c in channels) for channels in (own, base))
     return [f"The data has the channels {own_names}, but base_model has {base_names}. Choose them with --channels."]

@@ -1,0 +1,213 @@
+"""Nobody is on both sides of a split or a fold, however the data says who is who."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from monai_gen.data import Case, check_data, read_data_list
+from monai_gen.data.patients import cases_by_patient, patients_of
+from monai_gen.errors import UserError
+from monai_gen.few_labels import hold_out_labelled
+from monai_gen.nnunet import examine_real_cases, make_folds, trace_patients
+from monai_gen.nnunet.cases import CaseSet
+from monai_gen.seeding import derive_seed
+from tests.data.dicom_files import AXIAL, series
+from tests.runner.cohort import Cohort
+from tests.support import read_json, save_nifti
+
+SHAPE = (4, 4, 3)
+
+
+def scan(patient, visit):
+    """Its lowest value tells whose it is, whatever the package calls the case."""
+    values = np.random.default_rng([patient, visit]).integers(100, 900, SHAPE).astype(np.int16)
+    values[0, 0, 0] = patient
+    return values
+
+
+def whose(cases):
+    return {int(case.read_image().array.min()) for case in cases}
+
+
+def write(folder, image, label, values):
+    save_nifti(folder / label, (values > 500).astype(np.uint8), AXIAL)
+    if image is not None:
+        save_nifti(folder / image, values, AXIAL)
+
+
+def table(folder, rows):
+    (folder / "cases.csv").write_text("\n".join(",".join(map(str, row)) for row in [rows[0], *map(dict.values, rows)]))
+    return folder / "cases.csv"
+
+
+def rows_of(folder, visits, columns):
+    for number, (patient, visit) in enumerate(visits):
+        write(folder, f"i/{number}.nii", f"l/{number}.nii", scan(patient, visit))
+    return [{"image": f"i/{n}.nii", "label": f"l/{n}.nii"} | columns(*visit) for n, visit in enumerate(visits)]
+
+
+def named(folder, visits, name, content=scan):
+    for visit in visits:
+        write(folder, f"images/{name(*visit)}.nii", f"labels/{name(*visit)}.nii", content(*visit))
+    return folder
+
+
+def in_a_csv_column(folder, visits):
+    return {"source": table(folder, rows_of(folder, visits, lambda p, v: {"Patient ID": f"{'0' * v}{p}"}))}
+
+
+def in_a_json_column(folder, visits):
+    (folder / "cases.json").write_text(json.dumps(rows_of(folder, visits, lambda p, v: {"mrn": 7700 + p})))
+    return {"source": folder / "cases.json"}
+
+
+def through_a_chain_of_clues(folder, visits):
+    """Visits 0 and 1 share one column, and visits 1 and 2 another."""
+    rows = rows_of(folder, visits, lambda p, v: {"subject": f"{p}-{v // 2}", "mrn": f"{p}-{(v + 1) // 2}"})
+    return {"source": table(folder, rows)}
+
+
+def in_dicom_tags(folder, visits):
+    for number, (patient, visit) in enumerate(visits):
+        series(folder / f"s{number}", scan(patient, visit), PatientID=f"id{patient}", Modality="MR")
+        write(folder, None, f"l/{number}.nii", scan(patient, visit))
+    return {"source": table(folder, [{"image": f"s{n}", "label": f"l/{n}.nii"} for n in range(len(visits))])}
+
+
+def in_folders_of_patients(folder, visits):
+    for patient, visit in visits:
+        series(folder / f"k{patient}" / "abc"[visit], scan(patient, visit), PatientID="Anonymous", Modality="MR")
+    return {"source": folder}
+
+
+def in_a_pattern(folder, visits):
+    for patient, visit in visits:
+        write(folder, f"k{patient}/{visit}_scan.nii", f"k{patient}/{visit}_truth.nii", scan(patient, visit))
+    patterns = {"image_pattern": "{patient}/{case}_scan.nii", "label_pattern": "{patient}/{case}_truth.nii"}
+    return {"source": folder} | patterns
+
+
+def in_bids_names(folder, visits):
+    return {"source": named(folder, visits, lambda p, v: f"sub-{p}_ses-{v}")}
+
+
+def in_frame_names(folder, visits):
+    return {"source": named(folder, visits, lambda p, v: f"patient{p:03d}_frame{v:02d}")}
+
+
+def as_duplicates(folder, visits):
+    return {"source": named(folder, visits, lambda p, v: f"{'abc'[v]}{p}", lambda p, v: scan(p, 0))}
+
+
+def by_a_column(folder, visits):
+    return {"source": table(folder, rows_of(folder, visits, lambda p, v: {"who": p})), "group_by": "who"}
+
+
+def by_an_expression(folder, visits):
+    return {"source": named(folder, visits, lambda p, v: f"{'abc'[v]}{p}"), "group_by": r"\d+"}
+
+
+SOURCES = [
+    in_a_csv_column, in_a_json_column, through_a_chain_of_clues, in_dicom_tags, in_folders_of_patients, in_a_pattern,
+    in_bids_names, in_frame_names, as_duplicates, by_a_column, by_an_expression,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@settings(max_examples=4, deadline=None, derandomize=True, phases=[Phase.generate])
+@given(others=st.lists(st.integers(1, 3), min_size=2, max_size=5), seed=st.integers(0, 99))
+def test_nobody_is_on_both_sides_of_any_split_or_fold(source, others, seed, tmp_path_factory):
+    counts = [3, *others]
+    visits = [(patient, visit) for patient, count in enumerate(counts) for visit in range(count)]
+    options = source(tmp_path_factory.mktemp("cohort"), visits)
+    rule = {"group_by": options.pop("group_by", None)}
+    listed = read_data_list(**options, modality="mri")
+    assert len(listed.cases) == len(visits)
+
+    data = check_data(listed, val_fraction=0.5, seed=seed, **rule)
+    splits = [(data.train, data.validation)]
+    assert len(set(data.patients.values())) == len(counts)
+    if data.labelled:
+        few = check_data(hold_out_labelled(listed, val_fraction=0.5, seed=seed, **rule), val_fraction=0, **rule)
+        real = examine_real_cases(listed)
+        cases = {item.name: item.case for item in real.cases}
+        folds = make_folds(real, trace_patients(real, CaseSet(), **rule), seed=seed)
+        splits += [(few.train, few.validation), *((map(cases.get, f.train), map(cases.get, f.val)) for f in folds)]
+    for trained, held_out in (map(whose, split) for split in splits):
+        assert trained and held_out and not trained & held_out
+
+
+def groups(*paths, **fields):
+    cases = [
+        Case(str(n), (Path(path),), fields={key: values[n] for key, values in fields.items()})
+        for n, path in enumerate(paths)
+    ]
+    return sorted("".join(names) for names in cases_by_patient(patients_of(cases)).values())
+
+
+def test_only_what_plainly_names_a_patient_joins_cases():
+    assert groups("/d/sub-1/ses-a/T1.nii", "/d/sub-1/ses-b/T1.nii", "/d/sub-10/ses-a/T1.nii") == ["01", "2"]
+    assert groups("/d/k7_visit1.nii", "/d/k7_followup.nii", "/d/k8_visit1.nii") == ["01", "2"]
+    assert groups("/patient1/liver_1.nii", "/patient1/liver_2.nii") == ["0", "1"]
+    assert groups("/d/img_slice1.png", "/d/img_slice2.png", "/d/sub-volume_1.nii", "/d/sub-volume_2.nii") == [*"0123"]
+    assert groups(*"abcd", patient=["anonymous", "Anonymous", "n/a", "n/a"]) == [*"0123"]
+    assert groups(*"abc", patient=[1, 2, 3], mrn=[2, 3, 1]) == [*"012"]
+
+
+def test_an_anonymisers_constant_id_joins_only_the_series_of_a_study(tmp_path, log):
+    for name, study in zip("abc", "112", strict=True):
+        series(tmp_path / name, scan(0, ord(name)), PatientID="HOSPITAL", StudyInstanceUID=f"2.25.{study}")
+    assert groups(*(tmp_path / name for name in "abc")) == ["01", "2"] and "one DICOM PatientID" in log.text
+
+
+def test_without_a_repeated_patient_the_split_is_drawn_by_the_cases_names(tmp_path):
+    rows = rows_of(tmp_path, [(patient, 0) for patient in range(10)], lambda p, v: {"patient": f"MRN{p}"})
+    data = check_data(read_data_list(table(tmp_path, rows), modality="mri"), val_fraction=0.3, seed=5)
+    order = sorted(map(str, range(10)), key=lambda name: derive_seed(5, "split", name))
+    assert {case.name for case in data.validation} == set(order[:3])
+
+
+@pytest.fixture
+def parted_by_fold(tmp_path):
+    rows = rows_of(tmp_path, list(np.ndindex(3, 2)), lambda p, v: {"patient": f"MRN{p}", "fold": int(p == v == 1)})
+    return read_data_list(table(tmp_path, rows), modality="mri")
+
+
+@pytest.mark.parametrize("split", [check_data, hold_out_labelled])
+def test_a_given_split_that_parts_a_patient_is_refused_by_name(split, parted_by_fold):
+    with pytest.raises(UserError, match=r"parts 1 patient\(s\): MRN1 \(training: 2; held out: 3\)"):
+        split(parted_by_fold, fold=1)
+
+
+@pytest.mark.parametrize("fold", [None, 1])
+def test_a_run_that_began_with_a_parted_patient_keeps_its_split_and_says_so(fold, parted_by_fold, tmp_path, log):
+    run = tmp_path / "run"
+    for folder in ("records", "checkpoints/autoencoder"):
+        (run / folder).mkdir(parents=True)
+    cases = {name: ["validation" if name == "3" else "train", "", {}] for name in "01234"}
+    (run / "records/data.json").write_text(json.dumps({"cases": cases}))
+    assert len(check_data(parted_by_fold, run_dir=run).validation) == 2 and "keeps" not in log.text
+
+    (run / "checkpoints/autoencoder/step_000000001.pt").touch()
+    for listed in (parted_by_fold, hold_out_labelled(parted_by_fold, fold=fold, run_dir=run)):
+        log.text = ""
+        assert [case.name for case in check_data(listed, fold=fold, run_dir=run).validation] == ["3"]
+        assert "which parts 1 patient(s)" in log.text and "MRN1" in log.text
+
+
+def test_a_run_shows_its_split_and_keeps_it_when_a_visit_is_added(tmp_path):
+    cohort = Cohort(tmp_path)
+    cohort.train(stages="autoencoder")
+    split = read_json(cohort.run / "records/split.json")
+    (held,) = split["validation"]
+    assert sorted([*split["training"], held]) == [f"p{n}_scan" for n in range(4)]
+    cohort.put(5, patient=f"patient {held[1]}")
+    shutil.copy(cohort.list, cohort.run / "records/split.json")
+    cohort.train(stages="autoencoder", accept_changes=True, val_fraction=0.75)
+    assert read_json(cohort.run / "records/split.json") == split | {"validation": [held, "p5_scan"]}
+    assert (cohort.run / "superseded/edited/records/split.json").read_bytes() == cohort.list.read_bytes()

@@ -1,7 +1,6 @@
 """A student beside its teacher, from the same masks and the same noise, with no real scan."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,10 +11,11 @@ from typing import Any
 from monai_gen import distributed
 from monai_gen.engines import SampleGenerator
 from monai_gen.evaluation.failures import caught
+from monai_gen.evaluation.page import Page, Section, write_report
 from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.evaluation.scans import ScanSet
-from monai_gen.files import content_checksum, read_json, write_json
 from monai_gen.generation import SampleFolder, SampleRequest, Synthesizer, TeacherRequests
+from monai_gen.files import content_checksum, move_aside, read_json, write_json
 from monai_gen.generation.trajectories import sampling_protocol
 from monai_gen.handlers import ProgressBar
 from monai_gen.metrics.intervals import Estimate, mean_of
@@ -49,7 +49,7 @@ class SampleSets:
 
 
 class Comparison:
-    """Writes each side's samples under ``OUTPUT_DIR/comparison``, and the figures to ``OUTPUT_DIR/comparison.json``.
+    """Writes each side's samples under ``OUTPUT_DIR/comparison``, and ``comparison.json`` and ``.html`` beside it.
 
     Args:
         sides: by name. One must be ``teacher``.
@@ -85,9 +85,16 @@ class Comparison:
                 rows |= measure(sets) if measure else {}
             notes += [f"The measure '{name}' is left out. {cause}" for cause in causes]
         if distributed.is_main():
-            figures = {title: {name: own and asdict(own) for name, own in row.items()} for title, row in rows.items()}
-            write_json(self.output_dir / "comparison.json", {"samples": len(held_out), "rows": figures, "notes": notes})
-            logger.info("\n".join([*_table(rows), *notes, f"Intervals are in {self.output_dir / 'comparison.json'}"]))
+            self._write(rows, notes, len(held_out))
+
+    def _write(self, rows: Rows, notes: Sequence[str], count: int) -> None:
+        figures = {title: {name: own and asdict(own) for name, own in row.items()} for title, row in rows.items()}
+        cells = [(title, [row.get(name) or "" for name in self.sides]) for title, row in rows.items()]
+        table = Section("Speed and quality", columns=[name.replace("_", " ") for name in self.sides], rows=cells)
+        summary = f"Each side drew {count} samples from the same masks and noise. 95% intervals are in brackets."
+        page = Page("The student beside its teacher", [], summary, [table], warnings=notes)
+        write_report(self.output_dir, "comparison", {"samples": count, "rows": figures, "notes": notes}, page)
+        logger.info("\n".join([*_table(rows), *notes, f"Report: {self.output_dir / 'comparison.html'}"]))
 
     def _folder(self, name: str) -> Path:
         return self.output_dir / "comparison" / name
@@ -152,7 +159,7 @@ def _batch_sizes(denoiser: Any) -> Iterator[list[int]]:
 def _keep_if_made_with(folder: Path, key: str) -> None:
     note = folder / "made_with.json"
     if note.exists() and read_json(note) != key:
-        shutil.rmtree(folder)
+        move_aside(folder, folder.parents[1] / "superseded" / "comparison" / folder.name)
     write_json(note, key)
 
 

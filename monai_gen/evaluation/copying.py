@@ -11,7 +11,8 @@ from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError, brief
 from monai_gen.evaluation.contrasts import Contrast
-from monai_gen.evaluation.findings import Chart, Figure, Finding, LeftOut, require
+from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
+from monai_gen.evaluation.page import Chart
 from monai_gen.evaluation.real_scans import RealScans, Split
 from monai_gen.evaluation.realism import strip_of
 from monai_gen.evaluation.scans import Scan, ScanSet

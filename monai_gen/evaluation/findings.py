@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from PIL.Image import Image
 
+from monai_gen.evaluation.page import Chart
 from monai_gen.evaluation.scans import ScanSet
 from monai_gen.evaluation.study import Study
 from monai_gen.metrics.intervals import Estimate
@@ -28,15 +29,6 @@ class Figure:
     title: str
     value: Estimate | None
     real: Estimate | None
-
-
-@dataclass(frozen=True)
-class Chart:
-    """Named lines of (x, y) points."""
-
-    x_label: str
-    y_label: str
-    lines: dict[str, list[tuple[float, float]]]
 
 
 @dataclass

@@ -15,7 +15,8 @@ from monai_gen.data.io import pictures
 from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError
 from monai_gen.evaluation.contrasts import Contrast
-from monai_gen.evaluation.findings import Chart, Figure, Finding, LeftOut, require
+from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
+from monai_gen.evaluation.page import Chart
 from monai_gen.evaluation.round_trip import reconstruction_on_own_grid
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import Study

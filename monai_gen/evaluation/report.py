@@ -15,15 +15,18 @@ from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.errors import UserError, suggestion
 from monai_gen.evaluation.failures import caught
 from monai_gen.evaluation.findings import Finding, LeftOut, Measure
-from monai_gen.evaluation.page import render_page, written
+from monai_gen.evaluation.page import Page, Section, write_report, written
 from monai_gen.evaluation.study import Study
 from monai_gen.evaluation.verdict import verdict
-from monai_gen.files import write_bytes, write_json
 
 logger = logging.getLogger(__name__)
 
 REPORT_FORMAT_VERSION = 1
 _NOT_CHOSEN = "It is not among the measures asked for. evaluate.yaml runs them all by default."
+_NOTICE = (
+    "This report shows real patients' scans and names their files. Share it, and the cache folder beside it, only "
+    "where you may share those scans."
+)
 _UNFINISHED = "The run has not finished it. If the run has ended, it was stopped or killed, perhaps for its memory."
 
 
@@ -105,6 +108,7 @@ class Report(HandlerFriendly):
         warnings += [*self.study.warnings, *(text for found in self.findings.values() for text in found.warnings)]
         return {
             "format_version": REPORT_FORMAT_VERSION,
+            "notice": _NOTICE,
             "verdict": verdict(self.findings, contrasts=self.study.contrasts, **sizes),
             "warnings": warnings,
             "left_out": left_out,
@@ -134,5 +138,24 @@ class Report(HandlerFriendly):
 
     def _write(self, content: Mapping[str, Any]) -> None:
         if distributed.is_main():
-            write_json(self.output_dir / "report.json", content)
-            write_bytes(self.output_dir / "report.html", render_page(content, self.findings).encode(errors="replace"))
+            write_report(self.output_dir, "report", content, self._page(content))
+
+    def _page(self, content: Mapping[str, Any]) -> Page:
+        study, sections = self.study, []
+        for name, found in self.findings.items():
+            rows = [(figure.title, (figure.value, figure.real)) for figure in found.figures.values()]
+            question = self.measures[name].question
+            sections.append(Section(question, found.method, found.columns, rows, found.chart, found.pictures))
+        questions = [section.heading for section in sections]
+        sections.sort(key=lambda section: questions.index(section.heading))
+        if left_out := content["left_out"]:
+            sections.append(Section("Left out", rows=[(name, [reason]) for name, reason in left_out.items()]))
+        summary = (
+            f"The report compares {len(study.samples)} samples with {len(study.held_out)} held-out real scans and "
+            f"{len(study.real)} {'training' if study.split.is_training else 'other real'} scans. Each figure has its "
+            "95% interval in brackets, and stands beside the same measure on real scans."
+        )
+        return Page(
+            "Synthetic data report", content["verdict"], summary, sections, _NOTICE, content["warnings"],
+            content["protocol"],
+        )  # fmt: skip

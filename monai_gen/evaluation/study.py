@@ -17,7 +17,6 @@ from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.evaluation.contrasts import Contrast, channel_count, paired, with_channels
 from monai_gen.evaluation.real_scans import RealScans
-from monai_gen.evaluation.real_scans import Split as Split  # It was released from here.
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.files import array_checksum, content_checksum
 

@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -22,10 +23,21 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(hours=3)
 _BEAT_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 0.5
+_IS_ALONE = ContextVar("is_alone", default=False)
 
 
 def is_active() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return dist.is_available() and dist.is_initialized() and not _IS_ALONE.get()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """A block in which this rank acts as a single process, so that it never waits for another."""
+    token = _IS_ALONE.set(True)
+    try:
+        yield
+    finally:
+        _IS_ALONE.reset(token)
 
 
 def rank() -> int:

@@ -6,7 +6,7 @@ from monai_gen.evaluation.copying import Copies, CopyGuard
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, Measure
 from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.evaluation.realism import FeatureDistances, LabelIntensities, PowerSpectrum
-from monai_gen.evaluation.reconstruction import AutoencoderLoss, ReconstructionFidelity
+from monai_gen.evaluation.reconstruction import ReconstructionFidelity
 from monai_gen.evaluation.report import Report
 from monai_gen.evaluation.segmentation import MaskAgreement, Usefulness
 from monai_gen.evaluation.segmenter import Segmenter, SegmenterRecipe
@@ -14,7 +14,6 @@ from monai_gen.evaluation.study import Study
 from monai_gen.evaluation.variety import Variety
 
 __all__ = [
-    "AutoencoderLoss",
     "ComparedDice",
     "ComparedFeatures",
     "ComparedImages",

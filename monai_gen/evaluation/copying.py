@@ -1,12 +1,12 @@
 """Is it a copy?"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
+from monai_gen import distributed
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError, brief
@@ -18,7 +18,7 @@ from monai_gen.evaluation.realism import strip_of
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import MASK_SOURCES, Study
 from monai_gen.metrics.copies import CopyDetector
-from monai_gen.metrics.intervals import mean_of, share_of
+from monai_gen.metrics.intervals import Estimate, mean_of, share_of
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Search:
         self.detector = CopyDetector(thumbnails, spatial_dims=self.grid.spatial_dims)
         matches = self.matches(split.held_out)
         threshold = self.detector.threshold([similarity for similarity, _ in matches], false_alarms)
-        self.threshold, self.held_out = threshold.value, threshold.basis
+        self.threshold, self.held_out, self.calibrated = threshold.value, threshold.basis, threshold.calibrated
         self.duplicates = {split.held_out.cases[place].name: matches[place][1] for place in threshold.duplicates}
         self.similarities = {case.name: own for case, (own, _) in zip(split.held_out.cases, matches, strict=True)}
 
@@ -51,15 +51,34 @@ class _Search:
             found = self.detector.nearest(self.thumbnail(scan))
             return torch.tensor([found.similarity, found.index])
 
-        training = [facts.scan_digest for facts in self.training.all_facts]
-        found = scans.values("nearest", match, self.grid, self.channel, self.training.picked, training)
+        found = scans.values("nearest", match, *self._protocol)
         return [(float(similarity), self.training.cases[int(index)].name) for similarity, index in found]
+
+    @property
+    def _protocol(self) -> tuple[object, ...]:
+        return self.grid, self.channel, self.training.picked, [facts.scan_digest for facts in self.training.all_facts]
+
+    def copy_similarity(self, image: torch.Tensor, label: torch.Tensor | None, spacing: Sequence[float]) -> float:
+        """The similarity of an (X, Y, Z) image that is a copy, and 0 for any other."""
+        match = self.detector.nearest(thumbnail := self.grid.thumbnail(image, spacing))
+        is_near = match.similarity > self.threshold
+        labels = self.grid.label_thumbnails(label, spacing) if is_near and label is not None else []
+        return match.similarity * self.detector.is_copy(thumbnail, labels, match, self.threshold)
+
+    def copies(self, scans: ScanSet) -> set[str]:
+        def similarity(scan: Scan) -> torch.Tensor:
+            return torch.tensor(self.copy_similarity(scan.channels[self.channel], scan.label, scan.spacing))
+
+        matches = zip(scans.cases, self.matches(scans), strict=True)
+        near = scans.of(case for case, (own, _) in matches if own > self.threshold)
+        found = near.values("copy", similarity, *self._protocol, self.threshold)
+        return {case.name for case, own in zip(near.cases, found, strict=True) if own}
 
 
 def _searches(split: Split, false_alarms: float) -> list[_Search]:
     """One for each channel. They share the false alarms, since any of them can flag a scan."""
-    if not split.is_training or not split.other or not (split.held_out or split.duplicates):
-        raise LeftOut("It needs the training scans, as train_data, and real scans that were held out, as data.")
+    if not split.is_training or not split.other:
+        raise LeftOut("It needs the training scans, as train_data.")
     count = split.other.num_channels
     return [_Search(split, channel, false_alarms / count) for channel in range(count)]
 
@@ -76,9 +95,15 @@ def _cautions(searches: Sequence[_Search]) -> list[str]:
             f"The threshold for copies ignores these held-out scans, which are near-duplicates of training scans: "
             f"{pairs}. They flatter the other measures, so remove them, or split by patient."
         )
-    if any(len(search.duplicates) == len(search.similarities) for search in searches):
-        found.append("Every held-out scan repeats a training scan, so the threshold is from the training scans alone.")
+    if not all(search.calibrated for search in searches):
+        found.append("There are too few real scans to set a threshold for copies, so only near-duplicates are found.")
+    elif any(len(search.duplicates) == len(search.similarities) for search in searches):
+        found.append("No distinct scan is held out, so the threshold for copies is from the training scans alone.")
     return found
+
+
+def _share(scans: ScanSet, flagged: Collection[str]) -> Estimate | None:
+    return share_of((case.name in flagged for case in scans.cases), scans.groups) if scans else None
 
 
 @dataclass(frozen=True)
@@ -95,51 +120,62 @@ class Copies:
         finding = Finding(
             f"The correlation of fine detail with the nearest training {'slice' if study.spatial_dims == 2 else 'scan'}"
             f", over flips and small shifts. A sample is flagged above {limits}, which at most "
-            f"{self.false_alarms:.0%} of the held-out scans exceed. Passing is no guarantee of privacy, and a mask "
-            "taken from a patient is itself patient data.",
+            f"{self.false_alarms:.0%} of the held-out scans exceed, unless its mask alone explains the likeness. "
+            "Passing is no guarantee of privacy, and a mask taken from a patient is itself patient data.",
             protocol={"false_alarms": self.false_alarms, "grid": searches[0].grid.shape},
-            details={"closest_pairs": [], "duplicates": {**study.split.duplicates, **_near_duplicates(searches)}},
+            details={
+                "closest_pairs": [],
+                "duplicates": {**study.split.duplicates, **_near_duplicates(searches)},
+            },
             chart=Chart("Correlation with the nearest training scan", "Share at or below", {}),
             warnings=_cautions(searches),
         )
-        excess = dict.fromkeys(names, -2.0)
+        copies: dict[str, float] = {}
+        distinct = study.split.held_out.of(
+            case for case in study.split.held_out.cases if case.name not in finding.details["duplicates"]
+        )
+        real_copies = set[str]()
         for contrast, search in zip(study.contrasts, searches, strict=True):
             scores = {name: own for name, (own, _) in zip(names, search.matches(study.samples), strict=True)}
-            excess = {name: max(excess[name], scores[name] - search.threshold) for name in names}
-            self._add_figures(finding, study, contrast, search, scores)
-            self._add_closest_pairs(finding, study, contrast, search, scores)
-        flagged = finding.details["flagged"] = sorted((n for n in names if excess[n] > 0), key=lambda n: -excess[n])
-        share = share_of(excess[name] > 0 for name in names)
+            flagged, real = search.copies(study.samples), search.copies(distinct)
+            copies |= {name: max(scores[name], copies.get(name, 0)) for name in flagged}
+            real_copies |= real
+            self._add_figures(finding, study, contrast, search, scores, flagged, _share(distinct, real))
+            self._add_closest_pairs(finding, study, contrast, search, scores, flagged)
+        finding.details["flagged"] = sorted(copies, key=lambda name: (-copies[name], name))
         if len(searches) > 1:
-            distinct = [name for name in searches[0].similarities if name not in finding.details["duplicates"]]
-            real = [any(search.similarities[name] > search.threshold for search in searches) for name in distinct]
-            overall = Figure("Share flagged in any channel", share, share_of(real) if real else None)
-            finding.figures = {"flagged": overall, **finding.figures}
-        if (share.low or 0) > self.false_alarms:
+            shares = _share(study.samples, copies), _share(distinct, real_copies)
+            finding.figures = {"flagged": Figure("Share flagged in any channel", *shares), **finding.figures}
+        if copies:
             finding.warnings.append(
-                f"{len(flagged)} of {len(names)} samples are flagged as copies. Look at the closest pairs."
+                f"{len(copies)} of {len(names)} samples are flagged as copies: {brief(finding.details['flagged'])}. "
+                "Look at the closest pairs before you share them."
             )
         return finding
 
     @staticmethod
     def _add_figures(
-        finding: Finding, study: Study, contrast: Contrast, search: _Search, scores: dict[str, float]
+        finding: Finding,
+        study: Study,
+        contrast: Contrast,
+        search: _Search,
+        scores: dict[str, float],
+        flagged: set[str],
+        real_share: Estimate | None,
     ) -> None:
         finding.protocol[contrast.key("threshold")] = search.threshold
         finding.details[contrast.key("similarity")] = scores
         lines = {"Real": search.held_out}
-        real_share = share_of(value > search.threshold for value in search.held_out) if search.held_out else None
         groups = {"": ("all samples", study.samples)}
         groups |= {f"_{key}_masks": (f"from {MASK_SOURCES[key]}", s) for key, s in study.samples_by_source.items()}
         for suffix, (title, scans) in groups.items():
             values = [scores[case.name] for case in scans.cases]
-            share = share_of(value > search.threshold for value in values)
             finding.figures[contrast.key(f"flagged{suffix}")] = Figure(
-                contrast.title(f"Share flagged, {title}"), share, real_share
+                contrast.title(f"Share flagged, {title}"), _share(scans, flagged), real_share
             )
-            finding.figures[contrast.key(f"similarity{suffix}")] = Figure(
-                contrast.title(f"Mean correlation, {title}"), mean_of(values), mean_of(search.held_out)
-            )
+            means = mean_of(scans.by_patient(values)), mean_of(search.held_out)
+            title_of_means = contrast.title(f"Mean correlation, {title}")
+            finding.figures[contrast.key(f"similarity{suffix}")] = Figure(title_of_means, *means)
             lines |= {f"Synthetic, {title}": values} if suffix else {}
         assert finding.chart is not None
         for name, own in reversed(lines.items()):
@@ -147,15 +183,16 @@ class Copies:
 
     @staticmethod
     def _add_closest_pairs(
-        finding: Finding, study: Study, contrast: Contrast, search: _Search, scores: dict[str, float]
+        finding: Finding, study: Study, contrast: Contrast, search: _Search, scores: dict[str, float], flagged: set[str]
     ) -> None:
-        for case in sorted(study.samples.cases, key=lambda case: -scores[case.name])[:_CLOSEST_PAIRS]:
+        closest = sorted(study.samples.cases, key=lambda case: (case.name not in flagged, -scores[case.name]))
+        for case in closest[:_CLOSEST_PAIRS]:
             thumbnail = search.thumbnail(study.samples.read(case))
             match = search.detector.nearest(thumbnail)
             nearest = search.training.cases[match.index].name
             images = {
-                f"Synthetic, aligned: {case.name}": match.aligned(thumbnail),
-                f"Training scan: {nearest}, at {match.similarity:.3f}": match.matched(search.detector.training),
+                f"Synthetic, aligned: {case.name}{', flagged' * (case.name in flagged)}": match.aligned(thumbnail),
+                f"Real training scan: {nearest}, at {match.similarity:.3f}": match.matched(search.detector.training),
             }
             scan = Scan(thumbnail[None], None, search.grid.spacing)
             finding.pictures.append(
@@ -169,40 +206,48 @@ class Copies:
 
 
 class CopyGuard:
-    """The report's check for copies, as ``SampleGenerator``'s ``withhold``. It reads no scan until ``ready``."""
+    """The report's check for copies, for use during generation. It reads no scan until ``ready``."""
 
     def __init__(self, real: RealScans, *, false_alarms: float = 0.05) -> None:
         self.real, self.false_alarms = real, false_alarms
+        self._searches: list[_Search] | None = None
 
     def ready(self) -> "CopyGuard":
-        """Read the real scans and set the threshold. Every rank must call it."""
-        count = min(len(search.held_out) for search in self._searches)
-        limits = ", ".join(f"{search.threshold:.3f}" for search in self._searches)
-        logger.info("Samples that correlate with a training scan at over %s are withheld.", limits)
-        if count * self.false_alarms < 1:
-            logger.warning("That threshold is from only %d held-out scan(s), and is unstable.", count)
+        """Read the real scans and set the threshold, once. Only a fault in scans that the user named is an error."""
+        if self._searches is not None:
+            return self
+        try:
+            with distributed.alone():
+                self._searches = _searches(self.real.split, self.false_alarms)
+        except (LeftOut, UserError) as reason:
+            if self.real.are_given and isinstance(reason, UserError):
+                raise
+            logger.info("Samples are not checked for copies, and are marked as unchecked. %s", reason)
+            self._searches = []
+            return self
+        logger.info("Samples are checked for copies of %d training scan(s).", len(self.real.split.other))
         for warning in (*self.real.split.warnings, *_cautions(self._searches)):
             logger.warning(warning)
         return self
 
-    @cached_property
-    def _searches(self) -> list[_Search]:
-        try:
-            return _searches(self.real.split, self.false_alarms)
-        except LeftOut as reason:
-            raise UserError(f"withhold_copies cannot work. {reason}") from None
+    def __call__(self, image: Volume, modality: str, mask: Volume | None = None) -> list[str] | None:
+        """A sentence if the image, in output units, is a copy. It names no patient, since samples get shared.
 
-    def __call__(self, image: Volume, modality: str) -> list[str]:
-        """A sentence if the image, in output units, is flagged. It names no patient, since samples get shared."""
-        training = self._searches[0].training
-        turned, rule = WorkingGrid(spatial_dims=training.spatial_dims).working(image), training.intensity
-        for search, channel in zip(self._searches, rule.channels_of(modality, len(turned.array)), strict=False):
-            own = rule.model_copy(update={"channels": (channel,)})
+        For any other image the list is empty. None means unchecked: training scans are out of reach, or too few.
+        """
+        if not (searches := self.ready()._searches):
+            return None
+        training = searches[0].training
+        grid, rule = WorkingGrid(spatial_dims=training.spatial_dims), training.intensity
+        turned = grid.working(image)
+        label = None if mask is None else torch.from_numpy(grid.working_label(mask).array[0].copy())
+        for search, channel in zip(searches, rule.channels_of(modality, len(turned.array)), strict=False):
+            own = rule.model_copy(update={"channels": (channel,), "shared_scale": ()})
             try:
                 scaled = own.normalize(turned.array[search.channel, None], channel.modality)
             except UserError:
                 continue  # A flat image is no copy.
-            thumbnail = search.grid.thumbnail(torch.from_numpy(scaled[0]), turned.spacing)
-            if (similarity := search.detector.nearest(thumbnail).similarity) > search.threshold:
-                return [f"it correlates with a training scan at {similarity:.3f}, over {search.threshold:.3f}"]
-        return []
+            if similarity := search.copy_similarity(torch.from_numpy(scaled[0]), label, turned.spacing):
+                return [f"it is a copy of a training scan, with a correlation of {similarity:.3f}"]
+        is_sure = all(search.calibrated for search in searches) and not self.real.split.unreached
+        return [] if is_sure else None

@@ -1,6 +1,6 @@
 """Reading the report's scans, and telling held-out scans from training scans."""
 
-import tempfile
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from nibabel import affines
 
-from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.modality import IntensityRule
-from monai_gen.data.phantoms import write_phantoms
+from monai_gen.data.patients import GroupRule, patients_of
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.scaling import fitted_rule
+from monai_gen.data.training.scan_record import scans_of_run
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError, brief, raise_problems
@@ -22,6 +23,7 @@ from monai_gen.evaluation.contrasts import channel_count, paired, with_channels
 from monai_gen.evaluation.scans import ScanSet
 from monai_gen.files import content_checksum
 from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.weights.manifest import CaseHashes
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Split:
     """``other`` is the second real set. ``is_training`` says that it is what the model was trained on.
 
     ``duplicates`` names the training scan of each scan that was listed as held out, but has the very same voxels.
+    ``unreached`` counts the model's training scans that are not in ``other``.
     """
 
     held_out: ScanSet
@@ -37,15 +40,20 @@ class Split:
     label_names: Mapping[int, str]
     warnings: Sequence[str] = ()
     duplicates: Mapping[str, str] = field(default_factory=dict)
+    unreached: int = 0
 
 
 class RealScans:
     """Held-out scans and training scans. Nothing is read until ``split`` is asked for.
 
     Args:
-        data: real scans that the model has not seen; None is the phantoms. Those that ``model`` or ``train_data``
-            shows to be training scans are counted as such. A ``TrainingData`` gives its own split.
-        cache: the folder for what is derived from each scan. With None, that is kept in memory.
+        data: real scans that the model has not seen. Those that ``model`` or ``train_data`` shows to be training scans
+            are counted as such. A ``TrainingData`` gives its own split. None is the scans of the run that ``model``
+            lies in.
+        cache: the folder for what is derived from each scan. With None, that is the run's own for a run's scans, and
+            otherwise it is kept in memory.
+        group_by: see ``patients_of``.
+        image_pattern, label_pattern, aliases: for ``data`` and ``train_data``. See ``read_data_list``.
         spatial_dims: 2 for pictures and stacks of slices. A 2D model or ``TrainingData`` implies it.
     """
 
@@ -60,9 +68,34 @@ class RealScans:
         channels: Sequence[int] | None = None,
         seed: int = 0,
         spatial_dims: int = 3,
+        group_by: GroupRule = None,
+        image_pattern: str | None = None,
+        label_pattern: str | None = None,
+        aliases: Mapping[str, int | str] | None = None,
     ) -> None:
-        self.data, self.train_data, self.cache, self.model = data, train_data, cache and Path(cache), model
+        self.data, self.train_data, self._cache, self.model = data, train_data, cache and Path(cache), model
         self.modality, self.channels, self.seed, self._declared_dims = modality, channels, seed, spatial_dims
+        self.group_by, self.aliases = group_by, aliases
+        self.image_pattern, self.label_pattern = image_pattern, label_pattern
+
+    @property
+    def _run(self) -> Path:
+        return self.model.path.resolve().parent if self.model else Path()
+
+    @cached_property
+    def _run_scans(self) -> DataList | None:
+        return scans_of_run(self._run) if self._trained_on.hashes else None
+
+    @cached_property
+    def cache(self) -> Path | None:
+        if self._cache or self.are_given or not (self._run_scans and os.access(self._run, os.W_OK)):
+            return self._cache
+        return self._run / "cache" / "report"
+
+    @property
+    def are_given(self) -> bool:
+        """Whether the user named any real scans, as opposed to their being found from the model's run."""
+        return self.data is not None or self.train_data is not None
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -108,12 +141,20 @@ class RealScans:
         rule = self.manifest.intensity or IntensityRule()
         return rule.model_copy(update={"channels": rule.channels or listed.channels})
 
-    def _read_real(
-        self, source: Path, like: ScanSet | None = None, names: Mapping[int, str] | None = None
-    ) -> tuple[ScanSet, DataList]:
-        """With its channels in the order of the model's, or of ``like``, and its labels in their ids."""
-        listed = read_data_list(source, modality=self.modality, channels=self.channels)
-        listed = listed.with_label_names({}, {**(names or {}), **self.manifest.labels.names})
+    def _listed(self, source: Path, names: Mapping[int, str]) -> DataList:
+        """With its labels in the model's ids, or else in those of ``names``."""
+        listed = read_data_list(
+            source,
+            modality=self.modality,
+            channels=self.channels,
+            image_pattern=self.image_pattern,
+            label_pattern=self.label_pattern,
+            aliases=self.aliases,
+        )
+        return listed.with_label_names({}, {**names, **self.manifest.labels.names})
+
+    def _read_real(self, source: Path, listed: DataList, like: ScanSet | None = None) -> ScanSet:
+        """With its channels in the order of the model's, or of ``like``."""
         rule = like.intensity if like is not None else self._rule(listed)
         if len(rule.channels) > 1 and rule.channels != listed.channels:
             count = channel_count([case for case in listed.cases if case.images])
@@ -130,57 +171,90 @@ class RealScans:
         if len(counts := {facts.num_channels for facts in [*scans.all_facts, *(like.all_facts if like else ())]}) > 1:
             problems.append(f"The real scans have {brief(sorted(counts))} channels. Choose with --channels.")
         raise_problems(f"{source} has {len(problems)} problem(s):", problems)
-        return scans, listed
-
-    def _phantoms(self) -> Path:
-        if self.cache:
-            return write_phantoms(self.cache / "phantoms")
-        self._temporary = tempfile.TemporaryDirectory()
-        return write_phantoms(Path(distributed.on_main(lambda: self._temporary.name)))
+        if like is None and self.manifest.intensity is None:
+            return replace(scans, intensity=fitted_rule(rule, scans.cases, scans.facts))
+        return scans
 
     @cached_property
     def split(self) -> Split:
         if not isinstance(data := self.data, TrainingData):
-            return self._split_of(data)
-        scans = self._scan_set([], data.facts, data.intensity)
-        held_out, training = (scans.of(c for c in cases if c.images) for cases in (data.validation, data.train))
-        warnings = _without_scans(data.cases)
-        if duplicates := _duplicates(held_out, training):
-            pairs = brief(f"{name} is {other}" for name, other in duplicates.items())
-            warnings.append(f"These duplicates of training scans are not counted as held out: {pairs}.")
-        held_out = held_out.of(case for case in held_out.cases if case.name not in duplicates)
-        return Split(held_out, training, True, data.label_names, warnings, duplicates)
+            return self._split_of(*self._sources(data))
+        scans = replace(self._scan_set([], data.facts, data.intensity), patients=data.patients)
+        listed, training = (scans.of(c for c in cases if c.images) for cases in (data.validation, data.train))
+        return self._parted(listed, training, data.label_names, _without_scans(data.cases))
 
-    def _split_of(self, data: Path | None) -> Split:
-        scans, listed = self._read_real(data or self._phantoms())
-        warnings, training = _without_scans(listed.cases), scans.of([])
+    def _sources(self, data: Path | None) -> tuple[ScanSet, ScanSet, dict[int, str], list[str]]:
+        """The scans of ``data`` and the training scans, with their label names and what was left out of them."""
+        data = data or (None if self._run_scans else self.train_data)
+        if (listed := self._listed(data, {}) if data else self._run_scans) is None:
+            raise UserError("The real scans are out of reach. Set --data to held-out scans, and --train_data.")
+        scans = self._read_real(data or self._run, listed)
+        also, training = DataList([]), scans.of([])
         if self.train_data:
-            training, also = self._read_real(self.train_data, scans, listed.label_names)
-            warnings += _without_scans(also.cases)
-        duplicates, hashes = _duplicates(scans, training), self.model.training_cases if self.model else None
-        trained_on = set(hashes.hashes if hashes else ())
+            also = self._listed(self.train_data, listed.label_names)
+            training = self._read_real(self.train_data, also, scans)
+        elif data and self._run_scans and self._unreached(scans):
+            of_run = self._read_real(self._run, self._run_scans, scans)
+            training = of_run.of(case for case in of_run.cases if self._was_trained_on(of_run, case))
+        names = {**self.manifest.labels.names, **also.label_names, **listed.label_names}
+        return *_with_patients(scans, training, self.group_by), names, _without_scans(listed.cases + also.cases)
 
-        def was_trained_on(case: Case) -> bool:
-            return case.name in duplicates or bool(
-                hashes and hashes.hash(scans.facts[case.name].scan_digest) in trained_on
-            )
+    def _split_of(self, scans: ScanSet, training: ScanSet, names: Mapping[int, str], warnings: list[str]) -> Split:
+        if training := training or scans.of(case for case in scans.cases if self._was_trained_on(scans, case)):
+            if not self.are_given:
+                scans = scans.of(case for case in scans.cases if not self._was_trained_on(scans, case))
+            return self._parted(scans, training, names, warnings)
+        warnings.append(
+            "No training scans are known, so the report cannot tell whether the model has seen the scans in data, and "
+            "halves them to give two real sets. Set train_data."
+        )
+        return Split(*scans.halves(self.seed), False, names, warnings)
 
-        if seen := [case for case in scans.cases if was_trained_on(case)]:
+    def _parted(self, scans: ScanSet, training: ScanSet, names: Mapping[int, str], warnings: list[str]) -> Split:
+        """Of ``scans``, only those of patients who were not trained on are held out."""
+        duplicates = _duplicates(scans, training)
+        seen = [case for case in scans.cases if case.name in duplicates or self._was_trained_on(scans, case)]
+        trained = {*training.groups, *scans.of(seen).groups}
+        held_out = scans.of(case for case in scans.cases if scans.patient(case) not in trained)
+        if seen:
+            named = (
+                case.name if duplicates.get(case.name, case.name) == case.name
+                else f"{case.name} is {duplicates[case.name]}" for case in seen
+            )  # fmt: skip
             warnings.append(
-                f"{len(seen)} of the {len(scans)} scans in data overlap with the training cases "
-                f"({brief(case.name for case in seen)}), and are not counted as held out."
+                f"{len(seen)} of the {len(scans)} scans in data overlap with the training cases ({brief(named)}), and "
+                "are not counted as held out."
             )
-        if data is None and not seen:
-            warnings.append("data is not set, so phantoms stand in for the held-out real scans. Set --data.")
-        held_out, training = scans.of(case for case in scans.cases if case not in seen), training or scans.of(seen)
-        if hashes and (absent := trained_on - {hashes.hash(facts.scan_digest) for facts in training.all_facts}):
-            warnings.append(f"{len(absent)} of the model's training scans were not given, so no copy of them is found.")
-        names = {**self.manifest.labels.names, **(also.label_names if self.train_data else {}), **listed.label_names}
-        if training:
-            return Split(held_out, training, True, names, warnings, duplicates)
-        warnings.append("No training scans are known, so data is halved to give two real sets. Set train_data.")
-        cases = held_out.drawn(seed=self.seed).cases
-        return Split(scans.of(cases[::2]), scans.of(cases[1::2]), False, names, warnings)
+        if related := sorted({case.name for case in scans.cases} - {case.name for case in (*seen, *held_out.cases)}):
+            warnings.append(
+                f"These scans are of patients who were trained on, and are not counted as held out: {brief(related)}."
+            )
+        if unreached := self._unreached(training):
+            warnings.append(f"{unreached} of the model's training scans were not given, so no copy of them is found.")
+        duplicates = {name: other for name, other in duplicates.items() if name != other}
+        return Split(held_out, training, True, names, warnings, duplicates, unreached)
+
+    @cached_property
+    def _trained_on(self) -> CaseHashes:
+        """Empty for a model that is away from its run's records."""
+        return (self.model and self.model.training_cases) or CaseHashes()
+
+    def _was_trained_on(self, scans: ScanSet, case: Case) -> bool:
+        return scans.facts[case.name].scan_digest in self._trained_on
+
+    def _unreached(self, scans: ScanSet) -> int:
+        known = self._trained_on
+        return known.num_unknown + len(set(known.hashes) - {known.hash(own.scan_digest) for own in scans.all_facts})
+
+
+def _with_patients(first: ScanSet, second: ScanSet, group_by: GroupRule) -> tuple[ScanSet, ScanSet]:
+    """Two sets with their patients, who may be in both. Cases of one name are kept apart by a suffix."""
+    taken = {case.name for case in first.cases}
+    keys = {case.name: case.name + "/" * (case.name in taken) for case in second.cases}
+    cases = [*first.cases, *(replace(case, name=keys[case.name]) for case in second.cases)]
+    digests = {case.name: own.scan_digest for case, own in zip(cases, first.all_facts + second.all_facts, strict=True)}
+    patients = patients_of(cases, group_by=group_by, digests=digests)
+    return replace(first, patients=patients), replace(second, patients={n: patients[key] for n, key in keys.items()})
 
 
 def _own(facts: CaseFacts) -> CaseFacts:

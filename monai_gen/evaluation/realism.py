@@ -96,25 +96,29 @@ class FeatureDistances:
             "cannot tell the sets apart, and 1 where it always can.",
             protocol={"extractor": str(self.extractor).partition("(")[0], **protocol},
         )
+        groups = [scans.groups + reference.groups for scans in compared]
         views = {"mean": [0, 1, 2], **{plane: [axis] for axis, plane in enumerate(PLANES)}}
         views = views if study.spatial_dims == 3 else {"mean": [0]}
         for contrast, (name, title, distance), key in product(study.contrasts, _DISTANCES, views):
             statistic = partial(_mean_over, views[key], distance)
-            value, real = (jackknife(statistic, own[contrast.index], held_out[contrast.index]) for own in sets)
+            value, real = (
+                jackknife(statistic, own[contrast.index], held_out[contrast.index], group)
+                for own, group in zip(sets, groups, strict=True)
+            )
             if name == "frechet":
                 value, real = _not_negative(value), _not_negative(real)
             figure = Figure(contrast.title(f"{title} distance, {key}"), value, real)
             finding.figures[contrast.key(f"{name}_{key}")] = figure
-        groups = [study.related_groups(scans, reference) for scans in compared]
         for contrast in study.contrasts:
             pairs = zip(sets, groups, strict=True)
             aucs = (classifier_auc(own[contrast.index], held_out[contrast.index], group) for own, group in pairs)
             finding.figures[contrast.key("classifier_auc")] = Figure(contrast.title("A classifier's AUC"), *aucs)
         if (rebuilt := self._reconstructed(study, compared[1], extract, protocol)) is not None:
             statistic = partial(_mean_over, views["mean"], frechet_distance)
+            group = compared[1].groups[:_RECONSTRUCTED] + reference.groups
             for contrast in study.contrasts:
                 both = (own[contrast.index][:_RECONSTRUCTED] for own in (rebuilt, sets[1]))
-                distances = (_not_negative(jackknife(statistic, own, held_out[contrast.index])) for own in both)
+                distances = (_not_negative(jackknife(statistic, own, held_out[contrast.index], group)) for own in both)
                 title = contrast.title("Fréchet distance of reconstructed real scans")
                 finding.figures[contrast.key("frechet_reconstructions")] = Figure(title, *distances)
         return finding
@@ -157,18 +161,16 @@ class LabelIntensities:
             found = (label_medians(image.numpy(), scan.label.numpy()) for image in scan.channels)
             return {f"{channel} {label}": value for channel, own in enumerate(found) for label, value in own.items()}
 
-        def column(rows: list[dict[str, float]], contrast: Contrast, label: int) -> list[float]:
+        def column(scans: ScanSet, rows: list[dict[str, float]], contrast: Contrast, label: int) -> list[float]:
             (low, high), key = _range_of(study, contrast), f"{contrast.index} {label}"
-            return [(high - low) * row[key] for row in rows if key in row]
+            return scans.by_patient((high - low) * row.get(key, np.nan) for row in rows)
 
-        held_out, *sets = (
-            study.capped(scans.labelled).scores("medians", medians)
-            for scans in (study.held_out, study.samples, study.real)
-        )
+        chosen = (study.capped(scans.labelled) for scans in (study.held_out, study.samples, study.real))
+        held_out, *sets = ((scans, scans.scores("medians", medians)) for scans in chosen)
         units = ", ".join(contrast.title(_unit_of(contrast)) for contrast in study.contrasts)
         finding = Finding(f"The median inside each label, less that of the held-out scans, in {units}. 0 is alike.")
         for contrast, label in product(study.contrasts, study.samples.labels):
-            gaps = (difference_of(column(rows, contrast, label), column(held_out, contrast, label)) for rows in sets)
+            gaps = (difference_of(column(*own, contrast, label), column(*held_out, contrast, label)) for own in sets)
             title = contrast.title(f"Intensity of {study.label_name(label)}")
             finding.figures[contrast.key(f"label_{label}")] = Figure(title, *gaps)
         return finding
@@ -186,12 +188,13 @@ class PowerSpectrum:
     def __call__(self, study: Study) -> Finding:
         require(1, samples=study.samples, held_out_scans=study.held_out, other_real_scans=study.real)
         spectrum = partial(radial_spectrum, spatial_dims=study.spatial_dims)
-        spectra = [
-            study.capped(s).by_channel("spectrum", spectrum) for s in (study.held_out, study.samples, study.real)
-        ]
+        chosen = [study.capped(scans) for scans in (study.held_out, study.samples, study.real)]
+        spectra = [scans.by_channel("spectrum", spectrum) for scans in chosen]
         figures, lines, middles = {}, {}, (BAND_EDGES - BAND_EDGES[0] / 2).tolist()
         for contrast, held_out, *sets in zip(study.contrasts, *spectra, strict=True):
-            gaps = (difference_of(fine_detail(own).tolist(), fine_detail(held_out).tolist()) for own in sets)
+            pairs = zip(chosen, (held_out, *sets), strict=True)
+            baseline, *details = (scans.by_patient(fine_detail(own).tolist()) for scans, own in pairs)
+            gaps = (difference_of(own, baseline) for own in details)
             title = contrast.title("Power above 0.25 cycles per voxel, dB")
             figures[contrast.key("fine_detail")] = Figure(title, *gaps)
             for name, own in zip(("Synthetic", "Real"), sets, strict=True):

@@ -1,5 +1,6 @@
 """What does the autoencoder lose?"""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,7 +62,10 @@ class ReconstructionFidelity:
         for contrast, image in zip(contrasts, reconstruction(scan, codec), strict=True):
             for name, title in _titles(study, sets[0].labels).items():
                 key = contrast.key(name)
-                means = (mean_of(row[key] for row in own if key in row) for own in rows)
+                means = (
+                    mean_of(scans.by_patient(row.get(key, math.nan) for row in own))
+                    for scans, own in zip(sets, rows, strict=True)
+                )
                 finding.figures[key] = Figure(contrast.title(title), *means)
             shown = {"Reconstruction": image, f"Real: {case.name}": None}
             finding.pictures.append([(contrast.title(k), strip_of(study, scan, x, contrast)) for k, x in shown.items()])
@@ -77,6 +81,3 @@ def _titles(study: Study, labels: list[int]) -> dict[str, str]:
     for label in labels:
         titles |= {f"{key}_{label}": f"{titles[key]} in {study.label_name(label)}" for key in ("psnr", "ssim")}
     return titles
-
-
-AutoencoderLoss = ReconstructionFidelity  # Its released name.

@@ -98,7 +98,6 @@ class Report(HandlerFriendly):
         """What ``report.json`` holds."""
         versions = {"monai_gen": __version__, **{name: version(name) for name in ("torch", "monai")}}
         protocols = {name: finding.protocol for name, finding in self.findings.items() if finding.protocol}
-        sizes = {"samples": len(self.study.samples), "held_out": len(self.study.held_out)}
         left_out = {
             name: self.left_out.get(name, _UNFINISHED if name in self.chosen else _NOT_CHOSEN)
             for name in self.measures
@@ -109,8 +108,9 @@ class Report(HandlerFriendly):
         return {
             "format_version": REPORT_FORMAT_VERSION,
             "notice": _NOTICE,
-            "verdict": verdict(self.findings, contrasts=self.study.contrasts, **sizes),
+            "verdict": verdict(self.findings, self.study),
             "warnings": warnings,
+            "copy_checks": self.study.copy_checks,
             "left_out": left_out,
             "measures": {
                 name: {

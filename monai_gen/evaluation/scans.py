@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -72,7 +74,10 @@ def compact(key: str, image: Tensor, *, spatial_dims: int = 3) -> Tensors:
 
 @dataclass(frozen=True)
 class ScanSet:
-    """Without a ``cache``, nothing is written. ``picked`` are the channels that are read; by default all."""
+    """Without a ``cache``, nothing is written. ``picked`` are the channels that are read; by default all.
+
+    ``patients`` has each case's patient by its name. A case that it lacks is a patient of its own.
+    """
 
     cases: Sequence[Case]
     facts: Mapping[str, CaseFacts]
@@ -80,6 +85,7 @@ class ScanSet:
     cache: Path | None
     spatial_dims: int = 3
     picked: tuple[int, ...] | None = None
+    patients: Mapping[str, str] = field(default_factory=dict)
     kept: MutableMapping[Path, bytes] = field(default_factory=dict, repr=False, compare=False)
 
     def __len__(self) -> int:
@@ -91,6 +97,30 @@ class ScanSet:
     def drawn(self, count: int | None = None, seed: int = 0) -> ScanSet:
         """At most ``count`` of the cases, in an order that the seed gives."""
         return self.of(sorted(self.cases, key=lambda case: derive_seed(seed, "draw", case.name))[:count])
+
+    def patient(self, case: Case) -> str:
+        return self.patients.get(case.name, case.name)
+
+    @property
+    def groups(self) -> list[str]:
+        """Each scan's patient. Intervals are over these, since one patient's scans are not independent."""
+        return [self.patient(case) for case in self.cases]
+
+    def by_patient(self, values: Iterable[float]) -> list[float]:
+        """From a value for each scan, each patient's mean of those that are finite."""
+        found = defaultdict(list)
+        for patient, value in zip(self.groups, values, strict=True):
+            if math.isfinite(value):
+                found[patient].append(value)
+        return [float(np.mean(own)) for own in found.values()]
+
+    def halves(self, seed: int) -> tuple[ScanSet, ScanSet]:
+        """Two sets that share no patient."""
+        first = set(list(dict.fromkeys(self.drawn(seed=seed).groups))[::2])
+        return (
+            self.of(case for case in self.cases if self.patient(case) in first),
+            self.of(case for case in self.cases if self.patient(case) not in first),
+        )
 
     @property
     def labelled(self) -> ScanSet:

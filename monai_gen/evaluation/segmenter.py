@@ -33,7 +33,7 @@ class Segmenter(WindowedSegmenter):
         return self.first_kernel[1:2] == (1,)
 
     def dice(self, scans: ScanSet) -> list[float]:
-        """For each labelled scan or whole stack, the mean over its labels."""
+        """For each patient, the mean over the labels of their scans or whole stacks."""
 
         def score(scan: Scan) -> Tensor:
             assert scan.label is not None
@@ -41,7 +41,7 @@ class Segmenter(WindowedSegmenter):
             return torch.tensor(dice(self(image), scan.label, self.labels))
 
         protocol = weights_checksum(self.network), self.labels, self.window, self.precision
-        return [float(value) for value in scans.labelled.values("dice", score, protocol)]
+        return scans.labelled.by_patient(map(float, scans.labelled.values("dice", score, protocol)))
 
 
 def _pair(scan: Scan, spatial_dims: int) -> dict[str, Tensor]:

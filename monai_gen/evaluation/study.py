@@ -14,11 +14,12 @@ from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.names import describe_labels, ids_named
 from monai_gen.data.modality import is_ct
+from monai_gen.data.patients import patients_of
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.evaluation.contrasts import Contrast, channel_count, paired, with_channels
 from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.evaluation.scans import Scan, ScanSet
-from monai_gen.files import array_checksum, content_checksum
+from monai_gen.files import array_checksum, content_checksum, read_json
 
 # With fewer held-out scans, no threshold flags as few as 5% of them without flagging none.
 _ENOUGH_SCANS = 20
@@ -47,14 +48,15 @@ class Study:
         real_cases = (*self.split.held_out.cases, *self.split.other.cases)
         self.modality = next((case.modality for case in real_cases), None) or "unknown"
         self.warnings = list(self.split.warnings)
+        self.copy_checks = _copy_checks(samples)
         self.samples = self._read_samples(real, samples, strict)
         self.held_out, self.real = self.split.held_out, self.split.other
-        if not self.held_out and len(self.real) > 1:
+        if not self.held_out and len(set(self.real.groups)) > 1:
             self.warnings.append(
                 "No real scan is held out, so half of the training scans stand in. Figures flatter the model."
             )
-            cases = self.real.drawn(seed=seed).cases
-            self.held_out, self.real = self.real.of(cases[::2]), self.real.of(cases[1::2])
+            self.held_out, self.real = self.real.halves(seed)
+        self.samples = replace(self.samples, patients=self._patients_of_samples())
         self.warnings += self._cautions()
 
     def _read_samples(self, real: RealScans, source: Path, strict: bool) -> ScanSet:
@@ -155,14 +157,14 @@ class Study:
         }
         return {source: scans for source, scans in groups.items() if scans}
 
-    def related_groups(self, *sets: ScanSet) -> list[object]:
-        """For each scan of these sets, a value that it shares with those that have the same mask or ``patient``."""
-        rows: list[tuple[object, object]] = []
-        for scans in sets:
-            digests = dict(zip((case.name for case in scans.labelled.cases), _mask_digests(scans), strict=True))
-            rows += [(digests.get(case.name, object()), case.fields.get("patient")) for case in scans.cases]
-        patients = {mask: patient for mask, patient in rows if patient not in (None, "")}
-        return [patients.get(mask, mask) for mask, _ in rows]
+    def _patients_of_samples(self) -> dict[str, str]:
+        """A sample counts as a scan of the patient whose mask it has. Other samples of one mask count as one."""
+        owners: dict[bytes, str] = {}
+        for scans in (self.real, self.held_out):
+            owners |= zip(_mask_digests(scans), scans.labelled.groups, strict=True)
+        own = {name: f"sample {patient}" for name, patient in patients_of(self.samples.cases).items()}
+        by_mask = self.samples_by_mask.items()
+        return own | {case.name: owners.get(mask, own[cases[0].name]) for mask, cases in by_mask for case in cases}
 
     def label_name(self, label: int) -> str:
         return self.label_names.get(label, f"label {label}")
@@ -185,8 +187,22 @@ class Study:
             "intensity": self.samples.intensity.model_dump(),
             "max_scans": self.max_scans,
             "seed": self.seed,
-            "intervals": "95%, over scans. They do not cover another training run of the model or of a segmenter.",
+            "intervals": "95%, over patients. They do not cover another training run of the model or of a segmenter.",
         }
+
+
+def _copy_checks(source: Path) -> dict[str, int]:
+    """What generation's own check for copies did, where this package's ``dataset.json`` tells."""
+    path = source / "dataset.json" if source.is_dir() else source
+    index = read_json(path) if path.suffix == ".json" and path.exists() else {}
+    if not isinstance(index, dict) or not index.get("synthetic"):
+        return {}
+    saved, rejected = ([row for row in index.get(key, ()) if isinstance(row, dict)] for key in ("training", "rejected"))
+    return {
+        "withheld": sum(row.get("copy_check") == "copy" for row in rejected),
+        "drawn_again": sum(bool(row.get("copies_drawn")) for row in saved),
+        "unchecked": sum(row.get("copy_check", "unchecked") == "unchecked" for row in saved),
+    }
 
 
 def _mask_digests(scans: ScanSet) -> list[bytes]:

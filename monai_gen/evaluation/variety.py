@@ -53,9 +53,10 @@ def _figures(study: Study, grid: CommonGrid, contrast: Contrast) -> dict[str, Fi
         means = [float(np.mean(similarities(study.samples.of(cases)))) for cases in repeats]
         figures["same_mask_ssim"] = Figure("SSIM of samples of one mask", mean_of(means), real)
     if len(study.held_out) > _NEIGHBOURS:
-        held_out = sketches(study.capped(study.held_out))
+        reference = study.capped(study.held_out)
+        held_out = sketches(reference)
         shares = [
-            share_of(covered(held_out, sketches(scans.drawn(len(held_out))), _NEIGHBOURS).tolist())
+            share_of(covered(held_out, sketches(scans.drawn(len(held_out))), _NEIGHBOURS).tolist(), reference.groups)
             for scans in study.equal_sets()
         ]
         figures["coverage"] = Figure("Coverage of the held-out scans", *shares)

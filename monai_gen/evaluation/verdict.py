@@ -1,9 +1,9 @@
 """The report's opening: what its figures say, in a few plain sentences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding
+from monai_gen.evaluation.study import Study
 
 # In dB. A smaller gap in fine detail is hard to see.
 _VISIBLE_DETAIL = 1.0
@@ -11,9 +11,7 @@ _WEAK_DICE = 0.5
 _FEW_SCANS = 20
 
 
-def verdict(
-    findings: Mapping[str, Finding], *, samples: int, held_out: int, contrasts: Sequence[Contrast] = ()
-) -> list[str]:
+def verdict(findings: Mapping[str, Finding], study: Study) -> list[str]:
     """A sentence for each question that was measured. It names no scan."""
 
     def figure(measure: str, *keys: str) -> tuple[float, float] | None:
@@ -23,7 +21,7 @@ def verdict(
         return next(((item.value.value, item.real.value) for item in both if item.value and item.real), None)
 
     sentences = []
-    channels = {own.key(""): f"samples' {own.channel.name} images" for own in contrasts if not own.only}
+    channels = {own.key(""): f"samples' {own.channel.name} images" for own in study.contrasts if not own.only}
     for suffix, subject in (channels or {"": "samples"}).items():
         if (found := figure("features", f"frechet_mean{suffix}")) and found[1] > 0:
             sentences.append(
@@ -48,6 +46,11 @@ def verdict(
             f"{found[0]:.0%} of the samples are flagged as copies of a training scan, as are {found[1]:.0%} of real "
             "scans that the model never saw."
         )
+    if checks := study.copy_checks:
+        sentences.append(
+            f"Before this report, generation withheld {checks['withheld']} sample(s) as copies, drew "
+            f"{checks['drawn_again']} again for that reason, and saved {checks['unchecked']} unchecked."
+        )
     if found := figure("usefulness", "dice_training_masks", "dice_other_masks", "dice_held_out_masks"):
         sentences.append(
             f"A segmenter trained only on samples has a Dice of {found[0]:.2f} on real scans, and one trained on real "
@@ -55,6 +58,7 @@ def verdict(
         )
     if not sentences:
         return ["None of the measures that give a verdict could run."]
+    samples, held_out = len(study.samples), len(study.held_out)
     if min(samples, held_out) < _FEW_SCANS:
         sentences.append(f"With {samples} sample(s) and {held_out} held-out scan(s), none of this is firm.")
     return sentences

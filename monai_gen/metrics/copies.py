@@ -22,6 +22,9 @@ _SAME = 0.995
 _DEVIATIONS, _MARGINS, _ENOUGH = 5, (0.25, 0.55), 8
 # A slice with less of its stack's strongest detail, such as the crown of a head, matches others by chance.
 _LEAST_SLICE_DETAIL = 0.5
+# Where a mask explains a whole scan, a copy has this much of the rest. docs/evaluation.md has the measurements.
+_BEYOND_A_MASK = 0.85
+_MOST_LABELS = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class CommonGrid:
         image = F.interpolate(image, size, mode="trilinear")[0, 0]
         spare = [wanted - own for wanted, own in zip(shape, size, strict=True)]
         return F.pad(image, [side for n in reversed(spare) for side in (n // 2, n - n // 2)], value=math.nan)
+
+    def label_thumbnails(self, label: Tensor, spacing: Sequence[float]) -> list[Tensor]:
+        """For each of a mask's largest labels, the share of each voxel that it fills."""
+        counts = torch.bincount(label.flatten().int())
+        largest = counts.argsort(descending=True)[:_MOST_LABELS].tolist()
+        return [self.thumbnail(label == value, spacing) for value in largest if value and counts[value]]
 
     def evened(self, thumbnail: Tensor) -> Tensor:
         """With this grid's number of slices, taken evenly from a stack."""
@@ -114,12 +123,14 @@ class Match:
 class Threshold:
     """``duplicates`` are the places of the held-out scans that repeat a training scan, and so are not in ``basis``.
 
-    ``basis`` has the similarities that set ``value``: of the others, or if there are none, of training scans.
+    ``basis`` has the similarities that set ``value``: of the others, or if there are none, of training scans. With
+    too few scans it is not ``calibrated``, and only a near-duplicate exceeds it.
     """
 
     value: float
     basis: Sequence[float]
     duplicates: Sequence[int]
+    calibrated: bool
 
 
 class CopyDetector:
@@ -181,9 +192,31 @@ class CopyDetector:
     def threshold(self, held_out: Sequence[float], false_alarms: float = 0.05) -> Threshold:
         """``copy_threshold`` of those held-out scans' similarities that are not far above those of distinct scans."""
         limit = duplicate_limit(held_out, self.among_training)
-        basis = [value for value in held_out if value <= limit] or [x for x in self.among_training if x <= limit]
+        distinct, peers = ([x for x in values if x <= limit] for values in (held_out, self.among_training))
         duplicates = [place for place, value in enumerate(held_out) if value > limit]
-        return Threshold(copy_threshold(basis, false_alarms) if basis else limit, basis, duplicates)
+        # A few held-out scans would set it too low by chance, so the training scans then have a say.
+        sets = [distinct] if len(distinct) * false_alarms >= 1 else [distinct, peers]
+        calibrated = len(distinct) + len(peers) >= _ENOUGH
+        value = max(copy_threshold(own, false_alarms) for own in sets if own) if calibrated else limit
+        return Threshold(value, distinct or peers, duplicates, calibrated)
+
+    def is_copy(self, thumbnail: Tensor, labels: Sequence[Tensor], match: Match, threshold: float) -> bool:
+        """Whether a scan is still too like its match once all that its own mask explains is taken out of both.
+
+        Args:
+            labels: ``CommonGrid.label_thumbnails`` of the scan's mask.
+        """
+        if match.similarity <= threshold or not labels:
+            return match.similarity > threshold
+        volumes = [match.matched(self.training), *(match.aligned(own) for own in (thumbnail, *labels))]
+        outside = ~(volumes[0].isfinite() & volumes[1].isfinite())
+        details = torch.stack([_detail(own.masked_fill(outside, math.nan)).flatten() for own in volumes], 1).double()
+        pair, shapes = details[:, :2], details[:, 2:]
+        rest = pair - shapes @ torch.linalg.pinv(shapes.T @ shapes, hermitian=True, rtol=1e-9) @ (shapes.T @ pair)
+        explained = float(1 - rest[:, 0].square().sum() / pair[:, 0].square().sum())
+        # Any faithful sample also gets right some of what lies along its labels' edges.
+        limit = (1 - explained) * threshold + explained * _BEYOND_A_MASK
+        return float(F.cosine_similarity(*rest.T, dim=0)) > limit
 
 
 def _correlation(detail: Tensor, inside: Tensor, other: Tensor) -> tuple[float, tuple[int, ...]]:

@@ -1,14 +1,14 @@
-"""Estimates with 95% intervals. The unit that varies is always a scan."""
+"""Estimates with 95% intervals. The unit that varies is a patient, where groups of scans are given."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
 from torch import Tensor
 
-_JACKKNIFE_GROUPS = 8
+_JACKKNIFE_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -60,23 +60,37 @@ def ratio_of(values: Iterable[float], baseline: Iterable[float]) -> Estimate | N
     return _around(ratio, _squared_error(x - ratio * y) ** 0.5 / y.mean(), len(x), len(x) - 1)
 
 
-def share_of(flags: Iterable[bool]) -> Estimate:
-    """Wilson's interval."""
+def share_of(flags: Iterable[bool], groups: Sequence[Hashable] | None = None) -> Estimate:
+    """Wilson's interval. With ``groups``, it is as wide as if each group were one observation."""
     values = [bool(flag) for flag in flags]
-    low, high = stats.binomtest(sum(values), len(values)).proportion_ci(method="wilson")
-    return Estimate(sum(values) / len(values), float(low), float(high), len(values))
+    share, count, z = sum(values) / len(values), len(set(groups)) if groups else len(values), stats.norm.ppf(0.975)
+    middle, margin = share + z**2 / (2 * count), z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
+    low, high = np.clip(np.array([middle - margin, middle + margin]) / (1 + z**2 / count), 0, 1).round(12).tolist()
+    return Estimate(share, low, high, count)
 
 
-def jackknife(statistic: Callable[[Tensor, Tensor], float], first: Tensor, second: Tensor) -> Estimate:
-    """A statistic of two sets, with the spread that leaving out a group of scans from both gives.
+def jackknife(
+    statistic: Callable[[Tensor, Tensor], float],
+    first: Tensor,
+    second: Tensor,
+    groups: Sequence[Hashable] | None = None,
+) -> Estimate:
+    """A statistic of two sets, with the spread that leaving out a part of both gives.
 
     A bootstrap would repeat scans, which itself raises a distance between sets.
+
+    Args:
+        groups: one for each scan of both sets. Within a set, a group's scans are left out together.
     """
-    smallest = min(len(first), len(second))
-    groups = min(_JACKKNIFE_GROUPS, smallest) if smallest > 2 else 0
-    partial = [
-        statistic(*(scans[np.arange(len(scans)) % groups != group] for scans in (first, second)))
-        for group in range(groups)
-    ]
-    error = math.sqrt((groups - 1) * np.var(partial)) if groups else 0.0
-    return _around(statistic(first, second), error, len(first), groups - 1)
+    keys = groups or range(len(first) + len(second))
+    numbers = [_numbered(keys[: len(first)]), _numbered(keys[len(first) :])]
+    counts = [int(own.max()) + 1 for own in numbers]
+    parts = min(_JACKKNIFE_PARTS, *counts) if min(counts) > 2 else 0
+    partial = [statistic(first[numbers[0] % parts != n], second[numbers[1] % parts != n]) for n in range(parts)]
+    error = math.sqrt((parts - 1) * np.var(partial)) if parts else 0.0
+    return _around(statistic(first, second), error, counts[0], parts - 1)
+
+
+def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return np.array([numbers[key] for key in keys])

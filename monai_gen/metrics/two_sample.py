@@ -35,7 +35,7 @@ def classifier_auc(first: Tensor, second: Tensor, groups: Sequence[Hashable] | N
         for plane in features.unbind(1):
             weights, middle = _discriminant(plane[is_first & (folds != fold)], plane[~is_first & (folds != fold)])
             scores[folds == fold] += (plane[folds == fold].mean(1) - middle) @ weights
-    found = jackknife(_auc, scores[is_first], scores[~is_first])
+    found = jackknife(_auc, scores[is_first], scores[~is_first], groups)
     return replace(found, low=found.low and max(found.low, 0.0), high=found.high and min(found.high, 1.0))
 
 

@@ -196,13 +196,19 @@ def test_generation_withholds_a_copy_and_draws_again(quick_run, tmp_path, monkey
         )
 
     monkeypatch.setattr(Synthesizer, "__call__", copying)
-    settings = {"model_dir": run, "masks": seen.label, "num_samples": 2, "num_steps": 1, "withhold_copies": True}
-    run_config("generate", data=data, output_dir=tmp_path / "out", **settings)
+    settings = {"masks": seen.label, "num_samples": 2, "num_steps": 1}
+    run_config("generate", model_dir=run, output_dir=tmp_path / "out", **settings)
     index = read_json(tmp_path / "out/dataset.json")
     assert [record["attempts"] for record in index["training"] + index["rejected"]] == [2, 3]
     assert [path.name for path in (tmp_path / "out/imagesTr").iterdir()] == [f"{seen.name}_001.nii.gz"]
-    with pytest.raises(UserError, match="withhold_copies cannot work"):
-        run_config("generate", output_dir=tmp_path / "other", **settings)
+    run_config("evaluate", model_dir=run, samples=tmp_path / "out", measures="copies", output_dir=tmp_path / "report")
+    assert "withheld 1 sample(s) as copies, drew 1 again" in (tmp_path / "report/report.html").read_text()
+
+    shared = shutil.copytree(run / "model", tmp_path / "elsewhere/model")
+    run_config("generate", model_dir=shared, output_dir=tmp_path / "other", **settings)
+    assert [row["copy_check"] for row in read_json(tmp_path / "other/dataset.json")["training"]] == ["unchecked"] * 2
+    with pytest.raises(UserError, match="Set --data"):
+        run_config("evaluate", model_dir=shared, samples=tmp_path / "other", output_dir=tmp_path / "report")
 
 
 def test_sample_metrics_reach_the_trainer(tmp_path, log):

@@ -1,10 +1,14 @@
 # report.json and report.html, for samples from this package or any other. docs/evaluation.md explains the measures.
 samples: null             # a folder or data list; null is the samples beside the model
-data: null                # real scans that the model has not seen; null is phantoms
+data: null                # real scans that the model has not seen; null is those of the model's run
 train_data: null          # the scans that it was trained on; with a model, data may hold both kinds
 model_dir: $None if @samples else 'output/model'   # optional with samples
 output_dir: report
 channels: null
+image_pattern: null       # where the real scans are under data and train_data, as in training
+label_pattern: null
+aliases: {}
+group_by: null            # what else tells patients apart: a column, or a regular expression on the name
 spatial_dims: 3           # 2 for pictures and stacks of slices; a 2D model implies it
 measures: [features, intensity, spectrum, variety, masks, copies, usefulness, autoencoder]
 max_scans: 200            # of each set; the search for copies and the segmenters' training take all
@@ -30,6 +34,10 @@ real_scans:
   model: "@model"
   modality: "@modality"
   channels: "@channels"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  aliases: "@aliases"
+  group_by: "@group_by"
   spatial_dims: "@spatial_dims"
   cache: $@output_dir / 'cache/report'
   seed: "@seed"

@@ -14,7 +14,7 @@ early_guidance: null      # against the early U-Net of a model trained with earl
 quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
 max_attempts: 3
 save_labels: null         # by id or name; null keeps all
-withhold_copies: false    # draw a copy of a training scan again, wherever those scans are within reach
+withhold_copies: true     # draw a copy of a training scan again, wherever those scans are within reach
 data: null                # the real scans, for a model that has left its run's folder
 train_data: null          # the training scans, if data does not have them
 false_alarms: 0.05

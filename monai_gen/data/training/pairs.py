@@ -11,7 +11,8 @@ from monai_gen.data.cases import Case
 from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.cache import ScanCache
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.data.training.patches import Item, Patch
+from monai_gen.data.training.patch_drawing import Item
+from monai_gen.data.training.patches import Patch
 from monai_gen.data.volume import Volume, pad_to, round_up
 from monai_gen.errors import UserError, brief
 

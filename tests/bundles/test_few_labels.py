@@ -67,6 +67,8 @@ def test_pairs_come_from_the_surest_training_masks_and_go_to_nnunet(run, tmp_pat
         "to_nnunet", data=data_of(run), samples=run / "samples", output_dir=tmp_path / "Dataset001_A", num_folds=2
     )
     assert read_json(tmp_path / "Dataset001_A/dataset.json")["numTraining"] == 12
+    first, second = read_json(tmp_path / "Dataset001_A/splits_final.json")
+    assert first["val"] == sorted(held_out) == second["train"] and len(first["train"]) == 4 + 6
 
 
 def test_no_label_but_the_kept_one_trains_and_a_new_teacher_starts_what_follows_again(run, tmp_path, log):
@@ -85,10 +87,15 @@ def test_no_label_but_the_kept_one_trains_and_a_new_teacher_starts_what_follows_
     assert all(f"so {stage} starts again" in log.text for stage in ("controlnet", "generate", "segmenter", "rival"))
 
 
-def test_self_training_runs_without_a_generator(run, tmp_path, monkeypatch):
+def test_self_training_runs_without_a_generator_and_spares_the_users_files(run, tmp_path, monkeypatch):
+    mine = {"report.json", "report.html", "pseudo_labels/notes.txt"}
+    for file in mine:
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text(file)
     monkeypatch.setattr("monai_gen.runner.pipeline._MANY_STEPS", 0)
     report = train(tmp_path, data=data_of(run), use_pairs=False, stages="teacher,pseudo_label,segmenter,score")
     assert report["segmenters"]["without_pairs"] == read_json(run / "report.json")["segmenters"]["without_pairs"]
+    assert {file.encode() for file in mine} <= {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(("dims", "shipped"), [(2, True), (3, False)])

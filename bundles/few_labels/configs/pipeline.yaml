@@ -158,6 +158,8 @@ masks: $monai_gen.generation.cases_of_run(@confident_data, 'training')
 samples_dir: $@output_dir / 'samples'
 real_scans: {..., data: "@dataset", train_data: null}
 
+requests: {..., mask_split: null, layout: {...}, edit_options: {...}}
+
 sample_generator:
   ...:
   _target_: monai_gen.few_labels.PairGenerator
@@ -260,7 +262,6 @@ latent_augmentation: {...}
 latent_cache: {...}
 latent_encoder: {...}
 model: {...}
-requests: {..., layout: {...}, edit_options: {...}}
 rival_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
 rival_best: {...}
 rival_evaluator: {...}

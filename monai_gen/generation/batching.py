@@ -10,7 +10,7 @@ from torch import Tensor
 from monai_gen.devices import autocast
 from monai_gen.diffusion import SOLVERS
 from monai_gen.inferers.sampler import Sampler
-from monai_gen.networks import Conditions, Denoiser
+from monai_gen.networks import Conditions, Denoiser, Guided
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.stacking import MAX_STACKED_VOXELS, conditions_layout, stacked_conditions
 
@@ -32,7 +32,7 @@ def batch_size_for(inferer: Callable[..., Tensor], denoiser: Conditioned, latent
 
 def sample_latents(
     inferer: Callable[..., Tensor],
-    denoiser: Conditioned,
+    denoiser: Guided,
     starts: Sequence[tuple[Mapping[str, Any], Tensor]],
     *,
     guidance: Mapping[str, float],

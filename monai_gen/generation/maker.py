@@ -162,11 +162,10 @@ class SampleMaker:
         """Refuse, before any is sampled, all those that could not be."""
         if self.modality is None:
             check_modalities([request.case for request in requests if not request.load_scan], self.known_modalities)
-        denoiser = self.synthesizer.denoiser
         problems = [
             cannot_guide(name, scale)
             for name, scale in self.synthesizer.guidance.items()
-            if scale not in (0, 1) and not denoiser.can_guide(name)
+            if scale not in (0, 1) and not self.synthesizer.guided.can_guide(name)
         ]
         for request in {request.case.name: request for request in requests}.values():
             if request.labels:

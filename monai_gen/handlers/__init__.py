@@ -7,7 +7,6 @@ from monai_gen.handlers.early import EarlyWeights
 from monai_gen.handlers.export import ModelExport
 from monai_gen.handlers.preview import LightDecoderPreview, ReconstructionPreview, SamplePreview, StudentPreview
 from monai_gen.handlers.progress import ProgressBar
-from monai_gen.handlers.reuse_error import ReuseError
 from monai_gen.handlers.tensorboard import TensorBoardCurves
 from monai_gen.handlers.tracking import MLflowRun
 from monai_gen.handlers.validation import Validation
@@ -21,7 +20,6 @@ __all__ = [
     "ModelExport",
     "ProgressBar",
     "ReconstructionPreview",
-    "ReuseError",
     "SamplePreview",
     "StudentPreview",
     "TensorBoardCurves",

@@ -1,6 +1,6 @@
 """New label maps from a mask model, with control of organ and tumour sizes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,12 @@ from monai_gen.data.labels.lesions import remove_islands
 from monai_gen.data.training.label_data import ABSENT, size_context
 from monai_gen.data.volume import Volume, centred_affine, crop_to, round_up
 from monai_gen.errors import UserError
-from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, given_sizes, tumours_of
-from monai_gen.inferers.mask_context import size_vector as size_vector
+from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, tumours_of
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.networks import Codec, ContextConditioner, Denoiser, SpacingConditioner
 from monai_gen.networks.conditioners.base import Inputs
-from monai_gen.seeding import numpy_generator, torch_generator
+from monai_gen.seeding import torch_generator
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi import variants as published
 
@@ -67,13 +66,6 @@ class MaskSampler:
         denoiser = Denoiser(self.model.network("mask_unet"), self.description.process, conditioners=own)
         latent, autoencoder = self.description.latent, self.model.network("mask_autoencoder").to(self.device)
         return denoiser.to(self.device).eval(), Codec(autoencoder, shift=latent.shift, scale=latent.scale)
-
-    def drawn_sizes(self, sizes: Mapping[str, float], *key: Any) -> list[float]:
-        """The context of a mask model that was trained here. Sizes that are left out are a random training case's."""
-        labels, examples = self.description.size_labels or [], np.array(self.description.size_examples)
-        optional = np.compress((examples == ABSENT).any(0), labels).tolist()
-        given = given_sizes(sizes, labels, self.model.manifest.labels.names, optional)
-        return [given.get(index, size) for index, size in enumerate(numpy_generator(*key).choice(examples).tolist())]
 
     def __call__(
         self,

@@ -1,6 +1,5 @@
 """The codec, the conditioners and the denoiser, around MONAI's networks."""
 
-from monai_gen.moved import moved_names
 from monai_gen.networks.architecture import Architecture, register_network
 from monai_gen.networks.autoencoders import LightAutoencoder
 from monai_gen.networks.codec import Codec
@@ -58,4 +57,3 @@ __all__ = [
     "conditioners_for_stacks",
     "register_network",
 ]
-__getattr__ = moved_names(__name__)

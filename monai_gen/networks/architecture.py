@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +27,7 @@ from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError, brief
 from monai_gen.extensions import load_extensions
 from monai_gen.networks.by_axis import ByAxisControlNet, FoldedAutoencoder
+from monai_gen.networks.protocols import factor_of, required
 from monai_gen.seeding import seeded
 
 _MAX_DEPTH = 16
@@ -101,13 +101,13 @@ class Architecture(BaseModel):
     @property
     def stride(self) -> int:
         """How much smaller the deepest level is than the input: an autoencoder's highest compression along an axis."""
-        halving = self.name != "VQVAE" and "fold" not in self.arguments
-        return 2 ** (len(self.encoder.channels) - 1) if halving else compression(self.skeleton())
+        network = self.skeleton()
+        return compression(network) if hasattr(network, "encode") else required(network, "size_multiple")
 
     @property
     def factor(self) -> Factor:
         """An autoencoder's compression."""
-        return factor_of(self.skeleton()) if "fold" in self.arguments else self.stride
+        return factor_of(self.skeleton())
 
     def build(self, *seed: object) -> Any:
         """A new network that keeps this description as ``architecture``."""
@@ -150,17 +150,7 @@ def load_exactly(network: nn.Module, state: Mapping[str, Tensor], *, source: obj
 
 def compression(autoencoder: nn.Module) -> int:
     """Image voxels for each latent voxel, along the axis that is compressed most."""
-    layers = autoencoder.get_submodule("encoder").modules()
-    kind = nn.Conv2d if spatial_dims_of(autoencoder) == 2 else nn.Conv3d
-    fold = max(autoencoder.fold) if isinstance(autoencoder, FoldedAutoencoder) else 1
-    return fold * math.prod(layer.stride[0] for layer in layers if isinstance(layer, kind))
-
-
-def factor_of(autoencoder: nn.Module) -> Factor:
-    """``compression``, with a value for each axis where they differ."""
-    if not isinstance(autoencoder, FoldedAutoencoder):
-        return compression(autoencoder)
-    return tuple(own * compression(autoencoder) // max(autoencoder.fold) for own in autoencoder.fold)
+    return max(ensure_tuple(factor_of(autoencoder)))
 
 
 def with_compression(architecture: Architecture, factors: Sequence[int]) -> Architecture:

@@ -1,4 +1,4 @@
-"""What a denoiser and a token model share: conditioners, their dropout, and guidance."""
+"""What a denoiser and a token model share: conditioners and their dropout."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from monai_gen.data.cases import Case
 from monai_gen.devices import send
-from monai_gen.errors import UserError
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
@@ -66,8 +65,8 @@ class Conditioned(nn.Module):
         kinds = {name: values[item.kind] for name, item in self.conditioners.items() if item.kind in values}
         return kinds | {name: values[name] for name in self.conditioners if name in values}
 
-    def can_guide(self, name: str) -> bool:
-        return bool(self.by_name({name: 1}))
+    def check_batch(self, batch: Batch) -> None:
+        """Refuse a batch with a condition that the network would lose."""
 
     def keyed(self, name: str, own: Inputs) -> Inputs:
         """One conditioner's inputs on the network's device, under keys that no other conditioner has."""
@@ -76,6 +75,7 @@ class Conditioned(nn.Module):
 
     def inputs(self, batch: Batch, dropped: Mapping[str, Sequence[bool]] | None = None) -> Inputs:
         """Every conditioner's inputs. ``dropped[name][i]`` gives sample ``i`` that conditioner's null value."""
+        self.check_batch(batch)
         inputs: Inputs = {}
         for name, conditioner in self.conditioners.items():
             own = conditioner(batch)
@@ -88,24 +88,9 @@ class Conditioned(nn.Module):
         return inputs
 
     @torch.no_grad()
-    def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
-        """Do once what does not depend on the noise level. ``guidance`` has a scale by conditioner; 0 and 1 are off."""
-        scales = {name: scale for name, scale in (guidance or {}).items() if scale not in (0, 1)}
-        for name, scale in scales.items():
-            if not self.can_guide(name):
-                raise UserError(cannot_guide(name, scale))
-        given = {name: conditioner(batch) for name, conditioner in self.conditioners.items()}
-        inputs = self.embedded({key: x for name, own in given.items() for key, x in self.keyed(name, own).items()})
-        guides = []
-        for name, scale in self.by_name(scales).items():
-            changed: Inputs = {}
-            for nulled in (name, *(other for other in self.also_nulled.get(name, ()) if other in given)):
-                null = self.conditioners[nulled].null(given[nulled])
-                if not all(torch.equal(value, given[nulled][key]) for key, value in null.items()):
-                    changed |= self.keyed(nulled, null)
-            if changed:
-                guides.append((scale, inputs | self.embedded(changed)))
-        return Conditions(inputs, guides, scales.get(EARLY, 1.0))
+    def prepare(self, batch: Batch) -> Inputs:
+        """The inputs for many calls without guidance or gradients, at any noise levels."""
+        return self.embedded(self.inputs(batch))
 
     def embedded(self, inputs: Inputs) -> Inputs:
         """Embed the mask once, so that each sampling step can reuse it."""

@@ -1,6 +1,5 @@
 """The U-Net, its conditioners and an optional ControlNet: the one network that training and sampling call."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,22 +7,18 @@ import torch
 from monai.networks.schedulers import Scheduler
 from torch import Tensor, nn
 
-from monai_gen.device_memory import is_out_of_memory
-from monai_gen.diffusion import Process, StudentProcess, process_for
+from monai_gen.diffusion import Process, process_for
 from monai_gen.errors import UserError
 from monai_gen.internals import add_residuals_out_of_place, frozen_twin_of
 from monai_gen.networks.augmentation_code import told_of
-from monai_gen.networks.conditioned import EARLY, Conditioned, Conditions, gathered
+from monai_gen.networks.conditioned import Conditioned, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.conditioners.masks import ControlConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
 from monai_gen.networks.protocols import SWITCHES, declared, required
-from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
 from monai_gen.networks.tuning.fast import freeze, tuned
 from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, bit_planes
-
-logger = logging.getLogger(__name__)
 
 _CONTROLNET_INPUTS = ("context", "class_labels")
 
@@ -46,8 +41,6 @@ class Denoiser(Conditioned):
         train_unet: let the U-Net train beside its ControlNet. It needs ``tune``.
         early_unet: the U-Net as it was early in training, which the guidance scale ``early`` steers away from.
     """
-
-    _max_stacked_voxels = MAX_STACKED_VOXELS
 
     def __init__(
         self,
@@ -111,14 +104,13 @@ class Denoiser(Conditioned):
         return self
 
     def inputs(self, batch: Batch, dropped: Mapping[str, Sequence[bool]] | None = None) -> Inputs:
-        self._check_nothing_is_lost(batch)
         if "augmentation" not in batch:
             return super().inputs(batch, dropped)
         if self.controlnet is None and not self.unet_reads_augmentation:
             raise UserError("The batch is augmented, which would leak into samples. Set unet_reads_augmentation.")
         return super().inputs(batch, dropped) | {"augmentation": batch["augmentation"]}
 
-    def _check_nothing_is_lost(self, batch: Batch) -> None:
+    def check_batch(self, batch: Batch) -> None:
         """Only a network that declares its inputs can be known to need no spacing or modality."""
         unread = [name for name in ("spacing", "modality") if name in batch and name not in self.conditioners]
         if unread and declared(self.unet, "accepts") is None:
@@ -137,74 +129,15 @@ class Denoiser(Conditioned):
                 _check_accepts(self.unet, wanted, f"The conditioner {name}")
         return super().keyed(name, own)
 
-    def can_guide(self, name: str) -> bool:
-        if name == EARLY:
-            return self.early_unet is not None or isinstance(self.process, StudentProcess)
-        return super().can_guide(name)
-
-    def check_guidance(self, guidance: Mapping[str, float]) -> None:
-        """Refuse scales that a student does not have baked in."""
-        if isinstance(self.process, StudentProcess):
-            for key, scale in guidance.items():
-                for name in [key] if key == EARLY else self.by_name({key: scale}):
-                    self.process.check_guidance(name, scale, setting=f"{key}_guidance")
-
-    def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
-        if guidance and isinstance(self.process, StudentProcess):
-            self.check_guidance(guidance)
-            guidance = {key: scale for key, scale in guidance.items() if not self.can_guide(key)}
-        return super().prepare(batch, guidance)
-
     def embedded(self, inputs: Inputs) -> Inputs:
         if "control" not in inputs or not self.tune:
             return inputs
         return inputs | {"control": EmbeddedControl(self.controlnet.controlnet_cond_embedding(inputs["control"]))}
 
-    def forward(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions | Inputs | None = None) -> Tensor:
-        """The prediction in float32. Each guide adds ``(scale - 1) * (conditional - unconditional)``."""
-        conditions = conditions if isinstance(conditions, Conditions) else Conditions(conditions or {})
-        together = self._predict_together(noisy, timesteps, conditions) if conditions.guides else None
-        prediction = conditional = together[0] if together else self._predict(noisy, timesteps, conditions.inputs)
-        for place, (scale, inputs) in enumerate(conditions.guides, start=1):
-            unconditional = together[place] if together else self._predict(noisy, timesteps, inputs)
-            prediction = prediction + (scale - 1) * (conditional - unconditional)
-        if conditions.early_scale != 1:
-            early = self.predict_early(noisy, timesteps, conditions.inputs)
-            prediction = prediction + (conditions.early_scale - 1) * (conditional - early)
-        return prediction
-
-    def predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        """Without the ControlNet, which was trained for the final U-Net. So this guides towards the mask too."""
-        assert self.early_unet is not None
-        x, arguments = _network_inputs(noisy, self._for_unet(inputs))
-        arguments.pop("control", None)
-        return self.early_unet(x, timesteps, **arguments).float()
-
-    def _for_unet(self, inputs: Inputs) -> Inputs:
-        return {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}
-
-    def _predict_together(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions) -> Sequence[Tensor] | None:
-        """The conditional prediction and each guide's from one call, or None where they take a call each."""
-        parts = [conditions.inputs, *(inputs for _, inputs in conditions.guides)]
-        count, voxels = len(parts), len(parts) * len(noisy) * noisy.shape[2:].numel()
-        # A CPU gains nothing from a batch, and would round differently.
-        if noisy.device.type == "cpu" or voxels > self._max_stacked_voxels:
-            return None
-        layouts = {layout(inputs, len(noisy)) for inputs in parts}
-        if len(layouts) > 1 or None in layouts:
-            return None
-        try:
-            times = timesteps.expand(len(noisy)).repeat(count)
-            return self._predict(torch.cat([noisy] * count), times, stacked(parts)).chunk(count)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        self._max_stacked_voxels = voxels - 1
-        logger.warning("The device %s ran out of memory. Guidance at this size now takes separate calls.", noisy.device)
-        return None
-
-    def _predict(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        code, inputs = inputs.get("augmentation"), {key: x for key, x in inputs.items() if key != "augmentation"}
+    def forward(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs | None = None) -> Tensor:
+        """The prediction in float32. ``inputs`` is from ``inputs`` or ``prepare``."""
+        inputs = dict(inputs or {})
+        code = inputs.pop("augmentation", None)
         shared = self._for_unet(inputs)
         x, arguments = _network_inputs(noisy, shared)
         if self.controlnet is not None:
@@ -218,6 +151,16 @@ class Denoiser(Conditioned):
                 arguments = _with_residuals(arguments, self.controlnet, own_x, timesteps, own)
         with told_of(self.unet, code if self.unet_reads_augmentation else None):
             return self.unet(x, timesteps, **arguments).float()
+
+    def predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        """Without the ControlNet, which was trained for the final U-Net. So this guides towards the mask too."""
+        assert self.early_unet is not None
+        x, arguments = _network_inputs(noisy, self._for_unet(inputs))
+        arguments.pop("control", None)
+        return self.early_unet(x, timesteps, **arguments).float()
+
+    def _for_unet(self, inputs: Inputs) -> Inputs:
+        return {key: value for key, value in inputs.items() if key.partition(".")[2] not in self.control_names}
 
 
 def _check_accepts(network: nn.Module, name: str, source: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from monai_gen.device_memory import is_out_of_memory
 from monai_gen.diffusion import StudentProcess
@@ -17,7 +17,7 @@ from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
 logger = logging.getLogger(__name__)
 
 
-class Guided:
+class Guided(nn.Module):
     """What an inferer is given: a denoiser or token model, with guidance. Its other attributes are the network's.
 
     Example::
@@ -27,11 +27,13 @@ class Guided:
     """
 
     def __init__(self, network: Conditioned) -> None:
+        super().__init__()
         self.network: Any = network
         self._max_stacked_voxels = MAX_STACKED_VOXELS
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(super().__getattribute__("network"), name)
+        network = super().__getattr__("network")
+        return network if name == "network" else getattr(network, name)
 
     @property
     def _is_student(self) -> bool:
@@ -52,6 +54,7 @@ class Guided:
     @torch.no_grad()
     def prepare(self, batch: Batch, guidance: Mapping[str, float] | None = None) -> Conditions:
         """Do once what does not depend on the noise level. ``guidance`` has a scale by conditioner; 0 and 1 are off."""
+        self.network.check_batch(batch)
         network, scales = self.network, self._scales_to_apply(guidance or {})
         given = {name: conditioner(batch) for name, conditioner in network.conditioners.items()}
         inputs = network.embedded(
@@ -76,7 +79,7 @@ class Guided:
                 raise UserError(cannot_guide(name, scale))
         return {} if self._is_student else scales
 
-    def __call__(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions | None = None) -> Tensor:
+    def forward(self, noisy: Tensor, timesteps: Tensor, conditions: Conditions | None = None) -> Tensor:
         """The prediction in float32. Each guide adds ``(scale - 1) * (conditional - unconditional)``."""
         conditions = conditions or Conditions()
         parts = [conditions.inputs, *(inputs for _, inputs in conditions.guides)]

@@ -19,7 +19,7 @@ CHECKPOINT_FORMAT_VERSION = 1
 
 
 class CheckpointFolder:
-    """Files named ``step_N.pt``, of which the newest ``keep`` stay."""
+    """Files named ``step_N.pt``, of which the newest ``keep`` stay. One that the user has changed always stays."""
 
     def __init__(self, path: Path | str, *, keep: int = 2) -> None:
         self.path, self.keep = Path(path), keep
@@ -30,9 +30,14 @@ class CheckpointFolder:
 
     def save(self, step: int, state: dict[str, Any]) -> Path:
         path = self.path / f"step_{step:09d}.pt"
-        with atomic_path(path) as partial, partial.open("wb") as stream:
-            torch.save({"format_version": CHECKPOINT_FORMAT_VERSION, "state": state}, stream)
-        for old in self.files()[: -self.keep]:
+        with atomic_path(path) as partial:
+            with partial.open("wb") as stream:
+                torch.save({"format_version": CHECKPOINT_FORMAT_VERSION, "state": state}, stream)
+            with zipfile.ZipFile(partial, "a") as archive:
+                archive.comment = _mark(path)
+            if not _is_ours(path):
+                move_aside(path, self.path / "superseded" / path.name)
+        for old in filter(_is_ours, self.files()[: -self.keep]):
             old.unlink()
         return path
 
@@ -56,6 +61,19 @@ class CheckpointFolder:
         version = content.get("format_version") if isinstance(content, dict) else None
         check_format_version(path, version, CHECKPOINT_FORMAT_VERSION)
         return content["state"]
+
+
+def _mark(path: Path) -> bytes:
+    """The archive's comment. A file that was saved again or renamed lacks it, and no weights are read to see that."""
+    return f"monai_gen {path.name}".encode()
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _mark(path)
+    except (OSError, ValueError, zipfile.BadZipFile):
+        return False
 
 
 def _is_whole(path: Path) -> bool:

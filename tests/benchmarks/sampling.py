@@ -1,4 +1,4 @@
-"""What fewer steps, reuse and bf16 cost on a trained model, for the masks of a pipeline run's first samples.
+"""What fewer steps and bf16 cost on a trained model, for the masks of a pipeline run's first samples.
 
 python -m tests.benchmarks.sampling OUTPUT_DIR [--masks N] [--precision-only]
 """
@@ -24,12 +24,12 @@ def main():
     model = ModelFolder.open(options.output_dir)
     masks = [read_label(path) for path in sorted(options.output_dir.glob("samples/labelsTr/*"))[: options.masks]]
 
-    def generate(solver, steps, precision="fp32", reuse=None):
+    def generate(solver, steps, precision="fp32"):
         manifest = model.manifest
         synthesizer = Synthesizer(
             denoiser=model.denoiser(),
             codec=model.codec(decoder=StreamingDecoder(precision=precision)),
-            inferer=Sampler(num_steps=steps, solver=solver, reuse=reuse),
+            inferer=Sampler(num_steps=steps, solver=solver),
             intensity=manifest.intensity,
             guidance=manifest.sampling.guidance,
             precision=precision,
@@ -45,9 +45,6 @@ def main():
         print(f"multistep 15: {relative_error(default, converged):.4f} from 120 multistep steps")
         for solver, steps in (("euler", 30), ("multistep", 10), ("tapered", 9), ("tapered", 10), ("tapered", 15)):
             print(f"{solver} {steps}: {relative_error(generate(solver, steps), converged):.4f}")
-        for reuse in ["controlnet"] * model.has("controlnet") + ["deep"]:
-            error = relative_error(generate("multistep", 15, reuse=reuse), converged)
-            print(f"multistep 15, reuse {reuse}: {error:.4f}")
     # Last, since it is slow on a CPU without bf16.
     difference = np.abs(generate("multistep", 15, "bf16") - default)
     high = np.percentile(difference, 99)

@@ -29,7 +29,8 @@ from monai_gen.weights.maisi.variants import VARIANTS
 from tests.benchmarks import workloads as work
 from tests.support import relative_error
 
-# Each side is a workload and a precision. Ratios are to the first side; errors to the last stock or released one.
+our_image = partial(work.our_volume, image=True)
+# Each side is a workload and a precision. Ratios are to the first side; errors to the last stock one.
 TASKS = {
     "decode": {
         "stock windows": (work.stock_decode, "auto"),
@@ -58,15 +59,9 @@ TASKS = {
         "student fp32": (work.student_volume, "fp32"),
     },
     "no_training": {
-        "released fp32": (work.released_volume, "fp32"),
-        "ours fp32": (partial(work.our_volume, image=True), "fp32"),
-        **{
-            f"{steps} {solver}, {reuse or 'no reuse'}": (
-                partial(work.our_volume, image=True, solver=solver, num_steps=steps, reuse=reuse),
-                "fp32",
-            )
-            for solver, steps, reuse in (("multistep", 15, None), ("multistep", 15, "deep"), ("tapered", 10, None))
-        },
+        "ours fp32": (our_image, "fp32"),
+        "15 multistep": (partial(our_image, solver="multistep", num_steps=15), "fp32"),
+        "10 tapered": (partial(our_image, solver="tapered", num_steps=10), "fp32"),
     },
     "large": {
         "ours at the size": (partial(work.our_decode, limit=1.5), "auto"),
@@ -177,7 +172,7 @@ def report(task, options, device, peaks, folder):
         for side, found in runs.items()
         if found
     }
-    reference = next((side for side in reversed(medians) if side.startswith(("stock", "released"))), None)
+    reference = next((side for side in reversed(medians) if side.startswith("stock")), None)
     agree = all(runs.values())
     print(f"{task}:")
     for side, median in medians.items():

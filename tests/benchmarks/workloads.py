@@ -3,11 +3,6 @@
 Each function prepares its side and returns the call to time, which returns a tensor to compare.
 """
 
-import importlib
-import shutil
-import sys
-import tempfile
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -27,7 +22,7 @@ from monai_gen.networks.tuning.fast import cast_weights, channels_last, freeze
 from monai_gen.recipes.distillation import new_student
 from monai_gen.runner import resolve
 from monai_gen.weights.maisi.variants import VARIANTS
-from tests.support import ROOT, config_path, randomized
+from tests.support import config_path, randomized
 
 TIME, ROI_LABEL, ROI_WEIGHT = 600.0, 26, 100
 FLOW = FlowProcess(base_voxels=32**3)
@@ -252,31 +247,3 @@ def student_volume(shape, device, precision, calls=2):
     light = new_student(network("autoencoder", "cpu"), channels, None, 0).to(device)
     sampler = Sampler(num_steps=calls, solver="euler")
     return synthesis(shape, precision, loaded_denoiser(device, process=process), light, sampler)
-
-
-def released_volume(shape, device, precision):
-    """``our_volume``'s image from version 0.1.0, which takes the place of today's package in this process."""
-    batch, folder = inputs(shape, "cpu"), tempfile.TemporaryDirectory()
-    unet, controlnet, autoencoder = (network(part, device) for part in ("unet", "controlnet", "autoencoder"))
-    shutil.unpack_archive(ROOT / "tests/fixtures/release_0.1.0.tar.gz", folder.name)
-    for name in [name for name in sys.modules if name.partition(".")[0] == "monai_gen"]:
-        del sys.modules[name]
-    sys.path.insert(0, folder.name)
-    data, diffusion, inferers, networks = (
-        importlib.import_module(f"monai_gen.{name}") for name in ("data", "diffusion", "inferers", "networks")
-    )
-    conditioners = [*networks.conditioners_for(unet, scale=100), networks.MaskConditioner()]
-    process = diffusion.FlowProcess(base_voxels=FLOW.base_voxels)
-    synthesizer = inferers.Synthesizer(
-        denoiser=networks.Denoiser(unet, process, conditioners=conditioners, controlnet=controlnet).eval(),
-        codec=networks.Codec(autoencoder, decoder=inferers.StreamingDecoder(precision=precision)),
-        inferer=inferers.Sampler(num_steps=30, solver="euler"),
-        precision=precision,
-    )
-    mask = data.Volume(batch["label"][0].numpy(), np.diag([1.5, 1.5, 1.5, 1]))
-
-    def generate():
-        assert inferers.__file__.startswith(folder.name)
-        return torch.from_numpy(synthesizer(mask, modality="ct", noise=batch["noise"]).array)
-
-    return generate

@@ -6,11 +6,11 @@ from ignite.engine import Events
 
 import monai_gen
 from monai_gen.errors import UserError
-from monai_gen.networks import Denoiser
+from monai_gen.networks import Denoiser, Guided
 from monai_gen.networks.stacking import stacked_conditions
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi.exporting import export_maisi
-from tests.support import QUICK, latent_items, read_json, results, run_config, small_denoiser
+from tests.support import QUICK, latent_items, results, run_config, small_denoiser
 
 SETTINGS = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "early_share": 0.5, "num_previews": 0}
 
@@ -42,7 +42,7 @@ def test_the_prediction_moves_away_from_the_early_unets_also_in_a_batch():
     for parameter in early.parameters():
         parameter.data *= 0.5
     parts = {"conditioners": list(plain.conditioners.values()), "controlnet": plain.controlnet}
-    guided = Denoiser(plain.unet, plain.process, early_unet=early, **parts)
+    guided = Guided(Denoiser(plain.unet, plain.process, early_unet=early, **parts))
     batch, times = torch.utils.data.default_collate(latent_items(1)), torch.tensor([600.0])
     noisy, inputs = batch["image"], plain.inputs(batch)
     final = plain(noisy, times, inputs)
@@ -53,14 +53,13 @@ def test_the_prediction_moves_away_from_the_early_unets_also_in_a_batch():
     both = guided(noisy.repeat(2, 1, 1, 1, 1), times.repeat(2), stacked_conditions([conditions] * 2))
     torch.testing.assert_close(both[1:], weak + 3 * (final - weak), atol=1e-4, rtol=1e-4)
     with pytest.raises(UserError, match="not trained with early_share"):
-        plain.prepare(batch, {"early": 3})
+        Guided(plain).prepare(batch, {"early": 3})
 
 
 def test_the_model_has_the_weights_of_that_step_and_samples_with_them(trained):
     folder, weights = trained
     stored = ModelFolder.open(folder).tensors("early_unet")
     assert all(torch.equal(value, weights[f"unet.{key}"]) for key, value in stored.items())
-    assert read_json(folder / "model/manifest.json")["format_version"] == 3
     model, mask = monai_gen.load(folder, precision="fp32"), next(folder.glob("samples/labelsTr/*"))
     default, two, off = (model.generate(mask, num_steps=2, early_guidance=scale).image for scale in (None, 2, 1))
     assert torch.equal(default, two) and not torch.equal(default, off)

@@ -5,8 +5,8 @@ import pytest
 
 from monai_gen.data import check_data, read_data_list, read_label
 from monai_gen.errors import UserError
+from monai_gen.generation import plan_samples
 from monai_gen.generation.scan_planning import scan_cases
-from monai_gen.inferers import plan_samples
 from monai_gen.weights import ModelFolder
 from tests.data.label_files import ct, in_ras, label_of, listed, nifti, organs, painted
 from tests.support import QUICK, ROOT, run_config

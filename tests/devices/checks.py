@@ -10,10 +10,12 @@ from monai.networks.blocks import SABlock
 
 from monai_gen.data import TrainingLoader
 from monai_gen.devices import autocast
+from monai_gen.diffusion import FlowProcess
 from monai_gen.engines import ControlNetTrainer, OptimizerStep, make_optimizer
 from monai_gen.inferers import StreamingDecoder
+from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
 from monai_gen.networks.tuning.fast import accelerate, channels_last
-from tests.support import latent_items, relative_error, small_autoencoder, small_denoiser
+from tests.support import latent_items, relative_error, small_autoencoder, small_controlnet, small_unet
 
 
 class Items(list):
@@ -22,7 +24,11 @@ class Items(list):
 
 
 def controlnet_trainer(*, steps=3, workers=0, device="cpu", recompute=False, **options):
-    denoiser = channels_last(small_denoiser(control=True, lesions=[3], activation_checkpointing=recompute))
+    torch.manual_seed(1)
+    one_level = {"num_channels": (8,), "attention_levels": (True,)}  # Each layer takes the compiler seconds.
+    unet, controlnet = small_unet(**one_level), small_controlnet(**one_level)
+    parts = {"conditioners": [*conditioners_for(unet), MaskConditioner([3])], "controlnet": controlnet}
+    denoiser = channels_last(Denoiser(unet, FlowProcess(), **parts, activation_checkpointing=recompute))
     items = Items(latent_items(5))
     for item in items:  # Few lesions, since each takes SciPy a while.
         item["label"] = item["label"][:, ::4, ::4, ::4].repeat_interleave(4, 1).repeat_interleave(4, 2)

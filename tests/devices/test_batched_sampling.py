@@ -13,7 +13,7 @@ from monai_gen.data import Case, Volume
 from monai_gen.engines import SampleGenerator
 from monai_gen.generation import SampleFolder, SampleRequest, Synthesizer
 from monai_gen.inferers import Sampler
-from monai_gen.networks import Codec, Conditions
+from monai_gen.networks import Codec, Conditions, Guided
 from monai_gen.weights import ModelFolder
 from tests.support import latent_items, relative_error, small_autoencoder, small_denoiser
 
@@ -34,7 +34,7 @@ def counted(denoiser, most_rows=None):
 
 
 def guided(device, *, most_rows=None, tune=True):
-    denoiser = small_denoiser(control=True, tune=tune).to(device).eval()
+    denoiser = Guided(small_denoiser(control=True, tune=tune).to(device).eval())
     rows, batch = counted(denoiser, most_rows), default_collate(latent_items(2))
     batch = {key: value.to(device) for key, value in batch.items() if key != "case"}
     with torch.no_grad(), mock.patch.object(logging.Logger, "warning") as warning:
@@ -54,7 +54,7 @@ def test_guidance_is_one_call_on_an_accelerator_while_memory_lasts(options, call
 
 
 def rows_of_stub(size, key):
-    denoiser, rows = small_denoiser(), []
+    denoiser, rows = Guided(small_denoiser()), []
     denoiser.unet.forward = lambda x, timesteps, **_: rows.append(len(x)) or x
     inputs = {key: torch.ones(1, device="sim")}
     denoiser(torch.zeros(1, 2, *size, device="sim"), torch.ones(1, device="sim"), Conditions(inputs, [(2, inputs)]))

@@ -12,7 +12,7 @@ from monai_gen.errors import UserError
 from monai_gen.generation.trajectories import trajectory
 from monai_gen.inferers import Sampler
 from monai_gen.metrics.lesions import drawn_lesions, lesion_contrasts
-from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
+from monai_gen.networks import Denoiser, Guided, MaskConditioner, conditioners_for
 from monai_gen.networks.tuning.mask_embedding import bit_planes
 from monai_gen.recipes.distillation import new_student
 from monai_gen.runner import resolve
@@ -135,11 +135,11 @@ def test_the_unet_trains_beside_its_controlnet_with_stock_monais_gradients():
 def test_a_student_refuses_what_it_cannot_honour():
     student = small_denoiser(control=True, process=student_process(FlowProcess(), 2, guidance={"mask": 1.5}))
     batch = {key: value[None] for key, value in latent_items(1)[0].items() if key != "case"}
-    conditions = student.prepare(batch, {"mask": 1.5, "modality": 0})
+    conditions = Guided(student).prepare(batch, {"mask": 1.5, "modality": 0})
     assert not conditions.guides
     for guidance in ({"mask": 1}, {"mask": 2}, {"modality": 2}):
         with pytest.raises(UserError, match="baked in"):
-            student.prepare(batch, guidance)
+            Guided(student).prepare(batch, guidance)
     for options, message in (
         ({"num_steps": 4, "solver": "euler"}, "--num_calls 4"),
         ({"num_steps": 2}, "solver is multistep"),

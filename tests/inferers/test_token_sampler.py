@@ -6,7 +6,7 @@ from monai.networks.nets import DecoderOnlyTransformer
 from monai_gen.engines import TokenTrainer
 from monai_gen.inferers import TokenSampler
 from monai_gen.inferers.token_sampler import TokenStream
-from monai_gen.networks import CovariateConditioner, TokenModel
+from monai_gen.networks import CovariateConditioner, Guided, TokenModel
 from tests.support import relative_error
 
 CODES, GRID = 6, (3, 2, 2)
@@ -43,12 +43,12 @@ def test_tokens_are_drawn_with_the_models_probabilities(temperature, top_k):
 def test_greedy_guided_sampling_follows_the_guided_logits_around_padding():
     model, batch = token_model(context=True), {"fields": {"age": ["2"]}}
     sampler, noise = TokenSampler(top_k=1), torch.randn(1, 2, 3, 1, 2)
-    latent = sampler(noise, model, model.prepare(batch, {"covariate": 30}))
+    latent = sampler(noise, model, Guided(model).prepare(batch, {"covariate": 30}))
     tokens = model.tokens(latent)
     given, without = (model(tokens, model.inputs({"fields": {"age": [age]}})) for age in ("2", ""))
     inside = tokens != model.padding
     assert inside.sum() == 6 and torch.equal((without + 30 * (given - without)).argmax(2)[inside], tokens[inside])
-    assert not torch.equal(latent, sampler(noise, model, model.prepare(batch)))
+    assert not torch.equal(latent, sampler(noise, model, Guided(model).prepare(batch)))
 
 
 def test_padding_is_left_out_of_the_loss_and_perplexity():

@@ -10,7 +10,7 @@ from monai_gen.diffusion import FlowProcess
 from monai_gen.errors import UserError
 from monai_gen.generation import Synthesizer
 from monai_gen.inferers import Sampler
-from monai_gen.networks import Codec, Denoiser, MaskConditioner, accelerate, conditioners_for
+from monai_gen.networks import Codec, Denoiser, Guided, MaskConditioner, accelerate, conditioners_for
 from monai_gen.networks.tuning import mask_embedding
 from monai_gen.networks.tuning.convolutions import TunedConv3d
 from monai_gen.networks.tuning.fast import cast_weights, freeze
@@ -159,7 +159,7 @@ def test_guidance_extrapolates_from_the_null_and_zero_is_off():
     denoiser, batch = small_denoiser(control=True), default_collate(latent_items(2))
 
     def predict(batch, **guidance):
-        return denoiser(batch["image"], TIMES, denoiser.prepare(batch, guidance))
+        return Guided(denoiser)(batch["image"], TIMES, Guided(denoiser).prepare(batch, guidance))
 
     conditional = predict(batch)
     for name, key in (("modality", "modality"), ("mask", "label")):

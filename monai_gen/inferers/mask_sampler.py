@@ -15,6 +15,7 @@ from monai_gen.data.training.label_data import ABSENT, size_context
 from monai_gen.data.volume import Volume, centred_affine, crop_to, round_up
 from monai_gen.errors import UserError
 from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, tumours_of
+from monai_gen.inferers.mask_context import size_vector as size_vector
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.networks import Codec, ContextConditioner, Denoiser, SpacingConditioner

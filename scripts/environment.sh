@@ -43,6 +43,10 @@ use_environment() {
     echo "Installing into $venv"
     has_allowed_torch || install_torch
     (cd "$root" && python -m pip install --quiet --editable ".${extras:+[$extras]}")
+    if [ "$extras" = test ]; then
+      # The tests run only nnU-Net's check of a data set, which needs none of what it trains with.
+      python -m pip install --quiet --no-deps nnunetv2==2.8.1 acvl-utils batchgenerators
+    fi
     echo "$wanted" >"$stamp"
   fi
 }

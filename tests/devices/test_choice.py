@@ -62,7 +62,7 @@ def test_the_scripts_keep_an_allowed_pytorch_and_else_fit_the_gpu(programs, inst
     if installed:
         (tmp_path / "torch-0.dist-info").mkdir()
         (tmp_path / "torch-0.dist-info/METADATA").write_text(f"Name: torch\nVersion: {installed}\n")
-    script = "set -euo pipefail; source scripts/environment.sh; use_environment test; use_environment test"
+    script = "set -euo pipefail; source scripts/environment.sh; use_environment lora; use_environment lora"
     subprocess.run(["bash", "-c", script], cwd=ROOT, env=os.environ | {"MONAI_GEN_VENV": str(venv)}, check=True)
     installs = [line.removeprefix("-m pip install --quiet ") for line in calls.read_text().splitlines()]
-    assert installs == [*filter(None, [expected]), "--editable .[test]"]
+    assert installs == [*filter(None, [expected]), "--editable .[lora]"]

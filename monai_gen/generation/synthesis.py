@@ -20,7 +20,7 @@ from monai_gen.generation.batching import batch_size_for, sample_latents
 from monai_gen.generation.stacks import slice_batches, stack_noise
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.inferers.sampler import Sampler, sample_latent
-from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks import Codec, Denoiser, Guided
 from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.tuning.fast import cast_weights
@@ -59,10 +59,10 @@ class Synthesizer:
     ) -> None:
         if not 0 <= shared_noise <= 1:
             raise UserError(f"shared_noise is {shared_noise}. Give a share from 0 to 1.")
-        if isinstance(denoiser, Denoiser):
-            denoiser.check_guidance(guidance or {})
-            if isinstance(inferer, Sampler):
-                inferer.check(denoiser.process)
+        self.guided = Guided(denoiser)
+        self.guided.check_guidance(guidance or {})
+        if isinstance(denoiser, Denoiser) and isinstance(inferer, Sampler):
+            inferer.check(denoiser.process)
         self.spatial_dims, self.shared_noise = codec.spatial_dims or spatial_dims_of(denoiser), shared_noise
         dtype = compute_dtype(precision, next(denoiser.parameters()).device)
         self.denoiser = cast_weights(denoiser, dtype) if cast else denoiser
@@ -84,7 +84,6 @@ class Synthesizer:
         *,
         modality: str,
         noise: Tensor | Sequence[object],
-        entries: Mapping[str, Any] | None = None,
         fields: Mapping[str, str] | None = None,
         given: GivenScan | None = None,
         covariates: Mapping[str, Any] | None = None,
@@ -93,13 +92,12 @@ class Synthesizer:
 
         Args:
             noise: the starting latent on the RAS grid, or the key to draw it from.
-            entries: further numeric entries of the batch, such as the body regions.
+            covariates: further numeric entries of the batch, such as the body regions.
             fields: the sentence and covariates, by column.
             given: the real scan that the sample starts from.
-            covariates: the released name of ``entries``.
         """
         batch, start = self._start(
-            mask, modality=modality, noise=noise, covariates=entries or covariates, fields=fields, given=given
+            mask, modality=modality, noise=noise, covariates=covariates, fields=fields, given=given
         )
         if self.spatial_dims == 2:
             latent = as_stacks(torch.cat([self._latent(*own) for own in slice_batches(batch, start)]))
@@ -108,9 +106,7 @@ class Synthesizer:
         return self._image(latent, mask, modality, given)
 
     def _latent(self, batch: Mapping[str, Any], noise: Tensor) -> Tensor:
-        return sample_latent(
-            self.inferer, self.denoiser, batch, noise, guidance=self.guidance, precision=self.precision
-        )
+        return sample_latent(self.inferer, self.guided, batch, noise, guidance=self.guidance, precision=self.precision)
 
     def batch_size(self, shape: Sequence[int]) -> int:
         """How many RAS images of this size ``together`` should be given. 1 where each must be a call of its own."""
@@ -126,7 +122,7 @@ class Synthesizer:
         if (voxels := sum(noise.numel() for _, noise in starts)) < self._too_many_voxels:
             try:
                 latents = sample_latents(
-                    self.inferer, self.denoiser, starts, guidance=self.guidance, precision=self.precision
+                    self.inferer, self.guided, starts, guidance=self.guidance, precision=self.precision
                 )
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -146,14 +142,13 @@ class Synthesizer:
         *,
         modality: str,
         noise: Tensor | Sequence[object],
-        entries: Mapping[str, Any] | None = None,
         fields: Mapping[str, str] | None = None,
         given: GivenScan | None = None,
         covariates: Mapping[str, Any] | None = None,
     ) -> tuple[dict[str, Any], Tensor]:
         """The batch of one sample, and its noise."""
         ras = mask.to_ras()
-        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(entries or covariates or {})}
+        values = {"spacing": ras.spacing, "modality": MODALITY_CODES[modality], **(covariates or {})}
         values |= self.denoiser.read(fields or {})
         volumes = {"label": ras.array}
         if given is not None:

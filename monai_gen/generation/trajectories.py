@@ -17,7 +17,8 @@ from monai_gen.errors import UserError
 from monai_gen.files import content_checksum
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.synthesis import Synthesizer
-from monai_gen.networks import Denoiser
+from monai_gen.inferers.sampler import Sampler
+from monai_gen.networks import Guided
 from monai_gen.weights import Manifest
 
 # Part of the cache's name. Raise it when what a file holds changes.
@@ -25,7 +26,7 @@ _LAYOUT = 1
 
 
 def trajectory(
-    inferer: Callable[..., Tensor], noise: Tensor, denoiser: Denoiser, conditions: Any, taus: Sequence[float]
+    inferer: Callable[..., Tensor], noise: Tensor, denoiser: Guided, conditions: Any, taus: Sequence[float]
 ) -> Tensor:
     """(B, len(taus), C, ...): the inferer's positions on the solvers' straight flow, at ``taus`` that fall to 0.
 
@@ -65,6 +66,8 @@ def sampling_protocol(inferer: Any, guidance: Mapping[str, float]) -> list[Any]:
     """Plain values that change when the way of sampling does."""
     plain = (int, float, str, list, tuple, Tensor)
     own = {key: str(value) for key, value in getattr(inferer, "__dict__", {}).items() if isinstance(value, plain)}
+    if isinstance(inferer, Sampler):
+        own["reuse_interval"] = "2"  # A former argument, which is part of the names of stored caches.
     return [type(inferer).__name__, own, dict(guidance)]
 
 

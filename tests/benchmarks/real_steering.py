@@ -28,7 +28,7 @@ def draw(path, rows, spacing, columns):
     panels = [
         (text, pictures.image_strip(array, kind, centre, spacing)) for centre, row in rows for text, array, kind in row
     ]
-    pictures.write_picture(path, pictures.contact_sheet(panels, columns=columns))
+    pictures.contact_sheet(panels, columns=columns).save(path)
 
 
 def results(folder, case):

@@ -7,7 +7,7 @@ and the installed ``generate.yaml`` does the work.
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
@@ -31,6 +31,7 @@ INFERENCE_CONFIG: dict[str, Any] = {
     "device": "auto",
     "precision": None,
     "dataset_dir": None,
+    "save_execute_config": False,  # With --tracking, MONAI would take output_dir for an expression.
     "evaluator": {"_target_": "monai_gen.sharing.PackagedModel", "bundle_root": "@bundle_root"},
     "network_def": "$@evaluator.networks()",
     "dataset": "$@evaluator.workflow.dataset",
@@ -38,6 +39,7 @@ INFERENCE_CONFIG: dict[str, Any] = {
     "run": ["$@evaluator.run()"],
 }
 _NOT_SETTINGS = {"_meta_", "bundle_root", "evaluator", "run"}
+_TRACKING_KEYS = set(cast(dict, DEFAULT_MLFLOW_SETTINGS["configs"])) - {"output_dir"}
 
 
 def generation_config(manifest: Manifest) -> Path:
@@ -65,7 +67,7 @@ class PackagedModel:
         if running is not None and Path(bundle_root) == Path():
             bundle_root = running.config_root_path.absolute().parent
         self.model = ModelFolder.open(Path(bundle_root).absolute())
-        tracking = set(DEFAULT_MLFLOW_SETTINGS["configs"]) - {"output_dir"} if val_handlers else set()
+        tracking = _TRACKING_KEYS if val_handlers else set()
         self.settings = {
             key: value
             for key, value in parser.get().items()

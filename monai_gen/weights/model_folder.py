@@ -190,7 +190,7 @@ class ModelFolder:
     def whole_codec(self, device: torch.device | str = "cpu", *, large_encoder: Any = None) -> Codec:
         """For patches inside a training step: tuned, and whole. Large scans go to ``large_encoder``, if given."""
         codec = self.codec(device, encoder=large_encoder and WholeIfSmall(large_encoder))
-        freeze(accelerate(codec.autoencoder))  # type: ignore[type-var, arg-type]
+        freeze(accelerate(codec.autoencoder))
         return codec
 
     def codec(self, device: torch.device | str = "cpu", *, encoder: Any = None, decoder: Any = None) -> Codec:

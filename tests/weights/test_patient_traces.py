@@ -10,6 +10,7 @@ from scipy import stats
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.errors import UserError
 from monai_gen.exchange import export_model, restore_model
+from monai_gen.recipes import StudentModel
 from monai_gen.sharing import package_model, upgrade_bundle
 from monai_gen.weights import ModelFolder, RunModel, merge_adapter
 from monai_gen.weights.organ_sizes import SizeDistribution
@@ -84,6 +85,12 @@ def test_fine_tuning_and_a_merged_adapter_carry_the_knowledge_on(old_model, tmp_
     assert not files_with(private, merged) and not files_with(private, run / "model")
     assert "adapter.safetensors" not in files_with(private, run)
     assert files_with(["mine"], run / "superseded/edited") == ["adapter.safetensors"]
+
+
+def test_a_student_knows_its_teachers_scans(tmp_path):
+    student, cases = StudentModel(tmp_path, base_model=OLD_MODEL), ModelFolder(OLD_MODEL).training_cases
+    student.save_light_decoder(student.start_light_decoder([4]))
+    assert student.training_cases == cases and not files_with(cases.hashes, student.path)
 
 
 @pytest.mark.parametrize(("column", "values"), [("patient_id", "aabb"), ("accession", "abcde")])

@@ -25,8 +25,8 @@ _ALLOWED_CLASSES = (
     MetaTensor, MetaKeys, SpaceKeys, TraceKeys, np.ndarray, np.dtype,
     *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"),
     *(
-        (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}")
-        for rebuild in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+        (value.__reduce__()[0], f"numpy.{core}.multiarray.{name}")
+        for name, value in (("_reconstruct", np.zeros(1)), ("scalar", np.float64()))
         for core in ("core", "_core")
     ),
 )  # fmt: skip

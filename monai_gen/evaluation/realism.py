@@ -35,17 +35,19 @@ _DISTANCES = ("frechet", "Fréchet", frechet_distance), ("kernel", "Kernel", ker
 
 
 def strip_of(study: Study, scan: Scan, image: Tensor | None = None, contrast: Contrast | None = None) -> Image:
-    """Slices of a scan's channel, or of another image on its grid, through its rarest label: three, or one in 2D."""
+    """Slices of a scan's channel, or of another image on its grid, through its rarest label and under its outline."""
     contrast = contrast or study.contrasts[0]
     array = (scan.channels[contrast.index] if image is None else image).numpy()
-    centre = pictures.slice_centre(array.shape, None if scan.label is None else scan.label.numpy())
+    label = None if scan.label is None else scan.label.numpy()
+    centre = pictures.slice_centre(array.shape, label)
     if study.spatial_dims == 2:
-        array, centre = array[..., [centre[2]]], (*centre[:2], 0)
+        array, label = array[..., [centre[2]]], None if label is None else label[..., [centre[2]]]
+        centre = (*centre[:2], 0)
     shown = np.nan_to_num(array)
     if is_ct(contrast.channel.modality):
         low, high = _range_of(study, contrast)
-        return pictures.image_strip(shown.clip(0, 1) * (high - low) + low, "ct", centre, scan.spacing)
-    return pictures.image_strip(1000 * shown, "unknown", centre, scan.spacing)
+        return pictures.image_strip(shown.clip(0, 1) * (high - low) + low, "ct", centre, scan.spacing, label)
+    return pictures.image_strip(1000 * shown, "unknown", centre, scan.spacing, label)
 
 
 def _range_of(study: Study, contrast: Contrast) -> tuple[float, float]:
@@ -200,7 +202,7 @@ class PowerSpectrum:
             for name, own in zip(("Synthetic", "Real"), sets, strict=True):
                 points = zip(middles, (own.nanmean(0) - held_out.nanmean(0)).tolist(), strict=True)
                 lines[contrast.title(name)] = [(x, y) for x, y in points if np.isfinite(y)]
-        examples = _examples(study, "Synthetic", study.samples), _examples(study, "Real", study.held_out)
+        examples = _examples(study, "Synthetic", study.samples), _examples(study, "Real patient", study.held_out)
         return Finding(
             f"Radial power of scans scaled to unit variance{', within slices' * (study.spatial_dims == 2)}, in dB over "
             "the held-out scans'. Blur is below 0, and added grain above it.",

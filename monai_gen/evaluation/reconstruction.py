@@ -67,7 +67,7 @@ class ReconstructionFidelity:
                     for scans, own in zip(sets, rows, strict=True)
                 )
                 finding.figures[key] = Figure(contrast.title(title), *means)
-            shown = {"Reconstruction": image, f"Real: {case.name}": None}
+            shown = {f"Real patient: {case.name}": None, "Its reconstruction": image}
             finding.pictures.append([(contrast.title(k), strip_of(study, scan, x, contrast)) for k, x in shown.items()])
         return finding
 

@@ -1,6 +1,5 @@
 """The last stage: whether the pairs helped, on held-out scans."""
 
-import importlib.resources
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,22 +9,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import Environment, StrictUndefined
 from monai.engines import Workflow
 
 from monai_gen import distributed
 from monai_gen.data import Case, TrainingData
 from monai_gen.engines.workflow import JobEngine
-from monai_gen.evaluation.page import written
+from monai_gen.evaluation.page import Page, Section, write_report, written
 from monai_gen.metrics.fidelity import dice
 from monai_gen.metrics.intervals import Estimate, mean_of
-from monai_gen.output_folder import OutputFolder
 from monai_gen.segmentation import ScanSegmenter, SegmenterFolder
 
 logger = logging.getLogger(__name__)
 
 COMPARISON_FORMAT_VERSION = 1
 _TITLES = {"teacher": "The teacher", "without_pairs": "Without the pairs", "with_pairs": "With the pairs"}
+_SUMMARY = (
+    "Training had {labelled} labelled and {unlabelled} unlabelled scans, and {pairs} synthetic pairs. {held_out} "
+    "labelled scans were held out. The segmenter in model/ was trained {shipped}."
+)
+_METHOD = (
+    "These are means over the held-out scans, each on its own grid, with 95% intervals over patients. The two "
+    "segmenters took the same steps from the same seed. The intervals do not cover another training run."
+)
+_NOTICE = "This page names no scan, but report.json beside it has a row for each real held-out scan."
 
 # By case, segmenter and label. A label that the case lacks has none.
 Scores = Mapping[str, Mapping[str, Mapping[int, float]]]
@@ -137,14 +143,12 @@ class Comparison(JobEngine):
             "cases": scores,
             "segmenters": {name: own.description.sha256[:12] for name, own in self.segmenters.items()},
         }
-        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-        environment.filters["written"] = written
-        page = environment.from_string(importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8"))
         titles = {name: _TITLES[name] for name in self.segmenters}
-        output = OutputFolder(self.output_dir, keep_aside=True)
-        output.write_json("report.json", content)
-        text = page.render(report=content, rows=rows, titles=titles)
-        output.write_bytes("report.html", text.encode(errors="replace"))
+        cells = [(names.get(key, "All labels"), list(row.values())) for key, row in rows.items()]
+        tables = [Section("Dice", _METHOD, [*titles.values(), "Gain from the pairs"], cells)] if scores else []
+        summary = _SUMMARY.format(**self._counts(scores), shipped=self.shipped.replace("_", " the "))
+        page = Page("Did the synthetic pairs help?", [said], summary, tables, _NOTICE)
+        write_report(self.output_dir, "report", content, page)
         for name, title in titles.items() if scores else ():
             logger.info("%s: a Dice of %s", title, written(rows["mean"][name]))
         logger.info("%s\nReport: %s", said, self.output_dir / "report.html")

@@ -16,7 +16,7 @@ def sample_sheet(
     names: Mapping[int, str],
     channels: Sequence[Channel] = (),
 ) -> Image:
-    """Each sample, as its record and its volumes by kind, beside the mask or scan that it was given.
+    """Each sample, as its record and its volumes by kind, under its mask's outline and beside any given scan.
 
     ``channels`` are those of the model's intensity rule.
     """
@@ -29,12 +29,11 @@ def sample_sheet(
         centre = pictures.slice_centre(arrays["image"].shape[1:], label if region is None else region)
         if "input" in arrays:
             panels.append(("given", pictures.scaled_strips(arrays["input"], centre, spacing)))
-        elif label is not None:
-            panels.append(("mask", pictures.label_strip(label, centre, spacing)))
+        if label is not None:
             shown |= pictures.labels_in_slices(label, centre)
         own = rule.channels_of(record["modality"], len(arrays["image"]))
         image = np.stack([_displayed(*pair, record) for pair in zip(arrays["image"], own, strict=True)])
-        panels.append((record["name"], pictures.channel_strips(image, own, centre, spacing)))
+        panels.append((record["name"], pictures.channel_strips(image, own, centre, spacing, label)))
     return pictures.contact_sheet(panels, columns=4, legend={label: names.get(label, "") for label in shown})
 
 

@@ -25,6 +25,7 @@ from monai_gen.handlers.cadence import every_steps
 from monai_gen.inferers.sampler import sample_latent
 from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.output_folder import OutputFolder
 from monai_gen.seeding import torch_generator
 from monai_gen.weights import Manifest
 
@@ -37,6 +38,7 @@ _MAX_LATENT_VOXELS = 64**3
 class _Preview:
     """Writes ``folder/step_N.png`` on rank 0 for the first items of the first dataset that has any.
 
+    Pictures have the mask's outline over them. They show real scans, so they are as private as the data.
     Attached on every rank, it divides the pictures among them. Called directly, it draws them all.
     """
 
@@ -80,7 +82,7 @@ class _Preview:
                     owner, turn = turn % ranks, turn + bool(column)
                     if owner == rank:
                         caption += "" if batch is whole else ", cropped"
-                        panels[index, column] = caption, self._strip(index, draw(), centre)
+                        panels[index, column] = caption, self._strip(index, draw(), centre, label)
                 if rank == 0:
                     inputs = self._inputs(index, batch, centre)
                     panels |= {(index, column): panel for column, panel in enumerate(inputs, start=-len(inputs))}
@@ -91,7 +93,8 @@ class _Preview:
         legend = {int(label): name for label, name in self._names(shown).items() if label}
         columns = sum(row == 0 for row, _ in panels)
         sheet = pictures.contact_sheet([panels[place] for place in sorted(panels)], columns=columns, legend=legend)
-        pictures.write_picture(self.folder / f"step_{trainer.state.step:07d}.png", sheet)
+        with OutputFolder(self.folder, keep_aside=True).writing(f"step_{trainer.state.step:07d}.png") as path:
+            sheet.save(path)
 
     def _names(self, shown: set[int]) -> dict[int, str]:
         data = self.dataset.data
@@ -108,17 +111,13 @@ class _Preview:
         raise NotImplementedError
 
     def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:
-        spacing, row = self.dataset.data.facts[self.dataset.cases[index].name].spacing, []
-        if centre is not None:
-            row.append(("mask", pictures.label_strip(_volume(batch["label"])[0], centre, spacing)))
-        if "source" in batch:
-            seen = 1000 * _volume(batch["source"].masked_fill(batch["region"], 0))
-            row.append(
-                ("given", pictures.scaled_strips(seen, centre or pictures.slice_centre(seen.shape[1:], None), spacing))
-            )
-        return row
+        if "source" not in batch:
+            return []
+        spacing = self.dataset.data.facts[self.dataset.cases[index].name].spacing
+        seen = 1000 * _volume(batch["source"].masked_fill(batch["region"], 0))
+        return [("given", pictures.scaled_strips(seen, centre or pictures.slice_centre(seen.shape[1:], None), spacing))]
 
-    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None) -> Image:
+    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None, label: np.ndarray | None) -> Image:
         data, case = self.dataset.data, self.dataset.cases[index]
         spacing, modality = data.facts[case.name].spacing, case.modality or "unknown"
         array = np.nan_to_num(_volume(convert_to_tensor(image).float()))
@@ -126,7 +125,7 @@ class _Preview:
         if isinstance(data, LabelData):
             return pictures.label_strip(data.label_map(array), centre, spacing)
         channels = data.intensity.channels_of(modality, len(array))
-        return pictures.channel_strips(data.intensity.restore(array, modality), channels, centre, spacing)
+        return pictures.channel_strips(data.intensity.restore(array, modality), channels, centre, spacing, label)
 
 
 def _volume(batch: Tensor) -> np.ndarray:
@@ -167,7 +166,7 @@ class ReconstructionPreview(_Preview):
 
 
 class SamplePreview(_Preview):
-    """The mask, the decoded real latent, and a sample at each guidance scale of a conditioner: the one named
+    """The decoded real latent, and a sample at each guidance scale of a conditioner: the one named
     ``guided``, or else the last. A latent is cropped to 64³ voxels, and its image to 256³."""
 
     def __init__(
@@ -221,21 +220,17 @@ class _TaughtPreview(_Preview):
     def _facts(self, index: int) -> dict[str, Any]:
         return self.dataset.cache.facts(self.dataset.requests[index])
 
-    def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:
-        if centre is None or not self.manifest.follows_masks:
-            return []
-        return [("mask", pictures.label_strip(_volume(batch["label"])[0], centre, self._facts(index)["spacing"]))]
-
-    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None) -> Image:
+    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None, label: np.ndarray | None) -> Image:
         facts, rule = self._facts(index), self.manifest.intensity or IntensityRule()
         array, modality = np.nan_to_num(_volume(image.float())), facts["modality"]
         centre = centre or pictures.slice_centre(array.shape[1:], None)
         channels = rule.channels_of(modality, len(array))
-        return pictures.channel_strips(rule.restore(array, modality), channels, centre, facts["spacing"])
+        label = label if self.manifest.follows_masks else None
+        return pictures.channel_strips(rule.restore(array, modality), channels, centre, facts["spacing"], label)
 
 
 class StudentPreview(_TaughtPreview):
-    """The mask, the teacher's sample, and the student's from the same noise. Both are decoded by ``codec``."""
+    """The teacher's sample, and the student's from the same noise. Both are decoded by ``codec``."""
 
     def __init__(self, folder: Path | str, datasets: Sequence[Any], *, codec: Codec, **options: Any) -> None:
         super().__init__(folder, datasets, **options)

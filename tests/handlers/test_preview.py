@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from monai_gen.data import Volume
 from monai_gen.data.io import pictures
+from monai_gen.generation.sheet import sample_sheet
 from monai_gen.handlers import preview
 from monai_gen.networks import Codec
 from tests.support import QUICK, run_config
@@ -32,9 +34,18 @@ def test_previews_of_large_cases_are_bounded_say_so_and_leave_training_as_it_is(
         "pipeline", output_dir=tmp_path, stages="autoencoder,diffusion,controlnet", **QUICK | {"preview_interval": 2}
     )
     assert max(sizes) == 8**3 and captions[0] == ["input, cropped", "reconstruction, cropped"]
-    assert captions[-1] == ["mask", "real, decoded, cropped", *(f"mask guidance {s}, cropped" for s in (1, 2, 4))]
+    assert captions[-1] == ["real, decoded, cropped", *(f"mask guidance {s}, cropped" for s in (1, 2, 4))]
     trained, before = ({path.name for path in run.glob("model/*.safetensors")} for run in (tmp_path, quick_run))
     assert trained == before and len(trained) >= 3  # Each name has its file's checksum.
+
+
+def test_a_sheet_draws_the_masks_outline_and_leaves_the_image_inside_it():
+    label = np.zeros((1, 16, 16, 16), np.uint8)
+    label[:, 4:12, 4:12, 4:12] = 3
+    volumes = {"image": Volume(np.full(label.shape, 550.0), np.eye(4)), "label": Volume(label, np.eye(4))}
+    row = np.array(sample_sheet([({"name": "a", "modality": "mri"}, volumes)], {3: "kidney"}))[70, 1:143]
+    coloured = np.flatnonzero(row[:, 0] != row[:, 2])
+    assert coloured == pytest.approx([142 / 4, 142 * 3 / 4 - 1], abs=1) and (np.delete(row, coloured, 0) == 127).all()
 
 
 def test_no_label_has_the_backgrounds_colour():

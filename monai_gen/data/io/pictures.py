@@ -2,13 +2,12 @@
 
 import colorsys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+from scipy import ndimage
 
 from monai_gen.data.modality import Channel, is_ct
-from monai_gen.files import atomic_path
 
 _TILE = 144
 _SINGLE_TILE = 256
@@ -32,18 +31,36 @@ def _colour_index(label: np.ndarray | int) -> np.ndarray:
     return np.where(label, (np.asarray(label, int) - 1) % 255 + 1, 0)
 
 
+def _enlarged(plane: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Upright, and at this width and height by nearest neighbour."""
+    upright = Image.fromarray(np.rot90(plane).astype(np.float32))
+    return np.asarray(upright.resize(size.tolist(), Image.Resampling.NEAREST))
+
+
+def _outlined(pixels: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """RGB pixels, with each label's outermost ones in its colour."""
+    # Where two labels meet, the higher is drawn, so that the line is one pixel wide.
+    edge = label > ndimage.grey_erosion(label, footprint=ndimage.generate_binary_structure(2, 1))
+    return np.where(edge[..., None], _LABEL_COLOURS[_colour_index(label)], pixels)
+
+
 def _strip(
-    volume: np.ndarray, centre: Sequence[int], spacing: Sequence[float], colours: np.ndarray | None
+    image: np.ndarray | None, label: np.ndarray | None, centre: Sequence[int], spacing: Sequence[float]
 ) -> Image.Image:
-    single = 1 in volume.shape  # It may be a picture, which has no left or right of a patient.
-    axes, side = ([2 - volume.shape[::-1].index(1)], _SINGLE_TILE) if single else ([2, 1, 0], _TILE)
+    """An image in 0-1 with the label's outline over it, or the label alone, filled."""
+    shape = next(volume.shape for volume in (image, label) if volume is not None)
+    single = 1 in shape  # It may be a picture, which has no left or right of a patient.
+    axes, side = ([2 - shape[::-1].index(1)], _SINGLE_TILE) if single else ([2, 1, 0], _TILE)
     strip = Image.new("RGB", (len(axes) * side, side))
     for column, axis in enumerate(axes):
-        plane = np.rot90(volume.take(centre[axis], axis))
-        extent = np.delete(np.multiply(volume.shape, spacing), axis)
+        extent = np.delete(np.multiply(shape, spacing), axis)
         size = np.maximum(extent / extent.max() * (side - 2), 1).astype(int)
-        pixels = (plane.clip(0, 1) * 255).astype(np.uint8) if colours is None else colours[_colour_index(plane)]
-        tile = Image.fromarray(pixels).resize((size[0], size[1]), Image.Resampling.NEAREST)
+        grey, ids = (None if own is None else _enlarged(own.take(centre[axis], axis), size) for own in (image, label))
+        if grey is not None:
+            pixels = (grey.clip(0, 1) * 255).astype(np.uint8)[..., None].repeat(3, 2)
+        elif ids is not None:
+            pixels = _LABEL_COLOURS[_colour_index(ids)]
+        tile = Image.fromarray(pixels if ids is None else _outlined(pixels, ids))
         strip.paste(tile, (column * side + (side - size[0]) // 2, (side - size[1]) // 2))
         letters = "" if single else "LR" if axis else "PA"
         for text, left, anchor in zip(letters, (2, side - 3), ("lm", "rm"), strict=False):
@@ -52,19 +69,25 @@ def _strip(
     return strip
 
 
-def image_strip(image: np.ndarray, modality: str, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
-    """Axial, coronal and sagittal slices of an (X, Y, Z) RAS image in output units."""
-    return channel_strips(image[None], [Channel(name=modality, modality=modality)], centre, spacing)
+def image_strip(
+    image: np.ndarray, modality: str, centre: Sequence[int], spacing: Sequence[float], label: np.ndarray | None = None
+) -> Image.Image:
+    """Axial, coronal and sagittal slices of an (X, Y, Z) RAS image in output units, under ``label``'s outline."""
+    return channel_strips(image[None], [Channel(name=modality, modality=modality)], centre, spacing, label)
 
 
 def channel_strips(
-    image: np.ndarray, channels: Sequence[Channel], centre: Sequence[int], spacing: Sequence[float]
+    image: np.ndarray,
+    channels: Sequence[Channel],
+    centre: Sequence[int],
+    spacing: Sequence[float],
+    label: np.ndarray | None = None,
 ) -> Image.Image:
     """An ``image_strip`` of each channel of (C, X, Y, Z), one below the other. Several carry their names."""
     strips = []
     for values, channel in zip(image, channels, strict=True):
         low, high = _CT_DISPLAY if is_ct(channel.modality) else channel.window or (0.0, 1100.0)
-        strips.append(strip := _strip((values - low) / (high - low), centre, spacing, None))
+        strips.append(strip := _strip((values - low) / (high - low), label, centre, spacing))
         if len(channels) > 1:
             ImageDraw.Draw(strip).text((2, 2), channel.name, fill="yellow", stroke_width=1, stroke_fill="black")
     return Image.fromarray(np.concatenate([np.asarray(strip) for strip in strips]))
@@ -77,11 +100,11 @@ def scaled_strips(image: np.ndarray, centre: Sequence[int], spacing: Sequence[fl
 
 
 def label_strip(label: np.ndarray, centre: Sequence[int], spacing: Sequence[float]) -> Image.Image:
-    return _strip(label, centre, spacing, _LABEL_COLOURS)
+    return _strip(None, label, centre, spacing)
 
 
 def labels_in_slices(label: np.ndarray, centre: Sequence[int]) -> set[int]:
-    """Those that ``label_strip`` shows, without the background."""
+    """Those that a strip shows, without the background."""
     return {int(value) for axis in range(3) for value in np.unique(label.take(centre[axis], axis)) if value}
 
 
@@ -108,8 +131,3 @@ def contact_sheet(
         ImageDraw.Draw(sheet).text((left + 2, top + 2), caption, fill="white")
         sheet.paste(strip, (left, top + _CAPTION))
     return sheet
-
-
-def write_picture(path: Path, picture: Image.Image) -> None:
-    with atomic_path(path) as partial:
-        picture.save(partial)

@@ -62,16 +62,13 @@ def write_report(output_dir: Path, name: str, content: Mapping[str, Any], page: 
         folder.write_bytes(f"{name}.html", html.encode(errors="replace"))
 
 
-def _number(value: float) -> str:
-    return f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
-
-
 def written(estimate: Estimate | None) -> str:
     if estimate is None:
         return "no scans"
+    digits = 3 if max(abs(own or 0) for own in (estimate.value, estimate.low, estimate.high)) < 10 else 1
     if estimate.low is None or estimate.high is None:
-        return f"{_number(estimate.value)} (too few for an interval)"
-    return f"{_number(estimate.value)} ({_number(estimate.low)} to {_number(estimate.high)})"
+        return f"{estimate.value:.{digits}f} (too few for an interval)"
+    return f"{estimate.value:.{digits}f} ({estimate.low:.{digits}f} to {estimate.high:.{digits}f})"
 
 
 def _in_words(value: Any, nested: bool = False) -> str:

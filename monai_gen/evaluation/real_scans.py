@@ -212,15 +212,13 @@ class RealScans:
 
     def _parted(self, scans: ScanSet, training: ScanSet, names: Mapping[int, str], warnings: list[str]) -> Split:
         """Of ``scans``, only those of patients who were not trained on are held out."""
-        duplicates = _duplicates(scans, training)
-        seen = [case for case in scans.cases if case.name in duplicates or self._was_trained_on(scans, case)]
+        same, files = _duplicates(scans, training), {case.images for case in training.cases}
+        seen = [case for case in scans.cases if case.name in same or self._was_trained_on(scans, case)]
+        duplicates = {case.name: same[case.name] for case in seen if case.name in same and case.images not in files}
         trained = {*training.groups, *scans.of(seen).groups}
         held_out = scans.of(case for case in scans.cases if scans.patient(case) not in trained)
         if seen:
-            named = (
-                case.name if duplicates.get(case.name, case.name) == case.name
-                else f"{case.name} is {duplicates[case.name]}" for case in seen
-            )  # fmt: skip
+            named = (f"{own.name} is {duplicates[own.name]}" if own.name in duplicates else own.name for own in seen)
             warnings.append(
                 f"{len(seen)} of the {len(scans)} scans in data overlap with the training cases ({brief(named)}), and "
                 "are not counted as held out."
@@ -231,7 +229,6 @@ class RealScans:
             )
         if unreached := self._unreached(training):
             warnings.append(f"{unreached} of the model's training scans were not given, so no copy of them is found.")
-        duplicates = {name: other for name, other in duplicates.items() if name != other}
         return Split(held_out, training, True, names, warnings, duplicates, unreached)
 
     @cached_property

@@ -149,7 +149,8 @@ class Report(HandlerFriendly):
         questions = [section.heading for section in sections]
         sections.sort(key=lambda section: questions.index(section.heading))
         if left_out := content["left_out"]:
-            sections.append(Section("Left out", rows=[(name, [reason]) for name, reason in left_out.items()]))
+            names = {why: ", ".join(name for name in left_out if left_out[name] == why) for why in left_out.values()}
+            sections.append(Section("Left out", rows=[(own, [why]) for why, own in names.items()]))
         summary = (
             f"The report compares {len(study.samples)} samples with {len(study.held_out)} held-out real scans and "
             f"{len(study.real)} {'training' if study.split.is_training else 'other real'} scans. Each figure has its "

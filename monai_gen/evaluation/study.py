@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gen.data.cases import Case
+from monai_gen.data.cases import Case, matched_to
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.names import describe_labels, ids_named
 from monai_gen.data.modality import is_ct
@@ -63,6 +63,7 @@ class Study:
         """It also sets ``contrasts``, and narrows ``split`` to them."""
         listed, some = read_data_list(source, modality=real.modality), self.split.other or self.split.held_out
         cases, rule = [case for case in listed.cases if case.images], some.intensity
+        cases = self._in_real_ids(cases, listed.label_names)
         wanted = rule.channels_of(self.modality, some.num_channels)
         count = channel_count(cases) if cases else len(wanted)
         places = paired(wanted, listed.channels, count)
@@ -86,17 +87,16 @@ class Study:
         if strict and not scans:
             raise_problems(f"{source} has no usable sample:", problems)
         self.warnings += [f"A sample is left out: {problem}" for problem in problems]
-        self.warnings += self._renumbered(listed.label_names, scans)
         return scans
 
-    def _renumbered(self, names: Mapping[int, str], samples: ScanSet) -> list[str]:
-        ids = {label: ids_named(names[label], self.label_names) for label in samples.labels if label in names}
-        moved = [label for label, real in ids.items() if real and label not in real]
-        text = (
-            f"The samples' labels {describe_labels(moved, names)} have other ids in the real scans, and labels are "
-            "compared by id. Renumber them with the maisi bundle's map_masks.yaml."
-        )
-        return [text] if moved else []
+    def _in_real_ids(self, cases: list[Case], names: Mapping[int, str]) -> list[Case]:
+        """Labels are compared by id, so those that the real scans number otherwise are renumbered by name."""
+        ids = {label: ids_named(name, self.label_names) for label, name in names.items() if label}
+        if all(label in real for label, real in ids.items() if real):
+            return cases
+        new = [names[label] for label, real in ids.items() if not real]
+        self.label_names = {**self.label_names, **dict(enumerate(new, start=max(self.label_names) + 1))}
+        return matched_to(cases, self.label_names)
 
     def _cautions(self) -> list[str]:
         sets = {"held-out real scans": self.held_out, "other real scans": self.real, "samples": self.samples}

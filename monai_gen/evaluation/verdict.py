@@ -41,23 +41,24 @@ def verdict(findings: Mapping[str, Finding], study: Study) -> list[str]:
             if found[1] < _WEAK_DICE
             else f"A segmenter finds the samples' masks at a Dice of {found[0]:.2f}, and real ones at {found[1]:.2f}."
         )
-    if found := figure("copies", "flagged"):
-        sentences.append(
-            f"{found[0]:.0%} of the samples are flagged as copies of a training scan, as are {found[1]:.0%} of real "
-            "scans that the model never saw."
-        )
+    if "copies" in findings and (flagged := findings["copies"].figures["flagged"]).value:
+        real = f", as are {flagged.real.value:.0%} of real scans that the model never saw" if flagged.real else ""
+        sentences.append(f"{flagged.value.value:.0%} of the samples are flagged as copies of a training scan{real}.")
     if checks := study.copy_checks:
         sentences.append(
             f"Before this report, generation withheld {checks['withheld']} sample(s) as copies, drew "
             f"{checks['drawn_again']} again for that reason, and saved {checks['unchecked']} unchecked."
         )
-    if found := figure("usefulness", "dice_training_masks", "dice_other_masks", "dice_held_out_masks"):
+    # Samples of held-out masks would show the segmenter the labels that it is tested on.
+    if found := figure("usefulness", "dice_training_masks", "dice_other_masks"):
         sentences.append(
             f"A segmenter trained only on samples has a Dice of {found[0]:.2f} on real scans, and one trained on real "
             f"pairs {found[1]:.2f}."
         )
     if not sentences:
         return ["None of the measures that give a verdict could run."]
+    if not study.split.held_out:
+        sentences.append("No real scan was held out, so these figures flatter the model.")
     samples, held_out = len(study.samples), len(study.held_out)
     if min(samples, held_out) < _FEW_SCANS:
         sentences.append(f"With {samples} sample(s) and {held_out} held-out scan(s), none of this is firm.")

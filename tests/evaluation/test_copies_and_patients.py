@@ -9,7 +9,7 @@ from scipy import ndimage, stats
 from monai_gen.data import Volume, check_data, read_data_list
 from monai_gen.data.phantoms import make_phantom
 from monai_gen.data.training.scan_record import scans_of_run, write_scan_record
-from monai_gen.evaluation import Copies, CopyGuard, PowerSpectrum, RealScans, Report, Study
+from monai_gen.evaluation import Copies, CopyGuard, LabelIntensities, PowerSpectrum, RealScans, Report, Study
 from monai_gen.metrics.intervals import share_of
 from tests.evaluation import faults
 from tests.evaluation.test_soundness import textured
@@ -56,6 +56,16 @@ def test_another_scan_of_a_training_patient_is_not_held_out_and_intervals_count_
     assert (figure.value.count, figure.real.count) == (2, 3)
     halves = RealScans(held_out, cache=None).split
     assert halves.other and not set(halves.held_out.groups) & set(halves.other.groups)
+
+
+def test_samples_labels_are_compared_by_name(tmp_path):
+    scans = list(map(textured, range(2)))
+    data = faults.write_set(tmp_path / "a", scans, "MRI", {"1": "box"})
+    renumbered = [(image, 2 * label + (image > 700) * (label == 0), affine) for image, label, affine in scans]
+    samples = faults.write_set(tmp_path / "b", renumbered, "MRI", {"1": "spot", "2": "box"})
+    figures = LabelIntensities()(Study(RealScans(data, cache=None), samples)).figures
+    assert figures["label_1"].title == "Intensity of box" and figures["label_2"].title == "Intensity of spot"
+    assert figures["label_1"].value.value == pytest.approx(figures["label_1"].real.value / 2, abs=1e-3)
 
 
 def test_a_share_is_as_uncertain_as_its_number_of_patients_makes_it():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from monai_gen.data import Volume, check_data, read_data_list
+from monai_gen.data import Volume
 from monai_gen.data.volume import crop_to
 from monai_gen.errors import UserError
 from monai_gen.evaluation import Copies, CopyGuard, PowerSpectrum, RealScans, Report, Study
@@ -45,9 +45,11 @@ def test_no_duplicate_among_the_held_out_scans_hides_a_copy(distinct, tmp_path):
     held_out = [training[0], rescaled, *faults.disguised_copies(training[2:4]), *map(textured, range(9, 9 + distinct))]
     listed = faults.write_set(tmp_path / "data", training + held_out, "MRI") / "dataset.json"
     rows = read_json(listed)["training"]
-    listed.write_text(json.dumps({"modality": "MRI", "training": rows[:5], "validation": rows[5:]}))
+    for name, own in (("training", rows[:5]), ("held_out", rows[5:])):
+        listed.with_name(f"{name}.json").write_text(json.dumps({"modality": "MRI", "training": own}))
     samples = faults.write_set(tmp_path / "samples", faults.disguised_copies(training[::-1]), "MRI")
-    study = Study(RealScans(check_data(read_data_list(listed)), cache=tmp_path / "cache"), samples)
+    real = RealScans(listed.with_name("held_out.json"), train_data=listed.with_name("training.json"), cache=None)
+    study = Study(real, samples)
     finding = Copies()(study)
     assert len(finding.details["flagged"]) == 5
     assert finding.details["duplicates"] == {f"image_00{5 + n}": f"image_00{n}" for n in range(4)}

@@ -22,7 +22,18 @@ _ENGINE_ARGUMENTS = ("requests", "folder", "handlers", "replace_changed")
 # Components that are slow to prepare, with the keys that they are made from.
 _SHARED = {
     "sentence_encoder": ("text_encoder",),
-    "copy_guard": ("model_dir", "real_scans", "data", "train_data", "modality", "false_alarms", "withhold_copies"),
+    "copy_guard": (
+        "model_dir",
+        "real_scans",
+        "data",
+        "train_data",
+        "modality",
+        "false_alarms",
+        "withhold_copies",
+        "image_pattern",
+        "label_pattern",
+        "aliases",
+    ),
 }
 
 
@@ -104,18 +115,18 @@ class Generation:
             # ``plan_samples`` with the config's arguments, which a call may replace.
             self.plan = parser.get_parsed_content("requests")
 
-    def _parser(self, **values: Any) -> ConfigParser:
-        parser = ConfigParser(self.config | values)
+    def _parser(self, **built: Any) -> ConfigParser:
+        parser = ConfigParser(self.config)
         parser.locator = _LOCATOR
         parser.parse()
-        parser.ref_resolver.resolved_content.update(self._components)
+        parser.ref_resolver.resolved_content.update(self._components | built)
         return parser
 
     def maker(self, request: SampleRequest) -> SampleMaker:
         """What makes this request's sample, after refusing a request that cannot be made."""
         if (controlled := needs_controlnet([request])) not in self._makers:
             with _own_errors():
-                parser = self._parser(use_controlnet=controlled)
+                parser = self._parser(requests=[request])
                 self._makers[controlled] = parser.get_parsed_content("sample_generator")
         self._makers[controlled].check_requests([request])
         return self._makers[controlled]

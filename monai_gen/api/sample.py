@@ -4,6 +4,7 @@ import io
 import os
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import torch
 from monai.data import MetaTensor
@@ -79,7 +80,9 @@ class Sample:
             raise UserError(f"A sample cannot be saved as {path.name}. Give a name that ends in .nii.gz, or a folder.")
         folder = SampleFolder(path, output_format=output_format)
         folder.label_names = self.label_names
-        return folder.add(self.name, self._volumes(), self.record)
+        volumes = self._volumes()
+        edited = {"labels": np.unique(volumes["label"].array).astype(int).tolist()} if "label" in volumes else {}
+        return folder.add(self.name, volumes, self.record | edited)
 
     def _save_files(self, path: Path) -> Path:
         stem, output, volumes = volume_stem(path), OutputFolder(path.parent), self._volumes()

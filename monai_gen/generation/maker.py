@@ -228,7 +228,7 @@ class SampleMaker:
             faults = intensity_faults(image.array[0], loaded.mask.array[0], self.manifest.labels.intensity_limits)
         rejected = bool(faults) and self.quality_check == "reject"
         if self.withhold is not None:
-            reasons = self.withhold(image, loaded.modality)
+            reasons = self.withhold(image, loaded.modality) or []
             faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
         copies = None
         if self.copy_guard and self._checks_for_copies(loaded):

@@ -176,7 +176,7 @@ def mask_requests(
     }
     anatomy = label_ids(settings["anatomy"] or (), drawn_label_names(manifest), setting="anatomy")
     regions = [ct_labels.region_index(name) for name in settings["body_region"] or ()]
-    choice = grid | {"anatomy": anatomy, "regions": regions, "seed": seed}
+    choice: dict[str, Any] = grid | {"anatomy": anatomy, "regions": regions, "seed": seed}
     cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
     library, sizes, demographics = settings["mask_library"], settings["anatomy_sizes"], settings["demographics"]
     draws_masks = settings["generate_masks"] or sizes or demographics

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from monai_gen.data.patients import patients_of
 from monai_gen.errors import UserError
 from monai_gen.generation.fields import with_fields
 from monai_gen.generation.modalities import fitting_modality
@@ -93,12 +94,18 @@ def plan_teacher_requests(
 
 
 def _split(requests: list[SampleRequest], share: float, seed: int) -> tuple[list[SampleRequest], list[SampleRequest]]:
+    """The requests to train on, and those of the ``share`` of the patients who are held out."""
     drawn = sorted(requests, key=lambda request: derive_seed(seed, "lessons", request.case.name))
-    if len(drawn) < 2 or not share:
+    patient_of = patients_of([request.case for request in requests])
+    patients = list(dict.fromkeys(patient_of[request.case.name] for request in drawn))
+    if len(patients) < 2 or not share:
         logger.warning("No mask is held out, so the student is compared on masks that it knows, with other noise.")
         return drawn, drawn
-    kept = min(max(round(share * len(drawn)), 1), len(drawn) - 1)
-    return drawn[kept:], drawn[:kept]
+    held_out = set(patients[: min(max(round(share * len(patients)), 1), len(patients) - 1)])
+    return (
+        [request for request in drawn if patient_of[request.case.name] not in held_out],
+        [request for request in drawn if patient_of[request.case.name] in held_out],
+    )
 
 
 def _with_modality(request: SampleRequest, known: Sequence[str], number: int, cycle: Sequence[Any]) -> SampleRequest:

@@ -137,7 +137,7 @@ def test_several_masks_and_a_missing_model_are_named(model, quick_run, tmp_path)
         monai_gen.load(tmp_path)
     with pytest.raises(UserError, match="Did you mean 'inpainting'"):
         monai_gen.train("inpaint")
-    with pytest.raises(UserError, match="holds no volumes"):
+    with pytest.raises(UserError, match="holds no scan or mask"):
         monai_gen.train(data=tmp_path, output_dir=tmp_path / "run")
 
 

@@ -14,7 +14,8 @@ from monai.data import DataLoader
 
 import monai_gen
 from monai_gen import UserError
-from monai_gen.generation import SampleRequest, plan_samples
+from monai_gen.data import read_image
+from monai_gen.generation import SampleRequest, Synthesizer, TeacherRequests, plan_samples, plan_teacher_requests
 from monai_gen.weights import ModelFolder
 from tests.support import ROOT, read_json, run_config, save_nifti
 
@@ -168,6 +169,7 @@ def test_an_edited_sample_and_an_edited_file_both_stay(model, mask, tmp_path):
     assert len({first, second, sample.save(tmp_path / "out")}) == 3
     assert nib.load(tmp_path / "out/labelsTr" / first.name).get_fdata().max() == 2
     assert nib.load(second).get_fdata().max() == 18
+    assert [row["labels"][-1] for row in read_json(tmp_path / "out/dataset.json")["training"]] == ["2", "3", "3"]
 
 
 def test_a_second_model_does_not_rename_a_folders_labels(model, mask, tmp_path):
@@ -249,3 +251,23 @@ def test_a_copy_is_drawn_again_and_never_written(model, quick_run, generate, mas
         generate(masks=mask, withhold_copies=True)
     assert read_json(tmp_path / "out/dataset.json")["rejected"][0]["copy_check"] == "copy"
     assert not list((tmp_path / "out").rglob("*.nii.gz"))
+
+
+def test_a_student_is_compared_on_patients_whose_masks_it_never_saw(model, tmp_path):
+    names = [f"{patient}{visit}" for patient in "abcd" for visit in "xyz"]
+    for number, name in enumerate(names):
+        save_nifti(tmp_path / f"{name}.nii", np.roll(organ(), number, 0), GRID)
+    (listed := tmp_path / "list.csv").write_text("\n".join(["label,patient", *(f"{n}.nii,{n[0]}" for n in names)]))
+    requests = TeacherRequests.of(plan_teacher_requests(model.folder, masks=listed, count=12, held_out=6))
+    trained, held_out = ({own.case.name[0] for own in side} for side in (requests.train, requests.held_out))
+    assert len(held_out) == 1 and trained == set("abcd") - held_out
+
+
+def test_a_model_in_its_run_withholds_a_copy_and_a_moved_one_marks_it_unchecked(quick_run, tmp_path, monkeypatch):
+    name = read_json(quick_run / "records/split.json")["training"][0]
+    scan, mask = (next(quick_run.glob(f"phantoms/*/{kind}Tr/{name}.nii.gz")) for kind in ("images", "labels"))
+    monkeypatch.setattr(Synthesizer, "__call__", lambda *_, **__: read_image(scan))
+    with pytest.raises(UserError, match="rejected in 3 attempt.*training scan"):
+        monai_gen.load(quick_run, device="cpu").generate(mask)
+    moved = shutil.copytree(quick_run / "model", tmp_path / "shared/model")
+    assert monai_gen.load(moved, device="cpu").generate(mask).record["copy_check"] == "unchecked"

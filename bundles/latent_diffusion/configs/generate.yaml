@@ -104,8 +104,9 @@ requests:
   device: "@device"
   seed: "@seed"
 
-use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
-sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
+sampling_denoiser: >-
+  $@model.denoiser(@device, control=monai_gen.generation.needs_controlnet(@requests),
+  codec=@codec, text_encoder=@sentence_encoder)
 
 guidance:
   modality: "@modality_guidance"
@@ -132,7 +133,10 @@ real_scans:
   train_data: "@train_data"
   model: "@model"
   modality: "@modality"
-  cache: null   # what it would hold is patient data, so that stays in memory
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  aliases: "@aliases"
+  cache: null   # a run's scans use that run's own cache, and any others stay in memory
 
 copy_guard:
   _target_: monai_gen.evaluation.CopyGuard

@@ -6,12 +6,14 @@ FIRST, SECOND = RELEASES = ("df8319a", "ca2cf94")
 STOPPED_AT = 2
 
 CPU = {"precision": "fp32", "device": "cpu"}
-# At this learning rate, four steps give every network an effect on the image.
+# At this learning rate, four steps move every network's weights well past the tolerance.
 SHORT = CPU | {"max_steps": 4, "learning_rate": 0.03, "warmup_steps": 0, "num_previews": 0, "keep_checkpoints": 1}
 PHANTOMS = SHORT | {"num_phantoms": 4, "phantom_size": 16}
 NETWORKS = {"autoencoder_channels": [2, 2], "unet_channels": [2, 2], "unet_norm_groups": 1, "discriminator_channels": 2}
 PIPELINE = NETWORKS | {"mask_embedding_channels": 2, "num_steps": 2, "measures": "intensity"}
 MAIN = PHANTOMS | PIPELINE | {"roi_labels": "liver"}
+# Enough for an image to depend on its mask, and for a drawn mask to have several labels.
+LONGER = {"max_steps": 40, "autoencoder_channels": [4, 4]}
 TOKENS = {"autoencoder_channels": [1, 2, 2], "num_codes": 8, "transformer_width": 12, "transformer_depth": 1}
 STUDENT = {"stages": "student,light_decoder", "num_teacher_samples": 2, "num_compared": 4, "num_steps": 2}
 STUDENT |= {"student_channels": 2, "light_decoder_patch_size": 4}
@@ -101,9 +103,10 @@ RUNS = {
         ["diffusion_autoencoder"], MAIN, sampling=SAMPLING | {"scans": SCAN}, releases=(FIRST,)
     ),
     "distilled_autoencoder": Run(["distillation"], PHANTOMS | {"base_model": BASE, "student_channels": 2}),
+    "follows_masks": Run(["pipeline"], MAIN | LONGER | {"stages": "autoencoder,encode,diffusion,controlnet"}),
     "mask_model": Run(
         ["mask_model"],
-        PHANTOMS | NETWORKS | {"base_model": BASE},
-        sampling=SAMPLING | {"generate_masks": True, "mask_steps": 2},
+        PHANTOMS | NETWORKS | LONGER | {"base_model": BASE, "size_labels": ["liver"]},
+        sampling=SAMPLING | {"generate_masks": True, "mask_steps": 2, "anatomy_sizes": {"liver": 0.5}},
     ),
 }

@@ -11,7 +11,7 @@ from tests.support import ROOT, read_json, relative_error
 
 FIXTURES = ROOT / "tests/fixtures"
 # Processors round differently, and training amplifies it.
-SAME_MODEL, SAME_TRAINING = 1e-4, 2e-3
+SAME_MODEL, SAME_TRAINING = 1e-5, 2e-3
 
 
 def volumes(folder, kind):

@@ -31,7 +31,8 @@ def test_load_opens_a_run_or_a_packaged_bundle_as_it_is(folder):
 
 
 @pytest.mark.parametrize("release", [SECOND])
-def test_a_packaged_bundle_runs_by_its_own_config(tmp_path):
+def test_a_packaged_bundle_runs_by_its_own_config_once_upgraded(tmp_path):
+    monai_gen.sharing.upgrade_bundle("bundle")
     run_config(tmp_path / "study/bundle/configs/inference.json", output_dir="today", **FROM_MASK)
     assert_same_samples("today", "images/masks")
 

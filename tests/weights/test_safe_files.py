@@ -11,7 +11,7 @@ from monai_gen.weights.checkpoints import CheckpointFolder
 
 def test_the_manifest_names_no_case(quick_run):
     assert "phantom" not in (quick_run / "model/manifest.json").read_text()
-    assert len(ModelFolder.open(quick_run).manifest.training_cases.hashes) == 5
+    assert len(ModelFolder.open(quick_run).training_cases.hashes) == 5
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: data[:3000] + b"\1" + data[3001:]])

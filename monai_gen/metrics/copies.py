@@ -216,7 +216,7 @@ class CopyDetector:
         explained = float(1 - rest[:, 0].square().sum() / pair[:, 0].square().sum())
         # Any faithful sample also gets right some of what lies along its labels' edges.
         limit = (1 - explained) * threshold + explained * _BEYOND_A_MASK
-        return float(F.cosine_similarity(*rest.T, dim=0)) > limit
+        return float(F.cosine_similarity(rest[:, 0], rest[:, 1], dim=0)) > limit
 
 
 def _correlation(detail: Tensor, inside: Tensor, other: Tensor) -> tuple[float, tuple[int, ...]]:

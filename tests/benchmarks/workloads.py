@@ -97,6 +97,7 @@ def stock_decoder(shape, device, precision, windows=True):
     size, overlap = (24, 24, 32) if max(shape) <= 32 else (48, 48, 64), 0.6666
     if max(shape) > 64:
         size, overlap = (64, 64, 48), 0.4  # The 36 windows of its 512-cube in 24 GB.
+    size = tuple(map(min, size, shape))  # MONAI would pad a smaller latent to the window.
     inferer = SlidingWindowInferer(size, overlap=overlap, mode="gaussian", sw_device=device, device="cpu")
 
     @torch.no_grad()

@@ -1,20 +1,16 @@
 """MONAI-style Ignite engines and bundles for 3D medical latent diffusion."""
 
 import importlib
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monai_gen.errors import UserError
-from monai_gen.moved import MovedModules
 
 if TYPE_CHECKING:
     from monai_gen.api import Model, Sample, SyntheticDataset, load, train
 
 __all__ = ["load", "train", "Model", "Sample", "SyntheticDataset", "UserError", "bundles_dir"]
 __version__ = "0.3.0"
-
-sys.meta_path.append(MovedModules())
 
 _SUBPACKAGES = (
     "diffusion",
@@ -32,7 +28,6 @@ _SUBPACKAGES = (
     "segmentation",
     "evaluation",
     "runner",
-    "planning",
     "few_labels",
     "sharing",
     "nnunet",

@@ -1,4 +1,4 @@
-"""The ``monai-gen`` command: list the shipped bundles, copy one out to edit it, or flatten a config."""
+"""The ``monai-gen`` command: find the shipped bundles, see what a config can be told, and upgrade a packaged model."""
 
 import argparse
 import json
@@ -7,59 +7,77 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
-from fire.parser import DefaultParseValue
 
 from monai_gen import UserError, bundles_dir
+from monai_gen.runner.flags import flag_texts
+from monai_gen.runner.listing import settings_text
+from monai_gen.runner.merging import config_file, overlay_file
+from monai_gen.runner.resolution import flat_config, resolve
 
 
 def _write_resolved(files: Sequence[Path], words: Sequence[str], destination: Path | None) -> None:
-    # Imported here, so that the other commands start without PyTorch.
-    from monai_gen.runner import flat_config, resolve
-    from monai_gen.runner.workflow import flag_texts
-
     if destination is not None and destination.exists():
         raise UserError(f"{destination} already exists. Name a new file.")
-    flags = {word[2:].partition("=")[0].replace("-", "_"): "True" for word in words if word.startswith("--")}
-    flags |= flag_texts(words)
-    config = flat_config(resolve(files, {name: DefaultParseValue(text) for name, text in flags.items()}, flags=flags))
+    config = flat_config(resolve(files, flags=flag_texts(words)))
     as_json = destination is not None and destination.suffix == ".json"
     text = json.dumps(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, width=1000)
     print(text) if destination is None else destination.write_text(text)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    names = sorted(folder.parent.name for folder in bundles_dir().glob("*/configs"))
+def _parser(bundles: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="monai-gen", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="print each bundle's name and folder")
-    commands.add_parser("path", help="print one bundle's folder").add_argument("bundle", choices=names)
+    commands.add_parser("path", help="print one bundle's folder").add_argument("bundle", choices=bundles)
     copy = commands.add_parser("copy", help="copy a bundle to a new folder")
-    copy.add_argument("bundle", choices=names)
+    copy.add_argument("bundle", choices=bundles)
     copy.add_argument("destination", type=Path, nargs="?", help="default: ./BUNDLE")
+    settings = commands.add_parser("settings", help="list a config's settings, with the usual ones first")
     flatten = commands.add_parser(
-        "resolve", help="write a config, with its overlays and flags, as one plain config", allow_abbrev=False
+        "resolve", help="write a config, its overlays and any --SETTING VALUE as one file", allow_abbrev=False
     )
-    flatten.add_argument("files", type=Path, nargs="+", help="a config and its overlays; --SETTING VALUE may follow")
+    named = "a file, or a name such as generate or inpainting/pipeline"
+    settings.add_argument("config", nargs="?", default="pipeline", help=named)
+    flatten.add_argument("config", help=named)
+    for command in (settings, flatten):
+        command.add_argument("overlays", nargs="*", help="files, or names of shipped overlays")
     flatten.add_argument("--to", type=Path, help="a new .yaml or .json file; default: print YAML")
+    upgrade = commands.add_parser("upgrade", help="make the configs of a packaged model anew, for this version")
+    upgrade.add_argument("path", type=Path)
+    return parser
+
+
+def _run(options: argparse.Namespace, flags: Sequence[str], bundles: Sequence[str]) -> None:
+    if options.command in ("settings", "resolve"):
+        files = [config := config_file(options.config), *(overlay_file(name, config) for name in options.overlays)]
+        print(settings_text(resolve(files))) if options.command == "settings" else _write_resolved(
+            files, flags, options.to
+        )
+    elif options.command == "upgrade":
+        from monai_gen.sharing import upgrade_bundle  # It needs PyTorch, which the other commands start without.
+
+        upgrade_bundle(options.path)
+        print(f"{options.path} is up to date.")
+    elif options.command == "list":
+        print("\n".join(f"{name}\t{bundles_dir() / name}" for name in bundles))
+    elif options.command == "path":
+        print(bundles_dir() / options.bundle)
+    elif (destination := options.destination or Path(options.bundle)).exists():
+        raise UserError(f"{destination} already exists. Name a new folder.")
+    else:
+        print(shutil.copytree(bundles_dir() / options.bundle, destination))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    bundles = sorted(folder.parent.name for folder in bundles_dir().glob("*/configs"))
+    parser = _parser(bundles)
     options, flags = parser.parse_known_args(arguments)
     if flags and (options.command != "resolve" or not flags[0].startswith("--")):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
-
-    if options.command == "resolve":
-        try:
-            _write_resolved(options.files, flags, options.to)
-        except UserError as error:
-            raise SystemExit(f"Error: {error}") from None
-    elif options.command == "list":
-        for name in names:
-            print(f"{name}\t{bundles_dir() / name}")
-    elif options.command == "path":
-        print(bundles_dir() / options.bundle)
-    else:
-        destination = options.destination or Path(options.bundle)
-        if destination.exists():
-            parser.error(f"{destination} already exists. Name a new folder.")
-        print(shutil.copytree(bundles_dir() / options.bundle, destination))
+    try:
+        _run(options, flags, bundles)
+    except UserError as error:
+        raise SystemExit(f"Error: {error}") from None
 
 
 if __name__ == "__main__":

@@ -15,14 +15,17 @@ import numpy as np
 
 from monai_gen.errors import UserError
 
-_PARTIAL_PREFIX = ".partial-"
+
+def partial_prefix() -> str:
+    """The start of the name of an unfinished file or folder, by which ``remove_partial_files`` knows it."""
+    return f".partial-{uuid.uuid4().hex[:8]}-"
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a hidden name beside ``path`` with the same suffix; on success, sync it and rename it to ``path``."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{_PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}")
+    partial = path.with_name(partial_prefix() + path.name)
     try:
         yield partial
         _sync(partial)
@@ -50,7 +53,7 @@ def _remove(path: Path) -> None:
 
 def remove_partial_files(folder: Path) -> None:
     """Delete what killed writers left under ``folder``. The caller must hold the folder's lock."""
-    for path in list(folder.rglob(f"{_PARTIAL_PREFIX}*")):
+    for path in list(folder.rglob(f".partial-{'[0-9a-f]' * 8}-*")):
         _remove(path)
 
 
@@ -78,7 +81,7 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path} cannot be read as JSON: {error}") from error
 
 

@@ -46,12 +46,16 @@ class OutputFolder:
         with self._lock:
             yield
 
+    def has_written(self, path: Path | str) -> bool:
+        """Whether a file of this name was ever written through this class."""
+        self._read_ledger()
+        return self._name(self.path / path) in self._checksums
+
     def is_ours(self, path: Path | str) -> bool:
         """Whether this is a file that was written through this class, and is unchanged."""
         path = self.path / path
-        self._read_ledger()
-        known = self._checksums.get(self._name(path), ())
-        return bool(known) and path.is_file() and not path.is_symlink() and file_checksum(path) in known
+        is_file = path.is_file() and not path.is_symlink()
+        return is_file and self.has_written(path) and file_checksum(path) in self._checksums[self._name(path)]
 
     def foreign(self, paths: Iterable[Path | str]) -> list[Path]:
         """The files among these, and under those that are folders, that may not be replaced or deleted."""

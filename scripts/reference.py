@@ -3,68 +3,67 @@
 import importlib
 import inspect
 import re
-from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
-import yaml
-
 import monai_gen
-from monai_gen.runner.includes import included, layered, read_config
+from monai_gen.runner.listing import shown
+from monai_gen.runner.recipe import PRESETS, RECIPE_VALUES, preset_values
 from monai_gen.runner.settings import SETTINGS, Setting
 from monai_gen.runner.stages import STAGES
 
 _MADE = "<!-- Made by scripts/refresh.py. Edit {source}. -->\n"
 _SETTINGS_HEAD = """# Settings
 
-Each setting is a top-level key of a config, and so also a flag, `--max_steps 500`, and a keyword in
-[Python](notebook.md). Lists take commas, a size may be one number for all three axes, and `null` unsets. An unknown
-flag or a wrong type stops the run before anything loads.
+A setting is a top-level key of a config. It is also a flag, as in `--max_steps 500`, and a keyword in Python. Lists
+take commas, a size may be one number for all three axes, and `null` unsets. An unknown flag or a wrong type stops the
+run before any scan is read.
 
-The default is that of the first of `pipeline.yaml`, `generate.yaml` and `evaluate.yaml` to have the setting; other
-configs have their own at their top. *preset* is in
-[`presets.yaml`](../bundles/latent_diffusion/configs/shared/presets.yaml), or under `presets` in the config that you
-run. The last column says what another value means for a stage that
-[already has results](long_runs.md#changing-something).
+`monai-gen settings CONFIG` lists the settings of one config with that config's defaults, which may differ from those
+here. The last column says what a new value means for a stage that [has results](long_runs.md#changing-something).
+"""
+_RECIPE_HEAD = """
+## The recipe
+
+The recipe holds a run's sizes, steps and rates. The table has each preset's values for 3D scans of up to 64³ voxels,
+before they are fitted to the scans. A few differ for larger scans, for 2D and for other kinds of model, so read the
+recipe that `check.yaml` prints for your data. To fix a value, give it as you would a setting: `--diffusion_steps 5000`.
+
 """
 _PACKAGES = ("engines", "handlers", "networks", "diffusion", "inferers", "generation", "data", "losses", "metrics")
-_PACKAGES += ("weights", "recipes", "segmentation", "evaluation", "exchange", "sharing", "runner", "planning")
+_PACKAGES += ("weights", "recipes", "segmentation", "evaluation", "exchange", "sharing")
 _PACKAGES += ("few_labels", "nnunet")
 
 
-def _defaults() -> dict[str, Any]:
-    main = monai_gen.bundles_dir() / "latent_diffusion/configs"
-    first = [main / f"{name}.yaml" for name in ("pipeline", "generate", "evaluate")]
-    values: dict[str, Any] = {}
-    for path in (*first, *sorted(monai_gen.bundles_dir().glob("*/configs/*.yaml"))):
-        content = read_config(path)
-        own = layered(included(content, path.parent), content)
-        values = {key: value for key, value in own.items() if not str(value).startswith(("$", "@"))} | values
-    return values
+def _code(value: Any) -> str:
+    return f"`{shown(value)}`" if shown(value) else ""
 
 
-def _shown(value: Any) -> str:
-    if value in (None, [], {}):
-        return ""
-    return "preset" if value == "<preset>" else f"`{yaml.safe_dump([value], default_flow_style=True, width=200)[1:-2]}`"
+def documented_settings() -> list[Setting]:
+    """The shipped ones, with one ``STAGE_handlers`` and one ``STAGE_loss_terms`` for all trainers."""
+    settings = [setting for setting in SETTINGS.values() if setting.section and "default" in setting.model_fields_set]
+    of_a_stage = [setting for setting in settings if setting.name.rpartition("_handlers")[0] in STAGES]
+    of_a_stage = [setting for setting in of_a_stage if setting.name != "generate_handlers"]
+    of_a_stage += [setting for setting in settings if setting.name.endswith("_loss_terms")]
+    shared = [
+        setting.model_copy(
+            update={key: getattr(setting, key).replace("diffusion", "STAGE") for key in ("name", "help")}
+        )
+        for setting in of_a_stage
+        if setting.name.startswith("diffusion")
+    ]
+    return [setting for setting in settings if setting not in of_a_stage] + shared
 
 
 def settings_page() -> str:
-    defaults, sections = _defaults(), defaultdict(dict)
-    trainers = [name for name, stage in STAGES.items() if stage.trains]
-
-    def row(name: str, setting: Setting) -> str:
-        return f"| `{name}` | {_shown(defaults.get(setting.name))} | {setting.help} | {setting.change} |\n"
-
-    for setting in sorted(SETTINGS.values(), key=lambda setting: setting.section == "Each trainer"):
-        shared = setting.section == "Each trainer"
-        name = f"STAGE_{setting.name.partition('_')[2]}" if shared else setting.name
-        if setting.name in defaults or not shared and setting.section:
-            sections[setting.section].setdefault(name, row(name, setting))
-    page = _MADE.format(source="monai_gen/runner/catalog.py") + _SETTINGS_HEAD
-    for title, rows in sections.items():
-        note = f"`STAGE` is one of {', '.join(f'`{name}`' for name in trainers)}.\n\n" * (title == "Each trainer")
-        page += f"\n## {title}\n\n{note}| Setting | Default | Meaning | A change is |\n|---|---|---|---|\n"
-        page += "".join(rows.values())
+    page = _MADE.format(source="monai_gen/runner/catalog.py and recipe.py") + _SETTINGS_HEAD
+    for title, settings in groupby(documented_settings(), lambda setting: setting.section):
+        page += f"\n## {title}\n\n| Setting | Default | Meaning | A change is |\n|---|---|---|---|\n"
+        page += "".join(f"| `{x.name}` | {_code(x.default)} | {x.help} | {x.change} |\n" for x in settings)
+    columns = [preset_values(preset, "latent_diffusion") for preset in PRESETS]
+    page += _RECIPE_HEAD + f"| Value | {' | '.join(PRESETS)} | Meaning |\n|---|---|---|---|---|---|\n"
+    for name, value in RECIPE_VALUES.items():
+        page += f"| `{name}` | {' | '.join(shown(column[name]) for column in columns)} | {value.help} |\n"
     page += "\n## Stages\n\nThey run in this order.\n\n| Stage | Its engine's key | What it does |\n|---|---|---|\n"
     return page + "".join(f"| `{stage.name}` | `{stage.engine}` | {stage.help} |\n" for stage in STAGES.values())
 

@@ -51,7 +51,7 @@ def config_path(name):
 
 
 def run_config(*names, **settings):
-    """Run configs, such as "pipeline" or "maisi:import", in this process. A user's error is raised unwrapped."""
+    """Run configs, such as "pipeline" or "maisi:import", in this process, and return what their ``run`` gives."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Can't merge entry")
         workflow = ConfigWorkflow(
@@ -59,12 +59,11 @@ def run_config(*names, **settings):
         )
     try:
         workflow.initialize()
-        workflow.run()
+        return workflow.run()[0]
     except RuntimeError as error:
         if (message := short_message(error)) is None:
             raise
         raise UserError(message) from error
-    return workflow
 
 
 def command(name, *, ranks=1, python=sys.executable, **settings):

@@ -20,7 +20,6 @@ LAYERS = [
     "segmentation",
     "evaluation",
     "runner",
-    "planning",
     "few_labels",
     "sharing",
     "nnunet",

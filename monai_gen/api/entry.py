@@ -10,10 +10,11 @@ from typing import Any
 from monai_gen import bundles_dir, distributed
 from monai_gen.api.model import Model
 from monai_gen.errors import UserError, suggestion
-from monai_gen.runner import Workflow
+from monai_gen.runner.merging import config_file, overlay_file
 from monai_gen.runner.messages import show_messages
+from monai_gen.runner.workflow import Workflow
 from monai_gen.sharing import download_model
-from monai_gen.sharing.bundle import generation_config
+from monai_gen.sharing.inference import generation_config
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi.variants import VARIANTS
 
@@ -69,11 +70,7 @@ def train(
         overlays: names of shipped ones, such as ``text``; files; or dictionaries.
         settings: the config's, such as ``data``, ``preset`` and ``output_dir``. Handlers may be objects.
     """
-    root = bundles_dir()
-    named = {path.stem: path for path in root.glob("latent_diffusion/configs/*.yaml")}
-    file = _find(
-        config, named | {path.parents[1].name: path for path in root.glob("*/configs/pipeline.yaml")}, "config"
-    )
+    file = config_file(config)
     show_messages()
     workflow = Workflow([file, *_overlays(overlays, file)], **settings)
     if "data_list" not in workflow.parser or "stages" not in workflow.parser:
@@ -91,15 +88,5 @@ def train(
 
 
 def _overlays(given: Overlay | Sequence[Overlay], config: Path) -> list[Any]:
-    folders = (bundles_dir() / "latent_diffusion/configs", config.parent)
-    named = {path.stem: path for folder in folders for path in folder.glob("overlays/*.yaml")}
     items = [given] if isinstance(given, str | os.PathLike | Mapping) else given
-    return [dict(item) if isinstance(item, Mapping) else _find(item, named, "overlay") for item in items]
-
-
-def _find(name: str | os.PathLike, named: Mapping[str, Path], kind: str) -> Path:
-    if Path(name).is_file():
-        return Path(name).absolute()
-    if str(name) not in named:
-        raise UserError(f"The {kind} '{name}' is no file and no shipped one.{suggestion(str(name), named)}")
-    return named[str(name)]
+    return [dict(item) if isinstance(item, Mapping) else overlay_file(item, config).absolute() for item in items]

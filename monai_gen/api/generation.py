@@ -3,57 +3,33 @@
 import copy
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ComponentLocator, ConfigParser
+from monai.bundle import ConfigParser
 
 from monai_gen.api.sample import Sample
 from monai_gen.devices import choose_device
 from monai_gen.errors import UserError, brief
 from monai_gen.generation import SampleMaker, SampleRequest, needs_controlnet
+from monai_gen.runner.messages import unwrapped_errors
+from monai_gen.runner.run import new_parser
 from monai_gen.weights import Manifest, ModelFolder
 
-_LOCATOR = ComponentLocator()  # It indexes MONAI on first use, which is slow.
 _ENGINE_ARGUMENTS = ("requests", "folder", "handlers", "replace_changed")
+_LAYOUT = ("image_pattern", "label_pattern", "aliases")
 # Components that are slow to prepare, with the keys that they are made from.
 _SHARED = {
     "sentence_encoder": ("text_encoder",),
-    "copy_guard": (
-        "model_dir",
-        "real_scans",
-        "data",
-        "train_data",
-        "modality",
-        "false_alarms",
-        "withhold_copies",
-        "image_pattern",
-        "label_pattern",
-        "aliases",
-    ),
+    "copy_guard": ("model_dir", "real_scans", "data", "train_data", "modality", "withhold_copies", *_LAYOUT),
 }
 
 
 def cache_key(value: Any) -> str:
     """Equal for equal settings. An object stands for itself, so the cache must keep it alive."""
     return json.dumps(value, default=lambda item: os.fspath(item) if isinstance(item, os.PathLike) else id(item))
-
-
-@contextmanager
-def _own_errors() -> Iterator[None]:
-    """Raise a component's ``UserError`` without the errors that MONAI wraps it in."""
-    try:
-        yield
-    except RuntimeError as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, UserError):
-            cause = cause.__cause__
-        if cause is None:
-            raise
-        raise cause from None
 
 
 class _LoadedFolder(ModelFolder):
@@ -104,7 +80,7 @@ class Generation:
                 shared[key] = made_from, component
             self._components[key] = parser.ref_resolver.resolved_content[key] = shared[key][1]
 
-        with _own_errors():
+        with unwrapped_errors():
             folder = parser.get_parsed_content("model")
             placed = [folder.path, folder.manifest.model_dump_json(), str(device), precision]
             share("model", placed, _LoadedFolder(folder.path))
@@ -116,16 +92,12 @@ class Generation:
             self.plan = parser.get_parsed_content("requests")
 
     def _parser(self, **built: Any) -> ConfigParser:
-        parser = ConfigParser(self.config)
-        parser.locator = _LOCATOR
-        parser.parse()
-        parser.ref_resolver.resolved_content.update(self._components | built)
-        return parser
+        return new_parser(self.config | self._components | built)
 
     def maker(self, request: SampleRequest) -> SampleMaker:
         """What makes this request's sample, after refusing a request that cannot be made."""
         if (controlled := needs_controlnet([request])) not in self._makers:
-            with _own_errors():
+            with unwrapped_errors():
                 parser = self._parser(requests=[request])
                 self._makers[controlled] = parser.get_parsed_content("sample_generator")
         self._makers[controlled].check_requests([request])

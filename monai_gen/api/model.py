@@ -11,7 +11,7 @@ from monai_gen.api.generation import Generation, cache_key
 from monai_gen.api.inputs import Image, as_files, whole_number
 from monai_gen.api.sample import Sample
 from monai_gen.errors import UserError, brief
-from monai_gen.runner import resolve
+from monai_gen.runner.resolution import resolve
 from monai_gen.weights import ModelFolder
 
 # These go straight to ``plan_samples``, so changing them builds nothing again.

@@ -1,16 +1,13 @@
 """The pipeline several times over, each time with the last one's segmenter as its teacher."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
-
-from monai.bundle import ConfigParser
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.internals import callers
-from monai_gen.runner import run_stages
-from monai_gen.runner.records import Record
+from monai_gen.runner.pipeline import Pipeline
+from monai_gen.runner.records import Record, has_begun
+from monai_gen.runner.workflow import current_run
 from monai_gen.segmentation import SegmenterFolder
 from monai_gen.weights import ModelFolder
 
@@ -20,30 +17,29 @@ logger = logging.getLogger(__name__)
 _ONLY_ONCE = ("autoencoder", "diffusion")
 
 
-def run_rounds(stages: Sequence[str], rounds: int) -> None:
+def run_rounds() -> Pipeline:
     """The ``run`` of a config. The last round is in ``output_dir``, and the others in its ``rounds/N``."""
-    parser = next(callers(ConfigParser))
-    output_dir = Path(parser.get_parsed_content("output_dir"))
+    run = current_run()
+    output_dir, rounds, stages = run.output_dir, run.value("rounds"), run.value("stages")
     distributed.on_main(lambda: _refuse_other_count(output_dir, rounds))
-    if rounds == 1:
-        run_stages(stages)
-        return
-    for number in range(1, rounds + 1):
+    for number in range(1, rounds):
         logger.info("\n== Round %d of %d", number, rounds)
-        folder = output_dir if number == rounds else output_dir / "rounds" / str(number)
-        parser.update({"output_dir": folder})
-        parser.parse(reset=True)
-        run_stages([name for name in stages if number == 1 or name not in _ONLY_ONCE])
+        folder = output_dir / "rounds" / str(number)
+        pipeline = Pipeline(run.changed(output_dir=folder)).run()
         if not SegmenterFolder(model := folder / "model").exists:
             logger.info("Round %d is in %s. It has no segmenter yet, so it is the last that ran.", number, folder)
-            return
-        parser.update({"teacher_dir": model} | ({"base_model": model} if ModelFolder(model).exists else {}))
+            return pipeline
+        run = run.changed(teacher_dir=model, stages=[name for name in stages if name not in _ONLY_ONCE])
+        run = run.changed(base_model=model) if ModelFolder(model).exists else run
+    if rounds > 1:
+        logger.info("\n== Round %d of %d", rounds, rounds)
+    return Pipeline(run).run()
 
 
 def _refuse_other_count(output_dir: Path, rounds: int) -> None:
     """The count decides which round ``output_dir`` itself holds."""
     record = Record(output_dir, "rounds")
-    if any(output_dir.glob("checkpoints/*/*.pt")) and (before := record.read().get("rounds", 1)) != rounds:
+    if has_begun(output_dir) and (before := record.read().get("rounds", 1)) != rounds:
         raise UserError(
             f"{output_dir} holds round {before}, and rounds is {rounds}. For one more, choose a new output_dir, and "
             f"give {output_dir} as base_model and as teacher_dir."

@@ -1,24 +1,16 @@
-"""Configs, settings and stages: what the bundles need of MONAI's runner beyond what it does itself."""
+"""Settings, recipes and stages: what the bundles need of MONAI's runner beyond what it does itself."""
 
-from monai_gen.moved import moved_names
-from monai_gen.runner import catalog, few_labels  # noqa: F401  (They register the shipped settings.)
-from monai_gen.runner.pipeline import Pipeline, check_run, run_stages
-from monai_gen.runner.resolution import flat_config, resolve
-from monai_gen.runner.settings import Setting, register_setting
-from monai_gen.runner.stages import Stage, register_stage
-from monai_gen.runner.workflow import Workflow, prepare
+from monai_gen.lazy import lazy_names
+from monai_gen.runner import catalog, shipped_stages  # noqa: F401  (They register the shipped settings and stages.)
 
-__all__ = [
-    "Pipeline",
-    "Setting",
-    "Stage",
-    "Workflow",
-    "check_run",
-    "flat_config",
-    "prepare",
-    "register_setting",
-    "register_stage",
-    "resolve",
-    "run_stages",
-]
-__getattr__ = moved_names(__name__)
+__getattr__ = lazy_names(
+    __name__,
+    fitting=["Survey", "plan_recipe"],
+    pipeline=["Pipeline"],
+    recipe=["Recipe"],
+    **{"planning.plan": ["plan_run"]},
+    resolution=["resolve"],
+    settings=["Setting", "register_setting"],
+    stages=["Stage", "register_stage"],
+    workflow=["Workflow", "build"],
+)

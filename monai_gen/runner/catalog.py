@@ -1,30 +1,28 @@
-"""The settings of the shipped bundles. ``docs/settings.md`` is made from these, and the configs have their defaults."""
+"""The settings of the shipped bundles. The configs' settings blocks and ``docs/settings.md`` are made from these."""
 
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
-from monai_gen.data.io.formats import MAX_AXIS_SIZE
-from monai_gen.data.modality import modality_name
-from monai_gen.data.volume import MAX_SAMPLE_VOXELS
-from monai_gen.generation.requests import MAX_SAMPLES
-from monai_gen.runner.settings import Setting, list_of, patch_size_of, range_of, register_setting, triple_of
-from monai_gen.runner.stages import known_stage
+from monai_gen.errors import suggestion
+from monai_gen.limits import MAX_AXIS_SIZE, MAX_SAMPLE_VOXELS, MAX_SAMPLES
+from monai_gen.runner.recipe import PRESETS, Conditions, Positive, Share, Weight
+from monai_gen.runner.settings import Setting, list_of, range_of, register_setting, size_of
 
-_SHARE = Annotated[float, Field(ge=0, lt=1)]
-_WEIGHT, _POSITIVE = (Annotated[kind, Field(allow_inf_nan=False)] for kind in (NonNegativeFloat, PositiveFloat))
-_COUNT, _FEW = PositiveInt, Annotated[int, Field(ge=1, le=100_000)]
-_MM, _VOXELS = Annotated[float, Field(ge=1e-6, le=1e4)], Annotated[int, Field(ge=1, le=MAX_AXIS_SIZE)]
-_WIDTHS, _LABELS, _WORDS = list_of(_COUNT, 1), list_of(NonNegativeInt | str), list_of(str)
-_INDEX_OR_NAME = Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")]
-_MODALITY: Any = Annotated[str, AfterValidator(modality_name)] | None
 
-_FREE, _NOTED, _TEXT = {"change": "free"}, {"change": "noted"}, {"text": True}
-_LITERAL = {"text": True, "literal": True}
-_INPUT = _LITERAL | {"must_exist": True}
+def _modality(text: str) -> str:
+    from monai_gen.data.modality import modality_name  # Only a config that names one waits for NumPy.
+
+    return modality_name(text)
+
+
+def _preset(name: str) -> str:
+    if name not in PRESETS:
+        raise ValueError(f"Use one of: {', '.join(PRESETS)}.{suggestion(name, PRESETS)}")
+    return name
 
 
 def _not_too_large(size: list[int]) -> list[int]:
@@ -39,318 +37,191 @@ def _not_empty(pair: list[float]) -> list[float]:
     return pair
 
 
+_COUNT, _FEW = PositiveInt, Annotated[int, Field(ge=1, le=100_000)]
+_MM = Annotated[float, Field(ge=1e-6, le=1e4)]
+_LABELS, _WORDS = list_of(NonNegativeInt | str), list_of(str)
+_CHANNELS = list_of(Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")], 1)
+_MODALITY: Any = Annotated[str, AfterValidator(_modality)]
+_SPACING = Literal["median"] | list_of(_MM, 1, 3)
+_WINDOW: Any = Annotated[range_of(FiniteFloat), AfterValidator(_not_empty)]
+_PERCENTILES = range_of(Annotated[float, Field(ge=0, le=100)])
+_SIZE: Any = Annotated[size_of(Annotated[int, Field(ge=1, le=MAX_AXIS_SIZE)]), AfterValidator(_not_too_large)]
+_MARGINS = list_of(Annotated[int, Field(ge=0, le=1024)], 6, 6)
+_SCALES = range_of(Annotated[float, Field(gt=0, le=10)])
+
+_FREE, _NOTED, _TEXT, _COMPONENT = {"change": "free"}, {"change": "noted"}, {"text": True}, {"component": True}
+_INPUT = {"text": True, "must_exist": True}
+
+
 def _section(title: str) -> Callable[..., None]:
-    def add(name: str, kind: Any, help: str, *traits: dict[str, Any]) -> None:
+    def add(name: str, kind: Any, default: Any, help: str, *traits: dict[str, Any]) -> None:
+        """A setting whose default is null can be set to null."""
         options = {key: value for trait in traits for key, value in trait.items()}
-        register_setting(Setting(name=name, type=kind, help=help, section=title, **options))
+        kind = kind | None if default is None else kind
+        register_setting(Setting(name=name, type=kind, default=default, help=help, section=title, **options))
 
     return add
 
 
-add = _section("Everywhere")
-add("output_dir", Path, "Where results go", _LITERAL, _FREE)
-add("seed", NonNegativeInt, "Of weights, the split, training noise and samples")
-add("device", str, "`auto` is CUDA, then MPS, then the CPU", _TEXT, _NOTED)
-add("precision", Literal["auto", "fp32", "bf16", "fp16"], "See [precision](planning.md#precision)", _NOTED)
-add("stages", list_of(Annotated[str, AfterValidator(known_stage)]), "Which [stages](#stages) run", _FREE)
-add("modality", _MODALITY, "Unset, it is the data's or the model's. See [modalities](data.md#modality-and-intensity).")
-add("num_steps", _FEW | None, "Of sampling; unset, the model's")
-add("solver", Literal["euler", "multistep", "tapered"] | None, "`euler`, `multistep` or `tapered`; unset, the model's")
-add("device_memory_gb", PositiveFloat | None, "GPU GiB for encoding and decoding; unset, 80% of what is free", _NOTED)
-add("memory_limit_gb", PositiveFloat | None, "Host GiB for the same; unset, half of what is free", _NOTED)
-add("scratch_dir", Path | None, "Takes what does not fit that limit; unset, the temporary folder", _LITERAL, _FREE)
-add("text_encoder", str | None, "A Hugging Face name or a folder; unset, all-MiniLM-L6-v2", _TEXT, _FREE)
-add("accept_changes", bool, "Continue although data or settings have changed", _FREE)
+def _between(least: int, most: int) -> Any:
+    return Annotated[int, Field(ge=least, le=most)]
+
+
+add = _section("The run")
+add("output_dir", Path, "output", "The folder that the results go to.", _TEXT, _FREE)
+add("stages", _WORDS, [], "The stages to run.", _FREE)
+add("seed", NonNegativeInt, 0, "The seed of the weights, the split, training noise and samples.")
+add("accept_changes", bool, False, "Continue a run although its data or settings have changed.", _FREE)
+add("device", str, "auto", "The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.", _TEXT, _NOTED)
+add("precision", Literal["auto", "fp32", "bf16", "fp16"], "auto", "The precision: auto, fp32, bf16 or fp16.", _NOTED)
+add("device_memory_gb", Positive, None, "GPU memory for encoding and decoding; null is 80% of what is free.", _NOTED)
+add("memory_limit_gb", Positive, None, "Host memory for encoding and decoding; null is half of what is free.", _NOTED)
+add("scratch_dir", Path, None, "A folder for what does not fit memory; null is the temporary one.", _TEXT, _FREE)
+add("gpu_memory_gb", Positive, None, "Count the memory for a GPU of this size, in place of timing this machine.")
+add("gpu_precision", Literal["fp32", "bf16", "fp16"], "bf16", "The precision of the GPU whose memory is counted.")
 
 add = _section("Data")
-add("data", Path | None, "A [folder or data list](data.md); unset, phantoms", _INPUT, _FREE)
-add("data_root", Path | None, "Where a list's relative paths start; unset, its folder", _INPUT, _FREE)
-add("latents_dir", Path | None, "Where MAISI's latents of the listed scans are", _INPUT, _FREE)
-add("channels", list_of(_INDEX_OR_NAME, 1) | None, "Which contrasts to use, by name or from 0; unset, all")
-add(
-    "label_names",
-    dict[Any, Any] | Path | None,
-    "A table of ids and names, or a [file](labels.md#label-names) with one",
-    _INPUT,
-)
-add("label_order", _WORDS, "Names that win where [masks overlap](labels.md#overlaps), the last over all", _LITERAL)
-add("drop_labels", _WORDS, "Names to read as background", _LITERAL)
-add("add_body", bool, "Add a [body label](realism.md#a-body-label) from the CT, in training or in `map_masks.yaml`")
-add("label_bits", Annotated[int, Field(ge=1, le=15)], "Bit planes of a new ControlNet, up to 15")
-add("roi_labels", _LABELS, "Lesions, by id or name", _TEXT)
-add(
-    "conditions",
-    list_of(Literal["spacing", "modality", "region", "position"]),
-    "What a new U-Net is told; also `region`, and a patch's [`position`](realism.md#position)",
-)
-add("text_column", str | None, "The column with a sentence to [steer by](steering.md#text-and-covariates)", _LITERAL)
-add("covariates", _WORDS, "Columns with a number or a category to steer by", _TEXT)
-add("categorical", _WORDS, "Covariates whose numbers are only names, such as site ids", _LITERAL)
-add("spatial_dims", Annotated[int, Field(ge=2, le=3)], "3, or [2](two_d.md) for pictures and the slices of stacks")
-add(
-    "target_spacing",
-    Literal["median"] | list_of(_MM, 1, 3) | None,
-    "The [spacing that the model works at](data.md#spacing), in mm: one value, one for each axis, or `median`",
-)
-add("ct_window", Annotated[range_of(FiniteFloat), AfterValidator(_not_empty)], "The HU that become 0 and 1")
-add("mr_percentiles", range_of(Annotated[float, Field(ge=0, le=100)]), "The percentiles that become 0 and 1")
-add("val_fraction", _SHARE, "The share that is [held out](data.md#the-split)")
-add("fold", NonNegativeInt | None, "Hold out this fold instead")
-add("group_by", str | None, "A column or a regular expression that tells patients", _TEXT, {"component": True})
-add("num_phantoms", _FEW, "Of the built-in data")
-add("phantom_size", triple_of(Annotated[int, Field(ge=16, le=512)]), "In voxels")
+add("data", Path, None, "A folder of scans or a data list; null is the built-in phantoms.", _INPUT, _FREE)
+add("data_root", Path, None, "The folder where a list's relative paths start; null is the list's own.", _INPUT, _FREE)
+add("image_pattern", str, None, "Where the scans lie under data, such as {patient}/{contrast}.nii.gz.", _TEXT, _FREE)
+add("label_pattern", str, None, "Where the labels lie under data, such as {patient}/masks/{label}.nrrd.", _TEXT, _FREE)
+add("latents_dir", Path, None, "The folder with MAISI's latents of the listed scans.", _INPUT, _FREE)
+add("modality", _MODALITY, None, "The modality, such as ct or mri_t1; null is the data's or the model's.")
+add("channels", _CHANNELS, None, "The contrasts to use, by name or counted from 0; null is all.", _TEXT)
+add("spatial_dims", _between(2, 3), 3, "3 for volumes, or 2 for pictures and the slices of stacks.")
+add("target_spacing", _SPACING, None, "The spacing in mm to resample to, or median; null resamples nothing.")
+add("ct_window", _WINDOW, None, "The HU that become 0 and 1; null is the base model's, or -1000,1000.")
+add("mr_percentiles", _PERCENTILES, None, "The percentiles that become 0 and 1; null is the base model's, or 0,99.5.")
+add("val_fraction", Share, 0.15, "The share of patients that is held out of training.")
+add("fold", NonNegativeInt, None, "Hold out the cases with this number in their fold column.")
+add("group_by", str, None, "A column, or a regular expression on names, that tells patients apart.", _TEXT, _COMPONENT)
+add("num_phantoms", _FEW, 40, "Number of built-in phantoms, which are used when there is no data.")
+add("phantom_size", size_of(_between(16, 512)), [48, 48, 32], "Size of the built-in phantoms in voxels.")
+
+add = _section("Labels and columns")
+add("label_names", dict[Any, Any] | Path, None, "A table of label ids and names, or a file with one.", _INPUT)
+add("aliases", dict[str, int | str], {}, "Names that are read as another label, such as {GTV_1: GTV}.", _TEXT, _FREE)
+add("label_order", _WORDS, [], "Labels that win where masks overlap, the last over all others.", _TEXT)
+add("drop_labels", _WORDS, [], "Names of labels to read as background.", _TEXT)
+add("roi_labels", _LABELS, [], "The labels that are lesions, by id or name. They weigh more in training.", _TEXT)
+add("label_bits", _between(1, 15), 8, "Number of bits of a label's id, so that 8 allows ids up to 255.")
+add("text_column", str, None, "The column of the data list with a sentence to steer by.", _TEXT)
+add("text_encoder", str, None, "The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.", _TEXT, _FREE)
+add("covariates", _WORDS, [], "Columns with a number or a category to steer by.", _TEXT)
+add("categorical", _WORDS, [], "Covariates whose numbers are only names, such as site ids.", _TEXT)
 
 add = _section("Training")
-add("preset", str, "`tiny`, `small`, `medium` or `maisi`: see [which preset](planning.md#which-preset)", _TEXT)
-add("planned_recipe", bool, "Fit the preset [to the data](realism.md#a-planned-recipe)", _FREE)
-add("base_model", Path | None, "A model folder to [fine-tune](data.md#fine-tuning)", _INPUT, _FREE)
-add("max_steps", _COUNT | None, "Replaces every stage's own steps", _NOTED)
-add("time_budget", _POSITIVE | None, "Minutes to [divide among the stages](planning.md#a-time-budget)", _FREE)
-add("batch_size", _COUNT | None, "Replaces every stage's own batch size", _NOTED)
-add("learning_rate", _POSITIVE | None, "Replaces every stage's own learning rate")
-add("optimizer", Literal["muon", "adamw"], "`muon` or `adamw`")
-add("warmup_steps", NonNegativeInt, "Of the learning rate")
-add("accumulation_steps", _COUNT, "Batches for each step", _NOTED)
-add("max_grad_norm", PositiveFloat | None, "Clips the gradient")
-add("ema_decay", _SHARE, "Of the averaged weights, which are validated and stored; 0 is off")
-add("max_bad_steps", _COUNT, "Non-finite steps in a row that end the run", _FREE)
-add("activation_checkpointing", bool, "Less memory for more time", _NOTED)
-add("compile", bool, "`torch.compile` the trained network", _NOTED)
-add("num_workers", NonNegativeInt, "Loader processes", _FREE)
-add("validation_interval", _COUNT | None, "Steps between validations", _FREE)
-add("max_validation_cases", _COUNT | None, "Cases in a validation", _FREE)
-add("keep_best", bool, "Store the [best validated weights](long_runs.md#when-to-stop), not the last", _FREE)
-add("patience", _COUNT | None, "Stop a stage after this many validations in a row without a better score", _FREE)
-add("preview_interval", _COUNT | None, "Steps between previews", _FREE)
-add("num_previews", NonNegativeInt, "Cases in a preview", _FREE)
-add("preview_guidance", list_of(_WEIGHT, 1), "Its guidance scales", _FREE)
-add("log_interval", _COUNT, "Steps for each point of a curve", _FREE)
-add("checkpoint_interval", _COUNT | None, "Steps between checkpoints", _FREE)
-add("checkpoint_seconds", PositiveFloat | None, "Or seconds, whichever comes first", _FREE)
-add("keep_checkpoints", _COUNT, "How many stay", _FREE)
-add("train_handlers", Any, "[Your own](own_trainer.md#handlers), for every trainer", _FREE)
-add("max_masks", _COUNT | None, "Held-out cases that a pipeline generates from", _FREE)
+add("preset", Annotated[str, AfterValidator(_preset)], "tiny", "The size of the recipe: tiny, small, medium or maisi.")
+add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
+add("time_budget", Positive, None, "Minutes for the whole run, which then decide the steps.", _FREE)
+add("max_steps", _COUNT, None, "Number of steps of every stage; null is the recipe's.", _NOTED)
+add("batch_size", _COUNT, None, "Batch size of every stage, on each rank; null is the recipe's.", _NOTED)
+add("learning_rate", Positive, None, "Peak learning rate of every stage; null is the recipe's.")
+add("accumulation_steps", _COUNT, 1, "Number of batches in each optimiser step.", _NOTED)
+add("activation_checkpointing", bool, False, "Train in less memory and more time.", _NOTED)
+add("compile", bool, False, "Compile the trained network with torch.compile.", _NOTED)
+add("keep_best", bool, False, "Store the weights that validated best, not the last.", _FREE)
+add("patience", _COUNT, None, "Stop a stage after this many validations without a better score.", _FREE)
+add("num_previews", NonNegativeInt, 2, "Number of cases in each preview picture.", _FREE)
+add("conditions", Conditions, None, "What a new U-Net is told, of spacing, modality, region and position.")
+add("augmented_copies", _between(0, 256), 0, "Number of turned and mirrored copies of each training scan.")
+add("lora_rank", NonNegativeInt, 0, "Above 0, adapt the base model's U-Net with LoRA of this rank.")
+add("contrastive_weight", Weight, 0, "Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.")
+add("perceptual_network", str, None, "A Hugging Face ResNet, which gives the autoencoder a perceptual term.", _TEXT)
+add("encoder_freeze_step", NonNegativeInt, None, "The step from which only the autoencoder's decoder trains.", _NOTED)
+add("input_key", str, "image", "The entry of a patch that the autoencoder encodes.", _TEXT)
+add("target_key", str, None, "The entry of a patch that the autoencoder reconstructs; null is its input.", _TEXT)
 
-add = _section("Autoencoder")
-add("autoencoder_patch_size", patch_size_of(_COUNT) | None, "In voxels, at most the median scan; unset, whole scans")
-add("autoencoder_channels", _WIDTHS, "For each level; each after the first halves the size")
-add(
-    "compression", patch_size_of(_COUNT) | None, "[For each axis](realism.md#a-planned-recipe); unset, the same for all"
-)
-add("autoencoder_res_blocks", _COUNT, "For each level")
-add("autoencoder_norm_groups", _COUNT, "Of its GroupNorm")
-add("autoencoder_norm_eps", PositiveFloat, "A large one makes GroupNorm depend less on the patch that it sees")
-add("maisi_autoencoder", bool, "Build a declared `AutoencoderKL` as `AutoencoderKlMaisi`, which NVIDIA's configs load")
-add("latent_channels", _COUNT, "Of the latent")
-add("kl_weight", _WEIGHT, "Beside an L1 weight of 1. KL is a mean over latent elements.")
-add("spectral_weight", _WEIGHT, "Of the loss on the spectrum")
-add("adversarial_weight", _WEIGHT, "0 trains no discriminator")
-add("adversarial_start", NonNegativeInt, "The step from which the discriminator trains and counts")
-add("discriminator_channels", _COUNT, "Of MONAI's `PatchDiscriminator`")
-add("discriminator_layers", _COUNT, "Of the same")
-add("discriminator_learning_rate", PositiveFloat, "Of its AdamW")
-add(
-    "perceptual_network",
-    str | None,
-    "A Hugging Face ResNet, for a [perceptual term](realism.md#a-perceptual-term)",
-    _TEXT,
-)
-add("perceptual_weights", Path | None, "Or a local MedicalNet ResNet-10 file", _INPUT)
-add("perceptual_weight", _WEIGHT, "Of that term")
-add("feature_matching_weight", _WEIGHT, "See the [options](families.md#autoencoder-options)")
-add("latent_dropout", _SHARE, "The share of latent elements that are zeroed in training")
-add("encoder_freeze_step", NonNegativeInt | None, "The step from which only the decoder trains", _NOTED)
-add("input_key", str, "The entry of a patch that is encoded", _TEXT)
-add("target_key", str | None, "The entry that is reconstructed; unset, the input", _TEXT)
-add("num_codes", _COUNT, "Of a VQ autoencoder, whose first level's `autoencoder_channels` is unused")
-
-add = _section("Distillation")
-add("student_channels", _WIDTHS, "Of the decoder, from the latent's level up; the last is repeated as needed")
-add("student_encoder_channels", _WIDTHS | None, "For each of the teacher's levels; unset, the teacher's encoder")
-add("teacher_weight", _WEIGHT, "Of matching the teacher's images")
-add("latent_weight", _WEIGHT, "Of matching its latents")
-
-add = _section("Few steps")
-add("num_calls", Annotated[int, Field(ge=1, le=8)], "In which the [student](few_steps.md) samples: usually 2, 4 or 1")
-add("num_teacher_samples", _FEW, "That the student trains on", _NOTED)
-add("student_loss", Literal["l1", "l2"], "`l1` or `l2`")
-add("variety_weight", _WEIGHT, "Against a student's regression to the mean; 0 is off")
-add("student_patch_size", triple_of(_COUNT) | None, "In latent voxels; unset, whole samples")
-add("num_decoded_samples", _FEW, "Of the teacher's samples, how many the light decoder trains on", _NOTED)
-add("light_decoder_patch_size", triple_of(_COUNT) | None, "In latent voxels; unset, whole samples")
-add("num_compared", Annotated[int, Field(ge=2, le=100_000)], "Samples of each side, from held-out masks", _FREE)
-
-add = _section("Diffusion and ControlNet")
-add(
-    "latent_patch_size", patch_size_of(_COUNT) | None, "In latent voxels, at most the median scan; unset, whole volumes"
-)
-add("small_patch_size", patch_size_of(_COUNT) | None, "Of [cheaper samples](realism.md#small-patches) among those")
-add("small_patch_share", _SHARE, "The share of samples that have that size")
-add("unet_channels", _WIDTHS, "For each level of the U-Net and the ControlNet")
-add("unet_res_blocks", _COUNT, "For each level")
-add("unet_norm_groups", _COUNT, "Of their GroupNorm")
-add("resblock_updown", bool, "Change levels in residual blocks")
-add("unet_attention_levels", NonNegativeInt, "How many of the deepest levels have attention, as the middle always has")
-add("condition_scale", _POSITIVE, "Multiplies spacing and regions; MAISI's is 100")
-add("diffusion_loss", Literal["l1", "l2"], "`l1` or `l2`")
-add("controlnet_loss", Literal["l1", "l2"], "`l1` or `l2`")
-add("diffusion_time_shift", PositiveFloat, "Above 1 trains the U-Net more at high noise")
-add("controlnet_time_shift", PositiveFloat, "The same for the ControlNet")
-add("flow_base_voxels", _COUNT | None, "Times shift towards noise by the cube root of the latent's voxels over this")
-add("flow_sample_method", Literal["logit-normal", "uniform"], "How [noise levels](realism.md#noise-levels) are drawn")
-add("early_share", _SHARE, "Store the U-Net after this share of its steps too, to [guide](realism.md#autoguidance)")
-add("default_early_guidance", _WEIGHT, "Stored with it, for generation")
-add("default_num_steps", _FEW | None, "Stored with a new U-Net, for generation; unset, the model's, at first 15")
-add("modality_dropout", _SHARE, "The share of samples without their modality, which guidance needs")
-add("mask_dropout", _SHARE, "The same for the mask")
-add("condition_dropout", _SHARE, "The same for a given scan, the text and each covariate")
-add("augmented_copies", Annotated[int, Field(ge=0, le=256)], "[Copies](realism.md#augmentation) of each training scan")
-add("augmented_share", _SHARE, "The share of samples that are such a copy")
-add("body_dropout", _SHARE, "The share of masks without the label that `add_body` makes")
-add("unet_conditioners", Any, "[Your own](own_conditioner.md), for the U-Net")
-add("control_conditioners", Any, "Your own, for the ControlNet alone")
-add("mask_embedding_channels", _WIDTHS, "For each level of the mask's embedding; the last ones needed are used")
-add("roi_weight", _WEIGHT, "Of the loss over `roi_labels`, where a network reads the mask")
-add("label_weight", _WEIGHT, "Of the ControlNet's loss over all labels, if there are no `roi_labels`")
-add("contrastive_weight", _WEIGHT, "Of MAISI v2's region-contrastive term; MAISI uses 0.01")
-add("default_mask_guidance", _WEIGHT, "Stored with a new ControlNet, for generation")
-add("lora_rank", NonNegativeInt, "Above 0, [adapts](steering.md#lora) `base_model`'s U-Net")
-add("image_loss_weight", _WEIGHT, "Of the [loss on images](steering.md#a-loss-on-images)")
-add("image_loss_level", _WEIGHT, "The noise level up to which it counts")
-add("hidden_weight", PositiveFloat, "Inpainting: of the loss over the hidden region")
-add("region_shares", dict[str, float], "Inpainting: how often each kind of region is hidden")
-add("source_modality", _MODALITY, "Translation: decides how `source_image` is scaled")
-add("slice_thickness", _COUNT | None, "Restoration: slices that are averaged into one")
-add("slice_axis", Literal[0, 1, 2], "Their RAS axis")
-add("added_noise", _WEIGHT, "Restoration: a standard deviation on the 0-1 scale")
-add("size_labels", _LABELS, "A mask model's labels whose sizes can be asked for; unset, all", _TEXT)
-add("code_channels", _COUNT, "Of a diffusion autoencoder's code")
-add("code_grid", _COUNT, "Its size along each axis")
-
-add = _section("Transformer")
-add("transformer_width", _COUNT, "Of MONAI's `DecoderOnlyTransformer`")
-add("transformer_depth", _COUNT, "Its layers")
-add("transformer_heads", _COUNT, "Its attention heads")
-add("transformer_weights", Path | None, "A state dictionary to start from", _INPUT, _FREE)
+add = _section("Other kinds of model")
+add("num_calls", _between(1, 8), 2, "Number of network calls in which the student samples.")
+add("size_labels", _LABELS, [], "The labels whose sizes a mask model can be asked for; empty is all.", _TEXT)
+add("source_modality", _MODALITY, "mri", "The modality of the scans that are translated.")
+add("slice_thickness", _COUNT, None, "Learn to restore scans in which this many slices are averaged into one.")
+add("added_noise", Weight, 0, "Learn to remove noise of this deviation, on the scale from 0 to 1.")
+add("max_labelled", _COUNT, None, "Let only this many training cases keep their labels.")
+add("rounds", _COUNT, 1, "Number of times to label, generate and train a segmenter.", _FREE)
+add("teacher_dir", Path, None, "An earlier run whose segmenter labels the scans and trains further.", _INPUT, _FREE)
+add("self_training", bool, True, "Let the segmenter also learn from the unlabelled scans.")
+add("use_pairs", bool, False, "Store the segmenter that trained on synthetic pairs, not the one without.")
+add("mask_swelling", Annotated[float, Field(ge=1)], 4, "The largest factor by which a label's volume is varied.")
+add("largest_piece", bool, True, "Keep only the largest piece of a label that is one piece in all labelled scans.")
 
 add = _section("Generation")
-add("model_dir", Path, "The model folder", _LITERAL, _FREE)
-add("masks", Path | None, "A label file, a folder or a [data list](generation.md#where-masks-come-from)", _INPUT, _FREE)
-add(
-    "mask_split",
-    Literal["held_out", "training", "all"] | None,
-    "[Whose masks](generation.md#training-or-held-out-masks) to use",
-    _FREE,
-)
-add("output_format", Literal["nifti", "dicom"], "`dicom` adds [a series and a SEG](formats.md#writing-dicom)")
-add(
-    "outline_from_scans",
-    bool,
-    "Take the [body's outline](realism.md#a-body-label) from each mask's CT, if the model can",
-)
-add("mask_library", Path | None, "Masks to choose from", _INPUT, _FREE)
-add("generate_masks", bool, "Draw masks from the model's mask model")
-add(
-    "num_samples",
-    Annotated[int, Field(ge=1, le=MAX_SAMPLES)],
-    "For each of `masks` or `scans`, or else in all; up to a million in all",
-    _FREE,
-)
-add("body_region", _WORDS, "`head`, `chest`, `abdomen` or `lower`. Without masks, `ddpm-ct` takes `abdomen`.")
-add("anatomy", _LABELS, "Labels that a mask must show, by id or name", _TEXT)
-add("anatomy_sizes", dict[str, float], "For the mask model, from 0 to 1", _TEXT)
-add("demographics", dict[str, Any], "For MAISI's version 2 mask model: `age`, `sex`, `weight` or `bmi`", _LITERAL)
-add("mask_model_guidance", NonNegativeFloat | None, "Of that [mask model](maisi.md#the-mask-models); unset, 2")
-add("augment_masks", bool | None, "Vary each library mask a little; unset, only for MAISI's published ControlNets")
-add("mask_steps", _FEW | None, "Of the mask model's sampling; unset, its own")
-add(
-    "output_size",
-    Annotated[triple_of(_VOXELS), AfterValidator(_not_too_large)] | None,
-    "Voxels in RAS order, up to 1024³ in all; unset, the model's",
-)
-add("spacing", triple_of(_MM) | None, "In mm, up to 10,000; unset, the model's")
-add("lesion_scale", range_of(Annotated[float, Field(gt=0, le=10)]) | None, "Resize each lesion within this range")
-add("lesion_shift_mm", _WEIGHT, "Move each lesion up to this far")
-for _name in ("modality", "mask", "scan", "text", "covariate", "early"):
-    add(f"{_name}_guidance", _WEIGHT | None, "A [guidance](generation.md#guidance) scale; unset, the model's")
-add(
-    "reuse",
-    Literal["controlnet", "deep"] | None,
-    "What some steps [extrapolate from earlier ones](few_steps.md#faster-with-no-training); unset, nothing",
-)
-add("reuse_interval", _COUNT, "Every so many steps are computed whole")
-add("check_reuse", bool, "Measure its error on the first sample, which takes two more", _FREE)
-add("quality_check", Literal["reject", "warn", "skip"] | None, "Unset, it rejects if the model has intensity limits")
-add("max_attempts", _COUNT, "Draws of noise before a sample is rejected", _FREE)
-add("save_labels", _LABELS | None, "Labels to keep in the saved masks; unset, all", _TEXT)
-add("withhold_copies", bool, "[Save no sample](evaluation.md#withholding-copies) that the report would flag")
-add("text", str | None, "A sentence; unset, each case's own", _LITERAL)
-add("covariate_values", dict[str, Any], "Columns and their values; unset, each case's own", _LITERAL)
-add("temperature", _POSITIVE, "For a token model")
-add("top_k", _COUNT | None, "For a token model: draw among this many codes")
-add("scans", Path | None, "Real scans to start from", _INPUT, _FREE)
-add("label", Path | None, "A single scan's label map", _INPUT)
-add("edit", Literal["insert", "remove", "extend"], "[What to do](steering.md#inpainting) with each scan")
-add("edit_labels", _LABELS, "To which labels; unset, the model's lesions", _TEXT)
-add("lesion_mask", Path | None, "The lesion to insert; unset, a random one", _INPUT)
-add("host_labels", _LABELS, "Where a random lesion may lie; unset, any tissue", _TEXT)
-add("lesion_radius_mm", range_of(_MM) | None, "Its range of radii; unset, 3 to 5 voxels")
-add(
-    "extend_voxels",
-    list_of(Annotated[int, Field(ge=0, le=1024)], 6, 6),
-    "Left, right, posterior, anterior, inferior, superior",
-)
-add("blend_voxels", NonNegativeInt, "The margin around the region that may change")
-add("context_voxels", NonNegativeInt, "What the model sees around that")
-add("interpolation_steps", NonNegativeInt, "For a diffusion autoencoder: from each scan to the next")
-add("generate_handlers", Any, "Your own", _FREE)
+add("model_dir", Path, "output/model", "The model folder.", _TEXT, _FREE)
+add("masks", Path, None, "The masks to generate from: a label file, a folder or a data list.", _INPUT, _FREE)
+add("mask_split", Literal["held_out", "training", "all"], None, "Whose masks to use: held_out, training or all.", _FREE)
+add("mask_library", Path, None, "A folder or list of masks to choose from by anatomy and region.", _INPUT, _FREE)
+add("generate_masks", bool, False, "Draw new masks from the model's mask model.")
+add("num_samples", _between(1, MAX_SAMPLES), 1, "Number of samples for each mask or scan, or else in all.", _FREE)
+add("output_format", Literal["nifti", "dicom"], "nifti", "With dicom, each sample is also a series and a SEG.")
+add("output_size", _SIZE, None, "The size in voxels, in RAS order, where no mask file gives it.")
+add("spacing", size_of(_MM), None, "The spacing in mm, where no mask file gives it.")
+add("num_steps", _FEW, None, "Number of sampling steps; null is the model's.")
+add("solver", Literal["euler", "multistep", "tapered"], None, "The solver: euler, multistep or tapered.")
+add("mask_guidance", Weight, None, "How strongly a sample follows its mask; null is the model's, and 1 is off.")
+add("early_guidance", Weight, None, "How strongly sampling steers away from the early U-Net.")
+add("modality_guidance", Weight, None, "How strongly a sample follows its modality.")
+add("text", str, None, "A sentence to steer by; null is each case's own.", _TEXT)
+add("text_guidance", Weight, None, "How strongly a sample follows its sentence.")
+add("covariate_values", dict[str, Any], {}, "Values to steer by, such as {age: 60}; empty is each case's own.", _TEXT)
+add("covariate_guidance", Weight, None, "How strongly a sample follows its covariates.")
+add("body_region", _WORDS, [], "The regions that a mask must cover, of head, chest, abdomen and lower.")
+add("anatomy", _LABELS, [], "The labels that a mask must show, by id or name.", _TEXT)
+add("anatomy_sizes", dict[str, float], {}, "Organ sizes from 0 to 1 for the mask model, such as {liver: 0.6}.", _TEXT)
+add("demographics", dict[str, Any], {}, "Age, sex, weight or bmi for MAISI's version 2 mask model.", _TEXT)
+add("lesion_scale", _SCALES, None, "Resize each lesion of a mask within this range, such as 0.8,1.25.")
+add("lesion_shift_mm", Weight, 0, "Move each lesion of a mask by up to this distance.")
+add("outline_from_scans", bool, False, "Give each sample the skin of the real CT that its mask belongs to.", _FREE)
+add("save_labels", _LABELS, None, "The labels to keep in the saved masks; null is all.", _TEXT)
+add("quality_check", Literal["reject", "warn", "skip"], None, "What to do with implausible HU: reject, warn or skip.")
+add("max_attempts", _COUNT, 3, "Number of draws of noise before a sample is rejected.", _FREE)
+add("withhold_copies", bool, True, "Write no sample that is a copy of a training scan.", _FREE)
+add("temperature", Positive, 1, "Below 1, a token model's samples are more typical and less varied.")
+add("top_k", _COUNT, None, "Let a token model draw only among this many likeliest codes.")
+
+add = _section("Editing real scans")
+add("scans", Path, None, "The real scans to start from: a file, a folder or a data list.", _INPUT, _FREE)
+add("label", Path, None, "The label map of a single scan.", _INPUT)
+add("edit", Literal["insert", "remove", "extend"], "insert", "What inpainting does: insert, remove or extend.")
+add("edit_labels", _LABELS, [], "The labels to insert or remove; empty is the model's lesions.", _TEXT)
+add("lesion_mask", Path, None, "A mask of the lesion to insert; null is a random one.", _INPUT)
+add("host_labels", _LABELS, [], "The labels in which a random lesion may lie; empty is any tissue.", _TEXT)
+add("lesion_radius_mm", range_of(_MM), None, "The range of a random lesion's radius; null is 3 to 5 voxels.")
+add("extend_voxels", _MARGINS, [0, 0, 0, 0, 0, 8], "Voxels to add left, right, behind, in front, below and above.")
+add("interpolation_steps", NonNegativeInt, 0, "Number of images that a diffusion autoencoder puts between two scans.")
 
 add = _section("The report")
-add("samples", Path | None, "A folder or data list; unset, `samples` beside the model", _INPUT, _FREE)
-add("train_data", Path | None, "The training scans, where `data` has the held-out ones", _INPUT, _FREE)
-add("measures", _WORDS, "[Which](evaluation.md) to run", _FREE)
-add("max_scans", _COUNT, "Of each set. The search for copies and the segmenters' training take all.", _FREE)
-add("false_alarms", _SHARE, "The share of held-out scans that the threshold for copies may flag")
-add("extractor", str | None, "The network for slices", _TEXT, _FREE, {"component": True})
-add("extractor_size", _COUNT | None, "Of its slices; unset, 224, or 112 for small scans", _FREE)
-add("segmenter", Path | None, "Your own; unset, one is trained on the real scans", _INPUT, _FREE, {"component": True})
-add("segmenter_steps", _COUNT, "Of each segmenter's training", _FREE)
-add("segmenter_patch_size", triple_of(_COUNT), "Of its patches", _FREE)
-add("evaluate_handlers", Any, "Your own", _FREE)
+add("samples", Path, None, "The samples, as a folder or data list; null is those beside the model.", _INPUT, _FREE)
+add("train_data", Path, None, "The training scans, if data has only the held-out ones.", _INPUT, _FREE)
+add("measures", _WORDS, [], "The measures that the report has.", _FREE)
+add("extractor", str, None, "The Hugging Face image model behind the feature distances.", _TEXT, _FREE, _COMPONENT)
+add("segmenter", Path, None, "Your own segmenter for the report; null trains one.", _INPUT, _FREE, _COMPONENT)
+add("segmenter_steps", _COUNT, 1000, "Number of optimiser steps of each segmenter.", _NOTED)
 
-add = _section("Planning")
-add(
-    "gpu_memory_gb",
-    PositiveFloat | None,
-    "[Count](planning.md#a-gpu-that-is-not-here) the memory for a GPU of this size",
-)
-add("gpu_precision", Literal["fp32", "bf16", "fp16"], "That GPU's precision")
+add = _section("Exports")
+add("num_folds", _between(2, 1000), None, "Number of nnU-Net folds; null is the data's fold column, or 5.")
+add("trust_untraced", bool, False, "Let nnU-Net train on samples whose source is not in the data.")
+add("generator_saw_other_patients", bool, False, "Your word that the generator saw none of these patients.")
+add("bundle_dir", Path, "bundle", "The bundle to write. The last part of the path is its name.", _TEXT)
+add("report_file", Path, None, "A report.json for the model card; null is the one beside the model.", _INPUT)
+add("licence", str, None, "The weights' licence, such as cc-by-4.0; null is the base model's.", _TEXT)
+add("licence_file", Path, None, "A file with the full text of the weights' licence.", _INPUT)
+add("authors", str, None, "The authors to name in the model card.", _TEXT)
+add("data_source", str, None, "Where the training scans are from, and whom to credit.", _TEXT)
+add("weights_dir", Path, None, "The folder of exported weights, or of MAISI's files.", _TEXT)
+add("weight_format", Literal["npy", "c", "onnx"], "npy", "The format of exported weights: npy, c or onnx.")
+add("int8", bool, False, "Export npy or c weights in 8 bits, for a quarter of the storage.")
+add("adapter", Path, None, "The adapter.safetensors that a LoRA run wrote.", _INPUT)
 
-add = _section("nnU-Net")
-add("num_folds", Annotated[int, Field(ge=2)] | None, "Of [the export](nnunet.md); unset, the data's `fold` column or 5")
-add("trust_untraced", bool, "Train on samples [whose source](nnunet.md#folds) is not in the data")
-add("clear_background", bool | None, "Set samples to zero outside their tissue; unset, if the real scans are")
+add = _section("MAISI")
+add("variant", str, "rflow-ct", "The published model: rflow-ct, ddpm-ct, rflow-mr or rflow-mr-brain.", _TEXT)
+add("revision", str, None, "The revision of the variant's Hugging Face repository; null is the pinned one.", _TEXT)
+add("mask_model", bool, False, "Also import MAISI's networks that generate masks.")
+add("library", bool, False, "Also import MAISI's library of masks.")
+add("keep_unmatched", bool, False, "Give labels that the model does not know free ids, and do not drop them.")
 
-add = _section("Sharing and exchange")
-add("bundle_dir", Path, "The [bundle](sharing.md) to write. Its last part is the bundle's name.", _LITERAL)
-add("report_file", Path | None, "A `report.json` for the model card; unset, the one beside the model", _INPUT)
-add("licence", str | None, "The weights' licence, such as `cc-by-4.0`; unset, the base model's", _LITERAL)
-add("licence_file", Path | None, "Its full text", _INPUT)
-add("authors", str | None, "For the card and the metadata", _LITERAL)
-add("data_source", str | None, "Where the training scans are from, and whom to credit", _LITERAL)
-add("weights_dir", Path | None, "Exported weights, or MAISI's files; unset, those are downloaded", _LITERAL)
-add("weight_format", Literal["npy", "c", "onnx"], "See the [formats](exchange.md)")
-add("int8", bool, "A quarter of the storage")
-add("adapter", Path | None, "For `merge_adapter.yaml`: the file that a LoRA run wrote", _INPUT)
-
-add = _section("The `maisi` bundle")
-add("variant", str, "Which [published model](maisi.md)", _TEXT)
-add("autoencoder_file", Path | None, "If the autoencoder is not under `weights_dir`", _INPUT)
-add("mask_model", bool, "Also import the mask networks")
-add("mask_model_version", Annotated[int, Field(ge=1, le=2)] | None, "[Which](maisi.md#the-mask-models) of them")
-add("revision", str | None, "Of the variant's hub repository; unset, the pinned one", _LITERAL)
-add("library", bool, "Also import the mask library")
-add("library_dir", Path | None, "Where it is unpacked; unset, `MODEL_DIR_masks`", _LITERAL)
-add("ignore_keys", _WORDS, "Surplus tensors to leave out; `*` matches anything")
-add("aliases", dict[str, int | str], "For `map_masks.yaml`: your names, each with the model's name or id", _TEXT)
-add("keep_unmatched", bool, "Give other names free ids, rather than dropping them")
+add = _section("Your own additions")
+add("train_handlers", Any, [], "Your own handlers for every trainer.", _FREE)
+add("generate_handlers", Any, [], "Your own handlers for generation.", _FREE)
+add("unet_conditioners", Any, [], "Your own conditioners for the U-Net.")
+add("control_conditioners", Any, [], "Your own conditioners that only the ControlNet reads.")

@@ -1,19 +1,20 @@
 """Whether a run may go on with the results that its folder holds."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigParser
 
-from monai_gen import __version__
 from monai_gen.data import LatentPatches, TrainingData
+from monai_gen.data.training.scan_record import write_scan_record
 from monai_gen.data.training.split import write_split
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import content_checksum, move_aside, write_json
+from monai_gen.files import content_checksum, move_aside
 from monai_gen.generation import SampleFolder
-from monai_gen.runner.earlier_runs import began_with
-from monai_gen.runner.records import Record, data_changes, parameter_counts, plain, settings_behind
+from monai_gen.runner.records import Record, as_json, data_changes, has_begun, parameter_counts, recorded_settings
+from monai_gen.runner.resolution import setting_named
 from monai_gen.runner.stages import STAGES, Stage
 from monai_gen.weights import Manifest, RunModel
 
@@ -25,7 +26,7 @@ _ALWAYS_RECORDED = {"autoencoder", "unet", "controlnet", "transformer", "mask_un
 
 def _data_settings(model: RunModel, dataset: TrainingData) -> dict[str, Any]:
     base = {part: stored.sha256[:12] for part, stored in model.base_manifest.networks.items()}
-    return plain({"base_model": base, "categorical": dataset.categorical, **dataset.intensity.model_dump()})
+    return as_json({"base_model": base, "categorical": dataset.categorical, **dataset.intensity.model_dump()})
 
 
 def check_continuation(
@@ -38,7 +39,7 @@ def check_continuation(
     record = Record(output_dir, "data")
     if model.exists and not record.read():
         raise UserError(f"{model.path} is not from this run. Pass it as base_model, with a new output_dir.")
-    if not record.read() or not (model.exists or any(output_dir.glob("checkpoints/*/*.pt"))):
+    if not record.read() or not (model.exists or has_begun(output_dir)):
         return False
     settings, manifest = _data_settings(model, dataset), model.manifest
     fixed = {"base_model": (record.read()["settings"]["base_model"], settings["base_model"])}
@@ -53,9 +54,9 @@ def check_continuation(
         "them, or choose a new output_dir:",
         [f"{key} was {before}, and is now {now}" for key, (before, now) in fixed.items() if before != now],
     )
-    if not (trained or any(output_dir.glob("checkpoints/*/*.pt"))):
+    if not (trained or has_begun(output_dir)):
         return False
-    changes = data_changes(record.read()["cases"], plain(dataset.fingerprint()))
+    changes = data_changes(record.read()["cases"], as_json(dataset.fingerprint()))
     changes += [
         f"label {label} was '{name}', and is now '{dataset.label_names[label]}'"
         for label, name in model.earlier_label_names.items()
@@ -70,7 +71,7 @@ def begin_training(
     """Check that the run may go on, and record its data."""
     changed = check_continuation(model, dataset, output_dir, accept, anew=anew)
     if changed and Record(output_dir / "samples", "generate").read():
-        before, now = Record(output_dir, "data").read()["cases"], plain(dataset.fingerprint())
+        before, now = Record(output_dir, "data").read()["cases"], as_json(dataset.fingerprint())
         samples = SampleFolder(output_dir / "samples")
         stale = [own["name"] for own in samples.records() if before.get(own["case"]) != now.get(own["case"])]
         samples.set_aside(stale, "are of cases that have changed")
@@ -80,9 +81,10 @@ def begin_training(
         if not model.exists:
             record.update(stored=False)
     Record(output_dir, "data").write(
-        settings=_data_settings(model, dataset), cases=plain(dataset.fingerprint()), labels=dataset.label_names
+        settings=_data_settings(model, dataset), cases=as_json(dataset.fingerprint()), labels=dataset.label_names
     )
     write_split(dataset, output_dir)
+    write_scan_record(dataset, output_dir)
     model.begin()
     labels = model.manifest.labels
     names = labels.names | {label: name for label, name in dataset.label_names.items() if label in labels.seen}
@@ -103,6 +105,16 @@ def _behind_samples(manifest: Manifest) -> dict[str, str]:
     }
 
 
+def _fit_to_share(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without paths, and with a checksum in the place of each definition, since that may hold one."""
+    known = {key: setting_named(key) for key in settings}
+    return {
+        key: value if setting else content_checksum(value)[:12]
+        for (key, value), setting in zip(settings.items(), known.values(), strict=True)
+        if not (setting and setting.must_exist)
+    }
+
+
 def _changed_parts(before: dict[str, str], now: dict[str, str]) -> list[str]:
     """What an earlier version did not record counts as unchanged."""
     parts = (part for part in now | before if part in before or part in _ALWAYS_RECORDED)
@@ -120,7 +132,9 @@ def _set_aside(stage: Stage, output_dir: Path, folder: Path, cause: str, record:
     history = output_dir / "superseded" / f"{stage.name}-{content_checksum(record)[:12]}"
     logger.warning("The %s has changed, so %s starts again. Its old results move to %s", cause, stage.name, history)
     paths = [output_dir / kind / stage.name for kind in ("logs", "previews", "checkpoints")]
-    for path in [*output_dir.glob("report.*"), folder] if stage.results == "samples" else paths:
+    for path in (
+        [output_dir / "report.json", output_dir / "report.html", folder] if stage.results == "samples" else paths
+    ):
         move_aside(path, history / path.relative_to(output_dir).parts[0])
 
 
@@ -131,14 +145,18 @@ class StageResults:
     model folder has its weights.
     """
 
-    def __init__(self, stage: Stage, parser: ConfigParser, output_dir: Path) -> None:
-        self.stage, self.parser, self.output_dir = stage, parser, output_dir
-        self.samples = stage.results == "samples"
-        self.folder = Path(parser.get_parsed_content("samples_dir")) if self.samples else output_dir
-        self.record, self.settings = Record(self.folder, stage.name), settings_behind(parser.get(), stage.engine)
+    def __init__(self, stage: Stage, parser: ConfigParser, config: Mapping[str, Any]) -> None:
+        self.stage, self.parser, self.config = stage, parser, config
+        self.samples, self.output_dir = stage.results == "samples", Path(parser.get_parsed_content("output_dir"))
+        self.folder = Path(parser.get_parsed_content("samples_dir")) if self.samples else self.output_dir
+        self.record, self.settings = Record(self.folder, stage.name), recorded_settings(parser.get(), stage.engine)
         manifest = parser.get_parsed_content("model").manifest
-        own = {part: stored.identity for part, stored in manifest.networks.items() if part in stage.builds_on}
-        self.builds_on = _behind_samples(manifest) if self.samples else own
+        if self.samples:
+            self.builds_on, self.settings = _behind_samples(manifest), _fit_to_share(self.settings)
+        else:
+            self.builds_on = {part: own.identity for part, own in manifest.networks.items() if part in stage.builds_on}
+        if (upstream := f"{stage.name}_builds_on") in config:
+            self.builds_on |= parser.get_parsed_content(upstream)
 
     @property
     def exist(self) -> bool:
@@ -156,8 +174,7 @@ class StageResults:
         if not self.exist:
             if self.samples and (changed or self.settings != before["settings"]):
                 # Only rejections are here, and other settings may pass.
-                for rejection in self.folder.glob("records/samples/*.json"):
-                    rejection.unlink()
+                move_aside(self.folder / "records" / "samples", self.folder / "superseded" / "rejections")
             elif self.stage.trains and before.get("stored") and not changed:
                 logger.warning("%s has no checkpoint left, so it trains again from its first step.", self.stage.name)
         elif not changed:
@@ -180,7 +197,6 @@ class StageResults:
 
     def record_start(self, engine: Any) -> bool:
         """Returns whether the engine should run. Only it knows which columns its conditioners read."""
-        config = self.parser.get()
         patches, read = getattr(getattr(engine, "data_loader", None), "dataset", None), {}
         if isinstance(patches, LatentPatches) and any(patches.columns.values()):
             read["the checksum of the conditioners' columns"] = content_checksum(patches.columns)[:12]
@@ -198,12 +214,10 @@ class StageResults:
             parameters=parameter_counts(engine),
             builds_on=self.builds_on,
             settings=self.settings | read,
-            began_with=began_with(self.record.read()) if self.exist else __version__,
-            preset=config.get("preset"),
-            from_preset=sorted(set(config["_meta_"].get("from_preset", ())) & set(self.settings)),
             **state if self.stage.trains else {},
         )
-        write_json(self.output_dir / "records" / "config.json", {k: v for k, v in config.items() if k != "presets"})
+        if self.folder != self.output_dir or not self.samples:  # The config has paths, and samples are for sharing.
+            Record(self.output_dir, "config").store(self.config)
         if state["outdated"]:
             logger.warning(
                 "%s finished before the data or settings changed, and its network stays as it is. To train it with "

@@ -36,7 +36,9 @@ class ConsoleHandler(logging.Handler):
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
+    seen = set[int]()  # Raising a cause again can close the chain into a ring.
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
 

@@ -1,8 +1,4 @@
-"""Finds the faults in every stage's config before the first one runs.
-
-Most of a later stage cannot be built until the earlier ones have trained. So all of it is read, and what needs no
-trained network is also built. Handlers are only read, since building one may start something.
-"""
+"""Reads every stage's config for faults before the first one runs. It builds nothing, which the trial then does."""
 
 import ast
 import builtins
@@ -14,39 +10,37 @@ from typing import Any
 from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser, ReferenceResolver
 
 from monai_gen.errors import UserError, collected, raise_problems, suggestion
-from monai_gen.networks import Architecture
-from monai_gen.runner.expressions import behind, mapped, referenced_ids, references
-from monai_gen.runner.messages import unwrapped_errors
-from monai_gen.runner.resolution import LATE_HANDLERS
+from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.references import REFERENCE, dependencies, recipe_reads, referenced_ids, without_handlers
+from monai_gen.runner.run import Run
 from monai_gen.runner.signatures import argument_faults
 from monai_gen.runner.stages import Stage
 
-_HEADING = "The config has faults, so nothing was run:"
 _REFERENCE = "_reference_"
-LATENT_CHANNELS = "$@model.latent_channels()"
 
 
-def check_stages(parser: ConfigParser, stages: Sequence[Stage]) -> None:
-    config = parser.get()
-    late = [config.get(LATE_HANDLERS, {}).get(stage.engine) for stage in stages]
-    keys = behind(config, [*(stage.engine for stage in stages), *references(late)])
+def check_stages(run: Run, stages: Sequence[Stage]) -> None:
+    config, engines, parser = run.config, [stage.engine for stage in stages], run.parser()
+    parser.get_parsed_content("stages")  # This also imports what the config imports.
+    keys = dependencies(config, engines)
     problems = [f"{place}: {fault}" for key in keys for place, fault in _faults(parser, key, config[key])]
     problems += [
-        f"{stage.engine} has no _target_. To change one argument, write `{stage.engine}::ARGUMENT: value`."
-        for stage in stages
-        if isinstance(config[stage.engine], dict) and "_target_" not in config[stage.engine]
+        f"{key} has no _target_. To change one argument, write `{key}::ARGUMENT: value`."
+        for key in engines
+        if isinstance(config[key], dict) and "_target_" not in config[key]
     ]
-    raise_problems(_HEADING, problems + _cycles(config, keys))
-    for stage in stages:
-        with collected(problems):
-            if stage.check is not None:
-                stage.check(parser)
-    raise_problems(_HEADING, [*dict.fromkeys(problems)] + _building_faults(parser, stages[1:]))
+    problems += [
+        f"The recipe has no value '{name}'.{suggestion(name, RECIPE_VALUES)}"
+        for name in recipe_reads([config[key] for key in keys]) - RECIPE_VALUES.keys()
+    ]
+    # An engine's handlers are attached after it is built, so they may refer to it.
+    problems += _cycles({key: without_handlers(config[key]) if key in engines else config[key] for key in keys})
+    raise_problems("The config has faults, so nothing was run:", problems)
 
 
-def _cycles(config: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
+def _cycles(config: Mapping[str, Any]) -> list[str]:
     try:
-        TopologicalSorter({key: set(referenced_ids(config[key])) for key in keys}).prepare()
+        TopologicalSorter({key: set(referenced_ids(value)) for key, value in config.items()}).prepare()
     except CycleError as error:
         return [f"These refer to each other: {' <- '.join(error.args[1])}."]
     return []
@@ -81,7 +75,7 @@ def _component_faults(parser: ConfigParser, config: Any) -> list[str]:
 
 def _expression_faults(parser: ConfigParser, expression: str) -> list[str]:
     try:
-        nodes = list(ast.walk(ast.parse(ReferenceResolver.id_matcher.sub(_REFERENCE, expression[1:]).strip())))
+        nodes = list(ast.walk(ast.parse(REFERENCE.sub(_REFERENCE, expression[1:]).strip())))
     except SyntaxError as error:
         return [f"{expression} is not Python: {error.msg}."]
     local = {node.arg for node in nodes if isinstance(node, ast.arg)} | {_REFERENCE}
@@ -105,34 +99,3 @@ def _expression_faults(parser: ConfigParser, expression: str) -> list[str]:
             if isinstance(node, ast.Call) and (target := found(node.func)) is not None:
                 faults += argument_faults(target, [word.arg for word in node.keywords if word.arg], complete=False)
     return list(dict.fromkeys(faults))
-
-
-def _building_faults(parser: ConfigParser, stages: Sequence[Stage]) -> list[str]:
-    if not stages:
-        return []
-    # Any number of latent channels shows whether a network's other arguments fit together.
-    config = mapped(parser.get(), lambda value: 4 if isinstance(value, str) and value == LATENT_CHANNELS else value)
-    trial = ConfigParser(config)
-    trial.locator, trial.globals = parser.locator, parser.globals
-    trial.parse()
-    trial.ref_resolver.resolved_content.update(parser.ref_resolver.resolved_content)
-    engines, networks = [stage.engine for stage in stages], [key for stage in stages for key in stage.networks]
-    problems: list[str] = []
-    for key in behind(config, engines, stop_at=("model", "dataset"), handlers=False):
-        # The inferer reads only the model's defaults, which an untrained one has too.
-        if key not in engines and (key == "inferer" or "model" not in behind(config, [key], stop_at=("dataset",))):
-            try:
-                with unwrapped_errors():
-                    built = trial.get_parsed_content(key)
-                    if key in networks:
-                        _try_network(Architecture.of(built))
-            except Exception as error:
-                if not any(problem.endswith(str(error)) for problem in problems):
-                    problems.append(f"{key}: {error}")
-    return problems
-
-
-def _try_network(architecture: Architecture) -> None:
-    """A recipe completes some networks from others, so only a complete one can be built here."""
-    if not argument_faults(architecture.network_class, architecture.arguments, complete=True):
-        architecture.skeleton()

@@ -8,12 +8,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import nn
 
 from monai_gen import __version__, distributed
-from monai_gen.errors import brief, raise_problems
-from monai_gen.files import read_json, write_json
-from monai_gen.runner.expressions import behind, without_handlers
+from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.files import read_json
+from monai_gen.output_folder import OutputFolder
+from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.references import dependencies, recipe_reads, without_handlers
+from monai_gen.runner.resolution import setting_named
 from monai_gen.runner.settings import SETTINGS
 
 logger = logging.getLogger(__name__)
@@ -31,6 +35,10 @@ _BY_CONTENT = {
 }
 
 
+def has_begun(output_dir: Path) -> bool:
+    return any(output_dir.glob("checkpoints/*/*.pt"))
+
+
 def _described(value: Any) -> str:
     """The same in every process, unlike an address."""
     if " at 0x" not in str(value):
@@ -39,16 +47,18 @@ def _described(value: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """The value as it reads back from JSON."""
     return json.loads(json.dumps(value, default=_described))
 
 
-def settings_behind(config: Mapping[str, Any], root: str) -> dict[str, Any]:
-    """The settings and components that a component is built from, without its handlers."""
-    free = _BY_CONTENT | {name for name, setting in SETTINGS.items() if setting.change == "free"}
-    keys = behind(config, [root], stop_at=free, handlers=False)
-    return plain({key: without_handlers(config[key]) for key in sorted(keys)})
+def recorded_settings(config: Mapping[str, Any], root: str) -> dict[str, Any]:
+    """The settings, values of the recipe and definitions that a component is built from, without its handlers."""
+    free = {name for name, setting in (RECIPE_VALUES | SETTINGS).items() if setting.change == "free"}
+    keys = dependencies(config, [root], stop_at={"recipe", *_BY_CONTENT, *free}, handlers=False)
+    found = {key: without_handlers(config[key]) for key in keys}
+    found |= {name: getattr(config["recipe"], name) for name in recipe_reads(found) - free}
+    return as_json(dict(sorted(found.items())))
 
 
 def _difference(key: str, before: Any, now: Any) -> str:
@@ -67,14 +77,32 @@ def data_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
     return [f"data: {len(names)} case(s) {what}: {brief(names, 5)}" for what, names in groups.items() if names]
 
 
+class _Content(BaseModel):
+    """The entries that several kinds of record have. A record is only ever compared, and never evaluated."""
+
+    model_config = ConfigDict(extra="allow")
+
+    settings: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    builds_on: dict[str, str] = {}
+    given: list[str] = []
+    from_preset: list[str] = []
+
+
 class Record:
     """A JSON file under ``records/``."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.path = folder / "records" / f"{name}.json"
+        self.folder, self.path = folder, folder / "records" / f"{name}.json"
 
     def read(self) -> dict[str, Any]:
-        return read_json(self.path) if self.path.exists() else {}
+        if not self.path.exists():
+            return {}
+        try:
+            _Content.model_validate(content := read_json(self.path))
+        except ValidationError:
+            raise UserError(f"{self.path} is no record of a run. Move it, or choose a new output_dir.") from None
+        return content
 
     def refuse_changes(self, settings: Mapping[str, Any], others: list[str], *, accept: bool) -> bool:
         """Raise if a setting that shapes the results differs from the record, or if ``others`` lists any change.
@@ -86,12 +114,14 @@ class Record:
         for key, before in record.get("settings", {}).items():
             if key not in settings or settings[key] == before:
                 continue
-            if key in SETTINGS or not upgraded:
-                flexible = key in SETTINGS and SETTINGS[key].change == "noted"
+            # Definitions, and settings that were expressions, are comparable only within one version.
+            setting = setting_named(key)
+            if not upgraded or (setting and not {str(before)[:1], str(settings[key])[:1]} & {"$", "@"}):
+                flexible = setting is not None and setting.change == "noted"
                 (noted if flexible else refused).append(_difference(key, before, settings[key]))
         if not accept:
             raise_problems(
-                f"{self.path.parent.parent} holds results from other data or settings. Restore them, choose a new "
+                f"{self.folder} holds results from other data or settings. Restore them, choose a new "
                 "output_dir, or use --accept_changes true to continue regardless. Changed:",
                 refused,
             )
@@ -102,12 +132,23 @@ class Record:
     def update(self, **content: Any) -> None:
         """Change these entries, if there is a record."""
         if before := self.read():
-            write_json(self.path, before | content)
+            self.store(before | content)
 
     def write(self, **content: Any) -> None:
         packages = {name: version(name) for name in ("torch", "monai", "pytorch-ignite", "numpy", "nibabel")}
         versions = {"monai_gen": __version__, "python": platform.python_version(), **packages}
-        write_json(self.path, {**content, "ranks": distributed.world_size(), "versions": versions})
+        self.store({**content, "ranks": distributed.world_size(), "versions": versions})
+
+    def store(self, content: Mapping[str, Any]) -> None:
+        folder = OutputFolder(self.folder, keep_aside=True)
+        if self.path.exists() and not folder.has_written(self.path.absolute()) and self._is_a_releases():
+            folder.adopt(self.path.absolute())
+        folder.write_json(self.path.absolute(), as_json(content))
+
+    def _is_a_releases(self) -> bool:
+        """Versions before 0.3 kept no list of the files that they wrote."""
+        content = self.read()
+        return content.get("versions", {}).get("monai_gen", __version__) != __version__ or "_meta_" in content
 
 
 def parameter_counts(engine: Any) -> dict[str, int]:

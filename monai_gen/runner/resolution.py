@@ -1,24 +1,21 @@
-"""From config files and overrides to one flat config that a plain ``ConfigParser`` reads."""
+"""From config files and overrides to one config whose settings are checked and in their types."""
 
 import ast
 import importlib
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
-from fire.parser import DefaultParseValue
-from monai.bundle import ConfigExpression
-
-from monai_gen import bundles_dir
-from monai_gen.errors import UserError, collected, raise_problems, suggestion
+from monai_gen.errors import collected, raise_problems, suggestion
 from monai_gen.extensions import load_extensions
-from monai_gen.runner import monai_names
-from monai_gen.runner.expressions import HANDLER_ARGUMENTS, behind, mapped, python_literal, quoted, references, strings
-from monai_gen.runner.includes import included, is_placeholder, layered, read_config
+from monai_gen.runner.flags import flag_value
+from monai_gen.runner.merging import apply_overlay, read_config, refuse_endless
+from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.references import map_leaves, python_literal, quoted, recipe_reads, references, strings
 from monai_gen.runner.settings import SETTINGS, Setting
-from monai_gen.runner.stages import ENGINES
+from monai_gen.runner.stages import STAGES
+from monai_gen.runner.tracking import TRACKING_KEYS, adapt_tracking
 
 logger = logging.getLogger(__name__)
 
@@ -26,70 +23,66 @@ Source = Path | str | Mapping[str, Any]
 
 # A pipeline gives these their values as each stage runs.
 CURRENT = ("current_stage", "current_settings", "current_trainer")
-LATE_HANDLERS = "late_handlers"
-_UNREFERENCED = "also_declared"
-_RUNNER_KEYS = {"_meta_", "imports", "initialize", "run", "finalize", "bundle_root", LATE_HANDLERS, _UNREFERENCED}
-_OTHER_NAMES = ("dataset_dir", "light")
-_FROM_PRESET, _OTHER_PRESETS = "<preset>", "other"
+# MONAI's tools and the pipeline read these by name.
+READ_BY_NAME = {
+    *("_meta_", "imports", "initialize", "run", "finalize", "bundle_root", "dataset_dir", "dataset", "network_def"),
+    *("train", "evaluator", "inferer", "save_execute_config", "gpu_memory_gb", "gpu_precision"),
+}
+# The runner itself reads these settings, if a config has them.
+RUN_SETTINGS = {"stages", "output_dir", "device", "precision", "accept_changes", "time_budget", "rounds"}
 
 
 def resolve(
     files: Source | Sequence[Source],
     overrides: Mapping[str, Any] | None = None,
     *,
-    folder: Path | None = None,
     flags: Mapping[str, str] | None = None,
     run_ids: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Merge includes, overlays and overrides, fill in the preset, and convert and check every setting.
+    """Merge a config with its overlays and overrides, refuse unknown keys, and convert and check every setting.
 
-    It reads the config files and imports what they import. It builds nothing and changes none of its arguments, and
-    resolving its result again gives the same.
+    It builds nothing and changes none of its arguments, and resolving its result again gives the same.
 
     Args:
         files: a config and its overlays, as paths or dictionaries.
-        overrides: settings, components, ``name::argument`` and ``+name``.
-        folder: where includes start from; by default, the first file's.
-        flags: each command-line flag's text as it was typed.
+        overrides: settings, values of the recipe, components, ``name::argument`` and ``+name``.
+        flags: further overrides from the command line, each as the text that was typed.
         run_ids: further keys that the runner evaluates.
+
+    Example::
+
+        config = resolve(["bundles/latent_diffusion/configs/pipeline.yaml", "mine.yaml"], {"preset": "small"})
     """
     sources: Sequence[Source] = [files] if isinstance(files, Path | str | Mapping) else files
-    layers = [dict(item) if isinstance(item, Mapping) else read_config(Path(item)) for item in sources]
-    layers.append(dict(overrides or {}))
-    folder = folder or next((Path(item).parent for item in sources if not isinstance(item, Mapping)), Path())
-    config, declared = _merged(layers, folder)
+    config: dict[str, Any] = {"_meta_": {}}
+    for layer in (*sources, overrides or {}):
+        if isinstance(layer, Mapping):
+            refuse_endless(dict(layer), "An overlay")
+        apply_overlay(config, layer if isinstance(layer, Mapping) else read_config(Path(layer)))
     _import_modules(config)
-    _follow_other_names(config)
-    monai_names.adapt_tracking(config)
-    _attach_late(config)
-    _refuse_unknown_keys(config, {*declared, *run_ids})
-    _read_settings(config, overrides or {}, flags or {})
+    apply_overlay(config, {key: _typed_value(key, text) for key, text in (flags or {}).items()})
+    given = {*(overrides or ()), *(flags or ())}
+    _follow_dataset_dir(config, given)
+    adapt_tracking(config)
+    _declare_referenced(config)
+    _refuse_unknown_keys(config, run_ids)
+    _read_settings(config, given)
+    config["_meta_"]["given"] = sorted({*config["_meta_"].get("given", ()), *given & SETTINGS.keys()})
     return config
 
 
-def _merged(layers: Sequence[Mapping[str, Any]], folder: Path) -> tuple[dict[str, Any], set[str]]:
-    """The layers on top of what they include, and the keys that were there before any layer."""
+def setting_named(name: str) -> Setting | None:
+    return SETTINGS.get(name) or RECIPE_VALUES.get(name.removeprefix("recipe::"))
 
-    def is_directive(key: str) -> bool:
-        return key.removeprefix("+") in ("include", "without")
 
-    directives: dict[str, Any] = reduce(
-        layered, [{k: v for k, v in layer.items() if is_directive(k)} for layer in layers], {}
-    )
-    shipped = included(directives, folder)
-    base = monai_names.properties({*shipped, *layers[0]}) | shipped
-    own = [{key: value for key, value in layer.items() if not is_directive(key)} for layer in layers]
-    config: dict[str, Any] = {"_meta_": {}} | reduce(layered, own, base)
-    # These are the user's choice even where they equal the default.
-    if restated := {key for layer in own for key in layer if key in shipped and not is_placeholder(layer[key])}:
-        config["_meta_"] = config["_meta_"] | {"restated": sorted(restated)}
-    return config, set(base)
+def _is_import(text: str) -> bool:
+    return text.startswith(("$import ", "$from "))
 
 
 def _import_modules(config: Mapping[str, Any]) -> None:
     """They may register stages and settings, which are checked next."""
     load_extensions()
-    for text in filter(ConfigExpression.is_import_statement, strings(config.get("imports"))):
+    for text in filter(_is_import, strings(config.get("imports"))):
         statement: Any = ast.parse(text[1:]).body[0]
         name = getattr(statement, "module", None) or statement.names[0].name
         try:
@@ -98,117 +91,102 @@ def _import_modules(config: Mapping[str, Any]) -> None:
             logger.warning("The config imports %s, which fails: %s", name, error)
 
 
-def _follow_other_names(config: dict[str, Any]) -> None:
-    """``dataset_dir`` is MONAI's name for the data, and ``light`` the released one of ``by_scan_size``."""
-    setting = monai_names.data_setting(config)
-    if "evaluator" in config and setting in config and "dataset_dir" not in references(config):
-        if config.get("dataset_dir") not in (None, f"@{setting}"):
-            config[setting] = config["dataset_dir"]
-        config["dataset_dir"] = f"@{setting}"
-    if "by_scan_size" in config:
-        config["by_scan_size"] = config.get("light", config["by_scan_size"])
-        config["light"] = mapped(config["by_scan_size"])
+def _typed_value(key: str, text: str) -> Any:
+    """A text setting's flag stays text, unless it spells a list, table or number that the setting takes."""
+    value, setting = flag_value(text), setting_named(key.removeprefix("+"))
+    if setting and key.startswith("+") and not isinstance(value, list | dict):
+        return setting.read(value, literal=setting.text)
+    if setting is None or not setting.text or text in ("null", "None"):
+        return list(value) if isinstance(value, tuple) else value
+    is_structured = isinstance(value, dict | list | tuple | int) and setting.takes(value)
+    return value if is_structured else text
 
 
-def _attach_late(config: dict[str, Any]) -> None:
-    """Handlers that refer to their own engine cannot be built before it. A pipeline attaches them after."""
-    if "stages" in config:
-        config |= dict.fromkeys(CURRENT)
-    for key in (key for key in ENGINES.values() if isinstance(config.get(key), dict)):
-        for argument in (name for name in HANDLER_ARGUMENTS if name in config[key]):
-            if {key, "current_trainer"} & set(behind(config, references(config[key][argument]))):
-                config.setdefault(LATE_HANDLERS, {})[key], config[key][argument] = config[key][argument], None
+def _follow_dataset_dir(config: dict[str, Any], given: set[str]) -> None:
+    """``dataset_dir`` is MONAI's name for the data, or in generation for the masks or scans."""
+    folder = config.get("dataset_dir")
+    if folder is not None and not any(references(folder)) and "dataset_dir" not in references(config):
+        setting = next((key for key in ("masks", "scans") if key in config and "data_list" not in config), "data")
+        config[setting], config["dataset_dir"] = folder, f"@{setting}"
+        given |= {setting} if "dataset_dir" in given else set()
 
 
-def _refuse_unknown_keys(config: dict[str, Any], declared: set[str]) -> None:
-    """A key is unknown if no included file declares it and nothing refers to it."""
-    referenced = set(references(config))
-    for name in referenced & set(SETTINGS) - set(config):
-        if "default" in SETTINGS[name].model_fields_set:
-            config[name] = SETTINGS[name].default
-    special = {*_RUNNER_KEYS, *ENGINES.values(), *CURRENT, *monai_names.TRACKING_KEYS, "samples_dir", *_OTHER_NAMES}
-    known = special | declared | referenced
-    candidates = sorted((known & set(config)) - _RUNNER_KEYS)
-    unknown = [key for key in config if key not in known and not any(map(_is_import, strings(config[key])))]
+def _declare_referenced(config: dict[str, Any]) -> None:
+    """An overlay may refer to a registered setting, or to a value of the recipe, that the config does not declare."""
+    for name in set(references(config)) - config.keys():
+        if name in CURRENT:
+            config[name] = None
+        elif name in RECIPE_VALUES and "recipe" in config:
+            config[name] = f"$@recipe.{name}"
+        elif name in SETTINGS and "default" in SETTINGS[name].model_fields_set:
+            config[name] = map_leaves(SETTINGS[name].default)
+
+
+def _refuse_unknown_keys(config: Mapping[str, Any], run_ids: Collection[str]) -> None:
+    """A key that nothing reads is a mistake, unless the config itself declares it and an override has orphaned it.
+
+    A config ends with ``run``, so its own keys are those before that one.
+    """
+    keys = list(config)
+    own = keys[: keys.index("run")] if "run" in config else []
+    known = {*READ_BY_NAME, *TRACKING_KEYS, *run_ids, *references(config), *(s.engine for s in STAGES.values())}
+    known |= {key for key in own if key in SETTINGS or not _is_plain(config[key])}
+    known |= {key for key in keys if any(map(_is_import, strings(config[key])))}
+    if isinstance(config.get("recipe"), dict):
+        # One set of flags serves each stage's config in turn. The run names those that it does not read.
+        shared = {name for name, setting in SETTINGS.items() if setting.section in ("The run", "Training")}
+        known |= {*RECIPE_VALUES, *shared - RUN_SETTINGS, "num_steps", "solver", "text_encoder", "train_handlers"}
+    candidates = sorted(known & {*keys, *recipe_reads(config)})
     raise_problems(
-        "Unknown settings:",
-        [f"'{key}' is not a setting of this config.{suggestion(key, candidates)}" for key in unknown],
+        "Unknown settings. `monai-gen settings` lists a config's own, and CHANGELOG.md those that are gone:",
+        [f"'{key}' is not a setting of this config.{suggestion(key, candidates)}" for key in keys if key not in known],
     )
-    # The result has no includes, so it must itself refer to all that they declared.
-    if unreferenced := sorted(declared & set(config) - referenced - special):
-        config[_UNREFERENCED] = [*config.get(_UNREFERENCED, ()), *(f"@{key}" for key in unreferenced)]
 
 
-def _is_import(text: str) -> bool:
-    return text.startswith(("$import ", "$from "))
+def _is_plain(value: Any) -> bool:
+    return not isinstance(value, dict | list) and value is not None and not str(value).startswith(("$", "@"))
 
 
-def _read_settings(config: dict[str, Any], overrides: Mapping[str, Any], flags: Mapping[str, str]) -> None:
-    problems: list[str] = []
-    from_preset = config["_meta_"].get("from_preset", {})
-    for key in sorted(set(config) & set(SETTINGS), key=lambda key: (key != "preset", key)):
-        setting, value = SETTINGS[key], config[key]
-        if flags.get(key) == "None" or (key in flags and setting.text):
-            value = _typed_value(setting, flags[key])
-        by_preset = isinstance(value, str) and value == _FROM_PRESET
-        plain_text = setting.text and not any(text.startswith(("$", "@", "%")) for text in strings(value))
-        literal = (setting.literal or plain_text) and (key in flags or key in overrides)
-        with collected(problems):
-            value = setting.read(preset_value(config, key) if by_preset else value, literal=literal)
-            config[key] = quoted(value) if literal else value
-        if by_preset:
-            from_preset = from_preset | {key: mapped(config[key])}
-        if key == "preset" and config[key] not in (names := _preset_names(config)):
-            raise UserError(
-                f"preset is '{config[key]}'.{suggestion(str(config[key]), names)} Use one of: {', '.join(names)}."
-            )
+def _read_settings(config: dict[str, Any], given: Collection[str]) -> None:
+    """A value of the recipe that stands at the top moves into ``recipe``, so that what depends on it follows."""
+    recipe = config["recipe"] if isinstance(config.get("recipe"), dict) else {}
+    referenced, problems = set(references(config)), list[str]()
+    for key in [key for key in config if recipe and key in RECIPE_VALUES and key not in SETTINGS]:
+        if key not in recipe_reads(config[key]):
+            recipe[key] = config.pop(key)
+            config |= {key: f"$@recipe.{key}"} if key in referenced else {}
+    for owner in (config, recipe):
+        for key in sorted(owner):
+            if setting := setting_named(key):
+                with collected(problems):
+                    owner[key] = _read(setting, owner[key], is_given=key in given and owner is config)
     raise_problems("Invalid settings:", problems)
-    config["_meta_"]["from_preset"] = {key: value for key, value in from_preset.items() if config.get(key) == value}
 
 
-def _typed_value(setting: Setting, typed: str) -> Any:
-    """A flag's own text, unless it spells a list, table or number that the setting takes."""
-    parsed = DefaultParseValue(typed)
-    # The parser takes `#` for the start of a comment, which inside brackets would leave them open.
-    whole = "#" not in typed or typed.startswith(("[", "{", "("))
-    structured = isinstance(parsed, dict | list | tuple | int) and whole and setting.takes(parsed)
-    return parsed if structured else None if typed in ("null", "None") else typed
+def _read(setting: Setting, value: Any, *, is_given: bool) -> Any:
+    """In a file, text that starts with ``$`` or ``@`` is MONAI's to evaluate, unless it is an item of a list."""
+    literal = setting.text and (is_given or not str(value).startswith(("$", "@", "%")))
+    if setting.component and not isinstance(value, str | Path):
+        literal = False
+    elif literal and not is_given and any(text.startswith("@") for text in strings(value)):
+        return value
+    value = setting.read(value, literal=literal)
+    return quoted(value) if literal else value
 
 
-def _preset_names(config: Mapping[str, Any]) -> list[str]:
-    return list(next(row for row in config["presets"].values() if _OTHER_PRESETS not in row))
-
-
-def preset_value(config: Mapping[str, Any], key: str) -> Any:
-    """The entry of ``presets`` for a setting, whether or not the config leaves it to the preset."""
-    row, name = config.get("presets", {}).get(key, {}), config.get("preset")
-    for column in (f"{name}_2d" if str(config.get("spatial_dims")) == "2" else name, name, _OTHER_PRESETS):
-        if column in row:
-            return row[column]
-    raise UserError(f"{key} is {_FROM_PRESET}, but presets has no value of it for this preset.")
+def require_files(config: Mapping[str, Any]) -> None:
+    inputs = {key: config[key] for key in sorted(config.keys() & SETTINGS.keys()) if SETTINGS[key].must_exist}
+    missing = [(key, path) for key, path in inputs.items() if isinstance(path, Path) and not path.exists()]
+    raise_problems("Invalid settings:", [f"{key} is {path}, which does not exist." for key, path in missing])
 
 
 def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A resolved config in plain values, to write as JSON or YAML. Its paths become expressions."""
+    """A resolved config in plain values, to write as JSON or YAML."""
 
     def written(value: Any) -> Any:
         if isinstance(value, Path):
-            return f"$pathlib.Path({python_literal(str(value))})"
+            return str(value) if quoted(str(value)) == str(value) else f"$Path({python_literal(str(value))})"
         return list(value) if isinstance(value, tuple) else value
 
-    flat = {key: mapped(value, written) for key, value in config.items() if key not in ("_meta_", "light")}
-    if config.get("planned_recipe") or config.get("time_budget"):
-        # Planners replace only what was left to the preset.
-        flat["_meta_"] = {key: mapped(config["_meta_"].get(key, ()), written) for key in ("from_preset", "restated")}
-    return flat | {"imports": [*dict.fromkeys([*config.get("imports", ()), "$import pathlib"])]}
-
-
-@cache
-def shipped_values() -> dict[str, list[Any]]:
-    """Every value that the shipped configs give each key, with their includes merged."""
-    values: dict[str, list[Any]] = {}
-    for path in sorted(bundles_dir().glob("*/configs/*.yaml")):
-        content = read_config(path)
-        for key, value in layered(included(content, path.parent), content).items():
-            values.setdefault(key, []).append(value)
-    return values
+    flat = {key: map_leaves(value, written) for key, value in config.items() if key not in ("_meta_", "run")}
+    return flat | {key: config[key] for key in ("run",) if key in config}

@@ -1,48 +1,39 @@
 """Builds every stage on untrained networks, in a scratch folder, to find now what it would refuse hours later."""
 
-import logging
 from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from monai.bundle import ConfigParser
 
+from monai_gen import distributed
 from monai_gen.errors import UserError
 from monai_gen.handlers import ModelExport
-from monai_gen.runner.expressions import mapped, without_handlers
-from monai_gen.runner.messages import quiet, unwrapped_errors
+from monai_gen.runner.messages import unwrapped_errors
+from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
 
-logger = logging.getLogger(__name__)
 
-# Built from all the cases and from no network, so the real ones serve.
-_SHARED = ("data_list", "dataset", "field_conditioners", "sentence_encoder")
+def try_stages(run: Run, stages: Sequence[Stage]) -> None:
+    """No step is taken, and none of the user's handlers is built. Under ``torchrun``, the first rank does it alone."""
+    if problem := distributed.on_main_at_length(lambda: _first_problem(run, stages)):
+        raise UserError(problem)
 
 
-def try_stages(parser: ConfigParser, stages: Sequence[Stage], output_dir: Path) -> None:
-    """No step is taken, and none of the user's handlers is built."""
-    with TemporaryDirectory(prefix=".partial-trial-", dir=output_dir) as scratch:
-        config = mapped(parser.get()) | {"output_dir": Path(scratch), "device": "cpu", "precision": "fp32"}
-        config |= {"compile": False, "withhold_copies": False}
-        trial = ConfigParser(config | {stage.engine: without_handlers(config[stage.engine]) for stage in stages})
-        trial.locator, trial.globals = parser.locator, parser.globals
-        shared = {key: parser.get_parsed_content(key) for key in _SHARED if key in parser}
-        for number, stage in enumerate(stages):
-            trial.parse(reset=True)
-            trial.ref_resolver.resolved_content.update(shared)
-            model, real = trial.get_parsed_content("model"), parser.get_parsed_content("model")
-            if not number and real.exists and stage.name != "autoencoder":
-                real.copy_to(model.path)
-            model.begin()
+def _first_problem(run: Run, stages: Sequence[Stage]) -> str | None:
+    with distributed.alone(), run.in_scratch(stages, device="cpu", precision="fp32", compile=False) as trial:
+        model, real = trial.value("model"), run.value("model")
+        if stages and real.exists and stages[0].name != "autoencoder":
+            real.copy_to(model.path)
+        model.begin()
+        for stage in stages:
+            parser = trial.parser()
             try:
-                with quiet(), unwrapped_errors():
-                    goes_on = (stage.skip is not None and stage.skip(trial)) or _stand_in(trial, stage)
-            except UserError as error:
-                cause = str(error).replace(scratch, str(output_dir))
-                raise UserError(f"The {stage.name} stage would stop, so nothing was run. {cause}") from None
-            if not goes_on:
-                logger.info("The stages from %s on cannot be tried before their turn.", stage.name)
-                return
+                with unwrapped_errors():
+                    if not ((stage.skip is not None and stage.skip(parser)) or _stand_in(parser, stage)):
+                        return None
+            except (ValueError, TypeError) as error:
+                cause = str(error).replace(str(trial.output_dir), str(run.output_dir))
+                return f"The {stage.name} stage would stop, so nothing was run. {cause}"
+    return None
 
 
 def _stand_in(trial: ConfigParser, stage: Stage) -> bool:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from monai.bundle import ConfigParser
-
 from monai_gen.errors import UserError
-from monai_gen.runner.expressions import behind
+from monai_gen.runner.references import dependencies
+from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
 from monai_gen.weights import ModelFolder
 
@@ -16,26 +15,22 @@ _ONLY_3D = {
     "likelihood_mapper": "Token models",
     "size_labels": "Mask models",
     "distillation_trainer": "Distillation and its students",
-    "code_grid": "Diffusion autoencoders",
+    "code_conditioner": "Diffusion autoencoders",
 }
 
 
-def _stored_dims(parser: ConfigParser) -> int | None:
+def _stored_dims(run: Run) -> int | None:
     """Of the model that the run starts from, if it has one."""
-    for key in ("base_model", "model_dir"):
-        if key in parser and (path := parser.get_parsed_content(key)):
-            model = ModelFolder.open(path)
-            return model.manifest.spatial_dims if model.has("autoencoder") else None
+    if path := run.value("base_model") or run.value("model_dir"):
+        model = ModelFolder.open(path)
+        return model.manifest.spatial_dims if model.has("autoencoder") else None
     return None
 
 
-def check_spatial_dims(parser: ConfigParser, stages: Sequence[Stage]) -> None:
-    asked = parser.get_parsed_content("spatial_dims") if "spatial_dims" in parser else 3
-    used = behind(parser.get(), [stage.engine for stage in stages])
+def check_spatial_dims(run: Run, stages: Sequence[Stage]) -> None:
+    asked, used = run.value("spatial_dims") or 3, dependencies(run.config, [stage.engine for stage in stages])
     families = [name for key, name in _ONLY_3D.items() if key in used]
-    if "perceptual_weights" in used and parser.get_parsed_content("perceptual_weights"):
-        families.append("MedicalNet's perceptual_weights")
-    stored = _stored_dims(parser) if families or asked == 2 else None
+    stored = _stored_dims(run) if families or asked == 2 else None
     if families and 2 in (asked, stored):
         cause = "spatial_dims is 2" if asked == 2 else "the model is 2D (spatial_dims 2)"
         raise UserError(f"{families[0]} do not work in 2D, and {cause}. Use 3D volumes and a 3D model.")

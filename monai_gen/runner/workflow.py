@@ -1,34 +1,35 @@
-"""Our configs in MONAI's bundle runner."""
+"""The way from MONAI's bundle runner to a run."""
 
-import logging
 import sys
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
 from monai.bundle import BundleWorkflow, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import DEFAULT_EXP_MGMT_SETTINGS
 from monai.utils import ensure_tuple
 
-from monai_gen import distributed
-from monai_gen.device_memory import default_device_memory_gb, free_device_memory_gb
-from monai_gen.devices import free_memory_gb, resolve_device, resolve_precision
-from monai_gen.errors import collected, raise_problems
 from monai_gen.internals import callers, mark_uninitialized
-from monai_gen.runner import teaching as teaching  # Registers its stages.
-from monai_gen.runner.earlier_runs import keep_earlier_presets
+from monai_gen.runner.flags import flag_texts, flag_value
+from monai_gen.runner.listing import settings_text
+from monai_gen.runner.merging import apply_overlay, read_config
 from monai_gen.runner.messages import install_messages, show_messages, unwrapped_errors
-from monai_gen.runner.records import Record
-from monai_gen.runner.resolution import Source, resolve
+from monai_gen.runner.references import map_leaves, quoted
+from monai_gen.runner.resolution import Source, require_files, resolve, setting_named
+from monai_gen.runner.run import Run
 from monai_gen.runner.settings import SETTINGS
 
 
 class Workflow(ConfigWorkflow):
-    """A ``ConfigWorkflow`` whose parser holds ``resolve(config_file, override)``. Its errors are not wrapped.
+    """A ``ConfigWorkflow`` for Python. Overlays may be dictionaries, text stays text, and errors are not wrapped.
 
-    It takes the stock arguments, and overlays may be dictionaries. It applies no ``logging.conf`` unless it is named.
+    It takes the stock arguments, and applies no ``logging.conf`` unless one is named.
+
+    Example::
+
+        workflow = Workflow("bundles/latent_diffusion/configs/generate.yaml", model_dir="output", masks="masks")
+        workflow.initialize()
+        workflow.run()
     """
 
     def __init__(
@@ -49,22 +50,24 @@ class Workflow(ConfigWorkflow):
         files = [config_file] if isinstance(config_file, dict) else ensure_tuple(config_file)
         folder = next((Path(file).parent for file in files if not isinstance(file, dict)), Path())
         meta_file = meta_file or next(map(str, folder.glob("metadata.json")), None)
-        # The stock constructor would apply `name::argument` before the includes.
         BundleWorkflow.__init__(
             self, workflow_type, properties_path, meta_file, str(logging_file) if logging_file else None
         )
         self.config_root_path, self.init_id, self.run_id, self.final_id = folder, init_id, run_id, final_id
-        _reach_scripts(folder)
-        config = resolve(files, override, flags=_typed_flags(), run_ids=(init_id, run_id, final_id))
+        sys.path.insert(1, str(_bundle_root(folder)))  # For the bundle's own scripts, which `imports` may name.
+        flags = _typed_flags()
+        override = {key: value for key, value in override.items() if not {key, f"+{key}"} & flags.keys()}
+        config = resolve(files, override, flags=flags, run_ids=(init_id, run_id, final_id, "help"))
         config["_meta_"] |= ConfigParser.load_config_files(meta_file or {})
         self.parser = ConfigParser(config)
         if tracking is not None:
-            self.parser["save_execute_config"] = False
             named = DEFAULT_EXP_MGMT_SETTINGS.get(tracking) if isinstance(tracking, str) else None
             self.patch_bundle_tracking(self.parser, named or ConfigParser.load_config_files(tracking))
         mark_uninitialized(self)
 
     def initialize(self) -> Any:
+        # A property such as `dataset_dir` may have been set since.
+        self.parser.set(resolve(self.parser.get(), run_ids=(self.init_id, self.run_id, self.final_id, "help")))
         with unwrapped_errors():
             return super().initialize()
 
@@ -73,87 +76,59 @@ class Workflow(ConfigWorkflow):
             return super().run()
 
 
-def running_workflow() -> ConfigWorkflow:
-    for workflow in callers(ConfigWorkflow):
-        return workflow
-    raise RuntimeError("This function must be called from a config that MONAI's bundle runner is running.")
-
-
-def prepare() -> None:
-    """Call it first in a config's ``initialize``. It resolves the running workflow's config, fits it to this machine
-    and to what ``output_dir`` holds, and joins the other ranks."""
+def current_run() -> Run:
+    """The run of the config that MONAI is evaluating. That config and its parser are left as they are."""
     (install_messages if _is_command_line() else show_messages)()
-    workflow = running_workflow()
-    parser, folder = workflow.parser, workflow.config_root_path
-    root = _reach_scripts(folder)
-    ids = (workflow.init_id, workflow.run_id, workflow.final_id)
-    config = resolve(parser.get(), folder=folder, flags=_typed_flags(), run_ids=ids)
-    if config.get("bundle_root", ".") == ".":
-        config["bundle_root"] = str(root)
+    running = list(callers((ConfigParser, ConfigWorkflow)))
+    if not running:
+        raise RuntimeError("This must be called from a config. From Python, use monai_gen.train or a Workflow.")
+    workflow: Any = next((item for item in running if isinstance(item, ConfigWorkflow)), None)
+    config = map_leaves(getattr(workflow, "parser", running[0]).get())
+    flags = {} if isinstance(workflow, Workflow) else _undo_parsing(config)
+    ids = (workflow.init_id, workflow.run_id, workflow.final_id) if workflow else ()
+    config = resolve(config, flags=flags, run_ids=(*ids, "help"))
+    if config.get("help"):
+        print(settings_text(config))
+        raise SystemExit(0)
+    if workflow and config.get("bundle_root", ".") == ".":
+        config["bundle_root"] = quoted(str(_bundle_root(workflow.config_root_path)))
     require_files(config)
-    parser.set(config)
-    if "device" in config:
-        output_dir = Path(parser.get_parsed_content("output_dir"))
-        config["device"] = parser.get_parsed_content("device")
-        _join_ranks(config)
-        config |= distributed.on_main(lambda: keep_earlier_presets(config, output_dir))
-        config |= distributed.on_main(lambda: _memory_limits(config, output_dir))
-    parser.set(config)
-    parser.parse(reset=True)
+    return Run(config).on_this_machine()
 
 
-def require_files(config: dict[str, Any]) -> None:
-    problems: list[str] = []
-    for key in sorted(set(config) & set(SETTINGS)):
-        with collected(problems):
-            SETTINGS[key].require_file(config[key])
-    raise_problems("Invalid settings:", problems)
+def build(name: str) -> Any:
+    """The ``run`` of a config without stages: check its settings, and build the component that does its work."""
+    return current_run().value(name)
 
 
-def _reach_scripts(folder: Path) -> Path:
-    """Put the bundle's folder on the path. MONAI does so only after the config's imports are first needed."""
-    root = folder.parent if folder.name == "configs" else folder
-    if str(root) not in sys.path:
-        sys.path.insert(1, str(root))
-    return root
+def _undo_parsing(config: dict[str, Any]) -> dict[str, str]:
+    """Restore what the stock runner has changed before any of our code ran. Returns the flags to apply again."""
+    for key in (key for key in config.keys() & SETTINGS.keys() if SETTINGS[key].text):
+        config[key] = map_leaves(config[key], _with_hashes)
+    flags = _typed_flags()
+    if added := [key[1:] for key in flags if key.startswith("+")]:
+        # It has taken `--+stages` for `--stages`.
+        files, before = flag_value(flag_texts(sys.argv[1:])["config_file"]), dict[str, Any]()
+        for file in files.split(",") if isinstance(files, str) and not Path(files).is_file() else ensure_tuple(files):
+            apply_overlay(before, read_config(Path(file)))
+        apply_overlay(config, {key: ConfigParser(before).get(key) for key in added})
+    return flags
+
+
+def _with_hashes(text: Any) -> Any:
+    """MONAI rewrites every ``#`` as ``::``, also in text that is no reference."""
+    return text.replace("::", "#") if isinstance(text, str) and not text.startswith("@") else text
+
+
+def _bundle_root(folder: Path) -> Path:
+    return folder.parent if folder.name == "configs" else folder
 
 
 def _is_command_line() -> bool:
     return sys.argv[0].endswith(str(Path("monai", "bundle", "__main__.py")))
 
 
-def flag_texts(words: Sequence[str]) -> dict[str, str]:
-    """Each flag's text as typed, since the command-line parser drops ``None`` and reads ``2024_01`` as a number."""
-    flags = {}
-    for word, following in pairwise([*words, "--"]):
-        name, equals, text = word.partition("=")
-        if word.startswith("--") and (equals or not following.startswith("--")):
-            flags[name[2:].replace("-", "_")] = text if equals else following
-    return flags
-
-
 def _typed_flags() -> dict[str, str]:
-    return flag_texts(sys.argv[1:]) if _is_command_line() else {}
-
-
-def _join_ranks(config: dict[str, Any]) -> None:
-    device = resolve_device(config["device"])
-    config["device"], config["precision"] = str(device), resolve_precision(config["precision"], device)
-    distributed.start(device)
-    if not distributed.is_main():
-        for name in ("monai_gen", "monai.bundle.scripts"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-
-
-def _memory_limits(config: dict[str, Any], output_dir: Path) -> dict[str, float]:
-    """For each that is unset, the limit that this run had before if that much is still free, or else the default."""
-    device, recorded, host = torch.device(config["device"]), Record(output_dir, "config").read(), free_memory_gb()
-    free_and_default = {"memory_limit_gb": (host, host / 2)}
-    if device.type != "cpu":
-        default = default_device_memory_gb(device)
-        free_and_default["device_memory_gb"] = free_device_memory_gb(device) or default, default
-    return {
-        key: recorded[key] if isinstance(recorded.get(key), float) and recorded[key] <= free else default
-        for key, (free, default) in free_and_default.items()
-        if config.get(key, 0) is None
-    }
+    """Those that set or add to something of the config, and not those for MONAI's runner itself."""
+    flags = flag_texts(sys.argv[1:]) if _is_command_line() else {}
+    return {key: text for key, text in flags.items() if setting_named(key) or "::" in key or key.startswith("+")}

@@ -16,7 +16,7 @@ from monai_gen import bundles_dir
 from monai_gen.errors import UserError
 from monai_gen.exchange import Networks
 from monai_gen.internals import callers
-from monai_gen.runner import Workflow
+from monai_gen.runner.workflow import Workflow
 from monai_gen.weights import Manifest, ModelFolder
 
 # Null leaves a setting at the default of generate.yaml, whose other settings work as flags too.

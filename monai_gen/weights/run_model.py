@@ -52,7 +52,7 @@ class RunModel(ModelFolder):
         base = self.base_manifest.intensity
         for key in sorted(declared.model_fields_set) if base else ():
             value, kept = getattr(declared, key), getattr(base, key)
-            if value not in (kept, getattr(IntensityRule(), key)):
+            if value != kept:
                 raise UserError(
                     f"base_model keeps what it was trained with. {key} is {list(value)}, and base_model's is "
                     f"{list(kept)}. Unset it, or train without base_model."

@@ -98,8 +98,6 @@ def test_samples_hold_no_id_column_or_path(source, generate, tmp_path):
     (listed := tmp_path / "SECRET_ward/SECRET.csv").write_text(f"label,patient,SECRET_note\n{name},SECRET77,SECRET")
     generate(**{source: listed}, output_format="dicom")
     written = contents(tmp_path / "out")
-    for own in ("config.json", "generate.json"):
-        written.pop(tmp_path / "out/records" / own, None)
     assert len(written) > 5 and not [
         path for path, text in written.items() if b"SECRET" in text or "SECRET" in str(path)
     ]

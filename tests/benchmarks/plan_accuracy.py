@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from monai_gen.planning.costs import size_of
+from monai_gen.runner.planning.costs import size_of
 from tests.support import ROOT, command, read_json
 
 if __name__ == "__main__":

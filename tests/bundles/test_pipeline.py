@@ -58,7 +58,7 @@ def test_a_run_leaves_curves_previews_and_records(quick_run):
     )
     assert record["parameters"] == {"total": frozen + trainable, "trainable": trainable, "frozen": frozen}
     assert record["seed"] == 0 and "torch" in record["versions"]
-    assert read_json(quick_run / "records/config.json")["optimizer"] == "muon"
+    assert read_json(quick_run / "records/recipe.json")["settings"]["optimizer"] == "muon"
 
 
 def test_stages_run_alone_give_the_pipelines_model(quick_run, tmp_path):
@@ -115,6 +115,7 @@ def overlays_that_show(run):
         "concatenate": widened and not model.has("controlnet") and sample["guidance"].get("mask") == 1.5,
         "covariates": "lesion_radius" in sample.get("fields", ()),
         "ddpm": process.kind == "discrete" and process.prediction == "v_prediction",
+        "image_loss": "train/image_loss" in curves,
         "lora": (run / "adapter.safetensors").exists() and not (run / "checkpoints/autoencoder").exists(),
         "maisi_flow": process.kind != "discrete" and process.base_voxels == 32**3,
         "sample_metrics": {f"validation/{name}" for name in ("fine_detail", "intensity_gap")} <= curves,

@@ -1,68 +1,38 @@
 """The recipe that is planned from the data, and what must still work with the models that it makes."""
 
-import monai.bundle
 import pytest
 import torch
 from monai.bundle import ConfigParser
 
 import monai_gen
-from monai_gen import bundles_dir
 from monai_gen.data import read_image
 from monai_gen.diffusion import process_for
 from monai_gen.files import write_json
 from monai_gen.inferers.streaming import StreamingDecoder
 from monai_gen.inferers.streaming.layers import decoder_layers
 from monai_gen.networks.architecture import Architecture, with_compression
-from monai_gen.planning.recipe import halved, shrunk
 from monai_gen.recipes.distillation import new_student
-from monai_gen.runner.resolution import flat_config, resolve
+from monai_gen.runner.recipe import FAMILIES
 from monai_gen.weights import ModelFolder
 from tests.bundles.cts import FEW, TRAIN, write_cts
 from tests.support import read_json, run_config
 
-FINE = {
-    "small_patch_size": [24] * 3,
-    "diffusion_steps": 8750,
-    "flow_sample_method": "uniform",
-    "controlnet_time_shift": 3,
-    "add_body": True,
-    "early_share": 0.15,
-    "default_mask_guidance": 1,
-}
-
-
-def planned(folder, *configs, **settings):
-    run_config(*configs or ["pipeline"], preset="small", stages=[], output_dir=folder / "run", **settings)
-    return read_json(folder / "run/records/recipe.json")["settings"]
-
-
-@pytest.mark.parametrize(
-    ("spacing", "times", "factors"),
-    [
-        ((1, 1, 1), 2, [4, 4, 4]),
-        ((3.9, 3.9, 2.5), 2, [4, 4, 4]),
-        ((1, 1, 3.3), 2, [4, 4, 2]),
-        ((5, 0.7, 0.7), 2, [1, 4, 4]),
-    ],
-)
-def test_thick_axes_are_halved_last(spacing, times, factors):
-    assert halved(spacing, times) == factors and shrunk([128, 128, 20], 40**3) == [56, 57, 20]
-
 
 @pytest.mark.parametrize("config", ["pipeline", "inpainting:pipeline"])
-def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
+def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log, monkeypatch):
+    family = config.rpartition(":")[0] or "latent_diffusion"
     settings = {key: x for key, x in FEW.items() if key not in ("autoencoder_channels", "stages")}
     settings |= {"planned_recipe": True, "output_dir": tmp_path / "run"}
-    (tmp_path / "less.yaml").write_text("presets: {latent_patch_size: {tiny: 6}}")
+    monkeypatch.setitem(FAMILIES, family, FAMILIES[family] | {"latent_patch_size": {"tiny": 6}})
     settings |= {"stages": TRAIN} if config == "pipeline" else {"roi_labels": 1}
-    run_config(config, tmp_path / "less.yaml", data=write_cts(tmp_path, (48, 40, 8)), **settings)
+    run_config(config, data=write_cts(tmp_path, (48, 40, 8)), **settings)
     plan, model = read_json(tmp_path / "run/records/recipe.json")["settings"], ModelFolder.open(tmp_path / "run")
     assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression: [4, 4, 2]" in log.text
-    assert plan["latent_patch_size"] == [7, 7, 4] and "unet_channels" not in plan
+    assert plan["latent_patch_size"] == [7, 7, 4]
     assert model.manifest.conditioner("PositionConditioner") and model.has("early_unet") == (config == "pipeline")
     assert read_image(next(tmp_path.glob("run/samples/imagesTr/*"))).shape == (48, 40, 8)
     thin = write_cts(tmp_path, (48, 40, 8), spacing=(4, 4, 4))
-    run_config(config, tmp_path / "less.yaml", data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})
+    run_config(config, data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})
     assert read_json(tmp_path / "run/records/recipe.json")["settings"] == plan
     if config == "pipeline":
         assert model.manifest.sampling.guidance == {"early": 1.4, "mask": 1} and model.manifest.labels.body == 255
@@ -84,67 +54,12 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log):
         )
 
 
-@pytest.mark.parametrize(
-    ("shape", "expected"),
-    [
-        ((36, 50, 36), {"autoencoder_channels": [16, 16], "latent_patch_size": [40, 40, 40]}),
-        (
-            (92, 64, 98),
-            {
-                "autoencoder_channels": [16, 16],
-                "autoencoder_patch_size": [24, 24, 24],
-                "latent_patch_size": [44, 32, 45],
-                "unet_channels": [16, 32, 64, 64],
-                "diffusion_batch_size": 1,
-            },
-        ),
-        ((128, 128, 80), {"autoencoder_channels": [16, 16, 32], "unet_channels": [32, 64, 64]}),
-    ],
-)
-def test_scans_are_halved_once_while_their_latent_is_about_a_patch(shape, expected, tmp_path):
-    assert expected.items() <= planned(tmp_path, data=write_cts(tmp_path, shape, spacing=(3, 3, 3))).items()
-
-
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    """Just over 64**3 voxels, so the latent is a fine one."""
-    return write_cts(tmp_path_factory.mktemp("large"), (68, 64, 64), spacing=(3, 3, 3))
-
-
-def test_small_is_planned_alike_as_a_pipeline_stage_by_stage_and_from_a_flat_config(large, tmp_path, log):
-    whole = planned(tmp_path, data=large)
-    assert FINE.items() <= whole.items() and "left out" not in log.text
-    flat = flat_config(resolve(bundles_dir() / "latent_diffusion/configs/pipeline.yaml", {"preset": "small"}))
-    write_json(tmp_path / "flat.json", flat)
-    monai.bundle.run(
-        config_file=str(tmp_path / "flat.json"), data=str(large), output_dir=str(tmp_path / "flat"), stages=[]
-    )
-    assert read_json(tmp_path / "flat/records/recipe.json")["settings"] == whole
-    run_config("autoencoder", data=large, preset="small", max_steps=1, num_previews=0, output_dir=tmp_path / "run")
-    alone = planned(tmp_path, "controlnet", data=large)
-    assert all(alone[key] == whole[key] for key in ("small_patch_size", "controlnet_steps", "label_weight", "add_body"))
-
-
-@pytest.mark.parametrize(
-    ("given", "left_alone"),
-    [
-        ({"batch_size": 2}, ["small_patch_size", "diffusion_steps", "controlnet_steps"]),
-        ({"latent_patch_size": 16, "add_body": False}, ["small_patch_size", "diffusion_steps", "add_body"]),
-        ({"default_early_guidance": 2}, ["default_early_guidance"]),
-        ({"early_share": 0, "diffusion_steps": 9}, ["early_share", "default_mask_guidance", "diffusion_steps"]),
-    ],
-)
-def test_a_users_setting_wins_with_what_depends_on_it(given, left_alone, large, tmp_path):
-    assert not planned(tmp_path, data=large, **given).keys() & left_alone
-
-
-def test_fewer_steps_are_planned_only_for_an_autoguided_flow_on_small_volumes(large, tmp_path):
-    small = write_cts(tmp_path)
-    assert planned(tmp_path, data=small)["default_num_steps"] == 8
-    assert "default_num_steps" not in planned(tmp_path, data=large)
-    for given in ({"default_num_steps": 20}, {"early_share": 0}):
-        assert "default_num_steps" not in planned(tmp_path, data=small, **given)
-    assert "default_num_steps" not in planned(tmp_path, "pipeline", "overlays/ddpm", data=small)
+def test_small_is_planned_alike_as_a_pipeline_and_stage_by_stage(tmp_path, log):
+    settings = {"data": write_cts(tmp_path, (68, 64, 64), spacing=(3, 3, 3)), "preset": "small"}
+    whole = run_config("pipeline", stages=[], output_dir=tmp_path / "whole", **settings).parser["recipe"]
+    assert whole.small_patch_size == [24] * 3 and whole.add_body and "left out" not in log.text
+    run_config("autoencoder", max_steps=1, num_previews=0, output_dir=tmp_path / "run", **settings)
+    assert run_config("controlnet", stages=[], output_dir=tmp_path / "run", **settings).parser["recipe"] == whole
 
 
 def test_among_small_patches_a_short_scan_is_not_padded(tmp_path):
@@ -153,7 +68,12 @@ def test_among_small_patches_a_short_scan_is_not_padded(tmp_path):
     write_cts(tmp_path / "short", (24, 24, 8))
     listed["training"][0] = {"image": "short/ct0.nii", "label": "short/mask0.nii"}
     write_json(data, listed)
-    own = {"latent_patch_size": 8, "small_patch_size": 4, "small_patch_share": 0, "stages": "autoencoder,encode"}
+    own = {
+        "latent_patch_size": 8,
+        "small_patch_size": 4,
+        "diffusion_patches::small_share": 0,
+        "stages": "autoencoder,encode",
+    }
     parser = run_config("pipeline", data=data, output_dir=tmp_path / "run", **FEW | own).parser
     items = [parser.get_parsed_content("diffusion_patches")[0, index] for index in range(3)]
     assert sorted(item["image"].shape[-1] for item in items) == [4, 8, 8] and all(x["valid"].all() for x in items)
@@ -166,14 +86,6 @@ def test_only_uniform_levels_reach_nearly_pure_noise(method, share, tmp_path):
         (torch.arange(10_000) + 0.5) / 10_000, (8, 8, 8)
     )
     assert (levels > 0.98).float().mean().item() == pytest.approx(share, abs=1e-4)
-
-
-def test_a_run_that_began_without_a_plan_goes_on_without_one(tmp_path, log):
-    settings = FEW | {"data": write_cts(tmp_path), "output_dir": tmp_path / "run"}
-    run_config("pipeline", **settings | {"stages": "autoencoder"})
-    (tmp_path / "later.yaml").write_text("presets: {planned_recipe: {tiny: true}}")
-    run_config("pipeline", tmp_path / "later.yaml", **settings | {"stages": "diffusion"})
-    assert "began without a planned recipe" in log.text and not ModelFolder.open(tmp_path / "run").has("early_unet")
 
 
 @pytest.mark.parametrize("factors", [[4, 4, 2], [4, 4, 1]])

@@ -3,7 +3,8 @@
 import pytest
 
 from monai_gen.errors import UserError
-from monai_gen.planning import StageCost, budget
+from monai_gen.runner.planning import budget
+from monai_gen.runner.planning.costs import StageCost
 from tests.support import QUICK, read_json, results, run_config
 
 SETTINGS = {key: x for key, x in QUICK.items() if key not in ("max_steps", "adversarial_start")}
@@ -18,7 +19,7 @@ def plant(monkeypatch, slowness=1):
         StageCost("encode", seconds=slowness * 30 * MINUTE),
         StageCost("diffusion", seconds=slowness * 2000 * MINUTE),
     ]
-    monkeypatch.setattr(budget.Rehearsal, "costs", lambda _: costs)
+    monkeypatch.setattr(budget, "rehearsed_costs", lambda *_: costs)
 
 
 def steps_of(folder):

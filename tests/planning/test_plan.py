@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from monai_gen.engines import DiffusionTrainer
-from monai_gen.planning.costs import size_of
+from monai_gen.runner.planning.costs import size_of
 from tests.devices.process import sim_process
 from tests.support import QUICK, read_json, run_config
 

@@ -82,8 +82,10 @@ def test_duplicates_unused_columns_and_wide_spacings_are_named(tmp_path, log):
     shutil.copy(tmp_path / "p1/scan.nii", tmp_path / "p4/scan.nii")
     for name in ("scan", "mask"):
         save_nifti(tmp_path / f"p2/{name}.nii", np.indices((8, 8, 8))[0].astype(np.int16), np.diag([1, 1, 5, 1]))
-    check_data(read_data_list(cohort.list), fold=1)
-    assert "p1_scan, p4_scan are duplicates of one scan, so a held-out scan is also trained on" in log.text
+    with pytest.raises(UserError, match="own split parts"):
+        check_data(read_data_list(cohort.list), fold=1)
+    check_data(read_data_list(cohort.list))
+    assert "p1_scan, p4_scan are duplicates of one scan" in log.text
     assert "from 1,1,1 to 1,1,5 mm" in log.text and "--target_spacing 1,1,1" in log.text
 
 

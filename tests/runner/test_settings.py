@@ -1,5 +1,4 @@
 import errno
-from pathlib import Path
 
 import pytest
 import torch
@@ -7,10 +6,12 @@ from filelock import FileLock
 
 from monai_gen.errors import UserError
 from monai_gen.runner import pipeline
+from monai_gen.runner.merging import read_config
 from monai_gen.runner.messages import short_message
-from monai_gen.runner.resolution import shipped_values
-from monai_gen.runner.settings import SETTING_TYPES, SETTINGS, read_setting
-from tests.support import QUICK, command, read_json, run_config, run_process
+from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.references import recipe_reads
+from monai_gen.runner.settings import SETTINGS
+from tests.support import QUICK, ROOT, command, read_json, run_config, run_process
 
 
 def test_a_mistyped_flag_ends_in_a_short_message_before_any_work(tmp_path):
@@ -32,7 +33,7 @@ def test_flags_arrive_as_they_were_typed(tmp_path):
         cwd=tmp_path,
     )
     config = read_json(tmp_path / "2024_01/records/config.json")
-    assert [config[key] for key in flags] == ["a#b", False, None, None, [8, 8, 16]]
+    assert [(config | config["recipe"])[key] for key in flags] == ["a#b", False, None, None, [8, 8, 16]]
 
 
 @pytest.mark.parametrize(
@@ -43,11 +44,10 @@ def test_flags_arrive_as_they_were_typed(tmp_path):
         ("roi_labels", "null", []),
         ("channels", "0,2", [0, 2]),
         ("channels", ["1", "FLAIR"], [1, "FLAIR"]),
-        ("output_dir", "a::b", Path("a#b")),
     ],
 )
 def test_conversions(name, value, expected):
-    assert read_setting(name, value) == expected
+    assert SETTINGS[name].read(value) == expected
 
 
 def test_every_wrong_value_is_listed(tmp_path):
@@ -70,17 +70,11 @@ def test_every_wrong_value_is_listed(tmp_path):
         run_config("pipeline", device="cuda:99")
 
 
-def test_every_flat_setting_has_a_type():
-    def is_component(value):
-        return isinstance(value, dict) and value or str(value).startswith(("$", "@", "['$", "['@", '["$'))
-
-    def is_flat(values):
-        given = [value for value in values if value is not None]  # One bundle may switch off another's component.
-        return not given or not all(map(is_component, given))
-
-    lists = {"include", "without", "imports", "patch_extras", "volume_conditioners"}
-    assert {key for key, values in shipped_values().items() if is_flat(values)} - lists <= set(SETTING_TYPES)
-    assert {name for name, setting in SETTINGS.items() if setting.section != "Each trainer"} <= set(shipped_values())
+def test_every_setting_is_in_a_shipped_config_and_every_value_of_the_recipe_is_read():
+    configs = [read_config(path) for path in ROOT.glob("bundles/*/configs/*.yaml")]
+    shipped = {name for name, setting in SETTINGS.items() if setting.section and "default" in setting.model_fields_set}
+    assert {name for name in shipped if not name.startswith("site")} <= {key for config in configs for key in config}
+    assert recipe_reads(configs) == RECIPE_VALUES.keys() - {"planned_recipe"}
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-from fire.parser import DefaultParseValue
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from monai.bundle import ConfigParser
@@ -25,7 +24,7 @@ FEW = dict.fromkeys(KEYS) | {
 
 def parsed(overrides, flags=None):
     """As a run reads them: it resolves once more when it starts."""
-    parser = ConfigParser(resolve(resolve(FEW, overrides, flags=flags)))
+    parser = ConfigParser(resolve(resolve(FEW, None if flags else overrides, flags=flags)))
     return {key: parser.get_parsed_content(key) for key in overrides}
 
 
@@ -46,7 +45,7 @@ def test_any_text_survives_as_a_prompt_a_label_name_a_covariate_and_a_path(text)
         del values["output_dir"], wanted["output_dir"]
     assert parsed(values) == wanted
     flags = {key: value if isinstance(value, str) else repr(value) for key, value in values.items()}
-    assert parsed({key: DefaultParseValue(flag) for key, flag in flags.items()}, flags) == wanted
+    assert parsed(values, flags) == wanted
 
 
 @pytest.mark.parametrize(
@@ -56,11 +55,11 @@ def test_any_text_survives_as_a_prompt_a_label_name_a_covariate_and_a_path(text)
         ("liver,lesion #2", ["liver", "lesion #2"]),
         ("['a, b', '#3']", ["a, b", "#3"]),
         ("1,2", [1, 2]),
-        ("$[2 * 3]", [6]),
+        ("$6*7", ["$6*7"]),
     ],
 )
 def test_labels_by_name_in_a_flag(flag, wanted):
-    assert parsed({"roi_labels": DefaultParseValue(flag)}, {"roi_labels": flag}) == {"roi_labels": wanted}
+    assert parsed(["roi_labels"], {"roi_labels": flag}) == {"roi_labels": wanted}
 
 
 @pytest.mark.parametrize(

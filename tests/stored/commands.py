@@ -14,9 +14,18 @@ PIPELINE = NETWORKS | {"mask_embedding_channels": 2, "num_steps": 2, "measures":
 MAIN = PHANTOMS | PIPELINE | {"roi_labels": "liver"}
 # Enough for an image to depend on its mask, and for a drawn mask to have several labels.
 LONGER = {"max_steps": 40, "autoencoder_channels": [4, 4]}
-TOKENS = {"autoencoder_channels": [1, 2, 2], "num_codes": 8, "transformer_width": 12, "transformer_depth": 1}
+TOKENS = {
+    "autoencoder_channels": [1, 2, 2],
+    "autoencoder_network::num_embeddings": 8,
+    "transformer_width": 12,
+    "transformer_depth": 1,
+}
 STUDENT = {"stages": "student,light_decoder", "num_teacher_samples": 2, "num_compared": 4, "num_steps": 2}
-STUDENT |= {"student_channels": 2, "light_decoder_patch_size": 4}
+STUDENT |= {
+    "student_channels": 2,
+    "light_decoder_patches::patch_size": [4] * 3,
+    "light_decoder_validation_patches::patch_size": [4] * 3,
+}
 
 BASE = "finished/masks"
 PHANTOM_FOLDER = f"{BASE}/phantoms/4_of_16x16x16_seed_0"

@@ -1,16 +1,57 @@
-# For each scan, a map of the model's surprise, under OUTPUT_DIR/likelihood. High values are unusual.
-model_dir: output/model
-output_dir: output
-scans: null               # a scan, a folder or a data list
+# Writes a map of a token model's surprise for each scan, under OUTPUT_DIR/likelihood. High values are unusual.
 
-include: [latent_diffusion/configs/shared/common.yaml]
-without: [num_steps, solver]
-stages: [likelihood]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Usual settings
+model_dir: output/model     # The model folder.
+scans: null                 # The real scans to start from: a file, a folder or a data list.
+output_dir: output          # The folder that the results go to.
 
+# === Further settings: the run
+stages: [likelihood]        # The stages to run.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
+
+# === Further settings: data
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+
+# === Further settings: labels and columns
+text_encoder: null          # The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.
+
+# === Further settings: generation
+temperature: 1              # Below 1, a token model's samples are more typical and less varied.
+top_k: null                 # Let a token model draw only among this many likeliest codes.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The model
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 
+# === The inferer, and the way between images and latents
+inferer: {_target_: monai_gen.inferers.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+
+# === The likelihood stage: for each scan, a map of the model's surprise
 likelihood_mapper:
   _target_: monai_gen.engines.LikelihoodMapper
   cases: $monai_gen.generation.scan_cases(@model, @scans, modality=@modality)
@@ -18,11 +59,15 @@ likelihood_mapper:
   codec: "@codec"
   intensity: $@model.manifest.intensity
   grid: $@model.manifest.grid
-  folder: $@output_dir / 'likelihood'
+  folder: $Path(@output_dir, 'likelihood')
   handlers: [$monai_gen.handlers.ProgressBar('likelihood')]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-decoder: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@scans"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+dataset: "@scans"
+network_def: $monai_gen.exchange.Networks.of(@model)
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

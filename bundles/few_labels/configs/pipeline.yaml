@@ -1,74 +1,569 @@
-# From a few labelled scans and many unlabelled ones to pairs in samples/ and a segmenter in model/. docs/few_labels.md explains it.
-data: null                # a data list in which some cases have labels; null is phantoms
-output_dir: output
-preset: tiny
-val_fraction: 0.2         # of the labelled patients, rounded down, unless the list has its own validation cases
-max_labelled: $None if @data else 2
-rounds: <preset>
-teacher_dir: null         # an earlier run, whose segmenter takes the teacher's place
-self_training: true       # also learn from the unlabelled scans
-use_pairs: <preset>       # false puts the segmenter without the pairs into model/
-synthetic_share: 0.5      # of the labelled patches
-confident_share: 0.75     # of the model-labelled scans: those that teach the ControlNet and give masks
-controlnet_patch_size: <preset>
-num_samples: <preset>     # for each mask
-num_steps: 4
-mask_deformation: 0.04    # how far each mask is bent, as a share of its labels' extent
-mask_swelling: 4          # the largest factor on each label's volume
-mask_filling: 0.5         # of the masks: those in which an enclosed label, such as a cavity, gives way to its wall
-least_agreement: <preset> # a pair in which the teacher finds less Dice is drawn again, or dropped
-max_attempts: 2
-largest_piece: true
-segmenter_channels: <preset>
-segmenter_window: <preset>
-segmenter_seed: "@seed"   # of the segmenters alone
-teacher_steps: <preset>
-teacher_batch_size: "@segmenter_batch_size"
-teacher_learning_rate: "@segmenter_learning_rate"
-segmenter_steps: <preset>
-segmenter_batch_size: <preset>
-segmenter_learning_rate: <preset>
-rival_steps: "@segmenter_steps"
-rival_batch_size: "@segmenter_batch_size"
-rival_learning_rate: "@segmenter_learning_rate"
+# From a few labelled scans and many unlabelled ones to a segmenter in model/, and pairs in samples/.
+
+# === Usual settings
+data: null   # A data list in which some cases have labels; null is the built-in phantoms.
+output_dir: output          # The folder that the results go to.
+preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of stacks.
+max_labelled: $None if @data else 2  # Let only this many training cases keep their labels.
+# Number of times to label, generate and train a segmenter.
+rounds: $2 if @preset == 'small' and @spatial_dims == 2 else 1
+use_pairs: $@spatial_dims == 2   # Store the segmenter that trained on pairs. On real 3D scans they have not helped.
+self_training: true         # Let the segmenter also learn from the unlabelled scans.
+
+# === Further settings: the run
+# The stages to run.
 stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, controlnet, generate, segmenter, rival, score]
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
-presets:
-  rounds: {small_2d: 2, other: 1}
-  use_pairs: {tiny_2d: true, small_2d: true, medium_2d: true, other: false}   # on real 3D scans they have not helped
-  teacher_steps: {tiny: 200, small: 2000, medium: 20000, maisi: 20000, small_2d: 1600}
-  segmenter_steps: {tiny: 120, small: 1500, medium: 20000, maisi: 20000, small_2d: 2000}
-  segmenter_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 2, tiny_2d: 4, small_2d: 4, medium_2d: 12}
-  segmenter_learning_rate: {tiny: 0.005, small: 0.003, medium: 1.0e-3, maisi: 1.0e-3}
-  segmenter_channels: {tiny: [8, 16, 32], small: [16, 32, 64, 64], medium: [32, 64, 128, 256, 320], maisi: [32, 64, 128, 256, 320], small_2d: [24, 48, 64, 96, 96]}
-  segmenter_window: {tiny: 24, small: 64, medium: 128, maisi: 128, tiny_2d: 48, small_2d: 96, medium_2d: 256}
-  num_samples: {tiny: 1, small: 1, medium: 4, maisi: 4}
-  diffusion_steps: {..., small_2d: 6500}
-  controlnet_steps: {..., small_2d: 2000}
-  controlnet_patch_size: {small_2d: 32, other: null}
-  least_agreement: {tiny: 0, small: 0.3, medium: 0.3, maisi: 0.3, small_2d: 0}
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+latents_dir: null           # The folder with MAISI's latents of the listed scans.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+target_spacing: null        # The spacing in mm to resample to, or median; null resamples nothing.
+ct_window: null             # The HU that become 0 and 1; null is the base model's, or -1000,1000.
+mr_percentiles: null        # The percentiles that become 0 and 1; null is the base model's, or 0,99.5.
+val_fraction: 0.2   # The share of labelled patients that is held out, unless the list has its own validation cases.
+fold: null                  # Hold out the cases with this number in their fold column.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
+num_phantoms: 40            # Number of built-in phantoms, which are used when there is no data.
+phantom_size: [48, 48, 32]  # Size of the built-in phantoms in voxels.
 
-include:
-  - {file: shared/segmenter.yaml, ARM: teacher}
-  - {file: shared/segmenter.yaml, ARM: segmenter}
-  - {file: shared/segmenter.yaml, ARM: rival}
-  - latent_diffusion/configs/autoencoder.yaml
-  - latent_diffusion/configs/diffusion.yaml
-  - latent_diffusion/configs/controlnet.yaml
-  - latent_diffusion/configs/generate.yaml
-without: [model_dir, train_data, time_budget, step_planner, mask_split]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["$monai_gen.few_labels.run_rounds(@stages, @rounds)"]
-also_declared: ["@controlnet_builds_on", "@segmenter_builds_on", "@rival_builds_on"]   # a stage starts again if these change
+# === Further settings: labels and columns
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+label_order: []             # Labels that win where masks overlap, the last over all others.
+drop_labels: []             # Names of labels to read as background.
+roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
+label_bits: 8               # Number of bits of a label's id, so that 8 allows ids up to 255.
+text_column: null           # The column of the data list with a sentence to steer by.
+text_encoder: null          # The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.
+covariates: []              # Columns with a number or a category to steer by.
+categorical: []             # Covariates whose numbers are only names, such as site ids.
 
-split_dir: $monai_gen.few_labels.run_of_split(@output_dir, @teacher_dir)
+# === Further settings: training
+base_model: null            # A model folder to start from.
+max_steps: null             # Number of steps of every stage; null is the recipe's.
+batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
+learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
+accumulation_steps: 1       # Number of batches in each optimiser step.
+activation_checkpointing: false  # Train in less memory and more time.
+compile: false              # Compile the trained network with torch.compile.
+keep_best: false            # Store the weights that validated best, not the last.
+patience: null              # Stop a stage after this many validations without a better score.
+num_previews: 2             # Number of cases in each preview picture.
+conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
+lora_rank: 0                # Above 0, adapt the base model's U-Net with LoRA of this rank.
+contrastive_weight: 0       # Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.
+perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
+encoder_freeze_step: null   # The step from which only the autoencoder's decoder trains.
+input_key: image            # The entry of a patch that the autoencoder encodes.
+target_key: null            # The entry of a patch that the autoencoder reconstructs; null is its input.
 
+# === Further settings: other kinds of model
+teacher_dir: null           # An earlier run whose segmenter labels the scans and trains further.
+mask_swelling: 4            # The largest factor by which a label's volume is varied.
+largest_piece: true         # Keep only the largest piece of a label that is one piece in all labelled scans.
+
+# === Further settings: generation
+masks: $None if @generate_masks or @mask_library else @held_out_cases   # The masks; by default, the held-out cases'.
+mask_library: null          # A folder or list of masks to choose from by anatomy and region.
+generate_masks: false       # Draw new masks from the model's mask model.
+num_samples: $1 if @preset in ('tiny', 'small') else 4  # Number of samples for each mask or scan, or else in all.
+output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
+spacing: null               # The spacing in mm, where no mask file gives it.
+num_steps: 4                # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+mask_guidance: null         # How strongly a sample follows its mask; null is the model's, and 1 is off.
+early_guidance: null        # How strongly sampling steers away from the early U-Net.
+modality_guidance: null     # How strongly a sample follows its modality.
+text: null                  # A sentence to steer by; null is each case's own.
+text_guidance: null         # How strongly a sample follows its sentence.
+covariate_values: {}        # Values to steer by, such as {age: 60}; empty is each case's own.
+covariate_guidance: null    # How strongly a sample follows its covariates.
+body_region: []             # The regions that a mask must cover, of head, chest, abdomen and lower.
+anatomy: []                 # The labels that a mask must show, by id or name.
+anatomy_sizes: {}           # Organ sizes from 0 to 1 for the mask model, such as {liver: 0.6}.
+demographics: {}            # Age, sex, weight or bmi for MAISI's version 2 mask model.
+lesion_scale: null          # Resize each lesion of a mask within this range, such as 0.8,1.25.
+lesion_shift_mm: 0          # Move each lesion of a mask by up to this distance.
+outline_from_scans: false   # Give each sample the skin of the real CT that its mask belongs to.
+save_labels: null           # The labels to keep in the saved masks; null is all.
+quality_check: null         # What to do with implausible HU: reject, warn or skip.
+max_attempts: 2             # Number of draws of noise before a sample is rejected.
+withhold_copies: true       # Write no sample that is a copy of a training scan.
+
+# === Further settings: the report
+segmenter_steps: $@recipe.segmenter_steps  # Number of optimiser steps of each segmenter.
+
+# === Further settings: your own additions
+train_handlers: []          # Your own handlers for every trainer.
+generate_handlers: []       # Your own handlers for generation.
+unet_conditioners: []       # Your own conditioners for the U-Net.
+control_conditioners: []    # Your own conditioners that only the ControlNet reads.
+autoencoder_handlers: []    # Your own handlers for the autoencoder trainer.
+autoencoder_loss_terms: {}  # Your own loss terms for the autoencoder trainer, by name.
+diffusion_handlers: []      # Your own handlers for the diffusion trainer.
+diffusion_loss_terms: {}    # Your own loss terms for the diffusion trainer, by name.
+teacher_handlers: []        # Your own handlers for the teacher trainer.
+teacher_loss_terms: {}      # Your own loss terms for the teacher trainer, by name.
+controlnet_handlers: []     # Your own handlers for the controlnet trainer.
+controlnet_loss_terms: {}   # Your own loss terms for the controlnet trainer, by name.
+segmenter_handlers: []      # Your own handlers for the segmenter trainer.
+segmenter_loss_terms: {}    # Your own loss terms for the segmenter trainer, by name.
+rival_handlers: []          # Your own handlers for the rival trainer.
+rival_loss_terms: {}        # Your own loss terms for the rival trainer, by name.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === Data
+# OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
+model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+
+scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@scans_to_read"
+  data_root: "@data_root"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  latents_dir: "@latents_dir"
+  modality: "@modality"
+  channels: "@channels"
+  aliases: "@aliases"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
+
+# Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
 dataset:
-  ...:
-  data_list: $monai_gen.few_labels.hold_out_labelled(@data_list, val_fraction=@val_fraction, max_labelled=@max_labelled, fold=@fold, group_by=@group_by, seed=@seed, run_dir=@split_dir, memory=@output_dir / 'cache/scans.json')
+  _target_: monai_gen.data.check_data
+  data_list:
+    _target_: monai_gen.few_labels.hold_out_labelled
+    data_list: "@data_list"
+    val_fraction: "@val_fraction"
+    max_labelled: "@max_labelled"
+    fold: "@fold"
+    group_by: "@group_by"
+    seed: "@seed"
+    run_dir: "@split_dir"
+    memory: $Path(@output_dir, 'cache/scans.json')
+  intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
+  spatial_dims: $@model.spatial_dims(@spatial_dims)
+  target_spacing: $@model.target_spacing(@target_spacing)
+  label_names: "@label_names"
+  base_label_names: $@model.base_manifest.labels.names
+  earlier_label_names: $@model.earlier_label_names
+  label_bits: $@model.label_bits(@label_bits)
+  roi_labels: "@roi_labels"
+  conditions: $@model.conditions(@conditions or [])
+  text_column: "@text_column"
+  covariates: "@covariates"
+  categorical: "@categorical"
+  base_columns: $@model.base_columns
   val_fraction: 0
+  fold: "@fold"
+  group_by: "@group_by"
+  seed: "@seed"
   run_dir: "@split_dir"
+  memory: $Path(@output_dir, 'cache/checked.json')
+
+# === The recipe
+# Sizes, steps and rates, from the preset and the scans. A run prints it, and keeps it in records/recipe.json.
+# To fix one of its values, add it as an argument here, or give it as a flag, such as --warmup_steps 100.
+recipe:
+  _target_: monai_gen.runner.plan_recipe
+  survey: $monai_gen.runner.Survey.of(@dataset, @model, @stages)
+  preset: "@preset"
+  batch_size: "@batch_size"
+  conditions: "@conditions"
+  family: few_labels
+  lora_rank: "@lora_rank"
+
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+split_dir: $monai_gen.few_labels.run_of_split(Path(@output_dir), @teacher_dir)
+
+# === The autoencoder stage
+# `_mode_: callable` leaves a class and its arguments unbuilt, so that the model folder can record them.
+autoencoder_network:
+  _target_: monai.networks.nets.AutoencoderKL
+  _mode_: callable
+  spatial_dims: $@dataset.spatial_dims
+  in_channels: $@dataset.num_channels
+  out_channels: $@dataset.num_channels
+  latent_channels: $@recipe.latent_channels
+  channels: $@recipe.autoencoder_channels
+  num_res_blocks: $@recipe.autoencoder_res_blocks
+  norm_num_groups: $@recipe.autoencoder_norm_groups
+  norm_eps: $@recipe.autoencoder_norm_eps
+  attention_levels: $[False] * len(@recipe.autoencoder_channels)
+  with_encoder_nonlocal_attn: false
+  with_decoder_nonlocal_attn: false
+
+discriminator_network:
+  _target_: monai.networks.nets.PatchDiscriminator
+  _mode_: callable
+  spatial_dims: $@dataset.spatial_dims
+  in_channels: $@dataset.num_channels
+  channels: $@recipe.discriminator_channels
+  num_layers_d: $@recipe.discriminator_layers
+  kernel_size: 3
+  norm: instance
+
+autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@recipe.maisi_autoencoder, compression=@recipe.compression)
+discriminator: $monai_gen.networks.Architecture.of(@discriminator_network).build(@seed, 'discriminator')
+
+discriminator_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
+  max_grad_norm: $@recipe.max_grad_norm
+
+scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+
+augmentation:
+  _target_: monai.transforms.Compose
+  transforms:
+    - {_target_: monai.transforms.RandFlipd, keys: [image, valid], spatial_axis: 0, prob: 0.5}
+    - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.1, prob: 0.3}
+
+patch_transform: null   # your own, for training and validation; it may add input_key or target_key
+
+autoencoder_patches:
+  _target_: monai_gen.data.ScanPatches
+  cache: "@scan_cache"
+  cases: $@dataset.train
+  patch_size: $@recipe.autoencoder_patch_size
+  multiple: $@autoencoder.architecture.stride
+  transform: $monai.transforms.Compose([@augmentation, @patch_transform]) if @patch_transform else @augmentation
+  seed: "@seed"
+
+# Twice the training size, which also shows how the network carries over to larger volumes.
+autoencoder_validation_patches:
+  _target_: monai_gen.data.ScanPatches
+  cache: "@scan_cache"
+  cases: $@dataset.validation
+  patch_size: $@recipe.autoencoder_patch_size and [2 * size for size in @recipe.autoencoder_patch_size]
+  multiple: $@autoencoder.architecture.stride
+  transform: "@patch_transform"
+  seed: "@seed"
+
+autoencoder_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@autoencoder_patches"
+  batch_size: $@batch_size or @recipe.autoencoder_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+autoencoder_length: $@max_steps or @recipe.autoencoder_steps
+
+autoencoder_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @autoencoder.parameters(), @learning_rate or @recipe.autoencoder_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@autoencoder_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+autoencoder_evaluator:
+  _target_: monai_gen.engines.AutoencoderEvaluator
+  network: "@autoencoder"
+  input_key: "@input_key"
+  target_key: "@target_key"
+  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@autoencoder_optimizer"
+  device: "@device"
+  precision: "@precision"
+
+autoencoder_preview:
+  _target_: monai_gen.handlers.ReconstructionPreview
+  folder: $Path(@output_dir, 'previews/autoencoder')
+  datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
+  interval: $@recipe.preview_interval
+  count: "@num_previews"
+
+autoencoder_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@autoencoder_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+autoencoder_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/autoencoder')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+autoencoder_export: $monai_gen.handlers.ModelExport(@model.save_autoencoder, @autoencoder, @dataset)
+
+autoencoder_trainer:
+  _target_: monai_gen.engines.AutoencoderTrainer
+  autoencoder: "@autoencoder"
+  input_key: "@input_key"
+  target_key: "@target_key"
+  kl_weight: $@recipe.kl_weight
+  spectral_weight: $@recipe.spectral_weight
+  discriminator: "@discriminator"
+  discriminator_optimizer: "@discriminator_optimizer"
+  adversarial_weight: $@recipe.adversarial_weight
+  adversarial_start: $@recipe.adversarial_start
+  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_weight: 0.1
+  encoder_freeze_step: "@encoder_freeze_step"
+  activation_checkpointing: "@activation_checkpointing"
+  train_data_loader: "@autoencoder_loader"
+  optimizer: "@autoencoder_optimizer"
+  loss_terms: "@autoencoder_loss_terms"
+  max_steps: "@autoencoder_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('autoencoder')
+    - $@autoencoder_evaluator and monai_gen.handlers.Validation(@autoencoder_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/autoencoder'))
+    - ["@autoencoder_best", "@autoencoder_preview", "@train_handlers", "@autoencoder_handlers"]
+    - ["@autoencoder_checkpointer", "@autoencoder_export"]
+
+# === The encode stage: every scan into the latent cache
+latent_augmentation:
+  _target_: monai_gen.data.AugmentedCopies
+  count: "@augmented_copies"
+  mirror: true
+  max_degrees: 8
+  max_zoom: 0.1
+  max_shift: 2
+  max_gamma: 0.2
+  seed: "@seed"
+
+added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
+
+latent_cache:
+  _target_: monai_gen.data.LatentCache
+  folder: $Path(@output_dir, 'cache/latents')
+  data: "@dataset"
+  autoencoder: $@model.stored('autoencoder').identity
+  factor: $@model.factor()
+  augmentation: "@latent_augmentation"
+  body_label: "@added_body_label"
+
+latent_encoder:
+  _target_: monai_gen.engines.LatentEncoder
+  cache: "@latent_cache"
+  codec: "@codec"
+  save_statistics: $@model.save_latent_statistics
+  handlers: [$monai_gen.handlers.ProgressBar('encode')]
+
+# === What the networks are conditioned on
+# The share of samples that lack each condition, which guidance needs.
+dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
+roi_ids: $@dataset.ids_of(@roi_labels)
+field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
+patch_extras: []   # each adds to a patch what a conditioner reads
+image_loss: null   # a loss through the frozen decoder; see overlays/image_loss.yaml
+
+# === The diffusion stage
+# The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
+scheduler:
+  _target_: monai.networks.schedulers.RFlowScheduler
+  use_discrete_timesteps: false
+  sample_method: $@recipe.flow_sample_method
+  scale: 1.2
+  use_timestep_transform: $@recipe.flow_base_voxels is not None
+  base_img_size_numel: $@recipe.flow_base_voxels
+
+unet_network:
+  _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
+  _mode_: callable
+  spatial_dims: $@dataset.spatial_dims
+  in_channels: $@model.latent_channels()
+  out_channels: $@model.latent_channels()
+  num_channels: $@recipe.unet_channels
+  num_res_blocks: $@recipe.unet_res_blocks
+  norm_num_groups: $@recipe.unet_norm_groups
+  attention_levels: $[depth <= @recipe.unet_attention_levels for depth in range(len(@recipe.unet_channels), 0, -1)]
+  num_head_channels: $min(32, @recipe.unet_channels[-1])
+  resblock_updown: $@recipe.resblock_updown
+  include_fc: true
+  num_class_embeds: $128 if 'modality' in @recipe.conditions else None
+  include_spacing_input: $'spacing' in @recipe.conditions
+  include_top_region_index_input: $'region' in @recipe.conditions
+  include_bottom_region_index_input: $'region' in @recipe.conditions
+
+# The U-Net gets input channels or cross-attention for each of these conditioners.
+position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
+stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
+extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+default_guidance: {}   # the scales to store in the model, by conditioner
+
+unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
+
+diffusion_denoiser:
+  _target_: monai_gen.networks.Denoiser
+  unet: "@unet"
+  scheduler: $@model.start_process(@scheduler)
+  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, **@connections)
+  activation_checkpointing: "@activation_checkpointing"
+  unet_reads_augmentation: $bool(@latent_cache.copies)
+
+diffusion_patches:
+  _target_: monai_gen.data.LatentPatches
+  cache: "@latent_cache"
+  cases: $@dataset.train
+  patch_size: $@recipe.latent_patch_size
+  stride: $@diffusion_denoiser.stride
+  labelled: $'mask' in @diffusion_denoiser.conditioners
+  extras: "@patch_extras"
+  reader: "@diffusion_denoiser"
+  augmented_share: 0.75
+  small_size: $@recipe.small_patch_size
+  small_share: 0.9
+  seed: "@seed"
+
+diffusion_validation_patches:
+  _target_: monai_gen.data.LatentPatches
+  cache: "@latent_cache"
+  cases: $@dataset.validation
+  patch_size: $@recipe.latent_patch_size
+  stride: $@diffusion_denoiser.stride
+  labelled: $'mask' in @diffusion_denoiser.conditioners
+  extras: "@patch_extras"
+  reader: "@diffusion_denoiser"
+  seed: "@seed"
+
+diffusion_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@diffusion_patches"
+  batch_size: $@batch_size or @recipe.diffusion_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+diffusion_length: $@max_steps or @recipe.diffusion_steps
+
+diffusion_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+diffusion_evaluator:
+  _target_: monai_gen.engines.DiffusionEvaluator
+  denoiser: "@diffusion_denoiser"
+  codec: $@model.latent_scaling()
+  loss_function: $@recipe.diffusion_loss
+  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@diffusion_optimizer"
+  device: "@device"
+  precision: "@precision"
+  seed: "@seed"
+
+diffusion_preview:
+  _target_: monai_gen.handlers.SamplePreview
+  folder: $Path(@output_dir, 'previews/diffusion')
+  datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
+  inferer: "@inferer"
+  codec: "@codec"
+  scales: [1, 2, 4]
+  interval: $@recipe.preview_interval
+  count: "@num_previews"
+
+diffusion_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@diffusion_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+diffusion_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/diffusion')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+# Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
+diffusion_snapshot:
+  _target_: monai_gen.handlers.EarlyWeights
+  _disabled_: $not @recipe.early_share
+  share: $@recipe.early_share
+  guidance: $@recipe.default_early_guidance
+
+diffusion_export:
+  _target_: monai_gen.handlers.ModelExport
+  save: $@model.save_unet
+  network: "@diffusion_denoiser"
+  data: "@dataset"
+  guidance: "@default_guidance"
+  early: "@diffusion_snapshot"
+  num_steps: $@recipe.num_steps_for(@scheduler)
+
+diffusion_trainer:
+  _target_: monai_gen.engines.DiffusionTrainer
+  denoiser: "@diffusion_denoiser"
+  codec: $@model.latent_scaling()
+  loss_function: $@recipe.diffusion_loss
+  roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
+  image_loss: "@image_loss"
+  dropout: "@dropout"
+  time_shift: $@recipe.diffusion_time_shift
+  train_data_loader: "@diffusion_loader"
+  optimizer: "@diffusion_optimizer"
+  loss_terms: "@diffusion_loss_terms"
+  max_steps: "@diffusion_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('diffusion')
+    - $@diffusion_evaluator and monai_gen.handlers.Validation(@diffusion_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/diffusion'))
+    - ["@diffusion_best", "@diffusion_snapshot", "@diffusion_preview", "@train_handlers", "@diffusion_handlers"]
+    - ["@diffusion_checkpointer", "@diffusion_export"]
+
+# === What the three segmenters share
+segmenter_seed: "@seed"
 
 # Any MONAI segmentation network. Its stride must divide window_multiple.
 segmenter_network:
@@ -77,16 +572,16 @@ segmenter_network:
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   out_channels: $len(@segmenter_labels)
-  channels: "@segmenter_channels"
-  strides: $monai_gen.segmentation.strides_for(@dataset, @segmenter_window, len(@segmenter_channels))
+  channels: $@recipe.segmenter_channels
+  strides: $monai_gen.segmentation.strides_for(@dataset, @recipe.segmenter_window, len(@recipe.segmenter_channels))
   num_res_units: 2
   act: leakyrelu
   norm: "$'batch' if @dataset.spatial_dims == 2 else ['group', {'num_groups': 1}]"   # a 3D batch is too small for its statistics
 
-window_multiple: $2 ** (len(@segmenter_channels) - 1)
-fitted_window: $monai_gen.segmentation.window_for(@dataset, @segmenter_window, @window_multiple)
+window_multiple: $2 ** (len(@recipe.segmenter_channels) - 1)
+fitted_window: $monai_gen.segmentation.window_for(@dataset, @recipe.segmenter_window, @window_multiple)
 segmenter_labels: $monai_gen.segmentation.class_labels(@dataset)
-pair_cache: $@output_dir / 'cache/pairs'
+pair_cache: $Path(@output_dir, 'cache/pairs')
 
 spatial_augmentation:
   _target_: monai_gen.segmentation.RandWarpd
@@ -112,14 +607,86 @@ held_out_patches:
   labels: "@segmenter_labels"
   size: "@fitted_window"
 
-# 1. The teacher learns from the labelled scans.
+# === The teacher stage: a first segmenter learns from the labelled scans
 teacher_folder: $monai_gen.segmentation.SegmenterFolder.open(@teacher_dir) if @teacher_dir else monai_gen.segmentation.SegmenterFolder(@model.path / 'teacher')
-teacher_start: $None
-teacher_synthetic: $None
-teacher_unlabelled: $None
-trained_teacher: $monai_gen.segmentation.ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
 
-# 2. It labels the others.
+teacher_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=None, seed=@segmenter_seed)
+
+teacher_patches:
+  _target_: monai_gen.segmentation.MixedPatches
+  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  synthetic: null
+  synthetic_share: 0.5   # of the labelled patches
+  unlabelled: null
+  labels: "@segmenter_labels"
+  size: "@fitted_window"
+  margin: $0.25 if @dataset.spatial_dims == 2 else 0.125
+  spatial: "@spatial_augmentation"
+  intensity: "@intensity_augmentation"
+  seed: "@segmenter_seed"
+
+teacher_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@teacher_patches"
+  batch_size: $@batch_size or @recipe.segmenter_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+teacher_length: $@max_steps or @recipe.teacher_steps
+
+teacher_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @teacher_trained.parameters(), @learning_rate or @recipe.segmenter_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@teacher_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+teacher_evaluator:
+  _target_: monai_gen.segmentation.SegmenterEvaluator
+  network: "@teacher_trained"
+  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@teacher_optimizer"
+  device: "@device"
+  precision: "@precision"
+
+teacher_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@teacher_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+teacher_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/teacher')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+teacher_export: $monai_gen.handlers.ModelExport(@teacher_folder.save, @teacher_trained, @dataset, window=@fitted_window, largest_piece=@largest_piece)
+
+teacher_trainer:
+  _target_: monai_gen.segmentation.SelfTrainingTrainer
+  network: "@teacher_trained"
+  threshold: 0.8
+  train_data_loader: "@teacher_loader"
+  optimizer: "@teacher_optimizer"
+  loss_terms: "@teacher_loss_terms"
+  max_steps: "@teacher_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@segmenter_seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('teacher')
+    - $@teacher_evaluator and monai_gen.handlers.Validation(@teacher_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/teacher'))
+    - ["@teacher_best", "@train_handlers", "@teacher_handlers"]
+    - ["@teacher_checkpointer", "@teacher_export"]
+
+# === The pseudo_label stage: it labels the other scans
+trained_teacher: $monai_gen.segmentation.ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
 unlabelled_cases: $[case for case in @dataset.train if not case.label]
 pseudo_labels: $monai_gen.segmentation.LabelFolder(@model.path.parent / 'pseudo_labels')
 
@@ -131,13 +698,15 @@ pseudo_labeller:
   confidence: true
   handlers: [$monai_gen.handlers.ProgressBar('pseudo_label')]
 
-guessed_data: $monai_gen.few_labels.with_guessed_labels(@dataset, @pseudo_labels, memory=@output_dir / 'cache/guessed.json')
-confident_data: $monai_gen.few_labels.confident_cases(@guessed_data, @pseudo_labels, @confident_share)
+guessed_data: $monai_gen.few_labels.with_guessed_labels(@dataset, @pseudo_labels, memory=Path(@output_dir, 'cache/guessed.json'))
 
-# 3. The ControlNet learns from the surest of those.
+# The surest of the model-labelled scans teach the ControlNet, and give the masks.
+confident_data: {_target_: monai_gen.few_labels.confident_cases, data: "@guessed_data", folder: "@pseudo_labels", share: 0.75}
+
+# === The encode_labels stage
 labelled_latents:
   _target_: monai_gen.data.LatentCache
-  folder: $@output_dir / 'cache/latents'
+  folder: $Path(@output_dir, 'cache/latents')
   data: "@confident_data"
   autoencoder: $@model.stored('autoencoder').identity
   factor: $@model.factor()
@@ -150,44 +719,408 @@ label_encoder:
   codec: "@codec"
   handlers: [$monai_gen.handlers.ProgressBar('encode_labels')]
 
-controlnet_patches: {..., cache: "@labelled_latents", cases: $@confident_data.train, patch_size: $@controlnet_patch_size or @latent_patch_size}
+# === The ControlNet stage
+# The U-Net's noise process. Another scheduler may draw noise levels in another way, but must have the same target.
+controlnet_scheduler: $@model.process()
+
+# `_mode_: callable` leaves the class unbuilt. Its other arguments are the U-Net's, from the model folder.
+controlnet_network:
+  _target_: monai.apps.generation.maisi.networks.controlnet_maisi.ControlNetMaisi
+  _mode_: callable
+  conditioning_embedding_in_channels: $@dataset.label_bits
+  conditioning_embedding_num_channels: $@recipe.mask_embedding_channels
+
+frozen_unet: $@model.network('unet')
+mask_conditioner: $@model.start_mask_conditioner(@roi_ids)
+controlnet: $@model.start_controlnet(@controlnet_network, @frozen_unet, @mask_conditioner, @control_conditioners)
+
+controlnet_denoiser:
+  _target_: monai_gen.networks.Denoiser
+  unet: "@frozen_unet"
+  controlnet: "@controlnet"
+  scheduler: $@model.controlnet_process(@controlnet_scheduler)
+  conditioners: $@model.conditioners(**@connections)
+  control_conditioners: $@model.start_control_conditioners(@mask_conditioner, @control_conditioners, **@connections)
+  activation_checkpointing: "@activation_checkpointing"
+  unet_reads_augmentation: $@model.manifest.unet_reads_augmentation
+
+controlnet_patches:
+  _target_: monai_gen.data.LatentPatches
+  cache: "@labelled_latents"
+  cases: $@confident_data.train
+  patch_size: $@recipe.controlnet_patch_size or @recipe.latent_patch_size
+  stride: $@controlnet_denoiser.stride
+  labelled: true
+  extras: "@patch_extras"
+  reader: "@controlnet_denoiser"
+  augmented_share: 0.75
+  small_size: $@recipe.small_patch_size
+  small_share: 0.9
+  seed: "@seed"
+  body_dropout: 0.25   # the share of masks that are shown without an added body label
+
+controlnet_validation_patches:
+  _target_: monai_gen.data.LatentPatches
+  cache: "@latent_cache"
+  cases: $@dataset.validation
+  patch_size: $@recipe.latent_patch_size
+  stride: $@controlnet_denoiser.stride
+  labelled: true
+  extras: "@patch_extras"
+  reader: "@controlnet_denoiser"
+  seed: "@seed"
+  body_dropout: 0
+
+controlnet_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@controlnet_patches"
+  batch_size: $@batch_size or @recipe.controlnet_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+controlnet_length: $@max_steps or @recipe.controlnet_steps
+
+controlnet_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @controlnet_denoiser.parameters(), @learning_rate or @recipe.controlnet_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@controlnet_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+controlnet_evaluator:
+  _target_: monai_gen.engines.DiffusionEvaluator
+  denoiser: "@controlnet_denoiser"
+  codec: $@model.latent_scaling()
+  loss_function: $@recipe.controlnet_loss
+  val_data_loader: $monai_gen.data.validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@controlnet_optimizer"
+  device: "@device"
+  precision: "@precision"
+  seed: "@seed"
+
+controlnet_preview:
+  _target_: monai_gen.handlers.SamplePreview
+  folder: $Path(@output_dir, 'previews/controlnet')
+  datasets: ["@controlnet_validation_patches", "@controlnet_patches"]
+  inferer: "@inferer"
+  codec: "@codec"
+  scales: [1, 2, 4]
+  interval: $@recipe.preview_interval
+  count: "@num_previews"
+
+controlnet_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@controlnet_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+controlnet_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/controlnet')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+controlnet_export:
+  _target_: monai_gen.handlers.ModelExport
+  save: $@model.save_controlnet
+  network: "@controlnet_denoiser"
+  data: "@dataset"
+  guidance: $@recipe.default_mask_guidance if @dropout['mask'] else 1
+  body_label: "@added_body_label"
+
+# The loss weighs lesions more, or all labels if there are no roi_labels.
+controlnet_roi:
+  _target_: monai_gen.losses.RoiWeights
+  labels: $@roi_ids or [label for label in @dataset.labels if label and @recipe.label_weight != 1]
+  weight: $10 if @roi_ids else @recipe.label_weight
+
+controlnet_trainer:
+  _target_: monai_gen.engines.ControlNetTrainer
+  denoiser: "@controlnet_denoiser"
+  codec: $@model.latent_scaling()
+  loss_function: $@recipe.controlnet_loss
+  roi: "@controlnet_roi"
+  contrastive_weight: "@contrastive_weight"
+  image_loss: "@image_loss"
+  dropout: "@dropout"
+  time_shift: $@recipe.controlnet_time_shift
+  train_data_loader: "@controlnet_loader"
+  optimizer: "@controlnet_optimizer"
+  loss_terms: "@controlnet_loss_terms"
+  max_steps: "@controlnet_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('controlnet')
+    - $@controlnet_evaluator and monai_gen.handlers.Validation(@controlnet_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/controlnet'))
+    - ["@controlnet_best", "@controlnet_preview", "@train_handlers", "@controlnet_handlers"]
+    - ["@controlnet_checkpointer", "@controlnet_export"]
+
+# A stage starts again if what it builds on changes.
 controlnet_builds_on: {set of labels: $monai_gen.few_labels.contents_of(@confident_data)}
 
-# 4. Each mask gets new images, which fit it even where it was wrong for its own scan.
-masks: $monai_gen.generation.cases_of_run(@confident_data, 'training')
-samples_dir: $@output_dir / 'samples'
-real_scans: {..., data: "@dataset", train_data: null}
+# === The generate stage
+held_out_cases: $monai_gen.generation.cases_of_run(@confident_data, 'training')
 
-requests: {..., mask_split: null, layout: {...}, edit_options: {...}}
+# One request for each sample, with its mask or scan, its text and its covariates.
+requests:
+  _target_: monai_gen.generation.plan_samples
+  model: "@model"
+  num_samples: "@num_samples"
+  masks: "@masks"
+  mask_split: null
+  data: "@data"
+  layout: {image_pattern: "@image_pattern", label_pattern: "@label_pattern", aliases: "@aliases"}
+  mask_library: "@mask_library"
+  generate_masks: "@generate_masks"
+  output_size: "@output_size"
+  spacing: "@spacing"
+  body_region: "@body_region"
+  anatomy: "@anatomy"
+  anatomy_sizes: "@anatomy_sizes"
+  demographics: "@demographics"
+  lesion_scale: "@lesion_scale"
+  lesion_shift_mm: "@lesion_shift_mm"
+  outline_from_scans: "@outline_from_scans"
+  text: "@text"
+  covariate_values: "@covariate_values"
+  modality: "@modality"
+  decoder: "@decoder"
+  device: "@device"
+  seed: "@seed"
+
+use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
+sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
+
+# The scale of guidance for each condition. Null is the model's own.
+guidance:
+  mask: "@mask_guidance"
+  early: "@early_guidance"
+  modality: "@modality_guidance"
+  text: "@text_guidance"
+  covariate: "@covariate_guidance"
+  scan: null
+
+synthesizer:
+  _target_: monai_gen.generation.Synthesizer
+  denoiser: "@sampling_denoiser"
+  codec: "@codec"
+  inferer: "@inferer"
+  intensity: $@model.manifest.intensity
+  guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
+  body_label: $@model.manifest.labels.body
+  precision: "@precision"
+  cast: true
+
+# The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
+real_scans: {_target_: monai_gen.evaluation.RealScans, data: "@dataset", model: "@model", modality: "@modality", cache: "$Path(@output_dir, 'cache/report')"}
+
+copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+samples_dir: $Path(@output_dir, 'samples')
+sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
-  ...:
   _target_: monai_gen.few_labels.PairGenerator
-  requests: $monai_gen.few_labels.with_deformed_masks(@requests, @mask_deformation, swelling=@mask_swelling, filling=@mask_filling, spatial_dims=@dataset.spatial_dims, seed=@seed)
+  requests: "@varied_requests"
+  modality: $@model.known_modality(@modality)
+  synthesizer: "@synthesizer"
+  manifest: $@model.manifest
+  folder: "@sample_folder"
+  seed: "@seed"
+  quality_check: "@quality_check"
+  max_attempts: "@max_attempts"
+  save_labels: "@save_labels"
+  replace_changed: "@accept_changes"
+  copy_guard: "@copy_guard"
+  handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
   segmenter: "@trained_teacher"
-  least_agreement: "@least_agreement"
+  least_agreement: $@recipe.least_agreement
 
-# 5. The teacher trains on twice, in the same way but for the pairs.
-synthetic_data: $monai_gen.few_labels.synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=@output_dir / 'cache/pairs.json')
+# Each mask is varied, and gets new images that fit it even where it was wrong for its own scan.
+varied_requests:
+  _target_: monai_gen.few_labels.with_deformed_masks
+  requests: "@requests"
+  share: 0.04   # how far a mask is bent, as a share of its labels' extent
+  swelling: "@mask_swelling"
+  filling: 0.5   # the share of masks in which an enclosed label, such as a cavity, gives way to its wall
+  spatial_dims: $@dataset.spatial_dims
+  seed: "@seed"
+
+# === The segmenter stage: the teacher trains on
+synthetic_data: $monai_gen.few_labels.synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=Path(@output_dir, 'cache/pairs.json'))
 pairs: $monai_gen.segmentation.PairSource.of(@pair_cache, @synthetic_data)
-placed_unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset, @confident_data)
-
+unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset, @confident_data) if @self_training else None
 segmenter_folder: $monai_gen.segmentation.SegmenterFolder(@model.path)
-segmenter_start: "@teacher_folder"
-segmenter_synthetic: $@pairs if @use_pairs else None
-segmenter_unlabelled: "@placed_unlabelled"
+
 segmenter_builds_on:
-  teacher: $@segmenter_start.identity
+  teacher: $@teacher_folder.identity
   set of pairs: $monai_gen.few_labels.contents_of(@synthetic_data) if @use_pairs else ''
 
+segmenter_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=@teacher_folder, seed=@segmenter_seed)
+
+segmenter_patches:
+  _target_: monai_gen.segmentation.MixedPatches
+  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  synthetic: $@pairs if @use_pairs else None
+  synthetic_share: 0.5   # of the labelled patches
+  unlabelled: "@unlabelled"
+  labels: "@segmenter_labels"
+  size: "@fitted_window"
+  margin: $0.25 if @dataset.spatial_dims == 2 else 0.125
+  spatial: "@spatial_augmentation"
+  intensity: "@intensity_augmentation"
+  seed: "@segmenter_seed"
+
+segmenter_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@segmenter_patches"
+  batch_size: $@batch_size or @recipe.segmenter_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+segmenter_length: $@max_steps or @segmenter_steps
+
+segmenter_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @segmenter_trained.parameters(), @learning_rate or @recipe.segmenter_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@segmenter_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+segmenter_evaluator:
+  _target_: monai_gen.segmentation.SegmenterEvaluator
+  network: "@segmenter_trained"
+  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@segmenter_optimizer"
+  device: "@device"
+  precision: "@precision"
+
+segmenter_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@segmenter_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+segmenter_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/segmenter')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+segmenter_export: $monai_gen.handlers.ModelExport(@segmenter_folder.save, @segmenter_trained, @dataset, window=@fitted_window, largest_piece=@largest_piece)
+
+segmenter_trainer:
+  _target_: monai_gen.segmentation.SelfTrainingTrainer
+  network: "@segmenter_trained"
+  threshold: 0.8
+  train_data_loader: "@segmenter_loader"
+  optimizer: "@segmenter_optimizer"
+  loss_terms: "@segmenter_loss_terms"
+  max_steps: "@segmenter_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@segmenter_seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('segmenter')
+    - $@segmenter_evaluator and monai_gen.handlers.Validation(@segmenter_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/segmenter'))
+    - ["@segmenter_best", "@train_handlers", "@segmenter_handlers"]
+    - ["@segmenter_checkpointer", "@segmenter_export"]
+
+# === The rival stage: the same the other way, with the pairs or without them
 rival_folder: $monai_gen.segmentation.SegmenterFolder(@model.path / 'rival')
 rival_start: $monai_gen.few_labels.rival_start(@teacher_folder)
-rival_synthetic: $None if @use_pairs else @pairs
-rival_unlabelled: "@placed_unlabelled"
+
 rival_builds_on:
   teacher: $@rival_start.identity
   set of pairs: $'' if @use_pairs else monai_gen.few_labels.contents_of(@synthetic_data)
 
+rival_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=@rival_start, seed=@segmenter_seed)
+
+rival_patches:
+  _target_: monai_gen.segmentation.MixedPatches
+  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  synthetic: $None if @use_pairs else @pairs
+  synthetic_share: 0.5   # of the labelled patches
+  unlabelled: "@unlabelled"
+  labels: "@segmenter_labels"
+  size: "@fitted_window"
+  margin: $0.25 if @dataset.spatial_dims == 2 else 0.125
+  spatial: "@spatial_augmentation"
+  intensity: "@intensity_augmentation"
+  seed: "@segmenter_seed"
+
+rival_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@rival_patches"
+  batch_size: $@batch_size or @recipe.segmenter_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+rival_length: "@segmenter_length"
+
+rival_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @rival_trained.parameters(), @learning_rate or @recipe.segmenter_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@rival_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+rival_evaluator:
+  _target_: monai_gen.segmentation.SegmenterEvaluator
+  network: "@rival_trained"
+  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@rival_optimizer"
+  device: "@device"
+  precision: "@precision"
+
+rival_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@rival_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+rival_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/rival')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+rival_export: $monai_gen.handlers.ModelExport(@rival_folder.save, @rival_trained, @dataset, window=@fitted_window, largest_piece=@largest_piece)
+
+rival_trainer:
+  _target_: monai_gen.segmentation.SelfTrainingTrainer
+  network: "@rival_trained"
+  threshold: 0.8
+  train_data_loader: "@rival_loader"
+  optimizer: "@rival_optimizer"
+  loss_terms: "@rival_loss_terms"
+  max_steps: "@rival_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@segmenter_seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('rival')
+    - $@rival_evaluator and monai_gen.handlers.Validation(@rival_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/rival'))
+    - ["@rival_best", "@train_handlers", "@rival_handlers"]
+    - ["@rival_checkpointer", "@rival_export"]
+
+# === The score stage: whether the pairs helped
 scorer:
   _target_: monai_gen.few_labels.Comparison
   data: "@dataset"
@@ -201,96 +1134,11 @@ scorer:
   precision: "@precision"
   handlers: [$monai_gen.handlers.ProgressBar('score')]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-aliases: {...}
-anatomy_sizes: {...}
-augmentation: {..., transforms: [{...}, {...}]}
-autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-autoencoder_best: {...}
-autoencoder_evaluator: {...}
-autoencoder_loader: {...}
-autoencoder_loss_terms: {...}
-autoencoder_network: {...}
-autoencoder_optimizer: {...}
-autoencoder_patches: {...}
-autoencoder_preview: {...}
-autoencoder_trainer: {...}
-autoencoder_validation: {...}
-autoencoder_validation_patches: {...}
-by_scan_size: {...}
-by_slice_size: {...}
-connections: {...}
-controlnet_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-controlnet_best: {...}
-controlnet_denoiser: {...}
-controlnet_evaluator: {...}
-controlnet_export: {...}
-controlnet_loader: {...}
-controlnet_loss_terms: {...}
-controlnet_network: {...}
-controlnet_optimizer: {...}
-controlnet_preview: {...}
-controlnet_trainer: {...}
-controlnet_validation: {...}
-controlnet_validation_patches: {...}
-copy_guard: {...}
-covariate_values: {...}
-data_list: {...}
-decoder: {...}
-demographics: {...}
-diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-diffusion_best: {...}
-diffusion_denoiser: {...}
-diffusion_evaluator: {...}
-diffusion_loader: {...}
-diffusion_loss_terms: {...}
-diffusion_optimizer: {...}
-diffusion_patches: {...}
-diffusion_preview: {...}
-diffusion_snapshot: {...}
-diffusion_trainer: {...}
-diffusion_validation: {...}
-diffusion_validation_patches: {...}
-discriminator_network: {...}
-discriminator_optimizer: {...}
-dropout: {...}
-encoder: {...}
-evaluator: {...}
-guidance: {...}
-inferer: {...}
-latent_augmentation: {...}
-latent_cache: {...}
-latent_encoder: {...}
-model: {...}
-rival_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-rival_best: {...}
-rival_evaluator: {...}
-rival_loader: {...}
-rival_loss_terms: {...}
-rival_optimizer: {...}
-rival_patches: {...}
-rival_trainer: {...}
-rival_validation: {...}
-sample_folder: {...}
-scheduler: {...}
-segmenter_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-segmenter_best: {...}
-segmenter_evaluator: {...}
-segmenter_loader: {...}
-segmenter_loss_terms: {...}
-segmenter_optimizer: {...}
-segmenter_patches: {...}
-segmenter_trainer: {...}
-segmenter_validation: {...}
-synthesizer: {...}
-teacher_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-teacher_best: {...}
-teacher_evaluator: {...}
-teacher_loader: {...}
-teacher_loss_terms: {...}
-teacher_optimizer: {...}
-teacher_patches: {...}
-teacher_trainer: {...}
-teacher_validation: {...}
-train: {..., trainer: {...}}
-unet_network: {...}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@data"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.few_labels.run_rounds()]

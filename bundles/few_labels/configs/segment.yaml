@@ -1,28 +1,40 @@
-# A label map for each scan, as OUTPUT_DIR/NAME.nii.gz, on the scan's own grid.
-model_dir: output/model
-scans: null               # a scan, a folder or a data list
-image_pattern: null       # where the scans are under scans, as a path with {patient}, {case}, {contrast} and *
-output_dir: labels
-modality: null            # null takes it from the scans or the segmenter
-device: auto
-precision: auto
-segment_handlers: []      # your own
+# Writes a label map for each scan, as OUTPUT_DIR/NAME.nii.gz, on the scan's own grid.
 
-include: [latent_diffusion/configs/shared/common.yaml]
-without: [seed, num_steps, solver, device_memory_gb, memory_limit_gb, scratch_dir, text_encoder, accept_changes, inferer, decoder, encoder, sentence_encoder, codec]
-stages: [segment]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Usual settings
+model_dir: output/model     # The model folder.
+scans: null   # The scans to label: a file, a folder or a data list.
+output_dir: labels          # The folder that the results go to.
 
+# === Further settings: the run
+stages: [segment]           # The stages to run.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+
+# === Further settings: data
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The segment stage
 model: $monai_gen.segmentation.SegmenterFolder.open(@model_dir)
-network_def: $@model.network()
+dataset: $monai_gen.segmentation.cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
+inferer: $monai_gen.segmentation.ScanSegmenter(@model, device=@device, precision=@precision)
 
 labeller:
   _target_: monai_gen.segmentation.Labeller
-  cases: $monai_gen.segmentation.cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
-  segmenter: $monai_gen.segmentation.ScanSegmenter(@model, device=@device, precision=@precision)
+  cases: "@dataset"
+  segmenter: "@inferer"
   folder: $monai_gen.segmentation.LabelFolder(@output_dir)
-  handlers: [$monai_gen.handlers.ProgressBar('segment'), "@segment_handlers"]
+  handlers: [$monai_gen.handlers.ProgressBar('segment')]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-evaluator: {...}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@scans"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+network_def: $@model.network()
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

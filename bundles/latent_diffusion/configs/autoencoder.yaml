@@ -1,49 +1,149 @@
-# Stage 1: an autoencoder, trained on random patches. The data's settings are in shared/training.yaml.
-output_dir: output
-autoencoder_steps: <preset>
-autoencoder_batch_size: <preset>
-autoencoder_learning_rate: <preset>
-autoencoder_patch_size: <preset>
-autoencoder_channels: <preset>       # each level after the first halves the size
-compression: null                    # for each axis, such as [4, 4, 2] for thick slices; null is the same for all
-autoencoder_res_blocks: <preset>
-autoencoder_norm_groups: <preset>
-autoencoder_norm_eps: <preset>       # a large one makes GroupNorm depend less on the patch that it sees
-maisi_autoencoder: <preset>          # build the AutoencoderKL below as AutoencoderKlMaisi, which NVIDIA's configs load
-latent_channels: <preset>
-kl_weight: <preset>
-spectral_weight: <preset>
-adversarial_weight: <preset>         # 0 trains no discriminator
-adversarial_start: <preset>
-feature_matching_weight: 0           # of the discriminator's inner features
-discriminator_channels: <preset>
-discriminator_layers: <preset>
-discriminator_learning_rate: <preset>
-perceptual_network: null             # a Hugging Face ResNet, such as microsoft/resnet-50, turns the perceptual term on
-perceptual_weight: 0.1
-latent_dropout: 0                    # the share of latent elements that are zeroed in training
-encoder_freeze_step: null            # from here only the decoder trains, and latents stay valid
-input_key: image                     # of a patch, after its transforms
-target_key: null                     # null is the input
+# Trains an autoencoder on random patches of the scans. It is the first stage of pipeline.yaml.
 
-include: [shared/training.yaml, {file: shared/trainer.yaml, STAGE: autoencoder}]
-stages: [autoencoder]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Usual settings
+data: null                  # A folder of scans or a data list; null is the built-in phantoms.
+output_dir: output          # The folder that the results go to.
+preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+base_model: null            # A model folder to start from.
+max_steps: null             # Number of steps of every stage; null is the recipe's.
 
-# `_mode_: callable` leaves the class and its arguments unbuilt, so that the manifest can record them.
+# === Further settings: the run
+stages: [autoencoder]       # The stages to run.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+latents_dir: null           # The folder with MAISI's latents of the listed scans.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of stacks.
+target_spacing: null        # The spacing in mm to resample to, or median; null resamples nothing.
+ct_window: null             # The HU that become 0 and 1; null is the base model's, or -1000,1000.
+mr_percentiles: null        # The percentiles that become 0 and 1; null is the base model's, or 0,99.5.
+val_fraction: 0.15          # The share of patients that is held out of training.
+fold: null                  # Hold out the cases with this number in their fold column.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
+num_phantoms: 40            # Number of built-in phantoms, which are used when there is no data.
+phantom_size: [48, 48, 32]  # Size of the built-in phantoms in voxels.
+
+# === Further settings: labels and columns
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+label_order: []             # Labels that win where masks overlap, the last over all others.
+drop_labels: []             # Names of labels to read as background.
+roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
+label_bits: 8               # Number of bits of a label's id, so that 8 allows ids up to 255.
+text_column: null           # The column of the data list with a sentence to steer by.
+covariates: []              # Columns with a number or a category to steer by.
+categorical: []             # Covariates whose numbers are only names, such as site ids.
+
+# === Further settings: training
+time_budget: null           # Minutes for the whole run, which then decide the steps.
+batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
+learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
+accumulation_steps: 1       # Number of batches in each optimiser step.
+activation_checkpointing: false  # Train in less memory and more time.
+compile: false              # Compile the trained network with torch.compile.
+keep_best: false            # Store the weights that validated best, not the last.
+patience: null              # Stop a stage after this many validations without a better score.
+num_previews: 2             # Number of cases in each preview picture.
+conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
+encoder_freeze_step: null   # The step from which only the autoencoder's decoder trains.
+input_key: image            # The entry of a patch that the autoencoder encodes.
+target_key: null            # The entry of a patch that the autoencoder reconstructs; null is its input.
+
+# === Further settings: generation
+num_steps: null             # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+
+# === Further settings: your own additions
+train_handlers: []          # Your own handlers for every trainer.
+autoencoder_handlers: []    # Your own handlers for the autoencoder trainer.
+autoencoder_loss_terms: {}  # Your own loss terms for the autoencoder trainer, by name.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === Data
+# OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
+model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+
+scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@scans_to_read"
+  data_root: "@data_root"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  latents_dir: "@latents_dir"
+  modality: "@modality"
+  channels: "@channels"
+  aliases: "@aliases"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
+
+# Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
+dataset:
+  _target_: monai_gen.data.check_data
+  data_list: "@data_list"
+  intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
+  spatial_dims: $@model.spatial_dims(@spatial_dims)
+  target_spacing: $@model.target_spacing(@target_spacing)
+  label_names: "@label_names"
+  base_label_names: $@model.base_manifest.labels.names
+  earlier_label_names: $@model.earlier_label_names
+  label_bits: $@model.label_bits(@label_bits)
+  roi_labels: "@roi_labels"
+  conditions: $@model.conditions(@conditions or [])
+  text_column: "@text_column"
+  covariates: "@covariates"
+  categorical: "@categorical"
+  base_columns: $@model.base_columns
+  val_fraction: "@val_fraction"
+  fold: "@fold"
+  group_by: "@group_by"
+  seed: "@seed"
+  run_dir: $Path(@output_dir)
+  memory: $Path(@output_dir, 'cache/checked.json')
+
+# === The recipe
+# Sizes, steps and rates, from the preset and the scans. A run prints it, and keeps it in records/recipe.json.
+# To fix one of its values, add it as an argument here, or give it as a flag, such as --warmup_steps 100.
+recipe:
+  _target_: monai_gen.runner.plan_recipe
+  survey: $monai_gen.runner.Survey.of(@dataset, @model, @stages)
+  preset: "@preset"
+  batch_size: "@batch_size"
+  conditions: "@conditions"
+
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# === The autoencoder stage
+# `_mode_: callable` leaves a class and its arguments unbuilt, so that the model folder can record them.
 autoencoder_network:
   _target_: monai.networks.nets.AutoencoderKL
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
   out_channels: $@dataset.num_channels
-  latent_channels: "@latent_channels"
-  channels: "@autoencoder_channels"
-  num_res_blocks: "@autoencoder_res_blocks"
-  norm_num_groups: "@autoencoder_norm_groups"
-  norm_eps: "@autoencoder_norm_eps"
-  attention_levels: $[False] * len(@autoencoder_channels)
+  latent_channels: $@recipe.latent_channels
+  channels: $@recipe.autoencoder_channels
+  num_res_blocks: $@recipe.autoencoder_res_blocks
+  norm_num_groups: $@recipe.autoencoder_norm_groups
+  norm_eps: $@recipe.autoencoder_norm_eps
+  attention_levels: $[False] * len(@recipe.autoencoder_channels)
   with_encoder_nonlocal_attn: false
   with_decoder_nonlocal_attn: false
 
@@ -52,15 +152,20 @@ discriminator_network:
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@dataset.num_channels
-  channels: "@discriminator_channels"
-  num_layers_d: "@discriminator_layers"
+  channels: $@recipe.discriminator_channels
+  num_layers_d: $@recipe.discriminator_layers
   kernel_size: 3
   norm: instance
 
-autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@maisi_autoencoder, compression=@compression)
+autoencoder: $@model.start_autoencoder(@autoencoder_network, as_maisi=@recipe.maisi_autoencoder, compression=@recipe.compression)
 discriminator: $monai_gen.networks.Architecture.of(@discriminator_network).build(@seed, 'discriminator')
 
-scan_cache: $monai_gen.data.ScanCache(@output_dir / 'cache/scans', @dataset)
+discriminator_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
+  max_grad_norm: $@recipe.max_grad_norm
+
+scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -68,13 +173,13 @@ augmentation:
     - {_target_: monai.transforms.RandFlipd, keys: [image, valid], spatial_axis: 0, prob: 0.5}
     - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.1, prob: 0.3}
 
-patch_transform: $None               # for training and validation; it may add input_key or target_key
+patch_transform: null   # your own, for training and validation; it may add input_key or target_key
 
 autoencoder_patches:
   _target_: monai_gen.data.ScanPatches
   cache: "@scan_cache"
   cases: $@dataset.train
-  patch_size: "@autoencoder_patch_size"
+  patch_size: $@recipe.autoencoder_patch_size
   multiple: $@autoencoder.architecture.stride
   transform: $monai.transforms.Compose([@augmentation, @patch_transform]) if @patch_transform else @augmentation
   seed: "@seed"
@@ -84,71 +189,96 @@ autoencoder_validation_patches:
   _target_: monai_gen.data.ScanPatches
   cache: "@scan_cache"
   cases: $@dataset.validation
-  patch_size: $@autoencoder_patch_size and [2 * size for size in @autoencoder_patch_size]
-  transform: "@patch_transform"
+  patch_size: $@recipe.autoencoder_patch_size and [2 * size for size in @recipe.autoencoder_patch_size]
   multiple: $@autoencoder.architecture.stride
+  transform: "@patch_transform"
   seed: "@seed"
 
-discriminator_optimizer:
+autoencoder_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@autoencoder_patches"
+  batch_size: $@batch_size or @recipe.autoencoder_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+autoencoder_length: $@max_steps or @recipe.autoencoder_steps
+
+autoencoder_optimizer:
   _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @discriminator_learning_rate)
-  max_grad_norm: "@max_grad_norm"
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @autoencoder.parameters(), @learning_rate or @recipe.autoencoder_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@autoencoder_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
 
 autoencoder_evaluator:
   _target_: monai_gen.engines.AutoencoderEvaluator
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@max_validation_cases)
+  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 autoencoder_preview:
   _target_: monai_gen.handlers.ReconstructionPreview
-  folder: $@output_dir / 'previews/autoencoder'
+  folder: $Path(@output_dir, 'previews/autoencoder')
   datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
-  interval: "@preview_interval"
+  interval: $@recipe.preview_interval
   count: "@num_previews"
+
+autoencoder_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@autoencoder_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+autoencoder_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/autoencoder')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
 
 autoencoder_export: $monai_gen.handlers.ModelExport(@model.save_autoencoder, @autoencoder, @dataset)
 
-autoencoder_trained: "@autoencoder"
-
 autoencoder_trainer:
-  ...:
   _target_: monai_gen.engines.AutoencoderTrainer
   autoencoder: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  latent_dropout: "@latent_dropout"
-  encoder_freeze_step: "@encoder_freeze_step"
-  feature_matching_weight: "@feature_matching_weight"
-  kl_weight: "@kl_weight"
-  spectral_weight: "@spectral_weight"
+  kl_weight: $@recipe.kl_weight
+  spectral_weight: $@recipe.spectral_weight
   discriminator: "@discriminator"
   discriminator_optimizer: "@discriminator_optimizer"
-  adversarial_weight: "@adversarial_weight"
-  adversarial_start: "@adversarial_start"
-  perceptual_loss: $monai_gen.losses.SliceFeatureLoss(@perceptual_network) if @perceptual_network else None
-  perceptual_weight: "@perceptual_weight"
+  adversarial_weight: $@recipe.adversarial_weight
+  adversarial_start: $@recipe.adversarial_start
+  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_weight: 0.1
+  encoder_freeze_step: "@encoder_freeze_step"
   activation_checkpointing: "@activation_checkpointing"
+  train_data_loader: "@autoencoder_loader"
+  optimizer: "@autoencoder_optimizer"
+  loss_terms: "@autoencoder_loss_terms"
+  max_steps: "@autoencoder_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('autoencoder')
+    - $@autoencoder_evaluator and monai_gen.handlers.Validation(@autoencoder_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/autoencoder'))
+    - ["@autoencoder_best", "@autoencoder_preview", "@train_handlers", "@autoencoder_handlers"]
+    - ["@autoencoder_checkpointer", "@autoencoder_export"]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-aliases: {...}
-autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-autoencoder_best: {...}
-autoencoder_loader: {...}
-autoencoder_loss_terms: {...}
-autoencoder_optimizer: {...}
-autoencoder_validation: {...}
-by_scan_size: {...}
-by_slice_size: {...}
-data_list: {...}
-dataset: {...}
-decoder: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
-model: {...}
-train: {..., trainer: {...}}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@data"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

@@ -1,37 +1,204 @@
-# Stage 3: a diffusion U-Net on the cached latents. The data's settings are in shared/training.yaml.
-output_dir: output
-diffusion_steps: <preset>
-diffusion_batch_size: <preset>
-diffusion_learning_rate: <preset>
-diffusion_loss: <preset>             # l1 or l2
-diffusion_time_shift: <preset>       # above 1 trains more at high noise
-flow_base_voxels: <preset>           # larger latents than this train and sample more at high noise
-flow_sample_method: <preset>         # logit-normal, or uniform to train on nearly pure noise too
-unet_channels: <preset>
-unet_res_blocks: <preset>
-unet_norm_groups: <preset>
-unet_attention_levels: <preset>      # how many of the deepest levels have attention
-resblock_updown: <preset>
-condition_scale: <preset>            # multiplies spacing and regions; MAISI's is 100
-hidden_weight: 1                     # of the loss over the region that inpainting hides
-lora_rank: 0                         # above 0 adapts base_model's U-Net with LoRA, in place of training all of it
-early_share: <preset>                # above 0 also stores the U-Net after this share of its steps, to guide sampling
-default_early_guidance: 2
-default_num_steps: null              # stored in the model, for generation; null keeps its own, at first 15
+# Trains a diffusion U-Net on the latents of the autoencoder in OUTPUT_DIR/model. It first encodes what is missing.
 
-include: [shared/denoising.yaml, {file: shared/trainer.yaml, STAGE: diffusion}]
-stages: [diffusion]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Usual settings
+data: null                  # A folder of scans or a data list; null is the built-in phantoms.
+output_dir: output          # The folder that the results go to.
+preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+base_model: null            # A model folder to start from.
+max_steps: null             # Number of steps of every stage; null is the recipe's.
 
-# It decides the target. overlays/ has DDPM and MAISI's own flow.
+# === Further settings: the run
+stages: [diffusion]         # The stages to run.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
+
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+latents_dir: null           # The folder with MAISI's latents of the listed scans.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of stacks.
+target_spacing: null        # The spacing in mm to resample to, or median; null resamples nothing.
+ct_window: null             # The HU that become 0 and 1; null is the base model's, or -1000,1000.
+mr_percentiles: null        # The percentiles that become 0 and 1; null is the base model's, or 0,99.5.
+val_fraction: 0.15          # The share of patients that is held out of training.
+fold: null                  # Hold out the cases with this number in their fold column.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
+num_phantoms: 40            # Number of built-in phantoms, which are used when there is no data.
+phantom_size: [48, 48, 32]  # Size of the built-in phantoms in voxels.
+
+# === Further settings: labels and columns
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+label_order: []             # Labels that win where masks overlap, the last over all others.
+drop_labels: []             # Names of labels to read as background.
+roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
+label_bits: 8               # Number of bits of a label's id, so that 8 allows ids up to 255.
+text_column: null           # The column of the data list with a sentence to steer by.
+text_encoder: null          # The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.
+covariates: []              # Columns with a number or a category to steer by.
+categorical: []             # Covariates whose numbers are only names, such as site ids.
+
+# === Further settings: training
+time_budget: null           # Minutes for the whole run, which then decide the steps.
+batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
+learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
+accumulation_steps: 1       # Number of batches in each optimiser step.
+activation_checkpointing: false  # Train in less memory and more time.
+compile: false              # Compile the trained network with torch.compile.
+keep_best: false            # Store the weights that validated best, not the last.
+patience: null              # Stop a stage after this many validations without a better score.
+num_previews: 2             # Number of cases in each preview picture.
+conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
+lora_rank: 0                # Above 0, adapt the base model's U-Net with LoRA of this rank.
+
+# === Further settings: generation
+num_steps: null             # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+
+# === Further settings: your own additions
+train_handlers: []          # Your own handlers for every trainer.
+unet_conditioners: []       # Your own conditioners for the U-Net.
+diffusion_handlers: []      # Your own handlers for the diffusion trainer.
+diffusion_loss_terms: {}    # Your own loss terms for the diffusion trainer, by name.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === Data
+# OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
+model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+
+scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@scans_to_read"
+  data_root: "@data_root"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  latents_dir: "@latents_dir"
+  modality: "@modality"
+  channels: "@channels"
+  aliases: "@aliases"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
+
+# Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
+dataset:
+  _target_: monai_gen.data.check_data
+  data_list: "@data_list"
+  intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
+  spatial_dims: $@model.spatial_dims(@spatial_dims)
+  target_spacing: $@model.target_spacing(@target_spacing)
+  label_names: "@label_names"
+  base_label_names: $@model.base_manifest.labels.names
+  earlier_label_names: $@model.earlier_label_names
+  label_bits: $@model.label_bits(@label_bits)
+  roi_labels: "@roi_labels"
+  conditions: $@model.conditions(@conditions or [])
+  text_column: "@text_column"
+  covariates: "@covariates"
+  categorical: "@categorical"
+  base_columns: $@model.base_columns
+  val_fraction: "@val_fraction"
+  fold: "@fold"
+  group_by: "@group_by"
+  seed: "@seed"
+  run_dir: $Path(@output_dir)
+  memory: $Path(@output_dir, 'cache/checked.json')
+
+# === The recipe
+# Sizes, steps and rates, from the preset and the scans. A run prints it, and keeps it in records/recipe.json.
+# To fix one of its values, add it as an argument here, or give it as a flag, such as --warmup_steps 100.
+recipe:
+  _target_: monai_gen.runner.plan_recipe
+  survey: $monai_gen.runner.Survey.of(@dataset, @model, @stages)
+  preset: "@preset"
+  batch_size: "@batch_size"
+  conditions: "@conditions"
+  lora_rank: "@lora_rank"
+
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+
+# === The encode stage: every scan into the latent cache
+latent_augmentation:
+  _target_: monai_gen.data.AugmentedCopies
+  count: "@augmented_copies"
+  mirror: true
+  max_degrees: 8
+  max_zoom: 0.1
+  max_shift: 2
+  max_gamma: 0.2
+  seed: "@seed"
+
+added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
+
+latent_cache:
+  _target_: monai_gen.data.LatentCache
+  folder: $Path(@output_dir, 'cache/latents')
+  data: "@dataset"
+  autoencoder: $@model.stored('autoencoder').identity
+  factor: $@model.factor()
+  augmentation: "@latent_augmentation"
+  body_label: "@added_body_label"
+
+latent_encoder:
+  _target_: monai_gen.engines.LatentEncoder
+  cache: "@latent_cache"
+  codec: "@codec"
+  save_statistics: $@model.save_latent_statistics
+  handlers: [$monai_gen.handlers.ProgressBar('encode')]
+
+# === What the networks are conditioned on
+# The share of samples that lack each condition, which guidance needs.
+dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
+roi_ids: $@dataset.ids_of(@roi_labels)
+field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
+patch_extras: []   # each adds to a patch what a conditioner reads
+image_loss: null   # a loss through the frozen decoder; see overlays/image_loss.yaml
+
+# === The diffusion stage
+# The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
 scheduler:
   _target_: monai.networks.schedulers.RFlowScheduler
   use_discrete_timesteps: false
-  sample_method: "@flow_sample_method"
+  sample_method: $@recipe.flow_sample_method
   scale: 1.2
-  use_timestep_transform: $@flow_base_voxels is not None
-  base_img_size_numel: "@flow_base_voxels"
+  use_timestep_transform: $@recipe.flow_base_voxels is not None
+  base_img_size_numel: $@recipe.flow_base_voxels
 
 unet_network:
   _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
@@ -39,25 +206,24 @@ unet_network:
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
   out_channels: $@model.latent_channels()
-  num_channels: "@unet_channels"
-  num_res_blocks: "@unet_res_blocks"
-  norm_num_groups: "@unet_norm_groups"
-  attention_levels: $[level <= @unet_attention_levels for level in range(len(@unet_channels), 0, -1)]
-  num_head_channels: $min(32, @unet_channels[-1])
-  resblock_updown: "@resblock_updown"
+  num_channels: $@recipe.unet_channels
+  num_res_blocks: $@recipe.unet_res_blocks
+  norm_num_groups: $@recipe.unet_norm_groups
+  attention_levels: $[depth <= @recipe.unet_attention_levels for depth in range(len(@recipe.unet_channels), 0, -1)]
+  num_head_channels: $min(32, @recipe.unet_channels[-1])
+  resblock_updown: $@recipe.resblock_updown
   include_fc: true
-  num_class_embeds: $128 if 'modality' in @conditions else None
-  include_spacing_input: $'spacing' in @conditions
-  include_top_region_index_input: $'region' in @conditions
-  include_bottom_region_index_input: $'region' in @conditions
+  num_class_embeds: $128 if 'modality' in @recipe.conditions else None
+  include_spacing_input: $'spacing' in @recipe.conditions
+  include_top_region_index_input: $'region' in @recipe.conditions
+  include_bottom_region_index_input: $'region' in @recipe.conditions
 
-# The U-Net gets input channels or cross-attention for these. overlays/ and the other bundles declare some.
-volume_conditioners: $[]
-unet_conditioners: []                # your own
-default_guidance: $dict()            # stored in the model, by conditioner
+# The U-Net gets input channels or cross-attention for each of these conditioners.
+position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
 stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
-position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] if 'position' in @conditions else []
+volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
 extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+default_guidance: {}   # the scales to store in the model, by conditioner
 
 unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
 
@@ -65,41 +231,59 @@ diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
   scheduler: $@model.start_process(@scheduler)
-  conditioners: $@model.start_conditioners(@unet, @condition_scale, @extra_conditioners, **@connections)
+  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, **@connections)
   activation_checkpointing: "@activation_checkpointing"
-  unet_reads_augmentation: $bool(@latent_cache.copies and @augmented_share)
+  unet_reads_augmentation: $bool(@latent_cache.copies)
 
 diffusion_patches:
   _target_: monai_gen.data.LatentPatches
   cache: "@latent_cache"
   cases: $@dataset.train
-  patch_size: "@latent_patch_size"
+  patch_size: $@recipe.latent_patch_size
   stride: $@diffusion_denoiser.stride
   labelled: $'mask' in @diffusion_denoiser.conditioners
   extras: "@patch_extras"
   reader: "@diffusion_denoiser"
-  augmented_share: "@augmented_share"
-  small_size: "@small_patch_size"
-  small_share: "@small_patch_share"
+  augmented_share: 0.75
+  small_size: $@recipe.small_patch_size
+  small_share: 0.9
   seed: "@seed"
 
 diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
   cache: "@latent_cache"
   cases: $@dataset.validation
-  patch_size: "@latent_patch_size"
+  patch_size: $@recipe.latent_patch_size
   stride: $@diffusion_denoiser.stride
   labelled: $'mask' in @diffusion_denoiser.conditioners
   extras: "@patch_extras"
   reader: "@diffusion_denoiser"
   seed: "@seed"
 
+diffusion_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@diffusion_patches"
+  batch_size: $@batch_size or @recipe.diffusion_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+diffusion_length: $@max_steps or @recipe.diffusion_steps
+
+diffusion_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
 diffusion_evaluator:
   _target_: monai_gen.engines.DiffusionEvaluator
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
-  loss_function: "@diffusion_loss"
-  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@max_validation_cases)
+  loss_function: $@recipe.diffusion_loss
+  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@diffusion_optimizer"
   device: "@device"
   precision: "@precision"
@@ -107,56 +291,72 @@ diffusion_evaluator:
 
 diffusion_preview:
   _target_: monai_gen.handlers.SamplePreview
-  folder: $@output_dir / 'previews/diffusion'
+  folder: $Path(@output_dir, 'previews/diffusion')
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  scales: "@preview_guidance"
-  interval: "@preview_interval"
+  scales: [1, 2, 4]
+  interval: $@recipe.preview_interval
   count: "@num_previews"
 
+diffusion_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@diffusion_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+diffusion_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/diffusion')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+# Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
 diffusion_snapshot:
   _target_: monai_gen.handlers.EarlyWeights
-  _disabled_: $not @early_share
-  share: "@early_share"
-  guidance: "@default_early_guidance"
+  _disabled_: $not @recipe.early_share
+  share: $@recipe.early_share
+  guidance: $@recipe.default_early_guidance
 
-diffusion_export: $monai_gen.handlers.ModelExport(@model.save_unet, @diffusion_denoiser, @dataset, guidance=@default_guidance, **dict(early=@diffusion_snapshot) if @early_share else dict(), **dict(num_steps=@default_num_steps) if @default_num_steps else dict())
-
-diffusion_trained: "@diffusion_denoiser"
+diffusion_export:
+  _target_: monai_gen.handlers.ModelExport
+  save: $@model.save_unet
+  network: "@diffusion_denoiser"
+  data: "@dataset"
+  guidance: "@default_guidance"
+  early: "@diffusion_snapshot"
+  num_steps: $@recipe.num_steps_for(@scheduler)
 
 diffusion_trainer:
-  ...:
   _target_: monai_gen.engines.DiffusionTrainer
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
-  loss_function: "@diffusion_loss"
-  roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
-  hidden_weight: "@hidden_weight"
+  loss_function: $@recipe.diffusion_loss
+  roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
   image_loss: "@image_loss"
   dropout: "@dropout"
-  time_shift: "@diffusion_time_shift"
+  time_shift: $@recipe.diffusion_time_shift
+  train_data_loader: "@diffusion_loader"
+  optimizer: "@diffusion_optimizer"
+  loss_terms: "@diffusion_loss_terms"
+  max_steps: "@diffusion_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('diffusion')
+    - $@diffusion_evaluator and monai_gen.handlers.Validation(@diffusion_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/diffusion'))
+    - ["@diffusion_best", "@diffusion_snapshot", "@diffusion_preview", "@train_handlers", "@diffusion_handlers"]
+    - ["@diffusion_checkpointer", "@diffusion_export"]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-aliases: {...}
-by_scan_size: {...}
-by_slice_size: {...}
-connections: {...}
-data_list: {...}
-dataset: {...}
-decoder: {...}
-diffusion_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-diffusion_best: {...}
-diffusion_loader: {...}
-diffusion_loss_terms: {...}
-diffusion_optimizer: {...}
-diffusion_validation: {...}
-dropout: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
-latent_augmentation: {...}
-latent_cache: {...}
-latent_encoder: {...}
-model: {...}
-train: {..., trainer: {...}}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@data"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

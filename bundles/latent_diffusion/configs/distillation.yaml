@@ -1,76 +1,245 @@
-# A fast autoencoder in the latent space of base_model's. OUTPUT_DIR/model is that model with the student in its place.
-output_dir: output
-base_model: null
-student_channels: <preset>           # of the decoder, from the latent's level up
-student_encoder_channels: null       # null keeps the teacher's encoder, and trains the decoder alone
-distillation_steps: <preset>
-distillation_batch_size: <preset>
-distillation_learning_rate: <preset>
-teacher_weight: 0.5                  # of matching the teacher's images, beside an L1 weight of 1
-latent_weight: 1                     # of matching its latents
+# Trains a fast autoencoder in the latent space of base_model's. OUTPUT_DIR/model is that model with the new one.
 
-presets:
-  student_channels: {tiny: [16], small: [16], medium: [64, 32], maisi: [128, 64]}
-  distillation_steps: {tiny: 500, small: 3000, medium: 20000, maisi: 100000}
-  distillation_batch_size: {tiny: 1, small: 1, medium: 2, maisi: 1}
-  distillation_learning_rate: {tiny: 0.003, small: 0.003, medium: 1.0e-3, maisi: 2.0e-4}
+# === Usual settings
+data: null                  # A folder of scans or a data list; null is the built-in phantoms.
+output_dir: output          # The folder that the results go to.
+preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+base_model: null            # A model folder to start from.
+max_steps: null             # Number of steps of every stage; null is the recipe's.
 
-include: [autoencoder.yaml, {file: shared/trainer.yaml, STAGE: distillation}]
-stages: [distillation]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Further settings: the run
+stages: [distillation]      # The stages to run.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
 
-planned_recipe: false
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+latents_dir: null           # The folder with MAISI's latents of the listed scans.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of stacks.
+target_spacing: null        # The spacing in mm to resample to, or median; null resamples nothing.
+ct_window: null             # The HU that become 0 and 1; null is the base model's, or -1000,1000.
+mr_percentiles: null        # The percentiles that become 0 and 1; null is the base model's, or 0,99.5.
+val_fraction: 0.15          # The share of patients that is held out of training.
+fold: null                  # Hold out the cases with this number in their fold column.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
+num_phantoms: 40            # Number of built-in phantoms, which are used when there is no data.
+phantom_size: [48, 48, 32]  # Size of the built-in phantoms in voxels.
 
-# The patches, the evaluator and the preview are the autoencoder stage's, turned to the student.
-autoencoder: $@model.start_student(@student_channels, @student_encoder_channels)
-autoencoder_loader: {..., batch_size: $@batch_size or @distillation_batch_size}
-autoencoder_evaluator: {..., weights: "@distillation_optimizer"}
-autoencoder_preview: {..., folder: $@output_dir / 'previews/distillation'}
+# === Further settings: labels and columns
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+label_order: []             # Labels that win where masks overlap, the last over all others.
+drop_labels: []             # Names of labels to read as background.
+roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
+label_bits: 8               # Number of bits of a label's id, so that 8 allows ids up to 255.
+text_column: null           # The column of the data list with a sentence to steer by.
+covariates: []              # Columns with a number or a category to steer by.
+categorical: []             # Covariates whose numbers are only names, such as site ids.
 
-distillation_loader: "@autoencoder_loader"
-distillation_evaluator: "@autoencoder_evaluator"
-distillation_preview: "@autoencoder_preview"
+# === Further settings: training
+time_budget: null           # Minutes for the whole run, which then decide the steps.
+batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
+learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
+accumulation_steps: 1       # Number of batches in each optimiser step.
+compile: false              # Compile the trained network with torch.compile.
+keep_best: false            # Store the weights that validated best, not the last.
+patience: null              # Stop a stage after this many validations without a better score.
+num_previews: 2             # Number of cases in each preview picture.
+conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+input_key: image            # The entry of a patch that the autoencoder encodes.
+target_key: null            # The entry of a patch that the autoencoder reconstructs; null is its input.
+
+# === Further settings: generation
+num_steps: null             # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+
+# === Further settings: your own additions
+train_handlers: []          # Your own handlers for every trainer.
+distillation_handlers: []   # Your own handlers for the distillation trainer.
+distillation_loss_terms: {}  # Your own loss terms for the distillation trainer, by name.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === Data
+# OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
+model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+
+scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@scans_to_read"
+  data_root: "@data_root"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  latents_dir: "@latents_dir"
+  modality: "@modality"
+  channels: "@channels"
+  aliases: "@aliases"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
+
+# Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
+dataset:
+  _target_: monai_gen.data.check_data
+  data_list: "@data_list"
+  intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
+  spatial_dims: $@model.spatial_dims(@spatial_dims)
+  target_spacing: $@model.target_spacing(@target_spacing)
+  label_names: "@label_names"
+  base_label_names: $@model.base_manifest.labels.names
+  earlier_label_names: $@model.earlier_label_names
+  label_bits: $@model.label_bits(@label_bits)
+  roi_labels: "@roi_labels"
+  conditions: $@model.conditions(@conditions or [])
+  text_column: "@text_column"
+  covariates: "@covariates"
+  categorical: "@categorical"
+  base_columns: $@model.base_columns
+  val_fraction: "@val_fraction"
+  fold: "@fold"
+  group_by: "@group_by"
+  seed: "@seed"
+  run_dir: $Path(@output_dir)
+  memory: $Path(@output_dir, 'cache/checked.json')
+
+# === The recipe
+# Sizes, steps and rates, from the preset and the scans. A run prints it, and keeps it in records/recipe.json.
+# To fix one of its values, add it as an argument here, or give it as a flag, such as --warmup_steps 100.
+recipe:
+  _target_: monai_gen.runner.plan_recipe
+  survey: $monai_gen.runner.Survey.of(@dataset, @model, @stages)
+  preset: "@preset"
+  batch_size: "@batch_size"
+  conditions: "@conditions"
+  family: distillation
+
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# === The distillation stage
+# Given a width for each of the teacher's levels, the encoder is distilled too.
+student_encoder_channels: null
+autoencoder: $@model.start_student(@recipe.student_channels, @student_encoder_channels)
+
+scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+
+augmentation:
+  _target_: monai.transforms.Compose
+  transforms:
+    - {_target_: monai.transforms.RandFlipd, keys: [image, valid], spatial_axis: 0, prob: 0.5}
+    - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.1, prob: 0.3}
+
+patch_transform: null   # your own, for training and validation; it may add input_key or target_key
+
+distillation_patches:
+  _target_: monai_gen.data.ScanPatches
+  cache: "@scan_cache"
+  cases: $@dataset.train
+  patch_size: $@recipe.autoencoder_patch_size
+  multiple: $@autoencoder.architecture.stride
+  transform: $monai.transforms.Compose([@augmentation, @patch_transform]) if @patch_transform else @augmentation
+  seed: "@seed"
+
+# Twice the training size, which also shows how the network carries over to larger volumes.
+distillation_validation_patches:
+  _target_: monai_gen.data.ScanPatches
+  cache: "@scan_cache"
+  cases: $@dataset.validation
+  patch_size: $@recipe.autoencoder_patch_size and [2 * size for size in @recipe.autoencoder_patch_size]
+  multiple: $@autoencoder.architecture.stride
+  transform: "@patch_transform"
+  seed: "@seed"
+
+distillation_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@distillation_patches"
+  batch_size: $@batch_size or @recipe.distillation_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+distillation_length: $@max_steps or @recipe.distillation_steps
+
+distillation_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @autoencoder.parameters(), @learning_rate or @recipe.distillation_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@distillation_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+distillation_evaluator:
+  _target_: monai_gen.engines.AutoencoderEvaluator
+  network: "@autoencoder"
+  input_key: "@input_key"
+  target_key: "@target_key"
+  val_data_loader: $monai_gen.data.validation_loader(@distillation_validation_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@distillation_optimizer"
+  device: "@device"
+  precision: "@precision"
+
+distillation_preview:
+  _target_: monai_gen.handlers.ReconstructionPreview
+  folder: $Path(@output_dir, 'previews/distillation')
+  datasets: ["@distillation_validation_patches", "@distillation_patches"]
+  interval: $@recipe.preview_interval
+  count: "@num_previews"
+
+distillation_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@distillation_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+distillation_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/distillation')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
 distillation_export: $monai_gen.handlers.ModelExport(@model.save_student, @autoencoder, @dataset)
 
-distillation_trained: "@autoencoder"
-
 distillation_trainer:
-  ...:
   _target_: monai_gen.engines.DistillationTrainer
   student: "@autoencoder"
   teacher: $@model.teacher()
   train_encoder: $@student_encoder_channels is not None
-  teacher_weight: "@teacher_weight"
-  latent_weight: "@latent_weight"
-  spectral_weight: "@spectral_weight"
+  teacher_weight: 0.5   # of matching the teacher's images, beside 1 for L1
+  latent_weight: 1   # of matching its latents
+  spectral_weight: $@recipe.spectral_weight
+  train_data_loader: "@distillation_loader"
+  optimizer: "@distillation_optimizer"
+  loss_terms: "@distillation_loss_terms"
+  max_steps: "@distillation_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('distillation')
+    - $@distillation_evaluator and monai_gen.handlers.Validation(@distillation_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/distillation'))
+    - ["@distillation_best", "@distillation_preview", "@train_handlers", "@distillation_handlers"]
+    - ["@distillation_checkpointer", "@distillation_export"]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-aliases: {...}
-augmentation: {..., transforms: [{...}, {...}]}
-autoencoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-autoencoder_best: {...}
-autoencoder_loss_terms: {...}
-autoencoder_network: {...}
-autoencoder_optimizer: {...}
-autoencoder_patches: {...}
-autoencoder_trainer: {...}
-autoencoder_validation: {...}
-autoencoder_validation_patches: {...}
-by_scan_size: {...}
-by_slice_size: {...}
-data_list: {...}
-dataset: {...}
-decoder: {...}
-discriminator_network: {...}
-discriminator_optimizer: {...}
-distillation_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-distillation_best: {...}
-distillation_loss_terms: {...}
-distillation_optimizer: {...}
-distillation_validation: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
-model: {...}
-train: {..., trainer: {...}}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@data"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

@@ -1,13 +1,140 @@
-# Stage 2: every scan into the latent cache, and the latents' statistics into the model.
-output_dir: output
-augmented_copies: 0       # of each training scan, for the U-Net and the ControlNet
-add_body: <preset>        # give the masks of CT a body label, made from the scan
+# Encodes every scan into the latent cache, and stores the latents' statistics in the model. It follows autoencoder.yaml.
 
-include: [shared/training.yaml]
-stages: [encode]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Usual settings
+data: null                  # A folder of scans or a data list; null is the built-in phantoms.
+output_dir: output          # The folder that the results go to.
+preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+base_model: null            # A model folder to start from.
 
+# === Further settings: the run
+stages: [encode]            # The stages to run.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
+
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+latents_dir: null           # The folder with MAISI's latents of the listed scans.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of stacks.
+target_spacing: null        # The spacing in mm to resample to, or median; null resamples nothing.
+ct_window: null             # The HU that become 0 and 1; null is the base model's, or -1000,1000.
+mr_percentiles: null        # The percentiles that become 0 and 1; null is the base model's, or 0,99.5.
+val_fraction: 0.15          # The share of patients that is held out of training.
+fold: null                  # Hold out the cases with this number in their fold column.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
+num_phantoms: 40            # Number of built-in phantoms, which are used when there is no data.
+phantom_size: [48, 48, 32]  # Size of the built-in phantoms in voxels.
+
+# === Further settings: labels and columns
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+label_order: []             # Labels that win where masks overlap, the last over all others.
+drop_labels: []             # Names of labels to read as background.
+roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
+label_bits: 8               # Number of bits of a label's id, so that 8 allows ids up to 255.
+text_column: null           # The column of the data list with a sentence to steer by.
+covariates: []              # Columns with a number or a category to steer by.
+categorical: []             # Covariates whose numbers are only names, such as site ids.
+
+# === Further settings: training
+time_budget: null           # Minutes for the whole run, which then decide the steps.
+batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
+conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
+
+# === Further settings: generation
+num_steps: null             # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === Data
+# OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
+model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+
+scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
+
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@scans_to_read"
+  data_root: "@data_root"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  latents_dir: "@latents_dir"
+  modality: "@modality"
+  channels: "@channels"
+  aliases: "@aliases"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
+
+# Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
+dataset:
+  _target_: monai_gen.data.check_data
+  data_list: "@data_list"
+  intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
+  spatial_dims: $@model.spatial_dims(@spatial_dims)
+  target_spacing: $@model.target_spacing(@target_spacing)
+  label_names: "@label_names"
+  base_label_names: $@model.base_manifest.labels.names
+  earlier_label_names: $@model.earlier_label_names
+  label_bits: $@model.label_bits(@label_bits)
+  roi_labels: "@roi_labels"
+  conditions: $@model.conditions(@conditions or [])
+  text_column: "@text_column"
+  covariates: "@covariates"
+  categorical: "@categorical"
+  base_columns: $@model.base_columns
+  val_fraction: "@val_fraction"
+  fold: "@fold"
+  group_by: "@group_by"
+  seed: "@seed"
+  run_dir: $Path(@output_dir)
+  memory: $Path(@output_dir, 'cache/checked.json')
+
+# === The recipe
+# Sizes, steps and rates, from the preset and the scans. A run prints it, and keeps it in records/recipe.json.
+# To fix one of its values, add it as an argument here, or give it as a flag, such as --warmup_steps 100.
+recipe:
+  _target_: monai_gen.runner.plan_recipe
+  survey: $monai_gen.runner.Survey.of(@dataset, @model, @stages)
+  preset: "@preset"
+  batch_size: "@batch_size"
+  conditions: "@conditions"
+
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+
+# === The encode stage: every scan into the latent cache
 latent_augmentation:
   _target_: monai_gen.data.AugmentedCopies
   count: "@augmented_copies"
@@ -18,11 +145,11 @@ latent_augmentation:
   max_gamma: 0.2
   seed: "@seed"
 
-added_body_label: $@model.added_body_label(@dataset) if @add_body else None
+added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
 
 latent_cache:
   _target_: monai_gen.data.LatentCache
-  folder: $@output_dir / 'cache/latents'
+  folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
   factor: $@model.factor()
@@ -36,15 +163,11 @@ latent_encoder:
   save_statistics: $@model.save_latent_statistics
   handlers: [$monai_gen.handlers.ProgressBar('encode')]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-aliases: {...}
-by_scan_size: {...}
-by_slice_size: {...}
-data_list: {...}
-dataset: {...}
-decoder: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
-model: {...}
-train: {..., trainer: {...}}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@data"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

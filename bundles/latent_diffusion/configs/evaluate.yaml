@@ -1,32 +1,72 @@
-# report.json and report.html, for samples from this package or any other. docs/evaluation.md explains the measures.
-samples: null             # a folder or data list; null is the samples beside the model
-data: null                # real scans that the model has not seen; null is those of the model's run
-train_data: null          # the scans that it was trained on; with a model, data may hold both kinds
-model_dir: $None if @samples else 'output/model'   # optional with samples
-output_dir: report
-channels: null
-image_pattern: null       # where the real scans are under data and train_data, as in training
-label_pattern: null
-aliases: {}
-group_by: null            # what else tells patients apart: a column, or a regular expression on the name
-spatial_dims: 3           # 2 for pictures and stacks of slices; a 2D model implies it
+# Writes report.html and report.json, on samples from this package or any other.
+
+# === Usual settings
+model_dir: $None if @samples else 'output/model'  # The model folder.
+samples: null               # The samples, as a folder or data list; null is those beside the model.
+data: null   # The real scans; null is those of the model's run.
+train_data: null            # The training scans, if data has only the held-out ones.
+output_dir: report          # The folder that the results go to.
+# The measures that the report has.
 measures: [features, intensity, spectrum, variety, masks, copies, usefulness, autoencoder]
-max_scans: 200            # of each set; the search for copies and the segmenters' training take all
-false_alarms: 0.05        # the share of held-out scans that the threshold for copies may flag
 
-extractor: facebook/dinov2-small   # a Hugging Face image model or its folder; null leaves its measures out
-extractor_size: null      # of each slice; null is 224, or 112 for small scans
-segmenter: null           # your own, as a TorchScript or .pt2 file; null trains one on the real scans
-segmenter_steps: 1000
-segmenter_patch_size: 64
+# === Further settings: the run
+stages: [evaluate]          # The stages to run.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
-include: [shared/common.yaml]
-stages: [evaluate]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Further settings: data
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of stacks.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
 
+# === Further settings: labels and columns
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+
+# === Further settings: generation
+num_steps: null             # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+
+# === Further settings: the report
+extractor: facebook/dinov2-small  # The Hugging Face image model behind the feature distances.
+segmenter: null             # Your own segmenter for the report; null trains one.
+segmenter_steps: 1000       # Number of optimiser steps of each segmenter.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The model
 model: $@model_dir and monai_gen.weights.ModelFolder.open(@model_dir)
 
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+# === The evaluate stage: the report
 real_scans:
   _target_: monai_gen.evaluation.RealScans
   data: "@data"
@@ -39,14 +79,14 @@ real_scans:
   aliases: "@aliases"
   group_by: "@group_by"
   spatial_dims: "@spatial_dims"
-  cache: $@output_dir / 'cache/report'
+  cache: $Path(@output_dir, 'cache/report')
   seed: "@seed"
 
 study:
   _target_: monai_gen.evaluation.Study
   real: "@real_scans"
   samples: "@samples"
-  max_scans: "@max_scans"
+  max_scans: 200   # of each set; the search for copies and the segmenters take all
   seed: "@seed"
 
 segmenter_network:
@@ -74,9 +114,9 @@ segmenter_augmentation:
 segmenter_recipe:
   _target_: monai_gen.evaluation.SegmenterRecipe
   network: "@segmenter_network"
-  folder: $@output_dir / 'cache/segmenters'
+  folder: $Path(@output_dir, 'cache/segmenters')
   steps: "@segmenter_steps"
-  patch_size: "@segmenter_patch_size"
+  patch_size: [64, 64, 64]
   transform: "@segmenter_augmentation"
   device: "@device"
   precision: "@precision"
@@ -86,7 +126,6 @@ all_measures:
   features:
     _target_: monai_gen.evaluation.FeatureDistances
     extractor: "@extractor"
-    size: "@extractor_size"
     encoder: "@encoder"
     decoder: "@decoder"
     device: "@device"
@@ -95,11 +134,9 @@ all_measures:
   spectrum: {_target_: monai_gen.evaluation.PowerSpectrum}
   variety: {_target_: monai_gen.evaluation.Variety}
   masks: {_target_: monai_gen.evaluation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
-  copies: {_target_: monai_gen.evaluation.Copies, false_alarms: "@false_alarms"}
+  copies: {_target_: monai_gen.evaluation.Copies, false_alarms: 0.05}
   usefulness: {_target_: monai_gen.evaluation.Usefulness, recipe: "@segmenter_recipe"}
   autoencoder: {_target_: monai_gen.evaluation.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
-
-evaluate_handlers: []  # your own
 
 report:
   _target_: monai_gen.evaluation.Report
@@ -107,10 +144,14 @@ report:
   measures: "@all_measures"
   chosen: "@measures"
   output_dir: "@output_dir"
-  handlers: "@evaluate_handlers"
+  handlers: []
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-decoder: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@data"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+dataset: "@data"
+network_def: $@model and monai_gen.exchange.Networks.of(@model)
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

@@ -1,14 +1,17 @@
-# A model folder's networks, for other tools. docs/exchange.md describes the formats.
-model_dir: output/model
-weights_dir: exported
-weight_format: npy        # npy, c or onnx
-int8: false               # for npy and c: a quarter of the storage, and no faster
-output_size: null         # the image size that ONNX graphs are for; null is the model's default
+# Exports a model folder's networks for other tools, as NumPy arrays, C source or ONNX graphs.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["@exported"]
+# === Usual settings
+model_dir: output/model     # The model folder.
+weights_dir: exported       # The folder of exported weights, or of MAISI's files.
+weight_format: npy          # The format of exported weights: npy, c or onnx.
+int8: false                 # Export npy or c weights in 8 bits, for a quarter of the storage.
+output_size: null   # The image size that ONNX graphs are for; null is the model's.
 
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
 exported:
   _target_: monai_gen.exchange.export_model
   model_dir: "@model_dir"
@@ -16,3 +19,6 @@ exported:
   weight_format: "@weight_format"
   int8: "@int8"
   output_size: "@output_size"
+
+# === What MONAI's runner evaluates
+run: [$monai_gen.runner.build('exported')]

@@ -1,93 +1,113 @@
-# A student of base_model that samples in a few network calls, with a light decoder, from no scans. It goes to
-# OUTPUT_DIR/model. docs/few_steps.md is the manual, and shared/training.yaml has the trainers' other settings.
-base_model: null          # the teacher: any 3D diffusion model that starts from masks or from nothing
-output_dir: student
-preset: tiny              # tiny, small, medium or maisi, to suit the teacher's size
-num_calls: 2              # or 4, or 1
+# Distils base_model into a student that samples in a few network calls, with a light decoder. It needs no scans.
 
-# What the teacher samples. A model that follows masks needs masks or mask_library.
-masks: null               # a folder of label maps or a data list
-mask_split: null          # of a data set with scans, only the masks of the teacher's training or held_out cases
-mask_library: null
-output_size: null         # without masks; null is the teacher's default
-spacing: null
-body_region: []
-lesion_scale: null        # resize each lesion within this range, such as [0.6, 1.25]
-lesion_shift_mm: 0
-outline_from_scans: false
-text: null                # null takes each mask's own column
-covariate_values: {}
-num_teacher_samples: <preset>
+# === Usual settings
+base_model: null   # The teacher: any 3D diffusion model that starts from masks or from nothing.
+masks: null   # The masks that the teacher samples from, if it follows masks: a folder or a data list.
+mask_split: null            # Whose masks to use: held_out, training or all.
+output_dir: student         # The folder that the results go to.
+preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+num_calls: 2                # Number of network calls in which the student samples.
 
-# How it samples, which the student then has baked in. null is the teacher's default, as for num_steps and solver.
-modality_guidance: null
-mask_guidance: null
-text_guidance: null
-covariate_guidance: null
-early_guidance: null
+# === Further settings: the run
+stages: [student, light_decoder, compare]  # The stages to run.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
-student_steps: <preset>
-student_batch_size: 1
-student_learning_rate: <preset>
-student_loss: l1
-variety_weight: 2         # against regression to the mean; 0 is off, and a quarter faster
-student_patch_size: null  # in latent voxels; null trains on whole samples
-roi_weight: 10            # of the loss over roi_labels, which by default are the teacher's lesions
+# === Further settings: data
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+val_fraction: 0.15          # The share of patients that is held out of training.
 
-student_channels: <preset>           # of the light decoder, from the latent's level up
-num_decoded_samples: <preset>        # of the teacher's samples, how many it trains on
-light_decoder_steps: <preset>
-light_decoder_batch_size: 1
-light_decoder_learning_rate: <preset>
-light_decoder_patch_size: 16         # in latent voxels
-spectral_weight: 30
+# === Further settings: labels and columns
+roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
+text_encoder: null          # The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.
 
-num_compared: <preset>    # samples of each side, from held-out masks
-segmenter_steps: <preset>
-segmenter_patch_size: <preset>
+# === Further settings: training
+max_steps: null             # Number of steps of every stage; null is the recipe's.
+batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
+learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
+accumulation_steps: 1       # Number of batches in each optimiser step.
+activation_checkpointing: false  # Train in less memory and more time.
+compile: false              # Compile the trained network with torch.compile.
+keep_best: false            # Store the weights that validated best, not the last.
+patience: null              # Stop a stage after this many validations without a better score.
+num_previews: 2             # Number of cases in each preview picture.
 
-presets:
-  num_teacher_samples: {tiny: 96, small: 800, medium: 1500, maisi: 4000}
-  student_steps: {tiny: 400, small: 1500, medium: 10000, maisi: 20000}
-  student_learning_rate: {tiny: 0.001, small: 7.0e-4, medium: 2.0e-4, maisi: 2.0e-5}
-  student_channels: {tiny: [16], small: [32], medium: [64, 32], maisi: [128, 64]}
-  num_decoded_samples: {tiny: 32, small: 96, medium: 200, maisi: 400}
-  light_decoder_steps: {tiny: 500, small: 6000, medium: 20000, maisi: 100000}
-  light_decoder_learning_rate: {tiny: 0.003, small: 0.003, medium: 1.0e-3, maisi: 2.0e-4}
-  num_compared: {tiny: 16, small: 32, medium: 32, maisi: 32}
+# === Further settings: generation
+mask_library: null          # A folder or list of masks to choose from by anatomy and region.
+output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
+spacing: null               # The spacing in mm, where no mask file gives it.
+num_steps: null             # Number of sampling steps; null is the model's.
+solver: null                # The solver: euler, multistep or tapered.
+mask_guidance: null         # How strongly a sample follows its mask; null is the model's, and 1 is off.
+early_guidance: null        # How strongly sampling steers away from the early U-Net.
+modality_guidance: null     # How strongly a sample follows its modality.
+text: null                  # A sentence to steer by; null is each case's own.
+text_guidance: null         # How strongly a sample follows its sentence.
+covariate_values: {}        # Values to steer by, such as {age: 60}; empty is each case's own.
+covariate_guidance: null    # How strongly a sample follows its covariates.
+body_region: []             # The regions that a mask must cover, of head, chest, abdomen and lower.
+lesion_scale: null          # Resize each lesion of a mask within this range, such as 0.8,1.25.
+lesion_shift_mm: 0          # Move each lesion of a mask by up to this distance.
+outline_from_scans: false   # Give each sample the skin of the real CT that its mask belongs to.
 
-include:
-  - shared/training.yaml
-  - evaluate.yaml
-  - {file: shared/trainer.yaml, STAGE: student}
-  - {file: shared/trainer.yaml, STAGE: light_decoder}
-# All that is about real scans.
-without: [
-  image_pattern, label_pattern, aliases,
-  data, data_root, latents_dir, channels, label_names, label_order, drop_labels, label_bits, conditions, text_column,
-  covariates, categorical, spatial_dims, target_spacing, ct_window, mr_percentiles, fold, group_by, num_phantoms,
-  phantom_size, data_list, planned_recipe, recipe_planner, time_budget, step_planner, preview_guidance, by_scan_size,
-  by_slice_size, samples, train_data, model_dir, measures, max_scans, false_alarms, real_scans, study, all_measures,
-  evaluate_handlers, report,
-]
-stages: [student, light_decoder, compare]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Further settings: the report
+extractor: facebook/dinov2-small  # The Hugging Face image model behind the feature distances.
+segmenter: null             # Your own segmenter for the report; null trains one.
+segmenter_steps: $@recipe.segmenter_steps  # Number of optimiser steps of each segmenter.
 
-model:
-  _target_: monai_gen.recipes.StudentModel
-  output_dir: "@output_dir"
-  base_model: "@base_model"
-  seed: "@seed"
+# === Further settings: your own additions
+train_handlers: []          # Your own handlers for every trainer.
+student_handlers: []        # Your own handlers for the student trainer.
+student_loss_terms: {}      # Your own loss terms for the student trainer, by name.
+light_decoder_handlers: []  # Your own handlers for the light_decoder trainer.
+light_decoder_loss_terms: {}  # Your own loss terms for the light_decoder trainer, by name.
 
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The model and the recipe
+model: {_target_: monai_gen.recipes.StudentModel, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 dataset: null
 
-# The teacher's samples.
-lesson_requests:
+# Sizes, steps and rates, from the preset. To fix one, add it as an argument here, or give it as a flag.
+recipe: {_target_: monai_gen.runner.plan_recipe, survey: null, preset: "@preset", family: few_steps}
+
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.base_manifest.sampling.num_steps
+  solver: $@solver or @model.base_manifest.sampling.solver
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+
+# === The teach stage: the teacher's samples
+teacher_requests:
   _target_: monai_gen.generation.plan_teacher_requests
   teacher: $@model.teacher
-  count: "@num_teacher_samples"
-  held_out: "@num_compared"
+  count: $@recipe.num_teacher_samples
+  held_out: $@recipe.num_compared
   masks: "@masks"
   mask_split: "@mask_split"
   mask_library: "@mask_library"
@@ -102,30 +122,27 @@ lesson_requests:
   text: "@text"
   covariate_values: "@covariate_values"
 
-lessons: $monai_gen.generation.TeacherRequests.of(@lesson_requests)
-validation_lessons: $@lessons.held_out[:@max_validation_cases]
-decoded_lessons: $@lessons.train[:@num_decoded_samples]
+split_requests: $monai_gen.generation.TeacherRequests.of(@teacher_requests)
+validation_requests: $@split_requests.held_out[:@recipe.max_validation_cases]
+decoded_requests: $@split_requests.train[:@recipe.num_decoded_samples]
 
+# The scale of guidance for each condition. Null is the model's own.
 guidance:
-  modality: "@modality_guidance"
   mask: "@mask_guidance"
+  early: "@early_guidance"
+  modality: "@modality_guidance"
   text: "@text_guidance"
   covariate: "@covariate_guidance"
-  early: "@early_guidance"
+  scan: null
 
 baked_guidance: $@model.baked_guidance(@guidance)
 student_process: $@model.student_process(@num_calls, @baked_guidance)
 teacher_codec: $@model.teacher.codec(@device, encoder=@encoder, decoder=@decoder)
 teacher_denoiser: $@model.teacher.denoiser(@device, text_encoder=@sentence_encoder)
 
-inferer:
-  _target_: monai_gen.inferers.Sampler
-  num_steps: $@num_steps or @model.base_manifest.sampling.num_steps
-  solver: $@solver or @model.base_manifest.sampling.solver
-
-taught_cache:
+trajectory_cache:
   _target_: monai_gen.generation.TrajectoryCache
-  folder: $@output_dir / 'cache/teacher'
+  folder: $Path(@output_dir, 'cache/teacher')
   teacher: $@model.base_manifest
   inferer: "@inferer"
   process: "@student_process"
@@ -133,12 +150,12 @@ taught_cache:
   seed: "@seed"
 
 # Run alone, teach samples for both.
-taught_stages: $[name for name in @stages if name in ('student', 'light_decoder')] or ['student', 'light_decoder']
+students: $[name for name in @stages if name in ('student', 'light_decoder')] or ['student', 'light_decoder']
 
 teacher_sampler:
   _target_: monai_gen.engines.TeacherSampler
-  requests: $@lessons.train * ('student' in @taught_stages) + @validation_lessons
-  decoded: $@decoded_lessons + @validation_lessons if 'light_decoder' in @taught_stages and not @model.why_no_light_decoder() else []
+  requests: $@split_requests.train * ('student' in @students) + @validation_requests
+  decoded: $@decoded_requests + @validation_requests if 'light_decoder' in @students and not @model.why_no_light_decoder() else []
   recorder:
     _target_: monai_gen.generation.TrajectoryRecorder
     taus: $@student_process.taus
@@ -149,12 +166,12 @@ teacher_sampler:
     precision: "@precision"
     cast: true
   manifest: $@model.base_manifest
-  cache: "@taught_cache"
+  cache: "@trajectory_cache"
   modality: $@model.teacher.known_modality(@modality)
   seed: "@seed"
   handlers: [$monai_gen.handlers.ProgressBar('teach')]
 
-# The student.
+# === The student stage
 roi_ids: $@model.lesion_ids(@roi_labels)
 
 student_trained:
@@ -167,21 +184,41 @@ student_trained:
   activation_checkpointing: "@activation_checkpointing"
   train_unet: true
 
+student_patch_size: null   # in latent voxels; null trains on whole samples
+
 student_patches:
   _target_: monai_gen.generation.TrajectoryPatches
-  cache: "@taught_cache"
-  requests: $@lessons.train
+  cache: "@trajectory_cache"
+  requests: $@split_requests.train
   patch_size: "@student_patch_size"
   stride: $@student_trained.stride
   seed: "@seed"
 
 student_validation_patches:
   _target_: monai_gen.generation.TrajectoryPatches
-  cache: "@taught_cache"
-  requests: "@validation_lessons"
+  cache: "@trajectory_cache"
+  requests: "@validation_requests"
   patch_size: "@student_patch_size"
   stride: $@student_trained.stride
   seed: "@seed"
+
+student_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@student_patches"
+  batch_size: $@batch_size or 1
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+student_length: $@max_steps or @recipe.student_steps
+
+student_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @student_trained.parameters(), @learning_rate or @recipe.student_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@student_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
 
 student_evaluator:
   _target_: monai_gen.engines.StudentEvaluator
@@ -193,44 +230,88 @@ student_evaluator:
 
 student_preview:
   _target_: monai_gen.handlers.StudentPreview
-  folder: $@output_dir / 'previews/student'
+  folder: $Path(@output_dir, 'previews/student')
   datasets: ["@student_validation_patches"]
   manifest: $@model.base_manifest
   codec: "@teacher_codec"
-  interval: "@preview_interval"
+  interval: $@recipe.preview_interval
   count: "@num_previews"
+
+student_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@student_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+student_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/student')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
 
 student_export:
   _target_: monai_gen.handlers.ModelExport
   save: $@model.save_student
   network: "@student_trained"
-  data: $[*map(@taught_cache.facts, @lessons.train)]
+  data: $[*map(@trajectory_cache.facts, @split_requests.train)]
 
 student_trainer:
-  ...:
   _target_: monai_gen.engines.StudentTrainer
   denoiser: "@student_trained"
-  loss_function: "@student_loss"
+  loss_function: l1
   own_starts: true
-  variety_weight: "@variety_weight"
-  roi: $monai_gen.losses.RoiWeights(@roi_ids, @roi_weight)
+  variety_weight: 2   # against regression to the mean; 0 is off, and a quarter faster
+  roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
+  train_data_loader: "@student_loader"
+  optimizer: "@student_optimizer"
+  loss_terms: "@student_loss_terms"
+  max_steps: "@student_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('student')
+    - $@student_evaluator and monai_gen.handlers.Validation(@student_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/student'))
+    - ["@student_best", "@student_preview", "@train_handlers", "@student_handlers"]
+    - ["@student_checkpointer", "@student_export"]
 
-# The light decoder.
-light_decoder_trained: $@model.start_light_decoder(@student_channels)
+# === The light_decoder stage
+light_decoder_trained: $@model.start_light_decoder(@recipe.student_channels)
 
 light_decoder_patches:
   _target_: monai_gen.generation.DecodedPatches
-  cache: "@taught_cache"
-  requests: "@decoded_lessons"
-  patch_size: "@light_decoder_patch_size"
+  cache: "@trajectory_cache"
+  requests: "@decoded_requests"
+  patch_size: [16, 16, 16]   # in latent voxels
   seed: "@seed"
 
 light_decoder_validation_patches:
   _target_: monai_gen.generation.DecodedPatches
-  cache: "@taught_cache"
-  requests: "@validation_lessons"
-  patch_size: "@light_decoder_patch_size"
+  cache: "@trajectory_cache"
+  requests: "@validation_requests"
+  patch_size: [16, 16, 16]   # in latent voxels
   seed: "@seed"
+
+light_decoder_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@light_decoder_patches"
+  batch_size: $@batch_size or 1
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+light_decoder_length: $@max_steps or @recipe.light_decoder_steps
+
+light_decoder_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @light_decoder_trained.parameters(), @learning_rate or @recipe.light_decoder_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@light_decoder_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
 
 light_decoder_evaluator:
   _target_: monai_gen.engines.LightDecoderEvaluator
@@ -243,11 +324,24 @@ light_decoder_evaluator:
 
 light_decoder_preview:
   _target_: monai_gen.handlers.LightDecoderPreview
-  folder: $@output_dir / 'previews/light_decoder'
+  folder: $Path(@output_dir, 'previews/light_decoder')
   datasets: ["@light_decoder_validation_patches"]
   manifest: $@model.base_manifest
-  interval: "@preview_interval"
+  interval: $@recipe.preview_interval
   count: "@num_previews"
+
+light_decoder_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@light_decoder_evaluator is None or not (@keep_best or @patience)
+  keep: "@keep_best"
+  patience: "@patience"
+
+light_decoder_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/light_decoder')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
 
 light_decoder_export:
   _target_: monai_gen.handlers.ModelExport
@@ -256,13 +350,26 @@ light_decoder_export:
   data: null
 
 light_decoder_trainer:
-  ...:
   _target_: monai_gen.engines.DistillationTrainer
   student: "@light_decoder_trained"
   codec: $@model.teacher.latent_scaling()
-  spectral_weight: "@spectral_weight"
+  spectral_weight: $@recipe.spectral_weight
+  train_data_loader: "@light_decoder_loader"
+  optimizer: "@light_decoder_optimizer"
+  loss_terms: "@light_decoder_loss_terms"
+  max_steps: "@light_decoder_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('light_decoder')
+    - $@light_decoder_evaluator and monai_gen.handlers.Validation(@light_decoder_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/light_decoder'))
+    - ["@light_decoder_best", "@light_decoder_preview", "@train_handlers", "@light_decoder_handlers"]
+    - ["@light_decoder_checkpointer", "@light_decoder_export"]
 
-# The comparison. The cut teacher takes the student's number of steps, without guidance.
+# === The compare stage
 teacher_synthesizer:
   _target_: monai_gen.generation.Synthesizer
   denoiser: "@teacher_denoiser"
@@ -285,6 +392,7 @@ student_synthesizer:
   precision: "@precision"
   cast: true
 
+# The teacher, cut to the student's number of steps and without guidance.
 cut_synthesizer:
   _target_: monai_gen.generation.Synthesizer
   denoiser: "@teacher_denoiser"
@@ -293,6 +401,39 @@ cut_synthesizer:
   intensity: $@model.base_manifest.intensity
   body_label: $@model.base_manifest.labels.body
   precision: "@precision"
+
+segmenter_network:
+  _target_: monai.networks.nets.SegResNet
+  _mode_: callable
+  init_filters: 16
+  blocks_down: [1, 1, 1]
+  blocks_up: [1, 1]
+  norm: [group, {num_groups: 4}]
+
+segmenter_augmentation:
+  _target_: monai.transforms.Compose
+  transforms:
+    - _target_: monai.transforms.RandAffined
+      keys: [image, label]
+      mode: [bilinear, nearest]
+      prob: 0.5
+      rotate_range: [0.2, 0.2, 0.2]
+      scale_range: [0.12, 0.12, 0.12]
+      padding_mode: border
+    - {_target_: monai.transforms.RandAdjustContrastd, keys: image, gamma: [0.75, 1.35], prob: 0.3}
+    - {_target_: monai.transforms.RandScaleIntensityd, keys: image, factors: 0.1, prob: 0.3}
+    - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.03, prob: 0.2}
+
+segmenter_recipe:
+  _target_: monai_gen.evaluation.SegmenterRecipe
+  network: "@segmenter_network"
+  folder: $Path(@output_dir, 'cache/segmenters')
+  steps: "@segmenter_steps"
+  patch_size: $@recipe.segmenter_patch_size
+  transform: "@segmenter_augmentation"
+  device: "@device"
+  precision: "@precision"
+  seed: "@seed"
 
 comparison:
   _target_: monai_gen.evaluation.Comparison
@@ -306,32 +447,19 @@ comparison:
     features:
       _target_: monai_gen.evaluation.ComparedFeatures
       extractor: "@extractor"
-      size: "@extractor_size"
       device: "@device"
       precision: "@precision"
     images: {_target_: monai_gen.evaluation.ComparedImages}
-  lessons: "@lessons"
+  lessons: "@split_requests"
   output_dir: "@output_dir"
   modality: "@modality"
   seed: "@seed"
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-decoder: {...}
-encoder: {...}
-evaluator: {...}
-light_decoder_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-light_decoder_best: {...}
-light_decoder_loader: {...}
-light_decoder_loss_terms: {...}
-light_decoder_optimizer: {...}
-light_decoder_validation: {...}
-segmenter_augmentation: {..., transforms: [{...}, {...}, {...}, {...}]}
-segmenter_network: {..., norm: [{...}, {...}]}
-segmenter_recipe: {...}
-student_all_handlers: [{...}, {...}, {...}, {...}, {...}, {...}, {...}, {...}]
-student_best: {...}
-student_loader: {...}
-student_loss_terms: {...}
-student_optimizer: {...}
-student_validation: {...}
-train: {..., trainer: {...}}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@masks"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

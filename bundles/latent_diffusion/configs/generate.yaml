@@ -1,68 +1,109 @@
-# Stage 5: images, image/label pairs, or edits and translations of scans, from a model folder. Sampling's settings are in shared/common.yaml.
-model_dir: output/model
-output_dir: samples
-output_format: nifti      # dicom also writes each sample as a DICOM series with a DICOM-SEG
-num_samples: 1            # for each mask file; otherwise in all
-modality_guidance: null   # null is the model's default; 0 and 1 are off
-mask_guidance: null       # against the mask without its tumours
-scan_guidance: null
-text: null                # for a model trained with text_column; null takes each mask's or scan's own column
-text_guidance: null
-covariate_values: {}      # such as {age: 60}; the same
-covariate_guidance: null
-early_guidance: null      # against the early U-Net of a model trained with early_share
-quality_check: null       # reject, warn or skip; null rejects if the model has intensity limits
-max_attempts: 3
-save_labels: null         # by id or name; null keeps all
-withhold_copies: true     # draw a copy of a training scan again, wherever those scans are within reach
-data: null                # the real scans, for a model that has left its run's folder
-train_data: null          # the training scans, if data does not have them
-false_alarms: 0.05
+# Generates images, or image/label pairs, from a model folder. With scans, it edits or translates those.
 
-# Where masks come from. With none of these three, images are generated without a mask.
-masks: null               # a label file, a folder of them or a data list
-mask_split: null          # of a data set with scans, only the masks of training or held_out cases
-image_pattern: null       # where the scans are in a folder: of data if that is set, and else of masks or scans
-label_pattern: null       # where the labels are in that folder, such as "{patient}/seg.nii.gz"
-aliases: {}               # label names, each with the label that it is read as, such as {GTV_1: GTV}
-mask_library: null        # MAISI's library, or a folder or list of your own, to choose from
-generate_masks: false     # use the model's mask model
+# === Usual settings
+model_dir: output/model     # The model folder.
+masks: null                 # The masks to generate from: a label file, a folder or a data list.
+output_dir: samples         # The folder that the results go to.
+num_samples: 1              # Number of samples for each mask or scan, or else in all.
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+num_steps: null             # Number of sampling steps; null is the model's.
+output_format: nifti        # With dicom, each sample is also a series and a SEG.
 
-body_region: []           # head, chest, abdomen, lower
-anatomy: []               # labels that the mask must show, by id or name
-anatomy_sizes: {}         # for the mask model, such as {liver: 0.6}
-demographics: {}          # for MAISI's version 2 mask model, such as {age: 60, sex: F}
-mask_steps: null
-mask_model_guidance: null # of that model; null is 2
-augment_masks: null       # vary each library mask a little; null does so for MAISI's published ControlNets
-output_size: null         # null is the model's default; a mask file keeps its own grid
-spacing: null
-lesion_scale: null        # resize each lesion within this range, such as [0.8, 1.25]
-lesion_shift_mm: 0
-outline_from_scans: false # for a model trained with add_body: copy the skin, face included, from each mask's own CT
+# === Further settings: the run
+stages: [generate]          # The stages to run.
+accept_changes: false       # Continue a run although its data or settings have changed.
+device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
+precision: auto             # The precision: auto, fp32, bf16 or fp16.
+device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
+scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
-# For a model that starts from real scans. docs/steering.md explains these.
-scans: null               # a scan, a folder or a data list
-label: null               # a single scan's label map
-edit: insert              # for inpainting: insert, remove or extend
-edit_labels: []           # the lesion to insert, or those to remove; by default the model's
-lesion_mask: null         # where to insert; null is each case's lesion_mask column, or else a random ellipsoid
-host_labels: []           # where that may lie; by default any tissue
-lesion_radius_mm: null    # its range of radii
-extend_voxels: [0, 0, 0, 0, 0, 8]   # left, right, posterior, anterior, inferior, superior
-blend_voxels: 2           # beyond the region and this margin, the scan stays as it is
-context_voxels: 32
-interpolation_steps: 0    # for a diffusion autoencoder: from each scan to the next
+# === Further settings: data
+data: null                  # A folder of scans or a data list; null is the built-in phantoms.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
 
-include: [shared/common.yaml]
-stages: [generate]
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
+# === Further settings: labels and columns
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+text_encoder: null          # The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.
 
+# === Further settings: generation
+mask_split: null            # Whose masks to use: held_out, training or all.
+mask_library: null          # A folder or list of masks to choose from by anatomy and region.
+generate_masks: false       # Draw new masks from the model's mask model.
+output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
+spacing: null               # The spacing in mm, where no mask file gives it.
+solver: null                # The solver: euler, multistep or tapered.
+mask_guidance: null         # How strongly a sample follows its mask; null is the model's, and 1 is off.
+early_guidance: null        # How strongly sampling steers away from the early U-Net.
+modality_guidance: null     # How strongly a sample follows its modality.
+text: null                  # A sentence to steer by; null is each case's own.
+text_guidance: null         # How strongly a sample follows its sentence.
+covariate_values: {}        # Values to steer by, such as {age: 60}; empty is each case's own.
+covariate_guidance: null    # How strongly a sample follows its covariates.
+body_region: []             # The regions that a mask must cover, of head, chest, abdomen and lower.
+anatomy: []                 # The labels that a mask must show, by id or name.
+anatomy_sizes: {}           # Organ sizes from 0 to 1 for the mask model, such as {liver: 0.6}.
+demographics: {}            # Age, sex, weight or bmi for MAISI's version 2 mask model.
+lesion_scale: null          # Resize each lesion of a mask within this range, such as 0.8,1.25.
+lesion_shift_mm: 0          # Move each lesion of a mask by up to this distance.
+outline_from_scans: false   # Give each sample the skin of the real CT that its mask belongs to.
+save_labels: null           # The labels to keep in the saved masks; null is all.
+quality_check: null         # What to do with implausible HU: reject, warn or skip.
+max_attempts: 3             # Number of draws of noise before a sample is rejected.
+withhold_copies: true       # Write no sample that is a copy of a training scan.
+
+# === Further settings: editing real scans
+scans: null                 # The real scans to start from: a file, a folder or a data list.
+label: null                 # The label map of a single scan.
+edit: insert                # What inpainting does: insert, remove or extend.
+edit_labels: []             # The labels to insert or remove; empty is the model's lesions.
+lesion_mask: null           # A mask of the lesion to insert; null is a random one.
+host_labels: []             # The labels in which a random lesion may lie; empty is any tissue.
+lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
+extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
+interpolation_steps: 0      # Number of images that a diffusion autoencoder puts between two scans.
+
+# === Further settings: the report
+train_data: null            # The training scans, if data has only the held-out ones.
+
+# === Further settings: your own additions
+generate_handlers: []       # Your own handlers for generation.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The model
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
-samples_dir: "@output_dir"
 
-# One request for each sample: its mask or scan, its text and its covariates.
+# === The inferer, and the way between images and latents
+inferer:
+  _target_: monai_gen.inferers.Sampler
+  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  solver: $@solver or @model.manifest.sampling.solver
+
+# These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
+encoder:
+  _target_: monai_gen.inferers.StreamingEncoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+decoder:
+  _target_: monai_gen.inferers.StreamingDecoder
+  precision: "@precision"
+  device_memory_gb: "@device_memory_gb"
+  memory_limit_gb: "@memory_limit_gb"
+  scratch_dir: "@scratch_dir"
+
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+
+# === The generate stage
+# One request for each sample, with its mask or scan, its text and its covariates.
 requests:
   _target_: monai_gen.generation.plan_samples
   model: "@model"
@@ -79,42 +120,39 @@ requests:
   anatomy: "@anatomy"
   anatomy_sizes: "@anatomy_sizes"
   demographics: "@demographics"
-  mask_steps: "@mask_steps"
-  mask_model_guidance: "@mask_model_guidance"
-  augment_masks: "@augment_masks"
   lesion_scale: "@lesion_scale"
   lesion_shift_mm: "@lesion_shift_mm"
   outline_from_scans: "@outline_from_scans"
-  scans: "@scans"
-  label: "@label"
-  lesion_mask: "@lesion_mask"
-  edit_options:
-    kind: "@edit"
-    lesions: "@edit_labels"
-    hosts: "@host_labels"
-    radius_mm: "@lesion_radius_mm"
-    extension: "@extend_voxels"
-    blend: "@blend_voxels"
-    context: "@context_voxels"
-  interpolation_steps: "@interpolation_steps"
   text: "@text"
   covariate_values: "@covariate_values"
   modality: "@modality"
   decoder: "@decoder"
   device: "@device"
   seed: "@seed"
+  scans: "@scans"
+  label: "@label"
+  lesion_mask: "@lesion_mask"
+  interpolation_steps: "@interpolation_steps"
+  edit_options:
+    kind: "@edit"
+    lesions: "@edit_labels"
+    hosts: "@host_labels"
+    radius_mm: "@lesion_radius_mm"
+    extension: "@extend_voxels"
+    blend: 2   # beyond the region and this many voxels, the scan stays as it is
+    context: 32   # the voxels that the model sees around that
 
-sampling_denoiser: >-
-  $@model.denoiser(@device, control=monai_gen.generation.needs_controlnet(@requests),
-  codec=@codec, text_encoder=@sentence_encoder)
+use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
+sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
 
+# The scale of guidance for each condition. Null is the model's own.
 guidance:
-  modality: "@modality_guidance"
   mask: "@mask_guidance"
-  scan: "@scan_guidance"
+  early: "@early_guidance"
+  modality: "@modality_guidance"
   text: "@text_guidance"
   covariate: "@covariate_guidance"
-  early: "@early_guidance"
+  scan: null
 
 synthesizer:
   _target_: monai_gen.generation.Synthesizer
@@ -127,6 +165,7 @@ synthesizer:
   precision: "@precision"
   cast: true
 
+# The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
 real_scans:
   _target_: monai_gen.evaluation.RealScans
   data: "@data"
@@ -138,18 +177,9 @@ real_scans:
   aliases: "@aliases"
   cache: null   # a run's scans use that run's own cache, and any others stay in memory
 
-copy_guard:
-  _target_: monai_gen.evaluation.CopyGuard
-  _disabled_: $not @withhold_copies
-  real: "@real_scans"
-  false_alarms: "@false_alarms"
-
-sample_folder:
-  _target_: monai_gen.generation.SampleFolder
-  path: "@samples_dir"
-  output_format: "@output_format"
-
-generate_handlers: []  # your own
+copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+samples_dir: "@output_dir"
+sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator
@@ -166,8 +196,12 @@ sample_generator:
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
 
-# From the included files, for `name::argument` to reach. scripts/refresh.py writes these lines.
-decoder: {...}
-encoder: {...}
-evaluator: {...}
-inferer: {...}
+# === The names that MONAI's tools look for
+bundle_root: .
+dataset_dir: "@masks"
+save_execute_config: false
+evaluator: {_target_: monai_gen.runner.Pipeline}
+dataset: "@requests"
+network_def: $monai_gen.exchange.Networks.of(@model)
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.Pipeline().run()]

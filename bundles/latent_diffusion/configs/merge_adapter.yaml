@@ -1,8 +1,16 @@
-# A base model and a LoRA adapter that was trained on it, to a new model folder.
-base_model: null
-adapter: null             # OUTPUT_DIR/adapter.safetensors of the run
-model_dir: merged
+# Merges a LoRA adapter into the base model that it was trained on, as a new model folder.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["$monai_gen.weights.merge_adapter(@base_model, @adapter, @model_dir)"]
+# === Usual settings
+base_model: null            # A model folder to start from.
+adapter: null               # The adapter.safetensors that a LoRA run wrote.
+model_dir: merged           # The model folder.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
+merged: $monai_gen.weights.merge_adapter(@base_model, @adapter, @model_dir)
+
+# === What MONAI's runner evaluates
+run: [$monai_gen.runner.build('merged')]

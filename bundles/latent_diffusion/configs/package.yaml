@@ -1,16 +1,19 @@
-# A trained model as a MONAI bundle with a model card, for the model zoo or Hugging Face. docs/sharing.md explains it.
-model_dir: output/model
-bundle_dir: bundle        # its last part is the bundle's name
-report_file: null         # a report.json for the card; null is the one beside the model, if there is one
-licence: null             # of the weights, such as cc-by-4.0; null is the base model's
-licence_file: null        # its full text
-authors: null
-data_source: null         # where the training scans are from, and whom to credit
+# Packages a trained model as a MONAI bundle with a model card, for the model zoo or Hugging Face.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["@packaged"]
+# === Usual settings
+model_dir: output/model     # The model folder.
+bundle_dir: bundle          # The bundle to write. The last part of the path is its name.
+licence: null               # The weights' licence, such as cc-by-4.0; null is the base model's.
+licence_file: null          # A file with the full text of the weights' licence.
+authors: null               # The authors to name in the model card.
+data_source: null           # Where the training scans are from, and whom to credit.
+report_file: null           # A report.json for the model card; null is the one beside the model.
 
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
 packaged:
   _target_: monai_gen.sharing.package_model
   model_dir: "@model_dir"
@@ -20,3 +23,6 @@ packaged:
   licence_file: "@licence_file"
   authors: "@authors"
   data_source: "@data_source"
+
+# === What MONAI's runner evaluates
+run: [$monai_gen.runner.build('packaged')]

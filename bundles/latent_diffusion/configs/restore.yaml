@@ -1,7 +1,15 @@
-# What exchange.yaml wrote as npy, back to a model folder.
-weights_dir: exported
-model_dir: restored
+# Turns the NumPy arrays that exchange.yaml wrote back into a model folder.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["$monai_gen.exchange.restore_model(@weights_dir, @model_dir)"]
+# === Usual settings
+weights_dir: exported       # The folder of exported weights, or of MAISI's files.
+model_dir: restored         # The model folder.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
+restored: $monai_gen.exchange.restore_model(@weights_dir, @model_dir)
+
+# === What MONAI's runner evaluates
+run: [$monai_gen.runner.build('restored')]

@@ -1,35 +1,42 @@
-# Real cases and samples as an nnU-Net v2 data set, with folds that keep patients apart. docs/nnunet.md explains it.
-data: null                # the real cases: a Decathlon or nnU-Net folder, or a data list
-samples: null             # a samples' folder or a data list; null exports the real cases alone, with the same folds
-output_dir: nnUNet_raw/Dataset001_Synthetic
-model_dir: $None          # the generator, to tell which patients it saw; unset, the one beside the samples
-generator_saw_other_patients: false   # your word that its unknown training scans are of none of these patients
+# Exports real cases and samples as an nnU-Net v2 data set, with folds that keep patients apart.
 
-data_root: null           # where a list's relative paths start; null is the list's folder
-image_pattern: null       # where the scans are under data, as a path with {patient}, {case}, {contrast} and *
-label_pattern: null       # where the labels are under data, as a path with {patient}, {case}, {label} and *
-modality: null            # such as ct or mri_t1; null takes it from the data or the samples
-channels: null            # which of the data's channels to use
-label_names: null         # a table of the data's ids and names, or a file with one
-label_order: []           # names that win where masks overlap, the last over all
-drop_labels: []           # names in the data's masks to read as background
-aliases: {}               # label names, each with the label that it is read as, such as {GTV_1: GTV}
-save_labels: null         # by name or by the data's id; null keeps the data's
-clear_background: null    # set samples to zero outside their tissue; null does so if the real scans are
+# === Usual settings
+data: null   # The real cases, as a folder or a data list.
+samples: null   # The samples, as a folder or a data list; null exports the real cases alone.
+output_dir: nnUNet_raw/Dataset001_Synthetic  # The folder that the results go to.
+model_dir: $None   # The generator, to tell which patients it saw; unset, the one beside the samples.
+num_folds: null             # Number of nnU-Net folds; null is the data's fold column, or 5.
 
-group_by: null            # a column or a regular expression; null is the generator's
-num_folds: null           # null is the data's fold column, or else 5, the first being its validation list or the generator's
-seed: 0
-trust_untraced: false     # train on samples whose source is not in the data
+# === Further settings: the run
+seed: 0                     # The seed of the weights, the split, training noise and samples.
+device: cpu   # Ranks under torchrun join each other on this device.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["@exported"]
-finalize: [$monai_gen.distributed.stop()]
-device: cpu               # With these two, ranks under torchrun join each other.
-precision: fp32
-also_declared: ["@device", "@precision"]
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
+channels: null              # The contrasts to use, by name or counted from 0; null is all.
+group_by: null              # A column, or a regular expression on names, that tells patients apart.
 
+# === Further settings: labels and columns
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+label_order: []             # Labels that win where masks overlap, the last over all others.
+drop_labels: []             # Names of labels to read as background.
+
+# === Further settings: generation
+save_labels: null           # The labels to keep in the saved masks; null is all.
+
+# === Further settings: exports
+trust_untraced: false       # Let nnU-Net train on samples whose source is not in the data.
+generator_saw_other_patients: false  # Your word that the generator saw none of these patients.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
 data_list:
   _target_: monai_gen.data.read_data_list
   source: "@data"
@@ -88,7 +95,7 @@ channel_table:
 
 background_removal:
   _target_: monai_gen.nnunet.BackgroundRemoval
-  enabled: "@clear_background"
+  enabled: null   # null sets samples to zero outside their tissue if the real scans are
 
 exported:
   _target_: monai_gen.nnunet.export_dataset
@@ -100,3 +107,7 @@ exported:
   channels: "@channel_table"
   folds: "@folds"
   background: "@background_removal"
+
+# === What MONAI's runner evaluates
+finalize: [$monai_gen.distributed.stop()]
+run: [$monai_gen.runner.build('exported')]

@@ -1,7 +1,15 @@
-# A model folder to files in MAISI's layout, which stock MONAI networks load strictly.
-model_dir: output/model
-weights_dir: exported
+# Exports a model folder to files in MAISI's layout, which stock MONAI networks load strictly.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["$monai_gen.weights.export_maisi(@model_dir, @weights_dir)"]
+# === Usual settings
+model_dir: output/model     # The model folder.
+weights_dir: exported       # The folder of exported weights, or of MAISI's files.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
+exported: $monai_gen.weights.export_maisi(@model_dir, @weights_dir)
+
+# === What MONAI's runner evaluates
+run: [$monai_gen.runner.build('exported')]

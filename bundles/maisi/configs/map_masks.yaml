@@ -1,20 +1,24 @@
-# Your own masks to a model's labels, by name, with the body label added from the CT.
-data: null                # a data list or Decathlon folder of CTs and masks, or one CT
-label: null               # that one CT's mask
-data_root: null
-image_pattern: null       # where the CTs are under data, such as "{patient}/ct.nii.gz"
-label_pattern: null       # where their masks are, such as "{patient}/segmentations/{label}.nii.gz"
-output_dir: mapped_masks
-label_names: null         # your table of ids and names; null reads the data's own, or TotalSegmentator's extension
-aliases: {}               # your names that do not match by themselves, such as {lesion: hepatic tumor}
-keep_unmatched: false     # give other names free ids, for fine-tuning, rather than dropping them
-add_body: true
-base_model: null          # map to this model's labels; null is MAISI's CT vocabulary
+# Maps your own masks to a model's labels by name, and adds the body label from the CT.
 
-imports: []
-initialize: [$import monai_gen, $monai_gen.runner.prepare()]
-run: ["@mapped"]
+# === Usual settings
+data: null   # A data list or folder of CTs and masks, or one CT.
+label: null                 # The label map of a single scan.
+output_dir: mapped_masks    # The folder that the results go to.
+label_names: null           # A table of label ids and names, or a file with one.
+aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
+keep_unmatched: false       # Give labels that the model does not know free ids, and do not drop them.
+base_model: null   # The model whose labels to map to; null is MAISI's CT vocabulary.
 
+# === Further settings: data
+data_root: null             # The folder where a list's relative paths start; null is the list's own.
+image_pattern: null         # Where the scans lie under data, such as {patient}/{contrast}.nii.gz.
+label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
+
+# === Imports
+package: [$import monai_gen, $from pathlib import Path]
+imports: []   # your own
+
+# === The work
 data_list:
   _target_: monai_gen.data.read_data_list
   source: "@data"
@@ -36,4 +40,7 @@ mapped:
   mapper: "@mapper"
   output_dir: "@output_dir"
   label_names: "@label_names"
-  add_body: "@add_body"
+  add_body: true
+
+# === What MONAI's runner evaluates
+run: [$monai_gen.runner.build('mapped')]

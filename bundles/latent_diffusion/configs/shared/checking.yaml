@@ -1,2 +1,2 @@
-# Checks a pipeline in place of running it. check.yaml has it; for another pipeline, use it as an overlay.
-run: [$monai_gen.runner.check_run(@stages)]
+# An overlay that checks any pipeline in place of running it, as check.yaml does for the main one.
+run: [$monai_gen.runner.Pipeline().check()]

@@ -3,8 +3,8 @@
 stages: [autoencoder, encode, diffusion, controlnet, generate]
 volume_conditioners: []
 mask_conditioner: $monai_gen.networks.ScanConditioner(@translation_task, None, @source_modality)
-controlnet_network: {conditioning_embedding_in_channels: $@dataset.num_channels + 1}
-controlnet_patches: {labelled: false}
-controlnet_validation_patches: {labelled: false}
+controlnet_network::conditioning_embedding_in_channels: $@dataset.num_channels + 1
+controlnet_patches::labelled: false
+controlnet_validation_patches::labelled: false
 controlnet_loss: l2
 default_mask_guidance: 1

@@ -1,0 +1,11 @@
+# Trains a transformer that predicts each token of a VQ autoencoder's latent from those before it.
+data: null
+output_dir: output
+preset: tiny
+base_model: null
+max_steps: null
+
+stages: [transformer]
+#: use parts/data.yaml
+#: use parts/transformer.yaml
+#: use parts/end_of_training.yaml

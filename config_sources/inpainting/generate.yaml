@@ -1,0 +1,11 @@
+# Edits real scans: it inserts a lesion, removes one, or extends the field of view.
+model_dir: output/model
+scans: null
+label: null
+edit: insert
+output_dir: samples
+num_samples: 1
+lesion_mask: null
+host_labels: []
+
+#: use parts/generation.yaml

@@ -1,0 +1,15 @@
+# Writes report.html and report.json, on samples from this package or any other.
+model_dir: $None if @samples else 'output/model'
+samples: null
+data: null   # The real scans; null is those of the model's run.
+train_data: null
+output_dir: report
+measures: [features, intensity, spectrum, variety, masks, copies, usefulness, autoencoder]
+
+stages: [evaluate]
+#: use parts/stored_model.yaml
+model: $@model_dir and monai_gen.weights.ModelFolder.open(@model_dir)
+#: use parts/evaluate.yaml
+#: use parts/end.yaml
+dataset: "@data"
+network_def: $@model and monai_gen.exchange.Networks.of(@model)

@@ -1,0 +1,11 @@
+# Merges a LoRA adapter into the base model that it was trained on, as a new model folder.
+base_model: null
+adapter: null
+model_dir: merged
+
+#: use parts/start.yaml
+
+# === The work
+merged: $monai_gen.weights.merge_adapter(@base_model, @adapter, @model_dir)
+
+#: use parts/task.yaml TASK=merged

@@ -1,0 +1,84 @@
+# Exports real cases and samples as an nnU-Net v2 data set, with folds that keep patients apart.
+data: null   # The real cases, as a folder or a data list.
+samples: null   # The samples, as a folder or a data list; null exports the real cases alone.
+output_dir: nnUNet_raw/Dataset001_Synthetic
+model_dir: $None   # The generator, to tell which patients it saw; unset, the one beside the samples.
+num_folds: null
+
+#: use parts/start.yaml
+
+# === The work
+data_list:
+  _target_: monai_gen.data.read_data_list
+  source: "@data"
+  modality: "@modality"
+  channels: "@channels"
+  data_root: "@data_root"
+  label_order: "@label_order"
+  drop_labels: "@drop_labels"
+  image_pattern: "@image_pattern"
+  label_pattern: "@label_pattern"
+  aliases: "@aliases"
+
+sample_list: $@samples and monai_gen.data.read_data_list(@samples)
+
+real_cases:
+  _target_: monai_gen.nnunet.examine_real_cases
+  data_list: "@data_list"
+  label_names: "@label_names"
+
+synthetic_cases:
+  _target_: monai_gen.nnunet.examine_samples
+  sample_list: "@sample_list"
+
+generator:
+  _target_: monai_gen.nnunet.find_generator
+  samples: "@samples"
+  model_dir: "@model_dir"
+  other_patients: "@generator_saw_other_patients"
+
+patients:
+  _target_: monai_gen.nnunet.trace_patients
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  group_by: "@group_by"
+  generator: "@generator"
+
+folds:
+  _target_: monai_gen.nnunet.make_folds
+  real: "@real_cases"
+  patients: "@patients"
+  num_folds: "@num_folds"
+  seed: "@seed"
+  trust_untraced: "@trust_untraced"
+  generator: "@generator"
+
+label_table:
+  _target_: monai_gen.nnunet.match_labels
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  keep: "@save_labels"
+
+channel_table:
+  _target_: monai_gen.nnunet.match_channels
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+
+background_removal:
+  _target_: monai_gen.nnunet.BackgroundRemoval
+  enabled: null   # null sets samples to zero outside their tissue if the real scans are
+
+exported:
+  _target_: monai_gen.nnunet.export_dataset
+  folder: $monai_gen.nnunet.DatasetFolder(@output_dir)
+  real: "@real_cases"
+  samples: "@synthetic_cases"
+  patients: "@patients"
+  labels: "@label_table"
+  channels: "@channel_table"
+  folds: "@folds"
+  background: "@background_removal"
+
+#: use parts/task.yaml TASK=exported
+device: cpu   # Ranks under torchrun join each other on this device.
+finalize: [$monai_gen.distributed.stop()]

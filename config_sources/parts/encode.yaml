@@ -1,0 +1,30 @@
+# The encode stage.
+
+# === The encode stage: every scan into the latent cache
+latent_augmentation:
+  _target_: monai_gen.data.AugmentedCopies
+  count: "@augmented_copies"
+  mirror: true
+  max_degrees: 8
+  max_zoom: 0.1
+  max_shift: 2
+  max_gamma: 0.2
+  seed: "@seed"
+
+added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
+
+latent_cache:
+  _target_: monai_gen.data.LatentCache
+  folder: $Path(@output_dir, 'cache/latents')
+  data: "@dataset"
+  autoencoder: $@model.stored('autoencoder').identity
+  factor: $@model.factor()
+  augmentation: "@latent_augmentation"
+  body_label: "@added_body_label"
+
+latent_encoder:
+  _target_: monai_gen.engines.LatentEncoder
+  cache: "@latent_cache"
+  codec: "@codec"
+  save_statistics: $@model.save_latent_statistics
+  handlers: [$monai_gen.handlers.ProgressBar('encode')]

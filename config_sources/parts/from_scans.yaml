@@ -1,0 +1,14 @@
+# What generation needs to start from real scans.
+
+requests::scans: "@scans"
+requests::label: "@label"
+requests::lesion_mask: "@lesion_mask"
+requests::interpolation_steps: "@interpolation_steps"
+requests::edit_options:
+  kind: "@edit"
+  lesions: "@edit_labels"
+  hosts: "@host_labels"
+  radius_mm: "@lesion_radius_mm"
+  extension: "@extend_voxels"
+  blend: 2   # beyond the region and this many voxels, the scan stays as it is
+  context: 32   # the voxels that the model sees around that

@@ -1,0 +1,7 @@
+# The generate stage of a run that has trained the model.
+
+#: use parts/generate.yaml
+masks: $None if @generate_masks or @mask_library else @held_out_cases   # The masks; by default, the held-out cases'.
+held_out_cases: $monai_gen.generation.cases_of_run(@dataset, @mask_split or 'held_out', limit=@recipe.max_masks)
+samples_dir: $Path(@output_dir, 'samples')
+real_scans: {_target_: monai_gen.evaluation.RealScans, data: "@dataset", model: "@model", modality: "@modality", cache: "$Path(@output_dir, 'cache/report')"}

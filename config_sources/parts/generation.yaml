@@ -1,0 +1,10 @@
+# A whole config that generates from a model folder.
+
+stages: [generate]
+#: use parts/stored_model.yaml
+#: use parts/generate.yaml
+#: use parts/from_scans.yaml
+#: use parts/end.yaml
+dataset_dir: "@masks"
+dataset: "@requests"
+network_def: $monai_gen.exchange.Networks.of(@model)

@@ -1,0 +1,19 @@
+# MAISI's published files as a model folder.
+
+model_dir: $'models/' + @variant
+weights_dir: null   # MAISI's files, laid out as their repository is; null downloads them.
+#: use parts/start.yaml
+
+# === The import, which is done once
+converted:
+  _target_: monai_gen.weights.import_maisi
+  variant: "@variant"
+  revision: "@revision"
+  weights_dir: "@weights_dir"
+  model_dir: "@model_dir"
+  mask_model: "@mask_model"
+  mask_model_version: null   # 1 or 2; null is 2 for rflow-ct and 1 for ddpm-ct, unless only the other is at hand
+  library: "@library"
+  library_dir: null   # where the library is unpacked; null is MODEL_DIR_masks
+  autoencoder_file: null   # if the autoencoder is not under weights_dir
+  ignore_keys: []   # surplus tensors to leave out, by name or with *

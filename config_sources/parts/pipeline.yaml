@@ -1,0 +1,10 @@
+# Every stage of latent diffusion.
+
+stages: [autoencoder, encode, diffusion, controlnet, generate, evaluate]
+#: use parts/data.yaml
+#: use parts/autoencoder.yaml
+#: use parts/diffusion.yaml
+#: use parts/controlnet.yaml
+#: use parts/generate_in_run.yaml
+#: use parts/report_in_run.yaml
+#: use parts/end_of_training.yaml

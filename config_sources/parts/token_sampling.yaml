@@ -1,0 +1,3 @@
+# How tokens are drawn, in previews and in generation.
+
+inferer: {_target_: monai_gen.inferers.TokenSampler, temperature: "@temperature", top_k: "@top_k"}

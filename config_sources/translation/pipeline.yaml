@@ -1,0 +1,44 @@
+# Trains a model that is given another scan, and then translates held-out scans.
+# With slice_thickness or added_noise, the other scan is a degraded copy, which is made on the fly.
+data: null   # A data list with the columns image and source_image; null is MR and CT phantoms.
+output_dir: output
+preset: tiny
+source_modality: mri
+slice_thickness: null
+added_noise: 0
+num_samples: 4
+max_steps: null
+
+#: use parts/data.yaml
+#: use parts/autoencoder.yaml
+#: use parts/conditioning.yaml
+
+degradation:
+  _target_: monai_gen.data.Degradation
+  _disabled_: $not (@slice_thickness or @added_noise)
+  thickness: $@slice_thickness or 1
+  axis: 2   # of RAS
+  noise: "@added_noise"
+
+translation_task: $'restoration' if @degradation else 'translation'
+sources: $monai_gen.data.DegradedScans(@scan_cache, @degradation) if @degradation else monai_gen.data.PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
+
+#: use parts/diffusion.yaml
+#: use parts/controlnet.yaml
+#: use parts/generate_in_run.yaml
+#: use parts/from_scans.yaml
+#: use parts/report_in_run.yaml
+#: use parts/end_of_training.yaml
+stages: [autoencoder, encode, diffusion, generate]
+num_phantoms: 60
+scans: "@held_out_cases"
+recipe::family: translation
+scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, paired=not @degradation, described=bool(@text_column or @covariates))
+patch_extras: ["@sources"]
+requests::degradation: "@degradation"
+
+volume_conditioners:
+  - _target_: monai_gen.networks.ScanConditioner
+    task: "@translation_task"
+    latent_channels: $@model.latent_channels()
+    source_modality: "@source_modality"

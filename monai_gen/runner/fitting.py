@@ -1,0 +1,229 @@
+"""From a survey of the scans, a preset and the user's values to the recipe."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monai_gen.data import TrainingData
+from monai_gen.data.modality import is_ct
+from monai_gen.data.slices import along_axes
+from monai_gen.errors import UserError, suggestion
+from monai_gen.recipes import ModelInTraining
+from monai_gen.runner.recipe import FAMILIES, RECIPE_VALUES, Recipe, preset_values
+
+# Beyond a factor of 4, an autoencoder blurs what no later stage restores.
+_MOST_HALVINGS = 2
+# A latent may have this many times the voxels of a patch, before it is halved again.
+_MOST_PATCHES = 2
+_LEAST_PATCH = 16
+# The U-Net's deepest level keeps this many voxels along each axis, within these numbers of levels.
+_DEEPEST, _FEWEST_LEVELS, _MOST_LEVELS = 4, 3, 4
+# Scans that are this much longer than a patch leave it in doubt where it lies.
+_LONGER = 1.25
+# For a fine latent: a small patch's side over a whole one's, the further steps that this affords, and labels' weight.
+_SMALL_SIDE, _MORE_STEPS, _LABEL_WEIGHT = 0.6, 2.5, 5
+# Its layout is settled in nearly pure noise, so that is where the ControlNet must read the mask.
+_CONTROLNET_SHIFT = 3.0
+_EARLY_SHARE = 0.15
+# Guidance overshoots contrast, and in CT the values themselves matter.
+_CT_GUIDANCE = 1.4
+# An autoguided flow model of small volumes keeps its Dice and feature distance at this many steps.
+_FEWER_STEPS = 8
+
+
+def halved(spacing: Sequence[float], times: int) -> list[int]:
+    """The factor of each axis after so many rounds, which each halve the axes under twice the finest's spacing."""
+    factors = np.ones(len(spacing), int)
+    for _ in range(times):
+        sizes = factors * np.asarray(spacing)
+        factors[sizes < 2 * sizes.min()] *= 2
+    return factors.tolist()
+
+
+def shrunk(shape: Sequence[int], voxels: int) -> list[int]:
+    """The box of at most so many voxels that is left after cutting from the longest axis."""
+    size = list(shape)
+    while math.prod(size) > voxels:
+        size[size.index(max(size))] -= 1
+    return size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """All that a recipe depends on: the training scans, and the networks that are trained already.
+
+    Args:
+        shapes, spacings: a row for each training scan, and a column for each of its two or three axes.
+        large: whether the median scan has over 64**3 voxels, or in 2D over 96**2 pixels.
+        wants_body: whether there is labelled CT whose masks can be given a body label.
+        factor: the compression of an autoencoder that is trained already.
+        keeps_generator: whether a base model's U-Net decides the architecture.
+        has_early_unet: whether the trained U-Net, if there is one, has an early copy.
+        trains_unet: whether this run trains the U-Net.
+    """
+
+    shapes: np.ndarray
+    spacings: np.ndarray
+    large: bool = False
+    has_ct: bool = False
+    wants_body: bool = False
+    factor: Sequence[int] | None = None
+    keeps_generator: bool = False
+    has_early_unet: bool = False
+    trains_unet: bool = True
+
+    @classmethod
+    def of(cls, data: TrainingData, model: ModelInTraining, stages: Sequence[str]) -> "Survey":
+        dims, base = data.spatial_dims, model.base_manifest
+        trained = model if model.exists else model.base or model
+        is_fixed = "autoencoder" in base.networks or ("autoencoder" not in stages and trained.has("autoencoder"))
+        wants_body = False
+        # A base model's ControlNet keeps to the masks that it knows.
+        if "controlnet" not in base.networks or base.labels.body_is_optional:
+            with suppress(UserError):  # No id is free.
+                wants_body = model.added_body_label(data) is not None
+        return cls(
+            shapes=data.shapes[:, :dims],
+            spacings=data.spacings[:, :dims],
+            large=data.has_large_scans,
+            has_ct=any(map(is_ct, data.modalities)),
+            wants_body=wants_body,
+            factor=along_axes(trained.factor(), dims) if is_fixed else None,
+            keeps_generator=model.base_has_generator,
+            has_early_unet=trained.has("early_unet"),
+            trains_unet="diffusion" in stages or not model.has("unet"),
+        )
+
+    @property
+    def dims(self) -> int:
+        return self.shapes.shape[1]
+
+    @property
+    def median_shape(self) -> np.ndarray:
+        return np.median(self.shapes, axis=0).astype(int)
+
+
+def plan_recipe(
+    survey: Survey | None,
+    preset: str,
+    *,
+    family: str = "latent_diffusion",
+    batch_size: int | None = None,
+    lora_rank: int = 0,
+    kept: Mapping[str, Any] | None = None,
+    **values: Any,
+) -> Recipe:
+    """The recipe for these scans. It reads no file, and the same arguments give the same recipe.
+
+    Args:
+        survey: None for a run without scans.
+        family: the kind of model, such as ``inpainting``. Each has a few rows of the table of its own.
+        batch_size, lora_rank: the settings of these names, which rule out small patches and an early U-Net.
+        kept: the values that a run began with. They win over the preset.
+        values: the user's own, which win over all. What depends on them follows.
+
+    Example::
+
+        survey = Survey(shapes=np.array([[128, 128, 80]]), spacings=np.array([[1, 1, 3.3]]), large=True)
+        plan_recipe(survey, "small").compression  # [4, 4, 2]
+    """
+    if family not in FAMILIES:
+        raise UserError(f"The recipe's family is '{family}'. Use one of: {', '.join(FAMILIES)}.")
+    for name in values.keys() - RECIPE_VALUES.keys():
+        raise UserError(f"A recipe has no value '{name}'.{suggestion(name, RECIPE_VALUES)}")
+    given = {name: value for name, value in values.items() if not (name == "conditions" and value is None)}
+    fixed = {name: RECIPE_VALUES[name].read(value) for name, value in {**(kept or {}), **given}.items()}
+    kind = {"flat": survey.dims == 2, "large": survey.large} if survey else {}
+    fit = _Fit(preset_values(preset, family, **kind), fixed)
+    if survey and fit.values["planned_recipe"]:
+        factors = np.array(survey.factor or fit.autoencoder(survey))[: survey.dims]
+        fit.denoiser(survey, factors, small_patches="latent_patch_size" not in given and (batch_size or 1) == 1)
+        fit.choose("add_body", survey.wants_body)
+        fit.autoguidance(survey, allowed=not lora_rank)
+    return Recipe(given=frozenset(given), **fit.values)
+
+
+def _is_fine(survey: Survey, factors: Sequence[int] | np.ndarray) -> bool:
+    """Whether large volumes are halved once, where the presets expect twice."""
+    return bool(survey.dims == 3 and survey.large and max(factors) == 2)
+
+
+class _Fit:
+    """Fits a preset to the scans. The preset's latent patch is the budget: the voxels that a step can afford."""
+
+    def __init__(self, preset: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        self.preset, self.fixed, self.values = preset, fixed, {**preset, **fixed}
+        self.side = preset["latent_patch_size"] and preset["latent_patch_size"][0]
+
+    def choose(self, name: str, value: Any) -> Any:
+        """Set the value unless it is fixed, and return the one that holds."""
+        self.values[name] = self.fixed.get(name, value)
+        return self.values[name]
+
+    def autoencoder(self, survey: Survey) -> list[int]:
+        """Returns its factor for each axis."""
+        spacing = np.median(survey.spacings, axis=0).round(3).tolist()
+        spacing = [1.0] * survey.dims if self.values["maisi_autoencoder"] else spacing
+        widths = self.values["autoencoder_channels"]
+        if self.side:
+            room, shape = _MOST_PATCHES * self.side**survey.dims, survey.median_shape
+            fits = (times for times in range(1, _MOST_HALVINGS) if np.prod(shape / halved(spacing, times)) <= room)
+            levels = next(fits, _MOST_HALVINGS) + 1
+            widths = self.choose("autoencoder_channels", ([widths[0]] * (levels - len(widths)) + widths)[:levels])
+        factors = halved(spacing, len(widths) - 1)
+        unequal = self.choose("compression", factors if len(set(factors)) > 1 else None)
+        factors = unequal or [max(factors)] * survey.dims
+        if patch := self.preset["autoencoder_patch_size"]:
+            side = patch[0] * 3 // 4 if _is_fine(survey, factors) else patch[0]
+            sizes = [max(side * factor // max(factors), min(side, _LEAST_PATCH)) for factor in factors]
+            self.choose("autoencoder_patch_size", sizes)
+        return factors
+
+    def denoiser(self, survey: Survey, factors: np.ndarray, *, small_patches: bool) -> None:
+        if not self.side:
+            return
+        budget, is_fine = self.side**survey.dims, _is_fine(survey, factors)
+        latent = (-(-survey.median_shape // factors)).tolist()
+        all_fit = (survey.shapes <= self.side * factors).all() and not is_fine
+        chosen = self.choose("latent_patch_size", [self.side] * survey.dims if all_fit else shrunk(latent, budget))
+        patch = np.minimum((chosen or latent)[: survey.dims], latent)
+        if is_fine:
+            self._for_a_fine_latent(small_patches)
+        if survey.keeps_generator:
+            return
+        widths = self.preset["unet_channels"]
+        if is_fine:
+            widths = [max(widths[0] // 2, self.values["unet_norm_groups"]), *widths]
+            self.choose("flow_base_voxels", budget // 8)
+            self.choose("flow_sample_method", "uniform")
+        levels = int(np.clip(math.floor(math.log2(patch.min() / _DEEPEST)) + 1, _FEWEST_LEVELS, _MOST_LEVELS))
+        self.choose("unet_channels", (widths + [widths[-1]] * levels)[:levels])
+        if is_fine or (np.percentile(survey.shapes, 90, axis=0) / factors > _LONGER * patch).any():
+            self.choose("conditions", [*self.preset["conditions"], "position"])
+
+    def _for_a_fine_latent(self, small_patches: bool) -> None:
+        """It has eight times the voxels, so one patch is a batch, and most patches are small."""
+        batch_size = max(self.choose("diffusion_batch_size", 1), self.choose("controlnet_batch_size", 1))
+        self.choose("label_weight", _LABEL_WEIGHT)
+        self.choose("controlnet_time_shift", _CONTROLNET_SHIFT)
+        # A batch is padded to its largest patch, so small ones save nothing in a larger batch.
+        if small_patches and batch_size == 1 and self.choose("small_patch_size", [round(_SMALL_SIDE * self.side)] * 3):
+            for name in ("diffusion_steps", "controlnet_steps"):
+                self.choose(name, round(_MORE_STEPS * self.preset[name]))
+
+    def autoguidance(self, survey: Survey, *, allowed: bool) -> None:
+        """An early U-Net also guides towards the mask, in place of the mask's own scale."""
+        has_early = survey.has_early_unet
+        if survey.trains_unet:
+            suits = allowed and (has_early or not survey.keeps_generator)
+            has_early = self.choose("early_share", _EARLY_SHARE if suits else 0)
+            if has_early and survey.has_ct:
+                self.choose("default_early_guidance", _CT_GUIDANCE)
+            if has_early and not survey.keeps_generator and survey.dims == 3 and not survey.large:
+                self.choose("default_num_steps", _FEWER_STEPS)
+        if has_early:
+            self.choose("default_mask_guidance", 1)

@@ -1,0 +1,206 @@
+"""Runs a little of each stage, on a few cases and in a scratch folder, and scales it up to the whole run."""
+
+import gc
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Events
+
+from monai_gen.data import Case, TrainingData
+from monai_gen.device_memory import is_out_of_memory
+from monai_gen.devices import reusing_freed_memory
+from monai_gen.engines import BaseTrainer
+from monai_gen.runner.messages import causes
+from monai_gen.runner.planning.costs import StageCost, now, recording_peaks, size_of, timed
+from monai_gen.runner.references import dependencies
+from monai_gen.runner.run import Run
+from monai_gen.runner.stages import Stage
+from monai_gen.weights.checkpoints import CheckpointFolder
+
+_WARM_STEPS, _FEWEST_STEPS, _MOST_STEPS, _STEP_SECONDS = 2, 3, 40, 3.0
+_SAMPLES = 3
+# ReconstructionFidelity's limit for each real set.
+_RECONSTRUCTED = 32
+
+
+def _voxels(data: TrainingData, cases: Sequence[Case]) -> int:
+    return sum(math.prod(data.facts[case.name].shape) for case in cases)
+
+
+def few_cases(data: TrainingData) -> TrainingData:
+    """Three middling training cases and the largest, which keep the median, and two middling held-out ones."""
+
+    def by_size(cases: Sequence[Case]) -> list[Case]:
+        return sorted([case for case in cases if case.label] or cases, key=lambda case: _voxels(data, [case]))
+
+    def middling(cases: Sequence[Case], count: int) -> list[Case]:
+        return by_size(cases)[max((len(by_size(cases)) - count) // 2, 0) :][:count]
+
+    train = {case.name: case for case in (*middling(data.train, 3), by_size(data.train)[-1])}
+    few = replace(data, train=list(train.values()), validation=middling(data.validation, 2))
+    vars(few)["labels"] = data.labels  # They decide some networks' sizes.
+    return few
+
+
+def rehearsed_costs(run: Run, stages: Sequence[Stage]) -> list[StageCost]:
+    """The config's own engines do the work. No handler of the user's runs, and nothing is left behind."""
+    found: list[StageCost] = []
+    with run.in_scratch(stages, quality_check="skip") as scratch:
+        rehearsal = _Rehearsal(run, scratch)
+        for stage in stages:
+            if any(cost.out_of_memory for cost in found):
+                found.append(StageCost(stage.name, "not reached"))
+            elif (cost := rehearsal.cost_of(stage)) is not None:
+                found.append(cost)
+    return found
+
+
+class _Rehearsal:
+    def __init__(self, real: Run, scratch: Run) -> None:
+        self.real, self.data = real, real.value("dataset")
+        self.few, self.device = few_cases(self.data), torch.device(real.value("device"))
+        self.run, self.scratch = scratch.sharing(dataset=self.few), scratch.output_dir
+        self.samples = 0
+
+    def cost_of(self, stage: Stage) -> StageCost | None:
+        """None for a stage that the run would leave out."""
+        self.parser = self.run.parser()
+        self.parser.get_parsed_content("model").begin()
+        gc.collect()
+        if stage.skip is not None and stage.skip(self.parser):
+            return None
+        self._rehearse(stage, cost := StageCost(stage.name))
+        return cost
+
+    def _rehearse(self, stage: Stage, cost: StageCost) -> None:
+        own = {"encode": self._encoding, "generate": self._generation, "evaluate": self._report}
+        rehearse: Callable[[Stage, StageCost], None] = self._training if stage.trains else own.get(stage.name, _unknown)
+        try:
+            with recording_peaks(cost, self.device):
+                rehearse(stage, cost)
+        except (RuntimeError, MemoryError) as error:
+            if not any(map(is_out_of_memory, causes(error))):
+                raise
+            cost.out_of_memory, cost.work = True, "out of memory"
+
+    def _built(self, key: str) -> Any:
+        return self.parser.get_parsed_content(key) if key in self.run.config else self.run.value(key)
+
+    @property
+    def _scale(self) -> float:
+        return _voxels(self.data, self.data.cases) / _voxels(self.few, self.few.cases)
+
+    def _training(self, stage: Stage, cost: StageCost) -> None:
+        trainer: BaseTrainer = self._built(stage.engine)
+        steps, start = trainer.max_steps, getattr(trainer, "adversarial_start", 0)
+        cost.work, cost.seconds, cost.disk_bytes = f"{steps:,} steps", 0.0, 0
+        if (
+            "scan_cache" in dependencies(self.run.config, [stage.engine])
+            and not (self.scratch / "cache/scans").exists()
+        ):
+            cache = self._built("scan_cache")
+            cost.seconds = self._scale * timed(lambda: list(map(cache.prepare, self.few.cases)), self.device)
+            cost.setup_seconds, cost.disk_bytes = cost.seconds, round(self._scale * size_of(cache.folder))
+        # A step costs more once the discriminator trains.
+        for count, from_step in ((min(start, steps), math.inf), (max(steps - start, 0), 0)):
+            if count:
+                vars(trainer).update({"adversarial_start": from_step} if start else {})
+                cost.seconds += count * _seconds_a_step(trainer)
+        with reusing_freed_memory(self.device):
+            cost.seconds += self._handler_seconds(stage.name, trainer, steps)
+        checkpoints = CheckpointFolder(self.scratch / "checkpoints" / stage.name)
+        saving = timed(partial(checkpoints.save, 0, trainer.state_dict()), self.device)
+        saves = max(
+            self._times("checkpoint_interval", steps), cost.seconds / (self._built("checkpoint_seconds") or math.inf)
+        )
+        before = size_of(self.scratch / "model")
+        export = self._built(f"{stage.name}_export")
+        cost.seconds += saves * saving + (timed(partial(export, trainer), self.device) if export else 0)
+        kept = min(self._built("keep_checkpoints"), math.ceil(saves))
+        cost.disk_bytes += kept * size_of(checkpoints.path) + size_of(self.scratch / "model") - before
+
+    def _times(self, interval: str, steps: int) -> int:
+        return math.ceil(steps / (self._built(interval) or steps))
+
+    def _handler_seconds(self, name: str, trainer: BaseTrainer, steps: int) -> float:
+        seconds, limit = 0.0, self._built("max_validation_cases")
+        if self.few.validation and (evaluator := self._built(f"{name}_evaluator")) is not None:
+            share = len(self.data.validation[:limit]) / len(self.few.validation[:limit])
+            seconds += (
+                share * self._times("validation_interval", steps) * timed(evaluator.run, self.device, repeat=True)
+            )
+        if getattr(preview := self._built(f"{name}_preview"), "count", 0):
+            share = min(self._built("num_previews"), len(self.data.validation or self.data.train)) / preview.count
+            seconds += share * self._times("preview_interval", steps) * timed(partial(preview, trainer), self.device)
+        return seconds
+
+    def _encoding(self, stage: Stage, cost: StageCost) -> None:
+        copies = len(getattr(self._built("latent_cache"), "copies", ()))
+        whole, few = (_voxels(data, data.cases) + copies * _voxels(data, data.train) for data in (self.data, self.few))
+        cost.work = f"{len(self.data.cases) + copies * len(self.data.train):,} scans"
+        cost.seconds = whole / few * timed(self._built(stage.engine).run, self.device)
+        cost.disk_bytes = round(whole / few * size_of(self.scratch / "cache/latents"))
+
+    def _generation(self, stage: Stage, cost: StageCost) -> None:
+        requests, held_out = self._built("requests"), self._built("held_out_cases") or ()
+        self.samples = len(requests)
+        if requests[0].case.name in {case.name for case in held_out}:
+            self.samples = self.samples * len(self.real.value("held_out_cases")) // len(held_out)
+        self.parser = self.run.parser(requests=(tried := tuple(requests[:_SAMPLES])))
+        cost.work, share = f"{self.samples:,} samples", self.samples / len(tried)
+        cost.seconds = share * timed(self._built(stage.engine).run, self.device)
+        cost.disk_bytes = round(share * size_of(*Path(self._built("samples_dir")).glob("*Tr")))
+
+    def _report(self, stage: Stage, cost: StageCost) -> None:
+        recipe = self._built("segmenter_recipe")
+        self.parser = self.run.parser(segmenter_recipe=replace(recipe, steps=1))
+        report = self._built(stage.engine)
+        study, cost.work, cost.seconds = report.study, f"{len(report.chosen)} measures", 0.0
+        sizes = np.array([[len(data.train), len(data.validation)] for data in (self.data, self.few)])
+        sizes = np.minimum(np.column_stack([sizes, [self.samples, len(study.samples)]]), study.max_scans)
+        scans = {"autoencoder": np.minimum(sizes[:, :2], _RECONSTRUCTED).sum(1), "masks": sizes[:, 1:].sum(1)}
+        for name in report.chosen:
+            run = partial(report.measure, name)
+            if name == "features":  # Importing its library is no cost of a scan.
+                run()
+                shutil.rmtree(self.scratch / "cache/report")
+            # The second run finds each scan's values in the cache, which leaves what does not grow with the scans.
+            first, fixed = timed(run, self.device), timed(run, self.device)
+            whole, few = scans.get(name, sizes.sum(1))
+            cost.seconds += fixed + max(first - fixed, 0) * whole / few
+        cost.disk_bytes = round(self._scale * size_of(self.scratch / "cache/report") + size_of(recipe.folder))
+        if trainings := len(list(recipe.folder.glob("*"))):
+            short, long = (
+                timed(partial(replace(recipe, steps=steps).train, [study.real], like=study.real), self.device)
+                for steps in (2, 14)
+            )
+            cost.seconds += trainings * recipe.steps * max(long - short, 0) / 12
+
+
+def _unknown(stage: Stage, cost: StageCost) -> None:
+    cost.work = "not timed"
+
+
+def _seconds_a_step(trainer: BaseTrainer) -> float:
+    """The mean over a few seconds of steps, with their loading, after some to warm up."""
+    ends: list[float] = []
+
+    def note() -> None:
+        if trainer.between_steps:
+            ends.append(now(trainer.state.device))
+            if len(ends) >= _WARM_STEPS + _FEWEST_STEPS and ends[-1] - ends[_WARM_STEPS - 1] > _STEP_SECONDS:
+                trainer.terminate()
+
+    steps, trainer.max_steps = trainer.max_steps, trainer.state.step + _WARM_STEPS + _MOST_STEPS
+    trainer.max_steps = min(trainer.max_steps, trainer.state.step + _WARM_STEPS + steps)
+    with trainer.add_event_handler(Events.ITERATION_COMPLETED, note):
+        trainer.run()
+    trainer.max_steps = steps
+    return float(np.mean(np.diff(ends[_WARM_STEPS - 1 :])))

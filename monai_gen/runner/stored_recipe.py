@@ -1,0 +1,47 @@
+"""``records/recipe.json``, by which a run that has begun keeps its recipe when its data or the presets change."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from monai_gen.runner.recipe import RECIPE_VALUES, Recipe
+from monai_gen.runner.records import Record, has_begun
+from monai_gen.runner.stages import STAGES
+
+logger = logging.getLogger(__name__)
+
+
+def kept_values(output_dir: Path, preset: str) -> dict[str, Any]:
+    """The values that were chosen for this run, and not given by its user. Another preset keeps none."""
+    if not has_begun(output_dir):
+        return {}
+    stored = Record(output_dir, "recipe").read()
+    if "given" not in stored:
+        stored = _from_stage_records(output_dir, stored, preset)
+    chosen = stored["settings"].keys() & RECIPE_VALUES.keys() - set(stored["given"])
+    # Reading each in its type also shows that a record holds a value, and nothing that MONAI would evaluate.
+    values = {name: RECIPE_VALUES[name].read(stored["settings"][name], literal=True) for name in chosen}
+    return values if stored.get("preset") == preset else {}
+
+
+def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -> dict[str, Any]:
+    """Before version 0.3, ``recipe.json`` had only the fitted values, and each stage's record had the rest."""
+    values, given = {"planned_recipe": bool(fitted)}, set[str]()
+    for name in STAGES:
+        if record := Record(output_dir, name).read():
+            own = {key: value for key, value in record["settings"].items() if not str(value).startswith(("$", "@"))}
+            values |= {"maisi_autoencoder": False} | own if name == "autoencoder" else own
+            given |= own.keys() - set(record.get("from_preset", own))
+            preset = record.get("preset") or preset
+    planned = fitted.get("settings", {})
+    return {"preset": preset, "settings": values | planned, "given": given - planned.keys()}
+
+
+def store_recipe(output_dir: Path, preset: str, recipe: Recipe, read: Collection[str]) -> None:
+    """Print the values that this run's stages ``read``, and add them to the record."""
+    values = {name: getattr(recipe, name) for name in RECIPE_VALUES if name in read or name == "planned_recipe"}
+    lines = [f"  {name}: {value}{' (given)' * (name in recipe.given)}" for name, value in values.items()]
+    logger.info("The recipe, from the preset %s:\n%s", preset, "\n".join(lines))
+    settings = kept_values(output_dir, preset) | values
+    Record(output_dir, "recipe").write(preset=preset, given=sorted(recipe.given & values.keys()), settings=settings)

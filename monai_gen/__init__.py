@@ -13,12 +13,10 @@ __all__ = ["load", "train", "Model", "Sample", "SyntheticDataset", "UserError", 
 __version__ = "0.3.0"
 
 _SUBPACKAGES = (
-    "diffusion",
     "data",
     "losses",
     "networks",
     "weights",
-    "recipes",
     "exchange",
     "inferers",
     "metrics",
@@ -28,9 +26,7 @@ _SUBPACKAGES = (
     "segmentation",
     "evaluation",
     "runner",
-    "few_labels",
     "sharing",
-    "nnunet",
     "api",
     "distributed",
 )

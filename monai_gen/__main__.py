@@ -54,7 +54,7 @@ def _run(options: argparse.Namespace, flags: Sequence[str], bundles: Sequence[st
             files, flags, options.to
         )
     elif options.command == "upgrade":
-        from monai_gen.sharing import upgrade_bundle  # It needs PyTorch, which the other commands start without.
+        from monai_gen.sharing.bundle import upgrade_bundle
 
         upgrade_bundle(options.path)
         print(f"{options.path} is up to date.")

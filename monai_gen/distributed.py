@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from monai_gen.internals import default_store
+from monai_gen.utils.internals import default_store
 
 T = TypeVar("T")
 

@@ -91,6 +91,15 @@ def _setting_line(name: str, line: str | None) -> str:
     return line if "  # " in line else beside if len(beside) <= _WIDTH else f"{comment}\n{line}"
 
 
+def _drop_unused_imports(blocks: list[_Block], text: str) -> None:
+    (package,) = (block for block in blocks if block.key == "package")
+    always = ("package:", "monai_gen", "Path")
+    names = {line: line.split()[-1] for line in package.lines}
+    package.lines = [
+        line for line, name in names.items() if name in always or re.search(rf"(?<![.@\w]){name}[.(]", text)
+    ]
+
+
 def joined(source: Path) -> str:
     blocks = _merged(_blocks(source, {}, set()))
     config = yaml.safe_load("\n".join(line for block in blocks for line in block.lines))
@@ -111,6 +120,7 @@ def joined(source: Path) -> str:
     for title, group in groupby(sorted(others, key=lambda x: sections.index(x.section)), lambda x: x.section):
         lines = (_setting_line(setting.name, own.get(setting.name)) for setting in group)
         paragraphs.append("\n".join([f"# === Further settings: {title[0].lower()}{title[1:]}", *lines]))
+    _drop_unused_imports(blocks, str([config.get(key) for key in needed - {"package"}]))
     kept = [block for block in blocks if block.key is None or block.key in needed - SETTINGS.keys()]
     kept.sort(key=lambda block: _LAST.index(block.key) if block.key in _LAST else -1)
     return "\n\n".join(paragraphs) + "\n" + _components(kept)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import textwrap
 from itertools import groupby
 from typing import Any
 
@@ -30,9 +31,8 @@ before they are fitted to the scans. A few differ for larger scans, for 2D and f
 recipe that `check.yaml` prints for your data. To fix a value, give it as you would a setting: `--diffusion_steps 5000`.
 
 """
-_PACKAGES = ("engines", "handlers", "networks", "diffusion", "inferers", "generation", "data", "losses", "metrics")
-_PACKAGES += ("weights", "recipes", "segmentation", "evaluation", "exchange", "sharing")
-_PACKAGES += ("few_labels", "nnunet")
+_PACKAGES = ("engines", "handlers", "networks", "inferers", "inferers.streaming", "data", "losses", "metrics")
+_PACKAGES += ("generation", "evaluation", "segmentation", "weights", "exchange", "sharing", "runner")
 
 
 def _code(value: Any) -> str:
@@ -80,8 +80,10 @@ def _text(item: Any) -> str:
     text = inspect.cleandoc(vars(item).get("__doc__") or "" if inspect.isclass(item) else item.__doc__ or "")
     if text.startswith(f"{item.__name__}("):
         return ""  # A dataclass's own.
-    text = re.sub(r"\n {8}", " ", text.replace("``", "`"))
-    return re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", re.sub(r"^(Args|Attributes):\n", "", text, flags=re.M), flags=re.M)
+    text, _, example = text.replace("``", "`").partition("Example::")
+    text = re.sub(r"^(Args|Attributes):\n", "", re.sub(r"\n {8}", " ", text), flags=re.M)
+    text = re.sub(r"^ {4}([\w, ]+):", r"- `\1`:", text, flags=re.M)
+    return text + (f"```\n{textwrap.dedent(example).strip()}\n```" if example else "")
 
 
 def _entry(name: str, item: Any, *, methods: bool) -> str:
@@ -95,13 +97,18 @@ def _entry(name: str, item: Any, *, methods: bool) -> str:
     return text
 
 
+def public_names() -> dict[str, dict[str, Any]]:
+    """Every public class and function, by package."""
+    packages = [monai_gen, *(importlib.import_module(f"monai_gen.{name}") for name in _PACKAGES)]
+    return {package.__name__: {name: getattr(package, name) for name in package.__all__} for package in packages}
+
+
 def api_page() -> str:
-    page = _MADE.format(source="the docstrings") + "# API reference\n\n## monai_gen\n"
-    page += "".join(_entry(name, getattr(monai_gen, name), methods=True) for name in monai_gen.__all__)
-    for package in (importlib.import_module(f"monai_gen.{name}") for name in _PACKAGES):
-        page += f"\n## {package.__name__}\n\n{package.__doc__}\n"
-        own = {name: vars(package)[name] for name in sorted(package.__all__) if name in vars(package)}
-        page += "".join(
-            _entry(name, item, methods=True) for name, item in own.items() if getattr(item, "__name__", name) == name
-        )
+    page = _MADE.format(source="the docstrings") + "# API reference\n\nThese are all the public names. "
+    page += "Any other may change in a later version.\n\n| Package | Names |\n|---|---|\n"
+    for package, items in public_names().items():
+        page += f"| `{package}` | {', '.join(f'[`{name}`](#{name.lower()})' for name in items)} |\n"
+    for package, items in public_names().items():
+        page += f"\n## {package}\n\n{importlib.import_module(package).__doc__}\n".replace("``", "`")
+        page += "".join(_entry(name, item, methods=True) for name, item in items.items())
     return page

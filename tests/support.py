@@ -16,9 +16,11 @@ from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import Diff
 from monai.bundle import ConfigWorkflow
 from monai.networks.nets import AutoencoderKL
 
-from monai_gen.diffusion import FlowProcess
+from monai_gen.diffusion.process import FlowProcess
 from monai_gen.errors import UserError
-from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
+from monai_gen.networks import Denoiser
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.runner import Workflow
 from monai_gen.runner.messages import short_message
 

@@ -5,12 +5,12 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = [
+    "utils",
     "diffusion",
     "data",
     "losses",
     "networks",
     "weights",
-    "recipes",
     "exchange",
     "inferers",
     "metrics",
@@ -48,7 +48,7 @@ def test_private_parts_of_other_libraries_are_used_in_one_module():
 
 @pytest.mark.parametrize("layer", ["", *LAYERS])
 def test_a_layer_imports_only_those_before_it(layer):
-    later = LAYERS[LAYERS.index(layer) + 1 :] if layer else LAYERS
+    later = LAYERS[LAYERS.index(layer) + 1 :] if layer else LAYERS[1:]
     forbidden = [f"monai_gen.{name}." for name in later] + ["ignite.", "monai.engines."] * ("metrics" in later)
     paths = list((ROOT / "monai_gen" / layer).glob("**/*.py" if layer else "[!_]*.py"))
     assert paths

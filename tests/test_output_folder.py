@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from monai_gen import UserError
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.output_folder import OutputFolder
 
 
 def test_own_files_are_replaced_by_a_later_writer(tmp_path):

@@ -9,13 +9,15 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from monai_gen.data import Case, check_data, read_data_list
+from monai_gen.data import check_data, read_data_list
+from monai_gen.data.cases import Case
 from monai_gen.data.patients import cases_by_patient, patients_of
 from monai_gen.errors import UserError
-from monai_gen.few_labels import hold_out_labelled
-from monai_gen.nnunet import examine_real_cases, make_folds, trace_patients
-from monai_gen.nnunet.cases import CaseSet
-from monai_gen.seeding import derive_seed
+from monai_gen.few_labels.cases import hold_out_labelled
+from monai_gen.nnunet.cases import CaseSet, examine_real_cases
+from monai_gen.nnunet.folds import make_folds
+from monai_gen.nnunet.patients import trace_patients
+from monai_gen.utils.seeding import derive_seed
 from tests.data.dicom_files import AXIAL, series
 from tests.runner.cohort import Cohort
 from tests.support import read_json, save_nifti

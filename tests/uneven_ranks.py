@@ -8,7 +8,7 @@ from ignite.engine import Events
 
 from monai_gen import distributed
 from monai_gen.engines.workflow import JobEngine
-from monai_gen.handlers import SamplePreview
+from monai_gen.handlers.preview import SamplePreview
 
 
 class SlowSecondRank:

@@ -10,4 +10,4 @@ stages: [likelihood]
 #: use parts/end.yaml
 dataset_dir: "@scans"
 dataset: "@scans"
-network_def: $monai_gen.exchange.Networks.of(@model)
+network_def: $Networks.of(@model)

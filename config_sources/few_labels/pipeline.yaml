@@ -18,7 +18,7 @@ segmenter_steps: $@recipe.segmenter_steps
 #: drop time_budget
 recipe::family: few_labels
 dataset::data_list:
-  _target_: monai_gen.few_labels.hold_out_labelled
+  _target_: monai_gen.few_labels.cases.hold_out_labelled
   data_list: "@data_list"
   val_fraction: "@val_fraction"
   max_labelled: "@max_labelled"
@@ -29,7 +29,7 @@ dataset::data_list:
   memory: $Path(@output_dir, 'cache/scans.json')
 dataset::val_fraction: 0
 dataset::run_dir: "@split_dir"
-split_dir: $monai_gen.few_labels.run_of_split(Path(@output_dir), @teacher_dir)
+split_dir: $run_of_split(Path(@output_dir), @teacher_dir)
 #: use parts/autoencoder.yaml
 #: use parts/diffusion.yaml
 
@@ -44,18 +44,18 @@ segmenter_network:
   in_channels: $@dataset.num_channels
   out_channels: $len(@segmenter_labels)
   channels: $@recipe.segmenter_channels
-  strides: $monai_gen.segmentation.strides_for(@dataset, @recipe.segmenter_window, len(@recipe.segmenter_channels))
+  strides: $strides_for(@dataset, @recipe.segmenter_window, len(@recipe.segmenter_channels))
   num_res_units: 2
   act: leakyrelu
   norm: "$'batch' if @dataset.spatial_dims == 2 else ['group', {'num_groups': 1}]"   # a 3D batch is too small for its statistics
 
 window_multiple: $2 ** (len(@recipe.segmenter_channels) - 1)
-fitted_window: $monai_gen.segmentation.window_for(@dataset, @recipe.segmenter_window, @window_multiple)
-segmenter_labels: $monai_gen.segmentation.class_labels(@dataset)
+fitted_window: $window_for(@dataset, @recipe.segmenter_window, @window_multiple)
+segmenter_labels: $class_labels(@dataset)
 pair_cache: $Path(@output_dir, 'cache/pairs')
 
 spatial_augmentation:
-  _target_: monai_gen.segmentation.RandWarpd
+  _target_: monai_gen.segmentation.warp.RandWarpd
   size: "@fitted_window"
   max_angle: $1.8 if @dataset.spatial_dims == 2 else 0.25   # a slice's turn is the operator's choice
   max_zoom: $1.75 if @dataset.spatial_dims == 2 else 1.15
@@ -73,36 +73,36 @@ intensity_augmentation:
     - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.05, prob: 0.2}
 
 held_out_patches:
-  _target_: monai_gen.segmentation.MixedPatches
-  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset, held_out=True)
+  _target_: monai_gen.segmentation.mixture.MixedPatches
+  real: $PairSource.of(@pair_cache, @dataset, held_out=True)
   labels: "@segmenter_labels"
   size: "@fitted_window"
 
 # === The teacher stage: a first segmenter learns from the labelled scans
-teacher_folder: $monai_gen.segmentation.SegmenterFolder.open(@teacher_dir) if @teacher_dir else monai_gen.segmentation.SegmenterFolder(@model.path / 'teacher')
+teacher_folder: $SegmenterFolder.open(@teacher_dir) if @teacher_dir else SegmenterFolder(@model.path / 'teacher')
 #: use parts/segmenter.yaml STAGE=teacher BASE=None PAIRS=null GUESSES=null
 
 # === The pseudo_label stage: it labels the other scans
-trained_teacher: $monai_gen.segmentation.ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
+trained_teacher: $ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
 unlabelled_cases: $[case for case in @dataset.train if not case.label]
-pseudo_labels: $monai_gen.segmentation.LabelFolder(@model.path.parent / 'pseudo_labels')
+pseudo_labels: $LabelFolder(@model.path.parent / 'pseudo_labels')
 
 pseudo_labeller:
-  _target_: monai_gen.segmentation.Labeller
+  _target_: monai_gen.segmentation.labeller.Labeller
   cases: "@unlabelled_cases"
   segmenter: "@trained_teacher"
   folder: "@pseudo_labels"
   confidence: true
   handlers: [$monai_gen.handlers.ProgressBar('pseudo_label')]
 
-guessed_data: $monai_gen.few_labels.with_guessed_labels(@dataset, @pseudo_labels, memory=Path(@output_dir, 'cache/guessed.json'))
+guessed_data: $with_guessed_labels(@dataset, @pseudo_labels, memory=Path(@output_dir, 'cache/guessed.json'))
 
 # The surest of the model-labelled scans teach the ControlNet, and give the masks.
-confident_data: {_target_: monai_gen.few_labels.confident_cases, data: "@guessed_data", folder: "@pseudo_labels", share: 0.75}
+confident_data: {_target_: monai_gen.few_labels.cases.confident_cases, data: "@guessed_data", folder: "@pseudo_labels", share: 0.75}
 
 # === The encode_labels stage
 labelled_latents:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@confident_data"
   autoencoder: $@model.stored('autoencoder').identity
@@ -111,7 +111,7 @@ labelled_latents:
   body_label: "@added_body_label"
 
 label_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@labelled_latents"
   codec: "@codec"
   handlers: [$monai_gen.handlers.ProgressBar('encode_labels')]
@@ -121,15 +121,15 @@ controlnet_patches::cache: "@labelled_latents"
 controlnet_patches::cases: $@confident_data.train
 controlnet_patches::patch_size: $@recipe.controlnet_patch_size or @recipe.latent_patch_size
 # A stage starts again if what it builds on changes.
-controlnet_builds_on: {set of labels: $monai_gen.few_labels.contents_of(@confident_data)}
+controlnet_builds_on: {set of labels: $contents_of(@confident_data)}
 
 #: use parts/generate_in_run.yaml
-held_out_cases: $monai_gen.generation.cases_of_run(@confident_data, 'training')
+held_out_cases: $cases_of_run(@confident_data, 'training')
 requests::mask_split: null
 
 # Each mask is varied, and gets new images that fit it even where it was wrong for its own scan.
 varied_requests:
-  _target_: monai_gen.few_labels.with_deformed_masks
+  _target_: monai_gen.few_labels.pairs.with_deformed_masks
   requests: "@requests"
   share: 0.04   # how far a mask is bent, as a share of its labels' extent
   swelling: "@mask_swelling"
@@ -137,31 +137,31 @@ varied_requests:
   spatial_dims: $@dataset.spatial_dims
   seed: "@seed"
 
-sample_generator::_target_: monai_gen.few_labels.PairGenerator
+sample_generator::_target_: monai_gen.few_labels.pairs.PairGenerator
 sample_generator::requests: "@varied_requests"
 sample_generator::segmenter: "@trained_teacher"
 sample_generator::least_agreement: $@recipe.least_agreement
 
 # === The segmenter stage: the teacher trains on
-synthetic_data: $monai_gen.few_labels.synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=Path(@output_dir, 'cache/pairs.json'))
-pairs: $monai_gen.segmentation.PairSource.of(@pair_cache, @synthetic_data)
-unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset, @confident_data) if @self_training else None
-segmenter_folder: $monai_gen.segmentation.SegmenterFolder(@model.path)
+synthetic_data: $synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=Path(@output_dir, 'cache/pairs.json'))
+pairs: $PairSource.of(@pair_cache, @synthetic_data)
+unlabelled: $PairSource.unlabelled(@pair_cache, @dataset, @confident_data) if @self_training else None
+segmenter_folder: $SegmenterFolder(@model.path)
 
 segmenter_builds_on:
   teacher: $@teacher_folder.identity
-  set of pairs: $monai_gen.few_labels.contents_of(@synthetic_data) if @use_pairs else ''
+  set of pairs: $contents_of(@synthetic_data) if @use_pairs else ''
 
 #: use parts/segmenter.yaml STAGE=segmenter BASE=@teacher_folder PAIRS=null GUESSES="@unlabelled"
 segmenter_patches::synthetic: $@pairs if @use_pairs else None
 
 # === The rival stage: the same the other way, with the pairs or without them
-rival_folder: $monai_gen.segmentation.SegmenterFolder(@model.path / 'rival')
-rival_start: $monai_gen.few_labels.rival_start(@teacher_folder)
+rival_folder: $SegmenterFolder(@model.path / 'rival')
+rival_start: $rival_start(@teacher_folder)
 
 rival_builds_on:
   teacher: $@rival_start.identity
-  set of pairs: $'' if @use_pairs else monai_gen.few_labels.contents_of(@synthetic_data)
+  set of pairs: $'' if @use_pairs else contents_of(@synthetic_data)
 
 #: use parts/segmenter.yaml STAGE=rival BASE=@rival_start PAIRS=null GUESSES="@unlabelled"
 rival_patches::synthetic: $None if @use_pairs else @pairs
@@ -170,7 +170,7 @@ rival_length: "@segmenter_length"
 
 # === The score stage: whether the pairs helped
 scorer:
-  _target_: monai_gen.few_labels.Comparison
+  _target_: monai_gen.few_labels.comparison.Comparison
   data: "@dataset"
   teacher: "@teacher_folder"
   with_pairs: $@segmenter_folder if @use_pairs else @rival_folder
@@ -183,4 +183,4 @@ scorer:
   handlers: [$monai_gen.handlers.ProgressBar('score')]
 
 #: use parts/end_of_training.yaml
-run: [$monai_gen.few_labels.run_rounds()]
+run: [$run_rounds()]

@@ -7,15 +7,15 @@ stages: [segment]
 #: use parts/start.yaml
 
 # === The segment stage
-model: $monai_gen.segmentation.SegmenterFolder.open(@model_dir)
-dataset: $monai_gen.segmentation.cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
-inferer: $monai_gen.segmentation.ScanSegmenter(@model, device=@device, precision=@precision)
+model: $SegmenterFolder.open(@model_dir)
+dataset: $cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
+inferer: $ScanSegmenter(@model, device=@device, precision=@precision)
 
 labeller:
-  _target_: monai_gen.segmentation.Labeller
+  _target_: monai_gen.segmentation.labeller.Labeller
   cases: "@dataset"
   segmenter: "@inferer"
-  folder: $monai_gen.segmentation.LabelFolder(@output_dir)
+  folder: $LabelFolder(@output_dir)
   handlers: [$monai_gen.handlers.ProgressBar('segment')]
 
 #: use parts/end.yaml

@@ -11,10 +11,10 @@ max_steps: null
 #: use parts/autoencoder.yaml
 #: use parts/conditioning.yaml
 lesion_ids: $@roi_ids or [label for label in @dataset.labels if label]
-scan_conditioner: {_target_: monai_gen.networks.ScanConditioner, task: inpainting, latent_channels: $@model.latent_channels()}
+scan_conditioner: {_target_: monai_gen.networks.conditioners.volumes.ScanConditioner, task: inpainting, latent_channels: $@model.latent_channels()}
 
 hidden_regions:
-  _target_: monai_gen.data.HiddenRegions
+  _target_: monai_gen.data.training.hidden_regions.HiddenRegions
   cache: "@scan_cache"
   lesions: "@lesion_ids"
   shares: {box: 0.3, label: 0.45, slab: 0.2, whole: 0.05}   # how often each kind of region is hidden
@@ -31,5 +31,5 @@ recipe::family: inpainting
 # An empty mask means "no lesion here", so it must never stand for a mask that was left out.
 dropout: {modality: 0.1, mask: 0, scan: 0, text: 0, covariate: 0}
 patch_extras: ["@hidden_regions"]
-volume_conditioners: $[monai_gen.networks.LabelConditioner(@lesion_ids, @model.factor()), @scan_conditioner] if @lesion_ids else [@scan_conditioner]
+volume_conditioners: $[LabelConditioner(@lesion_ids, @model.factor()), @scan_conditioner] if @lesion_ids else [@scan_conditioner]
 diffusion_trainer::hidden_weight: 30   # of the loss over the hidden region, beside 1 for what the model can copy

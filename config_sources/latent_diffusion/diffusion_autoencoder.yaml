@@ -9,7 +9,7 @@ max_steps: null
 #: use parts/autoencoder.yaml
 
 # A code has code_channels x code_grid**3 numbers.
-code_conditioner: {_target_: monai_gen.networks.CodeConditioner, latent_channels: $@model.latent_channels(), code_channels: 4, code_grid: 4}
+code_conditioner: {_target_: monai_gen.networks.conditioners.volumes.CodeConditioner, latent_channels: $@model.latent_channels(), code_channels: 4, code_grid: 4}
 
 #: use parts/diffusion.yaml
 #: use parts/generate_in_run.yaml

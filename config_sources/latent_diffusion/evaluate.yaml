@@ -12,4 +12,4 @@ model: $@model_dir and monai_gen.weights.ModelFolder.open(@model_dir)
 #: use parts/evaluate.yaml
 #: use parts/end.yaml
 dataset: "@data"
-network_def: $@model and monai_gen.exchange.Networks.of(@model)
+network_def: $@model and Networks.of(@model)

@@ -9,7 +9,7 @@ output_size: null   # The image size that ONNX graphs are for; null is the model
 
 # === The work
 exported:
-  _target_: monai_gen.exchange.export_model
+  _target_: monai_gen.exchange.models.export_model
   model_dir: "@model_dir"
   weights_dir: "@weights_dir"
   weight_format: "@weight_format"

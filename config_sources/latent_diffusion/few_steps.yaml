@@ -13,7 +13,7 @@ accept_changes: false
 #: use parts/start.yaml
 
 # === The model and the recipe
-model: {_target_: monai_gen.recipes.StudentModel, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.student.StudentModel, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 dataset: null
 
 # Sizes, steps and rates, from the preset. To fix one, add it as an argument here, or give it as a flag.
@@ -23,7 +23,7 @@ recipe: {_target_: monai_gen.runner.plan_recipe, survey: null, preset: "@preset"
 
 # === The teach stage: the teacher's samples
 teacher_requests:
-  _target_: monai_gen.generation.plan_teacher_requests
+  _target_: monai_gen.generation.teacher_requests.plan_teacher_requests
   teacher: $@model.teacher
   count: $@recipe.num_teacher_samples
   held_out: $@recipe.num_compared
@@ -41,7 +41,7 @@ teacher_requests:
   text: "@text"
   covariate_values: "@covariate_values"
 
-split_requests: $monai_gen.generation.TeacherRequests.of(@teacher_requests)
+split_requests: $TeacherRequests.of(@teacher_requests)
 validation_requests: $@split_requests.held_out[:@recipe.max_validation_cases]
 decoded_requests: $@split_requests.train[:@recipe.num_decoded_samples]
 
@@ -58,7 +58,7 @@ inferer:
   solver: $@solver or @model.base_manifest.sampling.solver
 
 trajectory_cache:
-  _target_: monai_gen.generation.TrajectoryCache
+  _target_: monai_gen.generation.trajectories.TrajectoryCache
   folder: $Path(@output_dir, 'cache/teacher')
   teacher: $@model.base_manifest
   inferer: "@inferer"
@@ -70,11 +70,11 @@ trajectory_cache:
 students: $[name for name in @stages if name in ('student', 'light_decoder')] or ['student', 'light_decoder']
 
 teacher_sampler:
-  _target_: monai_gen.engines.TeacherSampler
+  _target_: monai_gen.engines.teaching.TeacherSampler
   requests: $@split_requests.train * ('student' in @students) + @validation_requests
   decoded: $@decoded_requests + @validation_requests if 'light_decoder' in @students and not @model.why_no_light_decoder() else []
   recorder:
-    _target_: monai_gen.generation.TrajectoryRecorder
+    _target_: monai_gen.generation.trajectories.TrajectoryRecorder
     taus: $@student_process.taus
     denoiser: "@teacher_denoiser"
     codec: "@teacher_codec"
@@ -104,7 +104,7 @@ student_trained:
 student_patch_size: null   # in latent voxels; null trains on whole samples
 
 student_patches:
-  _target_: monai_gen.generation.TrajectoryPatches
+  _target_: monai_gen.generation.taught_patches.TrajectoryPatches
   cache: "@trajectory_cache"
   requests: $@split_requests.train
   patch_size: "@student_patch_size"
@@ -112,7 +112,7 @@ student_patches:
   seed: "@seed"
 
 student_validation_patches:
-  _target_: monai_gen.generation.TrajectoryPatches
+  _target_: monai_gen.generation.taught_patches.TrajectoryPatches
   cache: "@trajectory_cache"
   requests: "@validation_requests"
   patch_size: "@student_patch_size"
@@ -123,15 +123,15 @@ student_validation_patches:
 student_loader::batch_size: $@batch_size or 1
 
 student_evaluator:
-  _target_: monai_gen.engines.StudentEvaluator
+  _target_: monai_gen.engines.student.StudentEvaluator
   denoiser: "@student_trained"
-  val_data_loader: $monai_gen.data.validation_loader(@student_validation_patches)
+  val_data_loader: $validation_loader(@student_validation_patches)
   weights: "@student_optimizer"
   device: "@device"
   precision: "@precision"
 
 student_preview:
-  _target_: monai_gen.handlers.StudentPreview
+  _target_: monai_gen.handlers.preview.StudentPreview
   folder: $Path(@output_dir, 'previews/student')
   datasets: ["@student_validation_patches"]
   manifest: $@model.base_manifest
@@ -160,14 +160,14 @@ student_trainer:
 light_decoder_trained: $@model.start_light_decoder(@recipe.student_channels)
 
 light_decoder_patches:
-  _target_: monai_gen.generation.DecodedPatches
+  _target_: monai_gen.generation.taught_patches.DecodedPatches
   cache: "@trajectory_cache"
   requests: "@decoded_requests"
   patch_size: [16, 16, 16]   # in latent voxels
   seed: "@seed"
 
 light_decoder_validation_patches:
-  _target_: monai_gen.generation.DecodedPatches
+  _target_: monai_gen.generation.taught_patches.DecodedPatches
   cache: "@trajectory_cache"
   requests: "@validation_requests"
   patch_size: [16, 16, 16]   # in latent voxels
@@ -177,16 +177,16 @@ light_decoder_validation_patches:
 light_decoder_loader::batch_size: $@batch_size or 1
 
 light_decoder_evaluator:
-  _target_: monai_gen.engines.LightDecoderEvaluator
+  _target_: monai_gen.engines.distillation.LightDecoderEvaluator
   autoencoder: "@light_decoder_trained"
   codec: $@model.teacher.latent_scaling()
-  val_data_loader: $monai_gen.data.validation_loader(@light_decoder_validation_patches)
+  val_data_loader: $validation_loader(@light_decoder_validation_patches)
   weights: "@light_decoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 light_decoder_preview:
-  _target_: monai_gen.handlers.LightDecoderPreview
+  _target_: monai_gen.handlers.preview.LightDecoderPreview
   folder: $Path(@output_dir, 'previews/light_decoder')
   datasets: ["@light_decoder_validation_patches"]
   manifest: $@model.base_manifest
@@ -245,20 +245,20 @@ cut_synthesizer:
 segmenter_recipe::patch_size: $@recipe.segmenter_patch_size
 
 comparison:
-  _target_: monai_gen.evaluation.Comparison
+  _target_: monai_gen.evaluation.comparison.Comparison
   sides:
-    teacher: $monai_gen.evaluation.Side(@teacher_synthesizer, @model.teacher)
-    student: $monai_gen.evaluation.Side(@student_synthesizer, @model)
-    cut_teacher: $monai_gen.evaluation.Side(@cut_synthesizer, @model.teacher)
+    teacher: $Side(@teacher_synthesizer, @model.teacher)
+    student: $Side(@student_synthesizer, @model)
+    cut_teacher: $Side(@cut_synthesizer, @model.teacher)
   measures:
-    dice: {_target_: monai_gen.evaluation.ComparedDice, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
-    lesions: {_target_: monai_gen.evaluation.ComparedLesions, labels: "@roi_ids", max_width: 5}
+    dice: {_target_: monai_gen.evaluation.comparison_measures.ComparedDice, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
+    lesions: {_target_: monai_gen.evaluation.comparison_measures.ComparedLesions, labels: "@roi_ids", max_width: 5}
     features:
-      _target_: monai_gen.evaluation.ComparedFeatures
+      _target_: monai_gen.evaluation.comparison_measures.ComparedFeatures
       extractor: "@extractor"
       device: "@device"
       precision: "@precision"
-    images: {_target_: monai_gen.evaluation.ComparedImages}
+    images: {_target_: monai_gen.evaluation.comparison_measures.ComparedImages}
   lessons: "@split_requests"
   output_dir: "@output_dir"
   modality: "@modality"

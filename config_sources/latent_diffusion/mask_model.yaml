@@ -13,11 +13,11 @@ stages: [autoencoder, encode, diffusion]
 #: use parts/end_of_training.yaml
 
 # The stages train in OUTPUT_DIR/mask_model. Their result then joins base_model in OUTPUT_DIR/model.
-model: {_target_: monai_gen.recipes.MaskModelInTraining, output_dir: "@output_dir", image_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.mask_model.MaskModelInTraining, output_dir: "@output_dir", image_model: "@base_model", seed: "@seed"}
 
 # The checked cases, with each label map in the place of its scan.
 dataset:
-  _target_: monai_gen.data.LabelData.of
+  _target_: monai_gen.data.training.label_data.LabelData.of
   size_labels: "@size_labels"
   data:
     _target_: monai_gen.data.check_data

@@ -6,6 +6,6 @@ model_dir: merged
 #: use parts/start.yaml
 
 # === The work
-merged: $monai_gen.weights.merge_adapter(@base_model, @adapter, @model_dir)
+merged: $merge_adapter(@base_model, @adapter, @model_dir)
 
 #: use parts/task.yaml TASK=merged

@@ -11,7 +11,7 @@ report_file: null
 
 # === The work
 packaged:
-  _target_: monai_gen.sharing.package_model
+  _target_: monai_gen.sharing.bundle.package_model
   model_dir: "@model_dir"
   bundle_dir: "@bundle_dir"
   report_file: "@report_file"

@@ -5,6 +5,6 @@ model_dir: restored
 #: use parts/start.yaml
 
 # === The work
-restored: $monai_gen.exchange.restore_model(@weights_dir, @model_dir)
+restored: $restore_model(@weights_dir, @model_dir)
 
 #: use parts/task.yaml TASK=restored

@@ -5,6 +5,6 @@ weights_dir: exported
 #: use parts/start.yaml
 
 # === The work
-exported: $monai_gen.weights.export_maisi(@model_dir, @weights_dir)
+exported: $export_maisi(@model_dir, @weights_dir)
 
 #: use parts/task.yaml TASK=exported

@@ -32,8 +32,8 @@ unet_network:
   include_bottom_region_index_input: $'region' in @recipe.conditions
 
 # The U-Net gets input channels or cross-attention for each of these conditioners.
-position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
-stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
+stack_conditioners: $conditioners_for_stacks(@dataset)
 volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
 extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
@@ -54,7 +54,7 @@ diffusion_validation_patches::labelled: $'mask' in @diffusion_denoiser.condition
 
 # Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
 diffusion_snapshot:
-  _target_: monai_gen.handlers.EarlyWeights
+  _target_: monai_gen.handlers.early.EarlyWeights
   _disabled_: $not @recipe.early_share
   share: $@recipe.early_share
   guidance: $@recipe.default_early_guidance

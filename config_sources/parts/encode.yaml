@@ -2,7 +2,7 @@
 
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
-  _target_: monai_gen.data.AugmentedCopies
+  _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
   mirror: true
   max_degrees: 8
@@ -14,7 +14,7 @@ latent_augmentation:
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -23,7 +23,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics

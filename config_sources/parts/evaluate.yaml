@@ -4,7 +4,7 @@ extractor: facebook/dinov2-small
 
 # === The evaluate stage: the report
 real_scans:
-  _target_: monai_gen.evaluation.RealScans
+  _target_: monai_gen.evaluation.real_scans.RealScans
   data: "@data"
   train_data: "@train_data"
   model: "@model"
@@ -29,22 +29,22 @@ study:
 
 all_measures:
   features:
-    _target_: monai_gen.evaluation.FeatureDistances
+    _target_: monai_gen.evaluation.realism.FeatureDistances
     extractor: "@extractor"
     encoder: "@encoder"
     decoder: "@decoder"
     device: "@device"
     precision: "@precision"
-  intensity: {_target_: monai_gen.evaluation.LabelIntensities}
-  spectrum: {_target_: monai_gen.evaluation.PowerSpectrum}
-  variety: {_target_: monai_gen.evaluation.Variety}
-  masks: {_target_: monai_gen.evaluation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
-  copies: {_target_: monai_gen.evaluation.Copies, false_alarms: 0.05}
-  usefulness: {_target_: monai_gen.evaluation.Usefulness, recipe: "@segmenter_recipe"}
-  autoencoder: {_target_: monai_gen.evaluation.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
+  intensity: {_target_: monai_gen.evaluation.realism.LabelIntensities}
+  spectrum: {_target_: monai_gen.evaluation.realism.PowerSpectrum}
+  variety: {_target_: monai_gen.evaluation.variety.Variety}
+  masks: {_target_: monai_gen.evaluation.segmentation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
+  copies: {_target_: monai_gen.evaluation.copying.Copies, false_alarms: 0.05}
+  usefulness: {_target_: monai_gen.evaluation.segmentation.Usefulness, recipe: "@segmenter_recipe"}
+  autoencoder: {_target_: monai_gen.evaluation.reconstruction.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
 
 report:
-  _target_: monai_gen.evaluation.Report
+  _target_: monai_gen.evaluation.report.Report
   study: "@study"
   measures: "@all_measures"
   chosen: "@measures"

@@ -30,7 +30,7 @@ requests:
   device: "@device"
   seed: "@seed"
 
-use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
+use_controlnet: $needs_controlnet(@requests)
 sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
 
 #: use parts/guidance.yaml
@@ -48,7 +48,7 @@ synthesizer:
 
 # The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
 real_scans:
-  _target_: monai_gen.evaluation.RealScans
+  _target_: monai_gen.evaluation.real_scans.RealScans
   data: "@data"
   train_data: "@train_data"
   model: "@model"
@@ -58,9 +58,9 @@ real_scans:
   aliases: "@aliases"
   cache: null   # a run's scans use that run's own cache, and any others stay in memory
 
-copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+copy_guard: {_target_: monai_gen.evaluation.copying.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
 samples_dir: "@output_dir"
-sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
+sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator

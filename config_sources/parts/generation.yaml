@@ -7,4 +7,4 @@ stages: [generate]
 #: use parts/end.yaml
 dataset_dir: "@masks"
 dataset: "@requests"
-network_def: $monai_gen.exchange.Networks.of(@model)
+network_def: $Networks.of(@model)

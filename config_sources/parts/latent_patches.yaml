@@ -32,7 +32,7 @@ STAGE_evaluator:
   denoiser: "@STAGE_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.STAGE_loss
-  val_data_loader: $monai_gen.data.validation_loader(@STAGE_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@STAGE_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@STAGE_optimizer"
   device: "@device"
   precision: "@precision"

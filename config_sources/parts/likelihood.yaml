@@ -2,8 +2,8 @@
 
 # === The likelihood stage: for each scan, a map of the model's surprise
 likelihood_mapper:
-  _target_: monai_gen.engines.LikelihoodMapper
-  cases: $monai_gen.generation.scan_cases(@model, @scans, modality=@modality)
+  _target_: monai_gen.engines.tokens.LikelihoodMapper
+  cases: $scan_cases(@model, @scans, modality=@modality)
   token_model: $@model.token_model(@device, text_encoder=@sentence_encoder)
   codec: "@codec"
   intensity: $@model.manifest.intensity

@@ -6,7 +6,7 @@ weights_dir: null   # MAISI's files, laid out as their repository is; null downl
 
 # === The import, which is done once
 converted:
-  _target_: monai_gen.weights.import_maisi
+  _target_: monai_gen.weights.maisi.importing.import_maisi
   variant: "@variant"
   revision: "@revision"
   weights_dir: "@weights_dir"

@@ -6,7 +6,7 @@ segmenter_steps: $@recipe.segmenter_steps
 
 # The scans that a sample must not be a copy of, and that the report compares it with.
 real_scans:
-  _target_: monai_gen.evaluation.RealScans
+  _target_: monai_gen.evaluation.real_scans.RealScans
   data: "@dataset"
   model: "@model"
   modality: "@modality"

@@ -23,7 +23,7 @@ segmenter_augmentation:
     - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.03, prob: 0.2}
 
 segmenter_recipe:
-  _target_: monai_gen.evaluation.SegmenterRecipe
+  _target_: monai_gen.evaluation.segmenter.SegmenterRecipe
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: "@segmenter_steps"

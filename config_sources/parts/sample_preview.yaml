@@ -1,7 +1,7 @@
 # Previews of samples, and the other handlers, for the stage STAGE.
 
 STAGE_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/STAGE')
   datasets: ["@STAGE_validation_patches", "@STAGE_patches"]
   inferer: "@inferer"

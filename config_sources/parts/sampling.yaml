@@ -22,4 +22,4 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)

@@ -1,6 +1,6 @@
 # Patches of scans, for the stage STAGE, which trains an autoencoder.
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -36,13 +36,13 @@ STAGE_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@STAGE_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@STAGE_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@STAGE_optimizer"
   device: "@device"
   precision: "@precision"
 
 STAGE_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/STAGE')
   datasets: ["@STAGE_validation_patches", "@STAGE_patches"]
   interval: $@recipe.preview_interval

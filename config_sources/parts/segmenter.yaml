@@ -1,10 +1,10 @@
 # The training of one segmenter, in the stage STAGE. It starts from BASE, and also learns from PAIRS and GUESSES.
 
-STAGE_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=BASE, seed=@segmenter_seed)
+STAGE_trained: $start_segmenter(@segmenter_network, @dataset, base=BASE, seed=@segmenter_seed)
 
 STAGE_patches:
-  _target_: monai_gen.segmentation.MixedPatches
-  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  _target_: monai_gen.segmentation.mixture.MixedPatches
+  real: $PairSource.of(@pair_cache, @dataset)
   synthetic: PAIRS
   synthetic_share: 0.5   # of the labelled patches
   unlabelled: GUESSES
@@ -18,9 +18,9 @@ STAGE_patches:
 #: use parts/optimizer.yaml STAGE=STAGE RATES=segmenter NETWORK=STAGE_trained
 
 STAGE_evaluator:
-  _target_: monai_gen.segmentation.SegmenterEvaluator
+  _target_: monai_gen.segmentation.trainer.SegmenterEvaluator
   network: "@STAGE_trained"
-  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
   weights: "@STAGE_optimizer"
   device: "@device"
   precision: "@precision"

@@ -40,10 +40,10 @@ transformer_validation_patches:
 #: use parts/optimizer.yaml STAGE=transformer RATES=transformer NETWORK=token_model
 
 transformer_evaluator:
-  _target_: monai_gen.engines.TokenEvaluator
+  _target_: monai_gen.engines.tokens.TokenEvaluator
   token_model: "@token_model"
   codec: $@model.latent_scaling()
-  val_data_loader: $monai_gen.data.validation_loader(@transformer_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@transformer_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@transformer_optimizer"
   device: "@device"
   precision: "@precision"

@@ -14,14 +14,14 @@ max_steps: null
 #: use parts/conditioning.yaml
 
 degradation:
-  _target_: monai_gen.data.Degradation
+  _target_: monai_gen.data.training.pairs.Degradation
   _disabled_: $not (@slice_thickness or @added_noise)
   thickness: $@slice_thickness or 1
   axis: 2   # of RAS
   noise: "@added_noise"
 
 translation_task: $'restoration' if @degradation else 'translation'
-sources: $monai_gen.data.DegradedScans(@scan_cache, @degradation) if @degradation else monai_gen.data.PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
+sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
 
 #: use parts/diffusion.yaml
 #: use parts/controlnet.yaml
@@ -38,7 +38,7 @@ patch_extras: ["@sources"]
 requests::degradation: "@degradation"
 
 volume_conditioners:
-  - _target_: monai_gen.networks.ScanConditioner
+  - _target_: monai_gen.networks.conditioners.volumes.ScanConditioner
     task: "@translation_task"
     latent_channels: $@model.latent_channels()
     source_modality: "@source_modality"

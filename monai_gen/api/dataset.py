@@ -15,13 +15,13 @@ from monai.data import Dataset
 
 from monai_gen import distributed
 from monai_gen.api.inputs import as_files, file_of, whole_number
-from monai_gen.data import Case
-from monai_gen.data.cases import case_names
+from monai_gen.data.cases import Case, case_names
 from monai_gen.errors import UserError, brief
-from monai_gen.generation import cases_of_split, scan_cases
 from monai_gen.generation.planning import layout_of
+from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import mask_cases
-from monai_gen.seeding import derive_seed
+from monai_gen.generation.scan_planning import scan_cases
+from monai_gen.utils.seeding import derive_seed
 
 if TYPE_CHECKING:
     from monai_gen.api.model import Model

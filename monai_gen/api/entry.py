@@ -13,7 +13,7 @@ from monai_gen.errors import UserError, suggestion
 from monai_gen.runner.merging import config_file, overlay_file
 from monai_gen.runner.messages import show_messages
 from monai_gen.runner.workflow import Workflow
-from monai_gen.sharing import download_model
+from monai_gen.sharing.hub import download_model
 from monai_gen.sharing.inference import generation_config
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi.variants import VARIANTS

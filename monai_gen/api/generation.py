@@ -11,12 +11,15 @@ from typing import Any
 from monai.bundle import ConfigParser
 
 from monai_gen.api.sample import Sample
-from monai_gen.devices import choose_device
 from monai_gen.errors import UserError, brief
-from monai_gen.generation import SampleMaker, SampleRequest, needs_controlnet
+from monai_gen.generation.maker import SampleMaker
+from monai_gen.generation.planning import needs_controlnet
+from monai_gen.generation.requests import SampleRequest
 from monai_gen.runner.messages import unwrapped_errors
 from monai_gen.runner.run import new_parser
-from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.utils.devices import choose_device
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.manifest import Manifest
 
 _ENGINE_ARGUMENTS = ("requests", "folder", "handlers", "replace_changed")
 _LAYOUT = ("image_pattern", "label_pattern", "aliases")

@@ -9,14 +9,14 @@ import PIL.Image
 import torch
 from monai.data import MetaTensor
 
+from monai_gen.data.intensity import Channel
 from monai_gen.data.io.formats import VOLUME_SUFFIXES, volume_stem
-from monai_gen.data.modality import Channel
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.generation import MadeSample, SampleFolder
-from monai_gen.generation.sample_folder import write_sample_volume
+from monai_gen.generation.maker import MadeSample
+from monai_gen.generation.sample_folder import SampleFolder, write_sample_volume
 from monai_gen.generation.sheet import sample_sheet
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.output_folder import OutputFolder
 
 _OTHER_SUFFIXES = (".dcm", ".img", ".npy", ".npz", ".pt", ".h5", ".gz", ".zip")
 

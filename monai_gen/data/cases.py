@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.alignment import matched_by_qform
 from monai_gen.data.io.columns import FILE_COLUMNS as FILE_COLUMNS
 from monai_gen.data.io.formats import align_label, read_image, volume_stem
@@ -18,10 +19,9 @@ from monai_gen.data.labels.aliases import Aliases, check_aliases
 from monai_gen.data.labels.masks import Masks, find_masks
 from monai_gen.data.labels.names import ids_named
 from monai_gen.data.labels.numbering import check_comparable, in_common_table, in_models_table
-from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume, share_inside
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import content_checksum
+from monai_gen.utils.files import content_checksum
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from scipy import ndimage
 from monai_gen import distributed
 from monai_gen.data.io.formats import write_volume
 from monai_gen.data.volume import Volume
-from monai_gen.files import write_json
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.files import write_json
+from monai_gen.utils.seeding import numpy_generator
 
 PHANTOM_LABELS = {0: "background", 1: "body", 2: "liver", 3: "kidney", 4: "spine", 5: "lung", 6: "lesion"}
 # Label, mean HU, and the centre and radii in units of the body's own radii.

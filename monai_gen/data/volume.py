@@ -14,7 +14,6 @@ from scipy import ndimage
 from torch import Tensor
 
 # Of a volume that we make ourselves. MAISI's largest has a fifth of this.
-MAX_SAMPLE_VOXELS = 1024**3
 _RAS = orientations.axcodes2ornt("RAS")
 
 

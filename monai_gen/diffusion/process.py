@@ -14,8 +14,8 @@ from monai.networks.schedulers import RFlowScheduler, Scheduler
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from monai_gen.devices import send
 from monai_gen.errors import UserError
+from monai_gen.utils.devices import send
 
 
 def shift_levels(levels: Tensor, ratio: float) -> Tensor:

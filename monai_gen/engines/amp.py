@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from monai_gen.devices import resolve_precision
 from monai_gen.errors import UserError
+from monai_gen.utils.devices import resolve_precision
 
 _REDUCED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 

@@ -14,9 +14,10 @@ from monai_gen.engines.bottleneck import Reconstruction
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
-from monai_gen.losses import SpectralLoss, kl_divergence, masked_mean
+from monai_gen.losses.masked import masked_mean
 from monai_gen.losses.pooling import max_pooled
-from monai_gen.networks import accelerate
+from monai_gen.losses.reconstruction import SpectralLoss, kl_divergence
+from monai_gen.networks.tuning.fast import accelerate
 
 
 class _AdversarialLoss(PatchAdversarialLoss):

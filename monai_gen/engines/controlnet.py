@@ -8,7 +8,7 @@ from torch import Tensor
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.diffusion import DiffusionTrainer, ElementwiseLoss
 from monai_gen.errors import UserError
-from monai_gen.losses import RegionContrastiveLoss
+from monai_gen.losses.roi import RegionContrastiveLoss
 from monai_gen.networks import Denoiser
 
 

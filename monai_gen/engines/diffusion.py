@@ -6,14 +6,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from monai_gen.devices import send
 from monai_gen.diffusion.process import shift_levels
 from monai_gen.diffusion.student import NOT_TRAINABLE, StudentProcess
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
-from monai_gen.losses import ImageSpaceLoss, RoiWeights, masked_mean
+from monai_gen.losses import RoiWeights
+from monai_gen.losses.image_space import ImageSpaceLoss
+from monai_gen.losses.masked import masked_mean
 from monai_gen.networks import Codec, Denoiser
+from monai_gen.utils.devices import send
 
 ElementwiseLoss = Callable[[Tensor, Tensor], Tensor]
 

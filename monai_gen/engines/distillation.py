@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monai_gen.devices import autocast
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.evaluators import BaseEvaluator
 from monai_gen.engines.trainer import BaseTrainer
-from monai_gen.internals import frozen_twin_of
-from monai_gen.losses import SpectralLoss, masked_mean
+from monai_gen.losses.masked import masked_mean
+from monai_gen.losses.reconstruction import SpectralLoss
 from monai_gen.metrics.fidelity import psnr, ssim
-from monai_gen.networks import Codec, accelerate
-from monai_gen.networks.tuning.fast import freeze, to_device
+from monai_gen.networks import Codec
+from monai_gen.networks.tuning.fast import accelerate, freeze, to_device
+from monai_gen.utils.devices import autocast
+from monai_gen.utils.internals import frozen_twin_of
 
 
 class _Decoding(nn.Module):

@@ -8,7 +8,6 @@ import torch
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.background import Prefetcher
 from monai_gen.data.cases import Case
 from monai_gen.data.labels.body import with_body
 from monai_gen.data.training.cache import LatentCache
@@ -17,6 +16,7 @@ from monai_gen.data.volume import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError
 from monai_gen.networks import Codec
+from monai_gen.utils.background import Prefetcher
 
 Pair = tuple[Volume, Volume | None]
 

@@ -10,19 +10,19 @@ from monai.engines import Evaluator, IterationEvents, Workflow
 from torch import Tensor, nn
 
 from monai_gen import distributed
-from monai_gen.devices import autocast, resolve_device
 from monai_gen.engines.amp import precision_with_amp
 from monai_gen.engines.batches import Batch, batch_to_device, entry, prepared_batch
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.inferers.sampler import sample_latent
-from monai_gen.losses import masked_mean
+from monai_gen.losses.masked import masked_mean
 from monai_gen.metrics.fidelity import dice, psnr, ssim
 from monai_gen.networks import Codec, Denoiser
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.networks.tuning.fast import to_device
-from monai_gen.seeding import torch_generator
+from monai_gen.utils.devices import autocast, resolve_device
+from monai_gen.utils.seeding import torch_generator
 
 
 class BaseEvaluator(HandlerFriendly, Evaluator):

@@ -11,15 +11,15 @@ from monai_gen import distributed
 from monai_gen.data import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
-from monai_gen.generation import SampleMaker, Synthesizer
-from monai_gen.generation.maker import CopyCheck
+from monai_gen.generation import Synthesizer
+from monai_gen.generation.maker import CopyCheck, SampleMaker
 from monai_gen.generation.overlapped import OverlappedMaker
 from monai_gen.generation.provenance import origin
 from monai_gen.generation.reconciling import earlier_names, orphans, renamed
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.revised_requests import is_released_sample
 from monai_gen.generation.sample_folder import PRIVATE, SampleFolder, request_digest
-from monai_gen.weights import Manifest
+from monai_gen.weights.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from monai_gen.engines.batches import batch_to_device
 from monai_gen.engines.controlnet import ControlNetTrainer
 from monai_gen.losses import RoiWeights
-from monai_gen.networks import Codec, Denoiser, MaskConditioner, conditioners_for
+from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 
 
 class MAISIControlNetTrainer(ControlNetTrainer):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.internals import lerp_all, multiply_all
+from monai_gen.utils.internals import lerp_all, multiply_all
 
 
 class Outcome(Enum):

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monai_gen.devices import autocast, send
-from monai_gen.diffusion import StudentProcess
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.engines.batches import Batch
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
 from monai_gen.engines.evaluators import BaseEvaluator
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
-from monai_gen.losses import RoiWeights, masked_mean
+from monai_gen.losses import RoiWeights
+from monai_gen.losses.masked import masked_mean
 from monai_gen.networks import Denoiser
+from monai_gen.utils.devices import autocast, send
 
 # Moving a target adds to the error that moves it. The limit keeps a student that is still far off from running away.
 _MAX_PUSH = 0.3

@@ -8,9 +8,11 @@ from monai.engines import Workflow
 
 from monai_gen.data.volume import Volume
 from monai_gen.engines.workflow import JobEngine
-from monai_gen.generation import SampleMaker, SampleRequest, TrajectoryCache, TrajectoryRecorder
-from monai_gen.seeding import derive_seed
-from monai_gen.weights import Manifest
+from monai_gen.generation.maker import SampleMaker
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.trajectories import TrajectoryCache, TrajectoryRecorder
+from monai_gen.utils.seeding import derive_seed
+from monai_gen.weights.manifest import Manifest
 
 
 class TeacherSampler(JobEngine):

@@ -13,20 +13,21 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from monai_gen import distributed
-from monai_gen.background import Prefetcher
 from monai_gen.data.cases import Case
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.formats import read_image, write_volume
-from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, crop_to
 from monai_gen.data.working_grid import WorkingGrid
-from monai_gen.devices import autocast
 from monai_gen.engines.batches import Batch, batch_to_device
 from monai_gen.engines.evaluators import BaseEvaluator
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError
-from monai_gen.networks import Codec, TokenModel
-from monai_gen.output_folder import OutputFolder
+from monai_gen.networks import Codec
+from monai_gen.networks.token_model import TokenModel
+from monai_gen.utils.background import Prefetcher
+from monai_gen.utils.devices import autocast
+from monai_gen.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from monai_gen import distributed
-from monai_gen.devices import (
+from monai_gen.engines.amp import precision_with_amp
+from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
+from monai_gen.engines.faults import FaultLog
+from monai_gen.engines.optimizer_step import OptimizerStep
+from monai_gen.engines.workflow import HandlerFriendly
+from monai_gen.errors import UserError
+from monai_gen.networks.tuning.fast import to_device
+from monai_gen.utils.devices import (
     autocast,
     choose_device,
     resolve_device,
@@ -24,16 +31,9 @@ from monai_gen.devices import (
     uploads_in_background,
     without_cudnn_attention,
 )
-from monai_gen.engines.amp import precision_with_amp
-from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
-from monai_gen.engines.faults import FaultLog
-from monai_gen.engines.optimizer_step import OptimizerStep
-from monai_gen.engines.workflow import HandlerFriendly
-from monai_gen.errors import UserError
-from monai_gen.internals import restart_loader
-from monai_gen.networks.tuning.fast import to_device
-from monai_gen.seeding import seeded, torch_generator
-from monai_gen.tf32 import without_tf32
+from monai_gen.utils.internals import restart_loader
+from monai_gen.utils.seeding import seeded, torch_generator
+from monai_gen.utils.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
 

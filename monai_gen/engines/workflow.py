@@ -9,9 +9,9 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, Workflow
 
 from monai_gen import distributed
-from monai_gen.background import Writers
 from monai_gen.engines.batches import Decollated
 from monai_gen.engines.job_queue import JobQueue
+from monai_gen.utils.background import Writers
 
 logger = logging.getLogger(__name__)
 

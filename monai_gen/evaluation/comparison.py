@@ -14,11 +14,14 @@ from monai_gen.evaluation.failures import caught
 from monai_gen.evaluation.page import Page, Section, write_report
 from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.evaluation.scans import ScanSet
-from monai_gen.files import content_checksum, move_aside, read_json, write_json
-from monai_gen.generation import SampleFolder, SampleRequest, Synthesizer, TeacherRequests
+from monai_gen.generation import Synthesizer
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.generation.teacher_requests import TeacherRequests
 from monai_gen.generation.trajectories import sampling_protocol
 from monai_gen.handlers import ProgressBar
 from monai_gen.metrics.intervals import Estimate, mean_of
+from monai_gen.utils.files import content_checksum, move_aside, read_json, write_json
 from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)

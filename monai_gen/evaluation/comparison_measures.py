@@ -15,12 +15,12 @@ from monai_gen.evaluation.comparison import TEACHER, Rows, SampleSets
 from monai_gen.evaluation.failures import failing_together
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.segmenter import Segmenter, SegmenterRecipe
-from monai_gen.files import weights_checksum
 from monai_gen.metrics.distances import frechet_distance
 from monai_gen.metrics.features import SliceFeatures
 from monai_gen.metrics.fidelity import psnr, ssim
 from monai_gen.metrics.intervals import Estimate, jackknife, mean_of, ratio_of, share_of
 from monai_gen.metrics.lesions import drawn_lesions, lesion_contrasts
+from monai_gen.utils.files import weights_checksum
 
 
 @dataclass(frozen=True)

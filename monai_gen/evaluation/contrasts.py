@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from monai_gen.data.cases import Case
+from monai_gen.data.intensity import Channel
 from monai_gen.data.io.formats import read_volume
-from monai_gen.data.modality import Channel
 from monai_gen.errors import UserError
 
 

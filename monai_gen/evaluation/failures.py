@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from monai_gen import distributed
-from monai_gen.device_memory import is_out_of_memory
 from monai_gen.errors import UserError
+from monai_gen.utils.device_memory import is_out_of_memory
 
 _WAIT_SECONDS = 120
 

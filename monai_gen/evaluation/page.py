@@ -14,7 +14,7 @@ from jinja2 import Environment, StrictUndefined, Template
 from PIL.Image import Image
 
 from monai_gen.metrics.intervals import Estimate
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.output_folder import OutputFolder
 
 # The chart's plotting area, in the units of the template's viewBox.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 440, 10, 200

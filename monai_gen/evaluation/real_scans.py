@@ -10,8 +10,8 @@ import numpy as np
 from nibabel import affines
 
 from monai_gen.data.cases import Case, DataList
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.sources import read_data_list
-from monai_gen.data.modality import IntensityRule
 from monai_gen.data.patients import GroupRule, patients_of
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import fitted_rule
@@ -21,9 +21,9 @@ from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.evaluation.contrasts import channel_count, paired, with_channels
 from monai_gen.evaluation.scans import ScanSet
-from monai_gen.files import content_checksum
-from monai_gen.weights import Manifest, ModelFolder
-from monai_gen.weights.manifest import CaseHashes
+from monai_gen.utils.files import content_checksum
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.manifest import CaseHashes, Manifest
 
 
 @dataclass(frozen=True)

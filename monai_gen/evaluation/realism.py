@@ -12,7 +12,6 @@ from PIL.Image import Image
 from torch import Tensor
 
 from monai_gen.data.io import pictures
-from monai_gen.data.modality import is_ct
 from monai_gen.errors import UserError
 from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
@@ -20,13 +19,14 @@ from monai_gen.evaluation.page import Chart
 from monai_gen.evaluation.round_trip import reconstruction_on_own_grid
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import Study
-from monai_gen.files import weights_checksum
 from monai_gen.metrics.distances import frechet_distance, kernel_distance
 from monai_gen.metrics.features import PLANES, SliceFeatures
 from monai_gen.metrics.intensity import label_medians
 from monai_gen.metrics.intervals import Estimate, difference_of, jackknife
 from monai_gen.metrics.spectrum import BAND_EDGES, fine_detail, radial_spectrum
 from monai_gen.metrics.two_sample import classifier_auc
+from monai_gen.utils.files import weights_checksum
+from monai_gen.utils.modalities import is_ct
 
 _QUESTION = "Does it look real?"
 _EXAMPLES = 4

@@ -18,14 +18,14 @@ from tqdm import tqdm
 
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.training.packing import packed, rounded, unpacked
 from monai_gen.data.training.survey import CaseFacts
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.evaluation.failures import failing_together
-from monai_gen.files import content_checksum, write_bytes
 from monai_gen.metrics.copies import CommonGrid
-from monai_gen.seeding import derive_seed
+from monai_gen.utils.files import content_checksum, write_bytes
+from monai_gen.utils.seeding import derive_seed
 
 Tensors = dict[str, Tensor]
 

@@ -14,15 +14,17 @@ from monai_gen.data.training.cache import label_points
 from monai_gen.data.training.loaders import TrainingLoader
 from monai_gen.data.training.packing import packed
 from monai_gen.data.volume import round_up
-from monai_gen.engines import Muon, OptimizerStep, WarmupDecay
+from monai_gen.engines import OptimizerStep, WarmupDecay
+from monai_gen.engines.muon import Muon
 from monai_gen.evaluation.scans import Scan, ScanSet, compact
-from monai_gen.files import content_checksum, weights_checksum
 from monai_gen.handlers import Checkpointer, ProgressBar
 from monai_gen.metrics.fidelity import dice
-from monai_gen.networks import accelerate
-from monai_gen.seeding import seeded
-from monai_gen.segmentation import PairPatches, SegmenterTrainer, WindowedSegmenter
-from monai_gen.segmentation.segmenter import MULTIPLE
+from monai_gen.networks.tuning.fast import accelerate
+from monai_gen.segmentation import SegmenterTrainer
+from monai_gen.segmentation.patches import PairPatches
+from monai_gen.segmentation.segmenter import MULTIPLE, WindowedSegmenter
+from monai_gen.utils.files import content_checksum, weights_checksum
+from monai_gen.utils.seeding import seeded
 
 
 class Segmenter(WindowedSegmenter):

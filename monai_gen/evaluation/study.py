@@ -13,13 +13,13 @@ import torch
 from monai_gen.data.cases import Case, matched_to
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.names import describe_labels, ids_named
-from monai_gen.data.modality import is_ct
 from monai_gen.data.patients import patients_of
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.evaluation.contrasts import Contrast, channel_count, paired, with_channels
 from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.evaluation.scans import Scan, ScanSet
-from monai_gen.files import array_checksum, content_checksum, read_json
+from monai_gen.utils.files import array_checksum, content_checksum, read_json
+from monai_gen.utils.modalities import is_ct
 
 # With fewer held-out scans, no threshold flags as few as 5% of them without flagging none.
 _ENOUGH_SCANS = 20

@@ -11,9 +11,9 @@ from torch import nn
 
 from monai_gen.errors import UserError
 from monai_gen.exchange.tensors import NamedArray, named_arrays
-from monai_gen.files import check_format_version, file_checksum, path_inside, write_json
-from monai_gen.leftovers import atomic_folder
 from monai_gen.networks.architecture import Architecture, load_exactly
+from monai_gen.utils.files import check_format_version, file_checksum, path_inside, write_json
+from monai_gen.utils.leftovers import atomic_folder
 from monai_gen.weights.safe_load import read_document, validated
 
 ARRAYS_FORMAT_VERSION = 1

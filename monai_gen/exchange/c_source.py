@@ -8,7 +8,7 @@ from torch import nn
 
 from monai_gen.errors import UserError
 from monai_gen.exchange.tensors import named_arrays
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.output_folder import OutputFolder
 
 _MAX_VALUES = 20_000_000
 _C_TYPES = {"float32": "float", "int8": "int8_t", "int64": "int64_t"}

@@ -15,7 +15,7 @@ from monai_gen.exchange.probes import control_input, output_error, unet_inputs
 from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import decoded
 from monai_gen.networks.denoiser import controlled_prediction
-from monai_gen.seeding import seeded
+from monai_gen.utils.seeding import seeded
 from monai_gen.weights import ModelFolder
 
 

@@ -9,11 +9,11 @@ from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet, DecoderOnlyTra
 from torch import Tensor
 
 from monai_gen.data.phantoms import make_phantom
-from monai_gen.networks import CodeConditioner
 from monai_gen.networks.architecture import compression, spatial_dims_of
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.networks.conditioners.volumes import CodeConditioner
 from monai_gen.networks.tuning.mask_embedding import embedding_factors
-from monai_gen.seeding import numpy_generator, seeded
+from monai_gen.utils.seeding import numpy_generator, seeded
 
 PROBED = (
     AutoencoderKL, VQVAE, DecoderOnlyTransformer, CodeConditioner, ControlNet, DiffusionModelUNet,

@@ -6,15 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from monai_gen.data import Case, DataList, IntensityRule, TrainingData, read_data_list
+from monai_gen.data import read_data_list
+from monai_gen.data.cases import Case, DataList
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.patients import GroupRule, patients_of
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import rule_for
 from monai_gen.data.training.split import begun_split, given_held_out, kept_held_out
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import content_checksum, read_json
-from monai_gen.seeding import derive_seed
-from monai_gen.segmentation import LabelFolder, SegmenterFolder
+from monai_gen.segmentation.folder import SegmenterFolder
+from monai_gen.segmentation.labeller import LabelFolder
+from monai_gen.utils.files import content_checksum, read_json
+from monai_gen.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 

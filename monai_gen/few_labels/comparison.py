@@ -12,12 +12,14 @@ import torch
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.data import Case, TrainingData
+from monai_gen.data.cases import Case
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.evaluation.page import Page, Section, write_report, written
 from monai_gen.metrics.fidelity import dice
 from monai_gen.metrics.intervals import Estimate, mean_of
-from monai_gen.segmentation import ScanSegmenter, SegmenterFolder
+from monai_gen.segmentation.folder import SegmenterFolder
+from monai_gen.segmentation.scans import ScanSegmenter
 
 logger = logging.getLogger(__name__)
 

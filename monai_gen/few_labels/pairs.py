@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gen.data import Volume, WorkingGrid
+from monai_gen.data import Volume
+from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
 from monai_gen.few_labels.cases import GUESSED
 from monai_gen.few_labels.shapes import deformed, filled_in
-from monai_gen.files import content_checksum
 from monai_gen.generation.maker import LoadedRequest, Verdict
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.metrics.fidelity import dice
-from monai_gen.seeding import numpy_generator
-from monai_gen.segmentation import ScanSegmenter
+from monai_gen.segmentation.scans import ScanSegmenter
+from monai_gen.utils.files import content_checksum
+from monai_gen.utils.seeding import numpy_generator
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from monai_gen.errors import UserError
 from monai_gen.runner.pipeline import Pipeline
 from monai_gen.runner.records import Record, has_begun
 from monai_gen.runner.workflow import current_run
-from monai_gen.segmentation import SegmenterFolder
+from monai_gen.segmentation.folder import SegmenterFolder
 from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)

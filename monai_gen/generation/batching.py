@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monai_gen.devices import autocast
-from monai_gen.diffusion import SOLVERS
+from monai_gen.diffusion.solvers import SOLVERS
 from monai_gen.inferers.sampler import Sampler
-from monai_gen.networks import Conditions, Denoiser, Guided
-from monai_gen.networks.conditioned import Conditioned
+from monai_gen.networks import Denoiser, Guided
+from monai_gen.networks.conditioned import Conditioned, Conditions
 from monai_gen.networks.stacking import MAX_STACKED_VOXELS, conditions_layout, stacked_conditions
+from monai_gen.utils.devices import autocast
 
 _MAX_BATCH = 8
 

@@ -13,7 +13,6 @@ from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief
-from monai_gen.files import content_checksum, read_json
 from monai_gen.generation.mask_library import fit_mask
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.revised_requests import RevisedRequest
@@ -26,9 +25,10 @@ from monai_gen.inferers.mask_context import (
     tumours_of,
 )
 from monai_gen.inferers.mask_sampler import MaskSampler
-from monai_gen.seeding import numpy_generator
-from monai_gen.weights import Manifest
+from monai_gen.utils.files import content_checksum, read_json
+from monai_gen.utils.seeding import numpy_generator
 from monai_gen.weights.maisi.variants import SIZE_TABLE, drawn_label_names
+from monai_gen.weights.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 

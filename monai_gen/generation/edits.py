@@ -8,16 +8,17 @@ import numpy as np
 from scipy import ndimage
 
 from monai_gen.data.cases import Case
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.formats import align_label, read_image, read_label
 from monai_gen.data.labels.body import BODY_HU, body_mask
 from monai_gen.data.labels.lesions import remove_lesions
-from monai_gen.data.modality import IntensityRule, is_ct
 from monai_gen.data.tissue import bright_tissue, filled
 from monai_gen.data.training.hidden_regions import ellipsoid, grown
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError
 from monai_gen.generation.starting_scan import GivenScan, within_slices
+from monai_gen.utils.modalities import is_ct
 
 # A lesion's blurred rim lies outside its label, and would give a removed one away.
 _RIM_VOXELS = 2

@@ -6,8 +6,8 @@ from typing import Any
 
 from monai_gen.data.io.tables import clean_keys, column_key
 from monai_gen.errors import UserError, brief, suggestion
-from monai_gen.files import content_checksum
 from monai_gen.generation.requests import SampleRequest
+from monai_gen.utils.files import content_checksum
 from monai_gen.weights import ModelFolder
 
 

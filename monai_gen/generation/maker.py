@@ -10,19 +10,20 @@ import numpy as np
 from nibabel.affines import voxel_sizes
 
 from monai_gen.data.labels.names import label_ids
-from monai_gen.data.modality import is_ct, modality_name
 from monai_gen.data.training.dataset import case_regions
-from monai_gen.data.volume import MAX_SAMPLE_VOXELS, Volume, present_labels
+from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, collected, raise_problems
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.regridding import sampled_on
 from monai_gen.generation.requests import SampleRequest, mask_checksum
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.generation.synthesis import Synthesizer
-from monai_gen.metrics import intensity_faults
+from monai_gen.metrics.intensity import intensity_faults
 from monai_gen.networks.conditioned import cannot_guide
-from monai_gen.weights import Manifest
+from monai_gen.utils.limits import MAX_SAMPLE_VOXELS
+from monai_gen.utils.modalities import is_ct, modality_name
 from monai_gen.weights.maisi.variants import drawn_label_names
+from monai_gen.weights.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Verdict(NamedTuple):
 
 
 class CopyCheck(Protocol):
-    """What a ``SampleMaker`` needs of ``monai_gen.evaluation.CopyGuard``."""
+    """What a ``SampleMaker`` needs of ``monai_gen.evaluation.copying.CopyGuard``."""
 
     def ready(self) -> object:
         """Read the training scans. Every rank calls it."""

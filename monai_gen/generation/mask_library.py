@@ -18,10 +18,10 @@ from monai_gen.data.labels.lesions import vary_lesions
 from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum, path_inside, read_json
 from monai_gen.generation.requests import SampleRequest, check_count, mask_cases, mask_checksum
 from monai_gen.generation.revised_requests import RevisedRequest
-from monai_gen.seeding import derive_seed, numpy_generator
+from monai_gen.utils.files import content_checksum, path_inside, read_json
+from monai_gen.utils.seeding import derive_seed, numpy_generator
 
 logger = logging.getLogger(__name__)
 

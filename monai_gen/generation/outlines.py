@@ -10,8 +10,8 @@ from monai_gen.data.io.formats import read_volume
 from monai_gen.data.labels.body import BODY_HU, with_body
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, collected, raise_problems
-from monai_gen.files import array_checksum, content_checksum
 from monai_gen.generation.requests import SampleRequest
+from monai_gen.utils.files import array_checksum, content_checksum
 from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)

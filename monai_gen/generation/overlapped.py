@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from monai_gen.background import Prefetcher, Workers
 from monai_gen.data.volume import Volume
 from monai_gen.generation.maker import LoadedRequest, MadeSample, SampleMaker, Verdict
 from monai_gen.generation.requests import SampleRequest
+from monai_gen.utils.background import Prefetcher, Workers
 
 Group = Sequence[SampleRequest]
 

@@ -19,7 +19,6 @@ from monai_gen.data.labels.names import describe_labels, label_ids, name_key
 from monai_gen.data.training.pairs import Degradation
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
-from monai_gen.files import content_checksum
 from monai_gen.generation.drawn_masks import requests_from_mask_model
 from monai_gen.generation.fields import with_fields
 from monai_gen.generation.mask_library import LibraryMask, read_library, requests_from_library
@@ -30,9 +29,11 @@ from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
-from monai_gen.seeding import numpy_generator
-from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.utils.files import content_checksum
+from monai_gen.utils.seeding import numpy_generator
+from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi.variants import drawn_label_names, has_published_controlnet
+from monai_gen.weights.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.patients import patients_of
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import array_checksum, content_checksum
+from monai_gen.utils.files import array_checksum, content_checksum
 from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from monai_gen.data.cases import Case
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import array_checksum, content_checksum
 from monai_gen.generation.provenance import listed_in
 from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.utils.files import array_checksum, content_checksum
+from monai_gen.utils.limits import MAX_SAMPLES
 
-MAX_SAMPLES = 10**6
 # Unpacking and hashing a mask leave the interpreter free.
 _READERS = 4
 

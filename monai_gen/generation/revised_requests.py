@@ -9,9 +9,9 @@ import numpy as np
 from monai_gen.data.io.formats import read_label
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum, path_inside
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.utils.files import content_checksum, path_inside
 
 
 @dataclass(frozen=True)

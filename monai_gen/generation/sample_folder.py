@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.dicom.writing import require_dicom_writer, write_dicom
 from monai_gen.data.io.formats import read_volume, write_volume
-from monai_gen.data.modality import Channel, IntensityRule
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import array_checksum, content_checksum, move_aside, path_inside, read_json, write_json
 from monai_gen.generation.sample_index import Record, from_patient_of, index_row, label_table, sample_index
 from monai_gen.generation.sheet import sample_sheet
-from monai_gen.output_folder import BOOKKEEPING, OutputFolder
+from monai_gen.utils.files import array_checksum, content_checksum, move_aside, path_inside, read_json, write_json
+from monai_gen.utils.output_folder import BOOKKEEPING, OutputFolder
 
 logger = logging.getLogger(__name__)
 

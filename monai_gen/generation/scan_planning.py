@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 
 from monai_gen.data.cases import Case, DataList, matched_to
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.formats import read_image
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.names import describe_labels, label_ids
-from monai_gen.data.modality import IntensityRule, is_ct
 from monai_gen.data.training.pairs import Degradation, aligned, read_source
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import array_checksum, content_checksum
 from monai_gen.generation.edits import Edit
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.provenance import listed_in
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.starting_scan import GivenScan
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.files import array_checksum, content_checksum
+from monai_gen.utils.modalities import is_ct
+from monai_gen.utils.seeding import numpy_generator
 from monai_gen.weights import ModelFolder
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
+from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io import pictures
-from monai_gen.data.modality import Channel, IntensityRule, is_ct
 from monai_gen.data.volume import Volume
+from monai_gen.utils.modalities import is_ct
 
 
 def sample_sheet(

@@ -9,12 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.slices import along_axes, as_stacks, latent_positions, slice_places
 from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
-from monai_gen.device_memory import is_out_of_memory
-from monai_gen.devices import compute_dtype
 from monai_gen.errors import UserError
 from monai_gen.generation.batching import batch_size_for, sample_latents
 from monai_gen.generation.stacks import slice_batches, stack_noise
@@ -24,7 +22,10 @@ from monai_gen.networks import Codec, Denoiser, Guided
 from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.tuning.fast import cast_weights
-from monai_gen.seeding import torch_generator
+from monai_gen.utils.device_memory import is_out_of_memory
+from monai_gen.utils.devices import compute_dtype
+from monai_gen.utils.modalities import MODALITY_CODES, is_ct
+from monai_gen.utils.seeding import torch_generator
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.planning import mask_requests, with_varied_lesions
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, check_count
-from monai_gen.seeding import derive_seed
+from monai_gen.utils.seeding import derive_seed
 from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)

@@ -12,14 +12,14 @@ from torch import Tensor
 from monai_gen.data.training.keyed_cache import KeyedCache, open_tensors
 from monai_gen.data.training.packing import packed
 from monai_gen.data.volume import Volume
-from monai_gen.diffusion import StudentProcess
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.inferers.sampler import Sampler
 from monai_gen.networks import Guided
-from monai_gen.weights import Manifest
+from monai_gen.utils.files import content_checksum
+from monai_gen.weights.manifest import Manifest
 
 # Part of the cache's name. Raise it when what a file holds changes.
 _LAYOUT = 1

@@ -3,25 +3,16 @@
 from monai_gen.handlers.best import BestWeights
 from monai_gen.handlers.cadence import every_steps
 from monai_gen.handlers.checkpoint import Checkpointer
-from monai_gen.handlers.early import EarlyWeights
 from monai_gen.handlers.export import ModelExport
-from monai_gen.handlers.preview import LightDecoderPreview, ReconstructionPreview, SamplePreview, StudentPreview
 from monai_gen.handlers.progress import ProgressBar
 from monai_gen.handlers.tensorboard import TensorBoardCurves
-from monai_gen.handlers.tracking import MLflowRun
 from monai_gen.handlers.validation import Validation
 
 __all__ = [
     "BestWeights",
     "Checkpointer",
-    "EarlyWeights",
-    "LightDecoderPreview",
-    "MLflowRun",
     "ModelExport",
     "ProgressBar",
-    "ReconstructionPreview",
-    "SamplePreview",
-    "StudentPreview",
     "TensorBoardCurves",
     "Validation",
     "every_steps",

@@ -14,8 +14,8 @@ from PIL.Image import Image
 from torch import Tensor
 
 from monai_gen import distributed
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io import pictures
-from monai_gen.data.modality import IntensityRule
 from monai_gen.data.slices import along_axes
 from monai_gen.data.training.label_data import LabelData
 from monai_gen.data.training.loaders import pad_collate
@@ -25,9 +25,9 @@ from monai_gen.handlers.cadence import every_steps
 from monai_gen.inferers.sampler import sample_latent
 from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import reconstructed
-from monai_gen.output_folder import OutputFolder
-from monai_gen.seeding import torch_generator
-from monai_gen.weights import Manifest
+from monai_gen.utils.output_folder import OutputFolder
+from monai_gen.utils.seeding import torch_generator
+from monai_gen.weights.manifest import Manifest
 
 Panel = tuple[str, Image]
 

@@ -18,9 +18,10 @@ from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, tumours
 from monai_gen.inferers.mask_context import size_vector as size_vector
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
-from monai_gen.networks import Codec, ContextConditioner, Denoiser, SpacingConditioner
+from monai_gen.networks import Codec, Denoiser
 from monai_gen.networks.conditioners.base import Inputs
-from monai_gen.seeding import torch_generator
+from monai_gen.networks.conditioners.unet_inputs import ContextConditioner, SpacingConditioner
+from monai_gen.utils.seeding import torch_generator
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi import variants as published
 

@@ -7,12 +7,12 @@ import torch
 from monai.inferers import Inferer
 from torch import Tensor
 
-from monai_gen.devices import autocast
-from monai_gen.diffusion import SOLVERS, Process, solve
-from monai_gen.diffusion.solvers import Solver
+from monai_gen.diffusion.process import Process
+from monai_gen.diffusion.solvers import SOLVERS, Solver, solve
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.guidance import Guided
+from monai_gen.utils.devices import autocast
 
 
 class Sampler(Inferer):

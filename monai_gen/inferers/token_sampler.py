@@ -8,7 +8,8 @@ from monai.inferers import Inferer
 from torch import Tensor
 
 from monai_gen.errors import UserError
-from monai_gen.networks import Conditions, TokenModel
+from monai_gen.networks.conditioned import Conditions
+from monai_gen.networks.token_model import TokenModel
 
 
 class TokenStream:

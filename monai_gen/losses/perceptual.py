@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from monai_gen.errors import UserError
 from monai_gen.losses.masked import masked_mean
-from monai_gen.pretrained import imagenet_normalized, load_pretrained
+from monai_gen.utils.pretrained import imagenet_normalized, load_pretrained
 
 # A ResNet's first layers shrink a picture by 4, which would leave little of a small patch.
 _SMALL_SIDE = 64

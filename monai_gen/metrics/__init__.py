@@ -10,11 +10,7 @@ from monai_gen.metrics.attachable import (
     LabelIntensityGap,
     MaskDice,
     PairwiseSSIM,
-    VolumeMetric,
 )
-from monai_gen.metrics.features import SliceFeatures
-from monai_gen.metrics.fidelity import psnr, ssim
-from monai_gen.metrics.intensity import intensity_faults
 
 __all__ = [
     "CopyRate",
@@ -26,9 +22,4 @@ __all__ = [
     "LabelIntensityGap",
     "MaskDice",
     "PairwiseSSIM",
-    "SliceFeatures",
-    "VolumeMetric",
-    "intensity_faults",
-    "psnr",
-    "ssim",
 ]

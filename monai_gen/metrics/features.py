@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from monai_gen.devices import autocast, resolve_device
-from monai_gen.pretrained import imagenet_normalized, load_pretrained
+from monai_gen.utils.devices import autocast, resolve_device
+from monai_gen.utils.pretrained import imagenet_normalized, load_pretrained
 
 PLANES = ("sagittal", "coronal", "axial")
 

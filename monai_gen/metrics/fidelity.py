@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from monai_gen.losses import masked_mean
+from monai_gen.losses.masked import masked_mean
 
 _SSIM_WINDOW = 7
 _SSIM_SIGMA = 1.5

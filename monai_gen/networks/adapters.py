@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import Architecture
-from monai_gen.seeding import seeded
+from monai_gen.utils.seeding import seeded
 
 _INPUT_LAYER = "conv_in.conv"
 

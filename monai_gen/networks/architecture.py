@@ -25,10 +25,10 @@ from torch import Tensor, nn
 
 from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError, brief
-from monai_gen.extensions import load_extensions
 from monai_gen.networks.by_axis import ByAxisControlNet, FoldedAutoencoder
 from monai_gen.networks.protocols import factor_of, required
-from monai_gen.seeding import seeded
+from monai_gen.utils.extensions import load_extensions
+from monai_gen.utils.seeding import seeded
 
 _MAX_DEPTH = 16
 _KNOWN_CLASSES: dict[str, type[nn.Module]] = {}

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from monai_gen.data.slices import Factor, along_axes, as_slices, as_stacks, slices_together
 from monai_gen.data.volume import pad_to, round_up
-from monai_gen.devices import send
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.autoencoders import decoded, posterior
 from monai_gen.networks.protocols import factor_of
+from monai_gen.utils.devices import send
 
 # Just over 160**3, the largest patch of the small presets. MAISI's encoder needs about 3 GB for it in bf16.
 _WHOLE_VOXELS = 2**22

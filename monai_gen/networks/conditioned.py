@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_gen.data.cases import Case
-from monai_gen.devices import send
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.utils.devices import send
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
 _SHARED_KEYS = ("concat", "tokens")

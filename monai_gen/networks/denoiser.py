@@ -7,9 +7,8 @@ import torch
 from monai.networks.schedulers import Scheduler
 from torch import Tensor, nn
 
-from monai_gen.diffusion import Process, process_for
+from monai_gen.diffusion.process import Process, process_for
 from monai_gen.errors import UserError
-from monai_gen.internals import add_residuals_out_of_place, frozen_twin_of
 from monai_gen.networks.augmentation_code import told_of
 from monai_gen.networks.conditioned import Conditioned, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
@@ -19,6 +18,7 @@ from monai_gen.networks.initialization import require_trained
 from monai_gen.networks.protocols import SWITCHES, declared, required
 from monai_gen.networks.tuning.fast import freeze, tuned
 from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, bit_planes
+from monai_gen.utils.internals import add_residuals_out_of_place, frozen_twin_of
 
 _CONTROLNET_INPUTS = ("context", "class_labels")
 

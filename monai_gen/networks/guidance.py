@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monai_gen.device_memory import is_out_of_memory
-from monai_gen.diffusion import StudentProcess
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import EARLY, Conditioned, Conditions, cannot_guide
 from monai_gen.networks.conditioners.base import Batch, Inputs
 from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
+from monai_gen.utils.device_memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

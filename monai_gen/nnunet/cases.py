@@ -12,14 +12,14 @@ from tqdm import tqdm
 
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
+from monai_gen.data.intensity import Channel
 from monai_gen.data.io.formats import read_volume, volume_stem
 from monai_gen.data.labels.names import read_label_names
-from monai_gen.data.modality import Channel
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import array_checksum, content_checksum
 from monai_gen.nnunet.background import occupied_share
 from monai_gen.nnunet.regions import Region, regions_of
+from monai_gen.utils.files import array_checksum, content_checksum
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from monai_gen.data.modality import Channel, is_ct
+from monai_gen.data.intensity import Channel
 from monai_gen.errors import UserError, brief
 from monai_gen.nnunet.cases import CaseSet
+from monai_gen.utils.modalities import is_ct
 
 logger = logging.getLogger(__name__)
 

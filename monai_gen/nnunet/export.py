@@ -15,7 +15,6 @@ from nibabel import affines, orientations
 from tqdm import tqdm
 
 from monai_gen import __version__, distributed
-from monai_gen.background import Writers
 from monai_gen.data.volume import Volume
 from monai_gen.errors import brief
 from monai_gen.generation.sample_index import from_patient_of
@@ -26,6 +25,7 @@ from monai_gen.nnunet.folder import DatasetFolder
 from monai_gen.nnunet.folds import Fold
 from monai_gen.nnunet.labels import LabelTable
 from monai_gen.nnunet.patients import Patients
+from monai_gen.utils.background import Writers
 
 logger = logging.getLogger(__name__)
 

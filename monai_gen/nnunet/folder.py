@@ -11,7 +11,7 @@ from filelock import FileLock
 from monai_gen.data.io.formats import write_volume
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.files import (
+from monai_gen.utils.files import (
     array_checksum,
     content_checksum,
     file_checksum,
@@ -20,7 +20,7 @@ from monai_gen.files import (
     remove_partial_files,
     write_json,
 )
-from monai_gen.output_folder import BOOKKEEPING, OutputFolder
+from monai_gen.utils.output_folder import BOOKKEEPING, OutputFolder
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from monai_gen.errors import UserError, brief
 from monai_gen.nnunet.cases import CaseSet
 from monai_gen.nnunet.generator import Generator
 from monai_gen.nnunet.patients import Lineage, Patients
-from monai_gen.seeding import derive_seed
+from monai_gen.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 

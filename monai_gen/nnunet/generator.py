@@ -7,8 +7,8 @@ from typing import Any
 
 from monai_gen.data.training.split import begun_split
 from monai_gen.errors import UserError
-from monai_gen.files import read_json
 from monai_gen.nnunet.cases import CaseSet
+from monai_gen.utils.files import read_json
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.manifest import CaseHashes
 

@@ -10,9 +10,9 @@ from monai_gen.data.cases import case_names
 from monai_gen.data.io.formats import volume_stem
 from monai_gen.data.patients import GroupRule, patients_of
 from monai_gen.errors import UserError, brief
-from monai_gen.files import content_checksum
 from monai_gen.nnunet.cases import CaseSet, Examined
 from monai_gen.nnunet.generator import Generator
+from monai_gen.utils.files import content_checksum
 
 logger = logging.getLogger(__name__)
 

@@ -1,16 +1,45 @@
 """Settings, recipes and stages: what the bundles need of MONAI's runner beyond what it does itself."""
 
-from monai_gen.lazy import lazy_names
-from monai_gen.runner import catalog, shipped_stages  # noqa: F401  (They register the shipped settings and stages.)
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__getattr__ = lazy_names(
-    __name__,
-    fitting=["Survey", "plan_recipe"],
-    pipeline=["Pipeline"],
-    recipe=["Recipe"],
-    **{"planning.plan": ["plan_run"]},
-    resolution=["resolve"],
-    settings=["Setting", "register_setting"],
-    stages=["Stage", "register_stage"],
-    workflow=["Workflow", "build"],
-)
+from monai_gen.runner import catalog, shipped_stages  # noqa: F401  (They register the shipped settings and stages.)
+from monai_gen.runner.resolution import resolve
+from monai_gen.runner.settings import Setting, register_setting
+from monai_gen.runner.stages import Stage, register_stage
+
+if TYPE_CHECKING:
+    from monai_gen.runner.fitting import Survey, plan_recipe
+    from monai_gen.runner.pipeline import Pipeline
+    from monai_gen.runner.planning.plan import plan_run
+    from monai_gen.runner.workflow import Workflow, build
+
+__all__ = [
+    "Pipeline",
+    "Setting",
+    "Stage",
+    "Survey",
+    "Workflow",
+    "build",
+    "plan_recipe",
+    "plan_run",
+    "register_setting",
+    "register_stage",
+    "resolve",
+]
+
+# These need PyTorch and MONAI, which the command line starts without.
+_MODULES = {
+    "Survey": "fitting",
+    "plan_recipe": "fitting",
+    "Pipeline": "pipeline",
+    "plan_run": "planning.plan",
+    "Workflow": "workflow",
+    "build": "workflow",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -8,15 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from monai_gen.errors import suggestion
-from monai_gen.limits import MAX_AXIS_SIZE, MAX_SAMPLE_VOXELS, MAX_SAMPLES
 from monai_gen.runner.recipe import PRESETS, Conditions, Positive, Share, Weight
 from monai_gen.runner.settings import Setting, list_of, range_of, register_setting, size_of
-
-
-def _modality(text: str) -> str:
-    from monai_gen.data.modality import modality_name  # Only a config that names one waits for NumPy.
-
-    return modality_name(text)
+from monai_gen.utils.limits import MAX_AXIS_SIZE, MAX_SAMPLE_VOXELS, MAX_SAMPLES
+from monai_gen.utils.modalities import modality_name
 
 
 def _preset(name: str) -> str:
@@ -41,7 +36,7 @@ _COUNT, _FEW = PositiveInt, Annotated[int, Field(ge=1, le=100_000)]
 _MM = Annotated[float, Field(ge=1e-6, le=1e4)]
 _LABELS, _WORDS = list_of(NonNegativeInt | str), list_of(str)
 _CHANNELS = list_of(Annotated[NonNegativeInt | str, Field(union_mode="left_to_right")], 1)
-_MODALITY: Any = Annotated[str, AfterValidator(_modality)]
+_MODALITY: Any = Annotated[str, AfterValidator(modality_name)]
 _SPACING = Literal["median"] | list_of(_MM, 1, 3)
 _WINDOW: Any = Annotated[range_of(FiniteFloat), AfterValidator(_not_empty)]
 _PERCENTILES = range_of(Annotated[float, Field(ge=0, le=100)])

@@ -7,16 +7,18 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
-from monai_gen.data import LatentPatches, TrainingData
+from monai_gen.data import LatentPatches
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scan_record import write_scan_record
 from monai_gen.data.training.split import write_split
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import content_checksum, move_aside
-from monai_gen.generation import SampleFolder
+from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner.records import Record, as_json, data_changes, has_begun, parameter_counts, recorded_settings
 from monai_gen.runner.resolution import setting_named
 from monai_gen.runner.stages import STAGES, Stage
-from monai_gen.weights import Manifest, RunModel
+from monai_gen.utils.files import content_checksum, move_aside
+from monai_gen.weights.manifest import Manifest
+from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from monai_gen.data import TrainingData
-from monai_gen.data.modality import is_ct
 from monai_gen.data.slices import along_axes
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, suggestion
-from monai_gen.recipes import ModelInTraining
 from monai_gen.runner.recipe import FAMILIES, RECIPE_VALUES, Recipe, preset_values
+from monai_gen.utils.modalities import is_ct
+from monai_gen.weights.families.model_in_training import ModelInTraining
 
 # Beyond a factor of 4, an autoencoder blurs what no later stage restores.
 _MOST_HALVINGS = 2
@@ -64,6 +64,10 @@ class Survey:
         keeps_generator: whether a base model's U-Net decides the architecture.
         has_early_unet: whether the trained U-Net, if there is one, has an early copy.
         trains_unet: whether this run trains the U-Net.
+
+    Example::
+
+        Survey(shapes=np.array([[36, 50, 36]]), spacings=np.array([[1.0, 1.0, 1.0]]))
     """
 
     shapes: np.ndarray

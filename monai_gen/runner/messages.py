@@ -11,8 +11,8 @@ from types import TracebackType
 
 from tqdm import tqdm
 
-from monai_gen.device_memory import is_out_of_memory
 from monai_gen.errors import UserError
+from monai_gen.utils.device_memory import is_out_of_memory
 
 _BAD_COMPONENT = ("unexpected keyword argument", "Cannot locate class or function path")
 _WRAPPERS = ("Failed to evaluate", "Failed to instantiate")

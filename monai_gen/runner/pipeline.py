@@ -17,8 +17,7 @@ from monai_gen import distributed
 from monai_gen.data.training.split import write_split
 from monai_gen.engines.workflow import flatten_handlers
 from monai_gen.errors import UserError
-from monai_gen.files import remove_partial_files
-from monai_gen.generation import SampleFolder
+from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner.continuation import StageResults, begin_training, check_continuation
 from monai_gen.runner.planning.budget import with_budgeted_steps
 from monai_gen.runner.preflight import check_stages
@@ -33,7 +32,8 @@ from monai_gen.runner.trial import try_stages
 from monai_gen.runner.two_d import check_spatial_dims
 from monai_gen.runner.unused import check_settings_are_used
 from monai_gen.runner.workflow import current_run
-from monai_gen.weights import RunModel
+from monai_gen.utils.files import remove_partial_files
+from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
 

@@ -208,7 +208,7 @@ class Recipe(BaseModel):
 
     def num_steps_for(self, scheduler: Any) -> int | None:
         """``default_num_steps``. One that was fitted to the scans is measured to hold only for a rectified flow."""
-        from monai_gen.diffusion import FlowProcess, process_for  # Listing the settings must not wait for PyTorch.
+        from monai_gen.diffusion.process import FlowProcess, process_for
 
         holds = "default_num_steps" in self.given or isinstance(process_for(scheduler), FlowProcess)
         return self.default_num_steps if holds else None

@@ -13,12 +13,12 @@ from torch import nn
 
 from monai_gen import __version__, distributed
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import read_json
-from monai_gen.output_folder import OutputFolder
 from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.references import dependencies, recipe_reads, without_handlers
 from monai_gen.runner.resolution import setting_named
 from monai_gen.runner.settings import SETTINGS
+from monai_gen.utils.files import read_json
+from monai_gen.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 

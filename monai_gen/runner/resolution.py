@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from monai_gen.errors import collected, raise_problems, suggestion
-from monai_gen.extensions import load_extensions
 from monai_gen.runner.flags import flag_value
 from monai_gen.runner.merging import apply_overlay, read_config, refuse_endless
 from monai_gen.runner.recipe import RECIPE_VALUES
@@ -16,6 +15,7 @@ from monai_gen.runner.references import map_leaves, python_literal, quoted, reci
 from monai_gen.runner.settings import SETTINGS, Setting
 from monai_gen.runner.stages import STAGES
 from monai_gen.runner.tracking import TRACKING_KEYS, adapt_tracking
+from monai_gen.utils.extensions import load_extensions
 
 logger = logging.getLogger(__name__)
 

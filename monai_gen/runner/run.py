@@ -12,13 +12,13 @@ from typing import Any
 from monai.bundle import ComponentLocator, ConfigParser
 
 from monai_gen import distributed
-from monai_gen.device_memory import default_device_memory_gb, free_device_memory_gb
-from monai_gen.devices import choose_device, free_memory_gb, resolve_device
-from monai_gen.files import partial_prefix
 from monai_gen.runner.messages import quiet
 from monai_gen.runner.records import Record
 from monai_gen.runner.references import dependencies, map_leaves, strings, without_handlers
 from monai_gen.runner.stages import STAGES, Stage
+from monai_gen.utils.device_memory import default_device_memory_gb, free_device_memory_gb
+from monai_gen.utils.devices import choose_device, free_memory_gb, resolve_device
+from monai_gen.utils.files import partial_prefix
 
 _LOCATOR = ComponentLocator()  # It indexes all of MONAI on first use, which each new parser would do again.
 

@@ -1,10 +1,12 @@
 """``records/recipe.json``, by which a run that has begun keeps its recipe when its data or the presets change."""
 
 import logging
+import textwrap
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from monai_gen.runner.listing import shown
 from monai_gen.runner.recipe import RECIPE_VALUES, Recipe
 from monai_gen.runner.records import Record, has_begun
 from monai_gen.runner.stages import STAGES
@@ -41,7 +43,8 @@ def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -
 def store_recipe(output_dir: Path, preset: str, recipe: Recipe, read: Collection[str]) -> None:
     """Print the values that this run's stages ``read``, and add them to the record."""
     values = {name: getattr(recipe, name) for name in RECIPE_VALUES if name in read or name == "planned_recipe"}
-    lines = [f"  {name}: {value}{' (given)' * (name in recipe.given)}" for name, value in values.items()]
-    logger.info("The recipe, from the preset %s:\n%s", preset, "\n".join(lines))
+    flags = (f"{name}={shown(value).replace(' ', '') or 'null'}" for name, value in values.items())
+    lines = textwrap.fill("  ".join(flags), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+    logger.info("The recipe, from the preset %s:\n%s", preset, lines)
     settings = kept_values(output_dir, preset) | values
     Record(output_dir, "recipe").write(preset=preset, given=sorted(recipe.given & values.keys()), settings=settings)

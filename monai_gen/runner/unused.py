@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from monai_gen import bundles_dir
-from monai_gen.diffusion import process_for
+from monai_gen.diffusion.process import process_for
 from monai_gen.errors import UserError, brief
 from monai_gen.runner.merging import read_config
 from monai_gen.runner.references import dependencies, recipe_reads, references
 from monai_gen.runner.resolution import READ_BY_NAME, RUN_SETTINGS
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
-from monai_gen.weights import RunModel
+from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
 

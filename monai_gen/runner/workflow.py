@@ -9,7 +9,6 @@ from monai.bundle import BundleWorkflow, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import DEFAULT_EXP_MGMT_SETTINGS
 from monai.utils import ensure_tuple
 
-from monai_gen.internals import callers, mark_uninitialized
 from monai_gen.runner.flags import flag_texts, flag_value
 from monai_gen.runner.listing import settings_text
 from monai_gen.runner.merging import apply_overlay, read_config
@@ -18,6 +17,7 @@ from monai_gen.runner.references import map_leaves, quoted
 from monai_gen.runner.resolution import Source, require_files, resolve, setting_named
 from monai_gen.runner.run import Run
 from monai_gen.runner.settings import SETTINGS
+from monai_gen.utils.internals import callers, mark_uninitialized
 
 
 class Workflow(ConfigWorkflow):
@@ -97,7 +97,12 @@ def current_run() -> Run:
 
 
 def build(name: str) -> Any:
-    """The ``run`` of a config without stages: check its settings, and build the component that does its work."""
+    """The ``run`` of a config without stages: check its settings, and build the component that does its work.
+
+    Example::
+
+        run: [$monai_gen.runner.build('exported')]
+    """
     return current_run().value(name)
 
 

@@ -9,14 +9,15 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from safetensors.torch import load_file
 from torch import nn
 
-from monai_gen.data import IntensityRule, TrainingData
+from monai_gen.data.intensity import IntensityRule
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError
-from monai_gen.files import check_format_version, content_checksum, file_checksum, path_inside, read_json
 from monai_gen.networks import Architecture, register_network
 from monai_gen.networks.architecture import load_exactly
-from monai_gen.output_folder import OutputFolder
 from monai_gen.segmentation.pieces import are_joined, one_piece_labels
+from monai_gen.utils.files import check_format_version, content_checksum, file_checksum, path_inside, read_json
+from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.model_folder import serialized
 
 SEGMENTER_FORMAT_VERSION = 1

@@ -8,13 +8,14 @@ from typing import Any
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.data import Case, Volume
+from monai_gen.data import Volume
+from monai_gen.data.cases import Case
 from monai_gen.data.io.formats import read_image, read_label, write_volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.files import array_checksum, content_checksum, file_checksum, read_json
-from monai_gen.output_folder import OutputFolder
 from monai_gen.segmentation.scans import ScanSegmenter
+from monai_gen.utils.files import array_checksum, content_checksum, file_checksum, read_json
+from monai_gen.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 

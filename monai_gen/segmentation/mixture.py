@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from monai_gen.data import Case, ScanCache, TrainingData
-from monai_gen.data.training.cache import label_points
+from monai_gen.data.cases import Case
+from monai_gen.data.training.cache import ScanCache, label_points
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item, Transform, augmented
-from monai_gen.seeding import numpy_generator
 from monai_gen.segmentation.patches import read_pair, read_with_margin
+from monai_gen.utils.seeding import numpy_generator
 
 _ON_LABEL = 0.5
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from monai_gen.data.training.keyed_cache import open_tensors
 from monai_gen.data.training.patch_drawing import augmented, patch_start
 from monai_gen.data.volume import pad_to
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.seeding import numpy_generator
 
 _VOLUMES = ("image", "label")
 # On each side of a guessed label map, as a share of the extent of its few points.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import ndimage
 
-from monai_gen.data import TrainingData
+from monai_gen.data.training.dataset import TrainingData
 
 # A label counts as one piece in a scan if its largest holds this share of it.
 _ONE_PIECE = 0.97

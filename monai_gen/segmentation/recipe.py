@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from monai_gen.data import TrainingData
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.volume import round_up
 from monai_gen.errors import UserError
-from monai_gen.networks import Architecture, accelerate
+from monai_gen.networks import Architecture
+from monai_gen.networks.tuning.fast import accelerate
 from monai_gen.segmentation.folder import SegmenterFolder, class_labels
 
 

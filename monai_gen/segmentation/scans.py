@@ -8,15 +8,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from monai_gen.data import Case, Volume, read_data_list
-from monai_gen.data.modality import is_ct
+from monai_gen.data import Volume, read_data_list
+from monai_gen.data.cases import Case
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.generation.modalities import fitting_modality
 from monai_gen.metrics.fidelity import dice
-from monai_gen.networks import accelerate
+from monai_gen.networks.tuning.fast import accelerate
 from monai_gen.segmentation.folder import SegmenterFolder
 from monai_gen.segmentation.pieces import keep_joined_pieces, keep_largest_pieces
 from monai_gen.segmentation.segmenter import WindowedSegmenter
+from monai_gen.utils.modalities import is_ct
 
 # The second look at a scan, by which ``confidence`` is judged.
 _SHIFT, _GAMMA = 5, 0.7

@@ -12,9 +12,9 @@ from monai.inferers import sliding_window_inference
 from torch import Tensor, nn
 
 from monai_gen.data.volume import pad_to, round_up
-from monai_gen.devices import autocast, resolve_device
 from monai_gen.errors import UserError
 from monai_gen.networks.tuning.fast import to_device
+from monai_gen.utils.devices import autocast, resolve_device
 
 MULTIPLE = 8
 # Of classes times voxels, at any one time: 256 MB.

@@ -9,9 +9,9 @@ from monai.networks import eval_mode, one_hot
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from monai_gen.devices import send
 from monai_gen.engines.batches import Batch
 from monai_gen.segmentation.trainer import SegmenterTrainer
+from monai_gen.utils.devices import send
 
 _DICE = DiceLoss(batch=True)
 # The share of a patch that is pasted lies between these.

@@ -7,10 +7,11 @@ import torch
 from monai.losses import DiceCELoss
 from torch import Tensor
 
-from monai_gen.devices import autocast
-from monai_gen.engines import BaseEvaluator, BaseTrainer
+from monai_gen.engines import BaseTrainer
 from monai_gen.engines.batches import Batch
+from monai_gen.engines.evaluators import BaseEvaluator
 from monai_gen.metrics.fidelity import dice
+from monai_gen.utils.devices import autocast
 
 
 class SegmenterTrainer(BaseTrainer):

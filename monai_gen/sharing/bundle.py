@@ -8,11 +8,11 @@ import torch
 
 from monai_gen import __version__, bundles_dir, distributed
 from monai_gen.errors import UserError
-from monai_gen.files import file_checksum, json_bytes, move_aside, path_inside, write_bytes, write_json
-from monai_gen.leftovers import atomic_folder
 from monai_gen.sharing.description import Description, inert, read_report
 from monai_gen.sharing.inference import INFERENCE_CONFIG
 from monai_gen.sharing.inference import generation_config as generation_config
+from monai_gen.utils.files import file_checksum, json_bytes, move_aside, path_inside, write_bytes, write_json
+from monai_gen.utils.leftovers import atomic_folder
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.licences import Terms
 from monai_gen.weights.safe_load import read_document
@@ -59,7 +59,7 @@ def upgrade_bundle(path: Path | str) -> None:
     shared with it. None of the old configs is run.
 
     Example:
-        >>> monai_gen.sharing.upgrade_bundle("phantom_ct")
+        >>> monai_gen.sharing.bundle.upgrade_bundle("phantom_ct")
     """
     model = ModelFolder.open(Path(path).resolve())
     is_packaged = model.path.name == "models" and any(item.shared_sha256 for item in model.manifest.networks.values())

@@ -14,10 +14,11 @@ from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 
 from monai_gen import bundles_dir
 from monai_gen.errors import UserError
-from monai_gen.exchange import Networks
-from monai_gen.internals import callers
+from monai_gen.exchange.networks import Networks
 from monai_gen.runner.workflow import Workflow
-from monai_gen.weights import Manifest, ModelFolder
+from monai_gen.utils.internals import callers
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.manifest import Manifest
 
 # Null leaves a setting at the default of generate.yaml, whose other settings work as flags too.
 INFERENCE_CONFIG: dict[str, Any] = {

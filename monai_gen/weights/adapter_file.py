@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.files import check_format_version
-from monai_gen.leftovers import atomic_folder
 from monai_gen.networks.adapters import adapter_state, add_lora, load_adapter_state, merged, widened
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.files import check_format_version
+from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.manifest import Manifest
 from monai_gen.weights.migrations import current_manifest, embedded_cases
 from monai_gen.weights.model_folder import ModelFolder

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from monai_gen.errors import UserError
-from monai_gen.files import atomic_path, check_format_version, move_aside
+from monai_gen.utils.files import atomic_path, check_format_version, move_aside
 from monai_gen.weights.safe_load import load_torch_file
 
 logger = logging.getLogger(__name__)

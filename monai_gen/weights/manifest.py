@@ -17,15 +17,17 @@ from pydantic import (
     model_validator,
 )
 
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.labels.names import name_key
-from monai_gen.data.modality import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.working_grid import WorkingGrid
-from monai_gen.diffusion import DiscreteProcess, FlowProcess, StudentProcess
-from monai_gen.files import content_checksum
-from monai_gen.networks import Architecture, MaskConditioner
+from monai_gen.diffusion.process import DiscreteProcess, FlowProcess
+from monai_gen.diffusion.student import StudentProcess
+from monai_gen.networks import Architecture
 from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.base import Role
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.utils.files import content_checksum
 from monai_gen.weights.organ_sizes import SizeDistribution
 
 MODEL_FORMAT_VERSION = 4

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import FiniteFloat
 
 from monai_gen.errors import UserError
-from monai_gen.files import check_format_version
+from monai_gen.utils.files import check_format_version
 from monai_gen.weights.manifest import MODEL_FORMAT_VERSION, CaseHashes, Manifest
 from monai_gen.weights.organ_sizes import SizeDistribution
 from monai_gen.weights.safe_load import validated

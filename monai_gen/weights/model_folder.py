@@ -14,16 +14,18 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from monai_gen.data.slices import Factor
-from monai_gen.devices import resolve_device
-from monai_gen.diffusion import Process
+from monai_gen.diffusion.process import Process
 from monai_gen.errors import UserError
-from monai_gen.files import atomic_path, file_checksum, move_aside, path_inside, write_bytes, write_json
-from monai_gen.leftovers import atomic_folder
-from monai_gen.networks import Codec, Conditioner, Denoiser, TextEncoder, TokenModel
+from monai_gen.networks import Codec, Conditioner, Denoiser
 from monai_gen.networks.architecture import Architecture, load_exactly
 from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.codec import WholeIfSmall
+from monai_gen.networks.conditioners.fields import TextEncoder
+from monai_gen.networks.token_model import TokenModel
 from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
+from monai_gen.utils.devices import resolve_device
+from monai_gen.utils.files import atomic_path, file_checksum, move_aside, path_inside, write_bytes, write_json
+from monai_gen.utils.leftovers import atomic_folder
 from monai_gen.weights.maisi.variants import has_published_controlnet
 from monai_gen.weights.manifest import CaseHashes, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.migrations import current_manifest, embedded_cases, is_outdated

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import starting_rule
 from monai_gen.errors import UserError, brief
-from monai_gen.files import read_json
+from monai_gen.utils.files import read_json
 from monai_gen.weights.manifest import CaseHashes, Manifest
 from monai_gen.weights.model_folder import ModelFolder, serialized
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from monai_gen.files import content_checksum, write_json
+from monai_gen.utils.files import content_checksum, write_json
 from monai_gen.weights.manifest import CaseHashes, Manifest
 from monai_gen.weights.safe_load import read_document, validated
 

@@ -15,7 +15,7 @@ from monai.transforms import LoadImage, Orientation
 import monai_gen
 from monai_gen import UserError
 from monai_gen.data.io import pictures
-from monai_gen.networks import TextEncoder
+from monai_gen.networks.conditioners.fields import TextEncoder
 from tests.families import DATA, TOKENS, UNET
 from tests.support import QUICK, read_json, results, run_config, save_nifti, write_dataset
 from tests.weights.published import narrow_the_variants, write_published

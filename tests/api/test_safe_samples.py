@@ -15,7 +15,9 @@ from monai.data import DataLoader
 import monai_gen
 from monai_gen import UserError
 from monai_gen.data import read_image
-from monai_gen.generation import SampleRequest, Synthesizer, TeacherRequests, plan_samples, plan_teacher_requests
+from monai_gen.generation import Synthesizer, plan_samples
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.teacher_requests import TeacherRequests, plan_teacher_requests
 from monai_gen.weights import ModelFolder
 from tests.support import ROOT, read_json, run_config, save_nifti
 
@@ -239,7 +241,7 @@ class Guard:
 
 def test_a_copy_is_drawn_again_and_never_written(model, quick_run, generate, mask, tmp_path, monkeypatch):
     unchecked, guard = model.generate(mask), Guard(1)
-    monkeypatch.setattr("monai_gen.evaluation.CopyGuard", lambda **_: guard)
+    monkeypatch.setattr("monai_gen.evaluation.copying.CopyGuard", lambda **_: guard)
     redrawn = monai_gen.load(quick_run, **FAST | {"withhold_copies": True}).generate(mask)
     assert unchecked.record["copy_check"] == "unchecked" and not torch.equal(unchecked.image, redrawn.image)
     assert (redrawn.record["copy_check"], redrawn.record["copies_drawn"]) == ("passed", 1)

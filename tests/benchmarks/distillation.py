@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from monai_gen.data.volume import crop_to
-from monai_gen.devices import autocast
-from monai_gen.evaluation import RealScans
+from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.inferers import StreamingDecoder
-from monai_gen.metrics import psnr
+from monai_gen.metrics.fidelity import psnr
+from monai_gen.utils.devices import autocast
 from monai_gen.weights import ModelFolder
 
 

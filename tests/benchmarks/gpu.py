@@ -24,9 +24,9 @@ import monai
 import psutil
 import torch
 
-from monai_gen.devices import resolve_device, resolve_precision
 from monai_gen.errors import UserError
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.devices import resolve_device, resolve_precision
+from monai_gen.utils.output_folder import OutputFolder
 from tests.benchmarks import gpu_timing
 from tests.benchmarks.processes import run_for
 from tests.support import ROOT, config_path

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from monai_gen.device_memory import is_out_of_memory
+from monai_gen.utils.device_memory import is_out_of_memory
 from tests.benchmarks import workloads as work
 from tests.benchmarks.processes import NO_TIME, run_for
 from tests.benchmarks.speed import WARM_CALLS, measured

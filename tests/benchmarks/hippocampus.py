@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from monai_gen.data import read_data_list
-from monai_gen.files import write_json
+from monai_gen.utils.files import write_json
 
 if __name__ == "__main__":
     listed = read_data_list(sys.argv[1])

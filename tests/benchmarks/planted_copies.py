@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from monai_gen.evaluation import RealScans
+from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.weights import ModelFolder
 from tests.evaluation import faults
 from tests.support import read_json, run_config

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from monai_gen.data import Degradation, Volume, read_data_list, read_image, read_label, write_volume
+from monai_gen.data import Volume, read_data_list, read_image, read_label
 from monai_gen.data.io import pictures
+from monai_gen.data.io.formats import write_volume
 from monai_gen.data.training.hidden_regions import grown
-from monai_gen.files import write_json
+from monai_gen.data.training.pairs import Degradation
 from monai_gen.generation.scan_planning import ScanPlanner
-from monai_gen.metrics import psnr, ssim
+from monai_gen.metrics.fidelity import psnr, ssim
+from monai_gen.utils.files import write_json
 from monai_gen.weights import ModelFolder
 from tests.benchmarks.baselines import linear_map
 from tests.support import read_json, run_config

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from monai_gen.data import check_data, read_data_list
-from monai_gen.evaluation import RealScans
 from monai_gen.evaluation.page import written
+from monai_gen.evaluation.real_scans import RealScans
 from monai_gen.metrics.intervals import mean_of
 from monai_gen.runner import Workflow
 from tests.support import config_path

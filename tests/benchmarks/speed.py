@@ -22,9 +22,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from monai_gen.devices import compute_dtype, resolve_device, resolve_precision
 from monai_gen.inferers.streaming.layers import decoder_layers
 from monai_gen.inferers.streaming.upsampling import is_worth_folding
+from monai_gen.utils.devices import compute_dtype, resolve_device, resolve_precision
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.benchmarks import workloads as work
 from tests.support import relative_error

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from monai_gen.data import IntensityRule, read_data_list
+from monai_gen.data import read_data_list
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io import pictures
 
 _FEWEST_PIXELS = 50

@@ -19,21 +19,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monai_gen import engines
 from monai_gen.data import TrainingLoader
-from monai_gen.diffusion import FlowProcess
+from monai_gen.diffusion.process import FlowProcess
 from monai_gen.handlers import ProgressBar, TensorBoardCurves
 from monai_gen.inferers import StreamingEncoder
 from monai_gen.losses import RoiWeights
-from monai_gen.networks import (
-    Architecture,
-    Codec,
-    Denoiser,
-    MaskConditioner,
-    ScanConditioner,
-    TokenModel,
-    accelerate,
-    conditioners_for,
-)
+from monai_gen.networks import Architecture, Codec, Denoiser
 from monai_gen.networks.codec import WholeIfSmall
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
+from monai_gen.networks.conditioners.volumes import ScanConditioner
+from monai_gen.networks.token_model import TokenModel
+from monai_gen.networks.tuning.fast import accelerate
 from monai_gen.segmentation import SegmenterTrainer
 from monai_gen.weights.maisi.variants import VARIANTS
 

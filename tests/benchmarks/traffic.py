@@ -13,7 +13,8 @@ from unittest import mock
 
 import torch
 
-from monai_gen.inferers.streaming import StreamingDecoder, StreamingEncoder, streaming_cost
+from monai_gen.inferers.streaming import streaming_cost
+from monai_gen.inferers.streaming.inferers import StreamingDecoder, StreamingEncoder
 from monai_gen.weights.maisi.variants import VARIANTS
 
 GIB = 2**30

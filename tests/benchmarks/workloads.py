@@ -9,18 +9,21 @@ import torch.nn.functional as F
 from monai.inferers import SlidingWindowInferer
 from monai.networks.schedulers import RFlowScheduler
 
-from monai_gen import devices
 from monai_gen.data import Volume
-from monai_gen.devices import autocast, compute_dtype, reusing_freed_memory
-from monai_gen.diffusion import FlowProcess, StudentProcess
+from monai_gen.diffusion.process import FlowProcess
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.engines import ControlNetTrainer, make_optimizer
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.inferers import Sampler, StreamingDecoder
 from monai_gen.losses import RoiWeights
-from monai_gen.networks import Architecture, Codec, Denoiser, MaskConditioner, conditioners_for
+from monai_gen.networks import Architecture, Codec, Denoiser
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.fast import cast_weights, channels_last, freeze
-from monai_gen.recipes.distillation import new_student
 from monai_gen.runner import resolve
+from monai_gen.utils import devices
+from monai_gen.utils.devices import autocast, compute_dtype, reusing_freed_memory
+from monai_gen.weights.families.distillation import new_student
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import config_path, randomized
 

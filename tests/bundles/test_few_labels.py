@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from monai_gen.data import Case, DataList, Volume, write_phantoms
+from monai_gen.data import Volume, write_phantoms
+from monai_gen.data.cases import Case, DataList
 from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
-from monai_gen.few_labels import PairGenerator, hold_out_labelled
+from monai_gen.few_labels.cases import hold_out_labelled
 from monai_gen.few_labels.comparison import verdict
+from monai_gen.few_labels.pairs import PairGenerator
 from monai_gen.few_labels.shapes import deformed, filled_in, moved, swollen
 from monai_gen.generation.maker import Verdict
 from monai_gen.metrics.intervals import Estimate
-from monai_gen.segmentation import SegmenterFolder
+from monai_gen.segmentation.folder import SegmenterFolder
 from tests.support import QUICK, command, read_json, run_config, run_process
 
 SETTINGS = QUICK | {"max_steps": 2, "num_previews": 0, "segmenter_channels": [4, 4], "num_samples": 2}

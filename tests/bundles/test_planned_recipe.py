@@ -6,14 +6,14 @@ from monai.bundle import ConfigParser
 
 import monai_gen
 from monai_gen.data import read_image
-from monai_gen.diffusion import process_for
-from monai_gen.files import write_json
-from monai_gen.inferers.streaming import StreamingDecoder
+from monai_gen.diffusion.process import process_for
+from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.inferers.streaming.layers import decoder_layers
 from monai_gen.networks.architecture import Architecture, with_compression
-from monai_gen.recipes.distillation import new_student
 from monai_gen.runner.recipe import FAMILIES
+from monai_gen.utils.files import write_json
 from monai_gen.weights import ModelFolder
+from monai_gen.weights.families.distillation import new_student
 from tests.bundles.cts import FEW, TRAIN, write_cts
 from tests.support import read_json, run_config
 
@@ -27,7 +27,7 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log, mo
     settings |= {"stages": TRAIN} if config == "pipeline" else {"roi_labels": 1}
     run_config(config, data=write_cts(tmp_path, (48, 40, 8)), **settings)
     plan, model = read_json(tmp_path / "run/records/recipe.json")["settings"], ModelFolder.open(tmp_path / "run")
-    assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression: [4, 4, 2]" in log.text
+    assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression=[4,4,2]" in log.text
     assert plan["latent_patch_size"] == [7, 7, 4]
     assert model.manifest.conditioner("PositionConditioner") and model.has("early_unet") == (config == "pipeline")
     assert read_image(next(tmp_path.glob("run/samples/imagesTr/*"))).shape == (48, 40, 8)

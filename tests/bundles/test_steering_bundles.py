@@ -11,8 +11,11 @@ from scipy import ndimage
 from monai_gen.data import Volume, read_data_list, read_image, read_label, write_phantoms
 from monai_gen.data.training.pairs import Degradation, aligned
 from monai_gen.errors import UserError
-from monai_gen.networks import Denoiser, LabelConditioner, ScanConditioner, TextEncoder
+from monai_gen.networks import Denoiser
 from monai_gen.networks.adapters import add_lora, merged, widened
+from monai_gen.networks.conditioners.fields import TextEncoder
+from monai_gen.networks.conditioners.masks import LabelConditioner
+from monai_gen.networks.conditioners.volumes import ScanConditioner
 from monai_gen.weights import ModelFolder, load_adapter
 from tests.support import QUICK, read_json, relative_error, results, run_config, save_nifti
 

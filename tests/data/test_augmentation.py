@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from monai_gen.data import AugmentedCopies, Volume, check_data, read_data_list
+from monai_gen.data import Volume, check_data, read_data_list
 from monai_gen.data.labels.body import with_body
 from monai_gen.data.labels.sides import mirror_pairs
+from monai_gen.data.training.augmentation import AugmentedCopies
 from monai_gen.errors import UserError
 from tests.support import save_nifti
 

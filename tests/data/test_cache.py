@@ -3,11 +3,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from monai_gen.data import ScanCache, check_data, read_data_list
-from monai_gen.data.training.cache import label_points
+from monai_gen.data import check_data, read_data_list
+from monai_gen.data.training.cache import ScanCache, label_points
 from monai_gen.data.training.packing import packed, unpacked
 from monai_gen.errors import UserError
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.seeding import numpy_generator
 from tests.support import save_nifti
 
 

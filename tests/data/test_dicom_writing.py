@@ -7,9 +7,9 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy.spatial.transform import Rotation
 
 from monai_gen.data import Volume, read_image
+from monai_gen.data.intensity import Channel
 from monai_gen.data.io.dicom import writing
 from monai_gen.data.io.dicom.writing import write_dicom
-from monai_gen.data.modality import Channel
 from monai_gen.errors import UserError
 
 SHAPE = (7, 6, 5)

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from nibabel.affines import apply_affine
 from scipy.spatial.transform import Rotation
 
-from monai_gen.data import Case, IntensityRule, Volume, read_image, read_label, write_volume
-from monai_gen.data.io.formats import read_volume
+from monai_gen.data import Volume, read_image, read_label
+from monai_gen.data.cases import Case
+from monai_gen.data.intensity import IntensityRule
+from monai_gen.data.io.formats import read_volume, write_volume
 from monai_gen.data.volume import crop_to, pad_to, round_up
 from monai_gen.errors import UserError
 from tests.support import save_nifti, scan_pair

@@ -7,7 +7,8 @@ import pytest
 from nibabel.affines import from_matvec
 from PIL import Image
 
-from monai_gen.data import Case, read_image, read_label
+from monai_gen.data import read_image, read_label
+from monai_gen.data.cases import Case
 from monai_gen.errors import UserError
 from tests.data.dicom_files import AXIAL, TO_LPS, assert_same_in_the_world, series, voxels
 

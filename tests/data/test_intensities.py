@@ -8,15 +8,17 @@ import pytest
 import torch
 from PIL import Image
 
-from monai_gen.data import Case, IntensityRule, Volume, check_data, read_data_list, read_image
+from monai_gen.data import Volume, check_data, read_data_list, read_image
+from monai_gen.data.cases import Case
 from monai_gen.data.hounsfield import why_not_hu
-from monai_gen.data.modality import Channel, modality_name
+from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.tissue import has_zero_background, thinned
 from monai_gen.data.training.scaling import starting_rule
 from monai_gen.errors import UserError
-from monai_gen.files import write_json
 from monai_gen.generation import Synthesizer
 from monai_gen.generation.edits import Edit
+from monai_gen.utils.files import write_json
+from monai_gen.utils.modalities import modality_name
 from tests.support import save_nifti, small_denoiser
 
 RADIUS = np.linalg.norm(np.indices((24, 24, 24)) - 11.5, axis=0)

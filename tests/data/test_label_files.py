@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import spatial
 
-from monai_gen.data import Case, check_data, read_data_list
-from monai_gen.data.cases import matched_to
+from monai_gen.data import check_data, read_data_list
+from monai_gen.data.cases import Case, matched_to
 from monai_gen.data.labels.polygons import filled_polygons
 from monai_gen.errors import UserError
 from tests.data.label_files import (

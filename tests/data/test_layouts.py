@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_gen.data import LabelMapper, check_data, map_masks, read_data_list, read_image
+from monai_gen.data import check_data, read_data_list, read_image
+from monai_gen.data.labels.mapping import LabelMapper, map_masks
 from monai_gen.errors import UserError
 from tests.data.label_files import ct, in_ras, label_of, listed, nifti, organs, painted, rtstruct, series
 

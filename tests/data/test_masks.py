@@ -4,10 +4,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_gen.data import LabelMapper, Volume, read_label
+from monai_gen.data import Volume, read_label
 from monai_gen.data.labels.ct_labels import LABEL_NAMES, LESION_HOSTS
 from monai_gen.data.labels.lesions import remove_islands, remove_lesions, vary_lesions
-from monai_gen.data.labels.mapping import body_mask
+from monai_gen.data.labels.mapping import LabelMapper, body_mask
 from monai_gen.data.labels.names import embedded_label_names
 from monai_gen.errors import UserError
 from monai_gen.generation.mask_library import read_library, requests_from_library

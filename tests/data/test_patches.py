@@ -4,15 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gen.data import (
-    LatentCache,
-    LatentPatches,
-    ScanCache,
-    ScanPatches,
-    TrainingLoader,
-    check_data,
-    read_data_list,
-)
+from monai_gen.data import LatentPatches, ScanPatches, TrainingLoader, check_data, read_data_list
+from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.loaders import pad_collate
 from monai_gen.errors import UserError
 from tests.support import save_nifti, scan_pair, write_dataset

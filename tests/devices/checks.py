@@ -9,12 +9,14 @@ import torch
 from monai.networks.blocks import SABlock
 
 from monai_gen.data import TrainingLoader
-from monai_gen.devices import autocast
-from monai_gen.diffusion import FlowProcess
+from monai_gen.diffusion.process import FlowProcess
 from monai_gen.engines import ControlNetTrainer, OptimizerStep, make_optimizer
 from monai_gen.inferers import StreamingDecoder
-from monai_gen.networks import Denoiser, MaskConditioner, conditioners_for
+from monai_gen.networks import Denoiser
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.fast import accelerate, channels_last
+from monai_gen.utils.devices import autocast
 from tests.support import latent_items, relative_error, small_autoencoder, small_controlnet, small_unet
 
 

@@ -9,11 +9,15 @@ import torch
 from ignite.engine import Events
 from torch.utils.data import default_collate
 
-from monai_gen.data import Case, Volume
+from monai_gen.data import Volume
+from monai_gen.data.cases import Case
 from monai_gen.engines import SampleGenerator
-from monai_gen.generation import SampleFolder, SampleRequest, Synthesizer
+from monai_gen.generation import Synthesizer
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.inferers import Sampler
-from monai_gen.networks import Codec, Conditions, Guided
+from monai_gen.networks import Codec, Guided
+from monai_gen.networks.conditioned import Conditions
 from monai_gen.weights import ModelFolder
 from tests.support import latent_items, relative_error, small_autoencoder, small_denoiser
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from monai_gen.devices import choose_device, resolve_device
 from monai_gen.errors import UserError
+from monai_gen.utils.devices import choose_device, resolve_device
 from tests.support import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are shell scripts")

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from monai.engines import IterationEvents
 from torch.utils.data import default_collate
 
-from monai_gen import devices, tf32
-from monai_gen.devices import autocast, resolve_precision, send
 from monai_gen.engines import DiffusionTrainer
 from monai_gen.inferers import StreamingDecoder
 from monai_gen.inferers.streaming import inferers
-from monai_gen.networks import accelerate
 from monai_gen.networks.tuning import convolutions
-from monai_gen.seeding import derive_seed, seeded
+from monai_gen.networks.tuning.fast import accelerate
+from monai_gen.utils import devices, tf32
+from monai_gen.utils.devices import autocast, resolve_precision, send
+from monai_gen.utils.seeding import derive_seed, seeded
 from tests.devices.checks import CHECKS, controlnet_trainer, step_error
 from tests.support import latent_items, small_autoencoder, small_denoiser, small_unet
 

@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from monai_gen.inferers.streaming import StreamingDecoder, StreamingEncoder, device_run, streaming_cost, sweeps
+from monai_gen.inferers.streaming import device_run, streaming_cost, sweeps
 from monai_gen.inferers.streaming.budget import GIB, weight_bytes
+from monai_gen.inferers.streaming.inferers import StreamingDecoder, StreamingEncoder
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.benchmarks import traffic
 from tests.devices.late_lanes import late_link

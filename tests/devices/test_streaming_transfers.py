@@ -5,10 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
-from monai_gen.device_memory import default_device_memory_gb, free_device_memory_gb, is_out_of_memory
-from monai_gen.inferers.streaming import StreamingDecoder, streaming_cost, sweeps
+from monai_gen.inferers.streaming import streaming_cost, sweeps
 from monai_gen.inferers.streaming.budget import GIB
+from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.inferers.streaming.transfers import BUFFERS_EACH_WAY
+from monai_gen.utils.device_memory import default_device_memory_gb, free_device_memory_gb, is_out_of_memory
 from tests.devices.late_lanes import late_link
 from tests.devices.test_streaming import WAYS, example, settings_for, streamed
 from tests.support import relative_error, small_autoencoder

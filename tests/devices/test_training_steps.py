@@ -12,7 +12,8 @@ from monai.engines import IterationEvents
 from monai_gen.handlers import progress
 from monai_gen.inferers import StreamingEncoder
 from monai_gen.losses.pooling import dilated, max_pooled, mean_pooled
-from monai_gen.networks import Conditioner, ScanConditioner, codec
+from monai_gen.networks import Conditioner, codec
+from monai_gen.networks.conditioners.volumes import ScanConditioner
 from monai_gen.weights import ModelFolder
 from tests import families as record
 from tests.benchmarks import step_counts

@@ -2,7 +2,8 @@ import pytest
 import torch
 from monai.networks.schedulers import DDIMScheduler, DDPMScheduler, RFlowScheduler
 
-from monai_gen.diffusion import FlowProcess, process_for, solve
+from monai_gen.diffusion.process import FlowProcess, process_for
+from monai_gen.diffusion.solvers import solve
 from monai_gen.errors import UserError
 from tests.support import relative_error
 

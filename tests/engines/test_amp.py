@@ -21,7 +21,7 @@ def dtypes_in_forward(**options):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_amp_sets_the_precision_on_any_hardware(monkeypatch, native):
-    monkeypatch.setattr("monai_gen.devices._has_native_bf16", lambda _: native)
+    monkeypatch.setattr("monai_gen.utils.devices._has_native_bf16", lambda _: native)
     assert dtypes_in_forward(amp=False) == [torch.float32] * 2
     assert dtypes_in_forward(amp=True) == [torch.bfloat16] * 2
     assert dtypes_in_forward(amp=True, amp_kwargs={"dtype": torch.float16}) == [torch.float16] * 2

@@ -9,7 +9,7 @@ from monai.networks.nets import VQVAE, PatchDiscriminator
 
 from monai_gen.engines import AutoencoderTrainer, DiffusionTrainer, DistillationTrainer
 from monai_gen.errors import UserError
-from monai_gen.losses import ImageSpaceLoss
+from monai_gen.losses.image_space import ImageSpaceLoss
 from monai_gen.networks import Codec
 from tests.support import latent_items, relative_error, small_autoencoder, small_denoiser
 

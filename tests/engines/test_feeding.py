@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 from ignite.engine import Events
 
-from monai_gen.data import LatentCache, Volume
+from monai_gen.data import Volume
+from monai_gen.data.training.cache import LatentCache
 from monai_gen.engines import SampleGenerator
 from monai_gen.errors import UserError
-from monai_gen.generation import SampleFolder, SampleMaker, Synthesizer
+from monai_gen.generation import Synthesizer
+from monai_gen.generation.maker import SampleMaker
 from monai_gen.generation.requests import mask_cases, requests_from_masks
+from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner import Workflow
 from monai_gen.weights import ModelFolder
 from tests.support import QUICK, config_path, read_json, save_nifti, synthesizer_of

@@ -4,8 +4,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_gen.data import Case
-from monai_gen.engines import LikelihoodMapper
+from monai_gen.data.cases import Case
+from monai_gen.engines.tokens import LikelihoodMapper
 from monai_gen.errors import UserError
 from tests.support import run_config, write_dataset
 

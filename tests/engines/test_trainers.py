@@ -23,11 +23,10 @@ from monai_gen.engines import (
     ControlNetTrainer,
     DiffusionEvaluator,
     DiffusionTrainer,
-    Muon,
     OptimizerStep,
     WarmupDecay,
 )
-from monai_gen.engines.muon import orthogonalized
+from monai_gen.engines.muon import Muon, orthogonalized
 from monai_gen.errors import UserError
 from monai_gen.losses import RoiWeights
 from tests.support import latent_items, relative_error, small_autoencoder, small_denoiser

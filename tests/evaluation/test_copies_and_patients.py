@@ -9,7 +9,11 @@ from scipy import ndimage, stats
 from monai_gen.data import Volume, check_data, read_data_list
 from monai_gen.data.phantoms import make_phantom
 from monai_gen.data.training.scan_record import scans_of_run, write_scan_record
-from monai_gen.evaluation import Copies, CopyGuard, LabelIntensities, PowerSpectrum, RealScans, Report, Study
+from monai_gen.evaluation import Study
+from monai_gen.evaluation.copying import Copies, CopyGuard
+from monai_gen.evaluation.real_scans import RealScans
+from monai_gen.evaluation.realism import LabelIntensities, PowerSpectrum
+from monai_gen.evaluation.report import Report
 from monai_gen.metrics.intervals import share_of
 from tests.evaluation import faults
 from tests.evaluation.test_soundness import textured

@@ -12,7 +12,11 @@ from scipy import ndimage
 from monai_gen.data import Volume
 from monai_gen.data.volume import crop_to
 from monai_gen.errors import UserError
-from monai_gen.evaluation import Copies, CopyGuard, PowerSpectrum, RealScans, Report, Study
+from monai_gen.evaluation import Study
+from monai_gen.evaluation.copying import Copies, CopyGuard
+from monai_gen.evaluation.real_scans import RealScans
+from monai_gen.evaluation.realism import PowerSpectrum
+from monai_gen.evaluation.report import Report
 from monai_gen.weights import ModelFolder
 from tests.evaluation import faults
 from tests.support import QUICK, random_extractor, read_json, run_config, save_nifti

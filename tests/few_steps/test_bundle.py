@@ -10,9 +10,11 @@ from ignite.engine import Events
 
 import monai_gen
 from monai_gen.errors import UserError
-from monai_gen.files import check_format_version
-from monai_gen.generation import TeacherRequests, plan_teacher_requests
-from monai_gen.weights import ModelFolder, export_maisi, import_maisi
+from monai_gen.generation.teacher_requests import TeacherRequests, plan_teacher_requests
+from monai_gen.utils.files import check_format_version
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.maisi.exporting import export_maisi
+from monai_gen.weights.maisi.importing import import_maisi
 from tests.devices.process import sim_process
 from tests.devices.test_families import watched
 from tests.support import (

@@ -6,16 +6,19 @@ from monai.networks.schedulers import DDPMScheduler
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from monai_gen.diffusion import FlowProcess, StudentProcess, process_for
+from monai_gen.diffusion.process import FlowProcess, process_for
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.engines import DiffusionTrainer, OptimizerStep, StudentTrainer, WarmupDecay
 from monai_gen.errors import UserError
 from monai_gen.generation.trajectories import trajectory
 from monai_gen.inferers import Sampler
 from monai_gen.metrics.lesions import drawn_lesions, lesion_contrasts
-from monai_gen.networks import Denoiser, Guided, MaskConditioner, conditioners_for
+from monai_gen.networks import Denoiser, Guided
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.mask_embedding import bit_planes
-from monai_gen.recipes.distillation import new_student
 from monai_gen.runner import resolve
+from monai_gen.weights.families.distillation import new_student
 from monai_gen.weights.maisi.variants import DDPM_SCHEDULE, VARIANTS
 from tests.support import config_path, latent_items, relative_error, small_controlnet, small_denoiser, small_unet
 

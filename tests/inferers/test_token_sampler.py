@@ -4,9 +4,10 @@ import torch.nn.functional as F
 from monai.networks.nets import DecoderOnlyTransformer
 
 from monai_gen.engines import TokenTrainer
-from monai_gen.inferers import TokenSampler
-from monai_gen.inferers.token_sampler import TokenStream
-from monai_gen.networks import CovariateConditioner, Guided, TokenModel
+from monai_gen.inferers.token_sampler import TokenSampler, TokenStream
+from monai_gen.networks import Guided
+from monai_gen.networks.conditioners.fields import CovariateConditioner
+from monai_gen.networks.token_model import TokenModel
 from tests.support import relative_error
 
 CODES, GRID = 6, (3, 2, 2)

@@ -6,7 +6,10 @@ from monai.losses import JukeboxLoss
 from torch.distributions import Normal
 from torch.distributions import kl_divergence as torch_kl
 
-from monai_gen.losses import RegionContrastiveLoss, RoiWeights, SpectralLoss, kl_divergence, masked_mean
+from monai_gen.losses import RoiWeights
+from monai_gen.losses.masked import masked_mean
+from monai_gen.losses.reconstruction import SpectralLoss, kl_divergence
+from monai_gen.losses.roi import RegionContrastiveLoss
 
 
 def test_masked_mean_divides_by_valid_voxels():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from monai_gen.errors import UserError
-from monai_gen.losses import SliceFeatureLoss
+from monai_gen.losses.perceptual import SliceFeatureLoss
 from tests.support import QUICK, run_config
 
 transformers = pytest.importorskip("transformers")

@@ -6,10 +6,11 @@ from monai.inferers import sliding_window_inference
 from monai.metrics import SSIMMetric
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from monai_gen import devices
 from monai_gen.metrics import fidelity
 from monai_gen.metrics.spectrum import radial_spectrum
-from monai_gen.segmentation import WindowedSegmenter, segmenter
+from monai_gen.segmentation import segmenter
+from monai_gen.segmentation.segmenter import WindowedSegmenter
+from monai_gen.utils import devices
 
 
 class Allocations(TorchDispatchMode):

@@ -6,14 +6,16 @@ from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import Diff
 from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock
 from torch.utils.data import default_collate
 
-from monai_gen.diffusion import FlowProcess
+from monai_gen.diffusion.process import FlowProcess
 from monai_gen.errors import UserError
 from monai_gen.generation import Synthesizer
 from monai_gen.inferers import Sampler
-from monai_gen.networks import Codec, Denoiser, Guided, MaskConditioner, accelerate, conditioners_for
+from monai_gen.networks import Codec, Denoiser, Guided
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning import mask_embedding
 from monai_gen.networks.tuning.convolutions import TunedConv3d
-from monai_gen.networks.tuning.fast import cast_weights, freeze
+from monai_gen.networks.tuning.fast import accelerate, cast_weights, freeze
 from monai_gen.networks.tuning.mask_embedding import bit_planes
 from tests.support import (
     SMALL_UNET,

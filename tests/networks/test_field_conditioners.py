@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from monai_gen.errors import UserError
-from monai_gen.networks import CovariateConditioner
 from monai_gen.networks.conditioned import gathered
+from monai_gen.networks.conditioners.fields import CovariateConditioner
 
 
 def test_numbers_are_standardised_and_a_missing_one_is_the_null_value():

@@ -9,10 +9,12 @@ from monai.networks.nets import ControlNet, DiffusionModelUNet
 from torch import nn
 from torch.utils.data import default_collate
 
-from monai_gen.diffusion import FlowProcess
+from monai_gen.diffusion.process import FlowProcess
 from monai_gen.engines import ControlNetTrainer
 from monai_gen.errors import UserError
-from monai_gen.networks import Codec, Denoiser, MaskConditioner, ModalityConditioner
+from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.unet_inputs import ModalityConditioner
 from tests.support import latent_items, randomized, relative_error, small_autoencoder
 
 TIMES = torch.tensor([300.0, 700.0])

@@ -9,11 +9,11 @@ from monai.apps.auto3dseg import DataAnalyzer
 from monai.transforms import LoadImage
 from scipy import ndimage
 
-from monai_gen.data import IntensityRule
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.errors import UserError
-from monai_gen.files import file_checksum
-from monai_gen.nnunet import BackgroundRemoval
 from monai_gen.nnunet import folder as folder_module
+from monai_gen.nnunet.background import BackgroundRemoval
+from monai_gen.utils.files import file_checksum
 from tests.nnunet.rules import checked, validated_without, verify_with_nnunet, voxels, write_samples
 from tests.support import QUICK, ROOT, command, read_json, run_config, run_process, save_nifti, scan_pair, write_dataset
 

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monai_gen.data import Case
+from monai_gen.data.cases import Case
 from monai_gen.errors import UserError
-from monai_gen.nnunet import make_folds, trace_patients
 from monai_gen.nnunet.cases import CaseSet, Examined
+from monai_gen.nnunet.folds import make_folds
 from monai_gen.nnunet.generator import Generator
+from monai_gen.nnunet.patients import trace_patients
 from monai_gen.weights.manifest import CaseHashes
 
 

@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 from ignite.engine import Events
 
 import monai_gen
-from monai_gen.data.modality import MODALITY_CODES
 from monai_gen.errors import UserError
+from monai_gen.utils.modalities import MODALITY_CODES
 from monai_gen.weights import ModelFolder
 from tests.runner.cohort import LEAST, Cohort
 from tests.support import read_json, run_config

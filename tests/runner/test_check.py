@@ -8,7 +8,7 @@ import pytest
 from monai_gen.data import check_data, read_data_list
 from monai_gen.data.training import survey
 from monai_gen.errors import UserError
-from monai_gen.networks import conditioners_for_fields
+from monai_gen.networks.conditioners.fields import conditioners_for_fields
 from tests.runner.cohort import Cohort
 from tests.support import save_nifti
 

@@ -100,7 +100,7 @@ def test_every_preset_and_family_has_a_whole_recipe_in_2d_and_3d():
 def test_a_begun_run_keeps_what_was_chosen_for_it_but_not_what_was_given(tmp_path, log):
     first = plan_recipe(FINE, "small", controlnet_steps=7)
     store_recipe(tmp_path, "small", first, {"unet_channels", "diffusion_steps", "controlnet_steps"})
-    assert "controlnet_steps: 7 (given)" in log.text and kept_values(tmp_path, "small") == {}
+    assert "controlnet_steps=7" in log.text and kept_values(tmp_path, "small") == {}
     (tmp_path / "checkpoints/diffusion").mkdir(parents=True)
     (tmp_path / "checkpoints/diffusion/step_1.pt").touch()
     later = plan_recipe(SMALL, "small", kept=kept_values(tmp_path, "small"))

@@ -9,11 +9,12 @@ from monai.networks.nets import UNet
 from safetensors.torch import load_file
 from torch import nn
 
-from monai_gen.data import Case, DataList, check_data
+from monai_gen.data import check_data
+from monai_gen.data.cases import Case, DataList
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum
 from monai_gen.networks import Architecture, register_network
-from monai_gen.segmentation import SegmenterFolder
+from monai_gen.segmentation.folder import SegmenterFolder
+from monai_gen.utils.files import array_checksum
 from tests.support import ROOT, read_json, run_config
 
 STORED = ROOT / "tests/fixtures/segmenter_1"

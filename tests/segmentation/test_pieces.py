@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from monai_gen.data import Case, DataList, Volume, check_data, write_volume
+from monai_gen.data import Volume, check_data
+from monai_gen.data.cases import Case, DataList
+from monai_gen.data.io.formats import write_volume
 from monai_gen.segmentation.pieces import are_joined, keep_joined_pieces, one_piece_labels
 
 

@@ -8,9 +8,12 @@ from monai.networks.nets import BasicUNet
 from monai.transforms import RandAffined, RandShiftIntensityd
 from torch import nn
 
-from monai_gen.data import Case, DataList, Volume, check_data, write_volume
+from monai_gen.data import Volume, check_data
+from monai_gen.data.cases import Case, DataList
+from monai_gen.data.io.formats import write_volume
 from monai_gen.engines import OptimizerStep
-from monai_gen.segmentation import MixedPatches, PairSource, SegmenterTrainer, SelfTrainingTrainer
+from monai_gen.segmentation import SegmenterTrainer, SelfTrainingTrainer
+from monai_gen.segmentation.mixture import MixedPatches, PairSource
 from monai_gen.segmentation.patches import read_with_margin
 from monai_gen.segmentation.self_training import weighted_dice_ce
 

@@ -3,8 +3,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from monai_gen.segmentation import RandWarpd
-from monai_gen.segmentation.warp import labels_at
+from monai_gen.segmentation.warp import RandWarpd, labels_at
 
 
 def ball(shape, radius):

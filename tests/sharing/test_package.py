@@ -14,7 +14,7 @@ from monai.bundle import ConfigParser, ckpt_export, create_workflow, verify_net_
 
 import monai_gen
 from monai_gen.errors import UserError
-from monai_gen.exchange import Networks
+from monai_gen.exchange.networks import Networks
 from monai_gen.weights import ModelFolder
 from tests.families import DATA, TOKENS
 from tests.support import QUICK, ROOT, environment, read_json, run_config, run_process

@@ -12,8 +12,10 @@ from monai.transforms import LoadImage
 
 import monai_gen
 from monai_gen.errors import UserError
-from monai_gen.sharing import download_model, package_model, upgrade_bundle
-from monai_gen.weights import ModelFolder, import_maisi
+from monai_gen.sharing.bundle import package_model, upgrade_bundle
+from monai_gen.sharing.hub import download_model
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.maisi.importing import import_maisi
 from tests.support import ROOT, read_json, run_config
 from tests.weights.published import narrow_the_variants, write_published
 

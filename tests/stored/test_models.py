@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import monai_gen
+from monai_gen.__main__ import main
 from tests.stored.commands import BASE, CPU, FROM_MASK, MASK, RELEASES, RUNS, SAMPLING, SECOND
 from tests.stored.compare import SAME_MODEL, assert_same_samples, assert_same_weights, stamps, volumes
 from tests.support import read_json, relative_error, run_config
@@ -32,7 +33,7 @@ def test_load_opens_a_run_or_a_packaged_bundle_as_it_is(folder):
 
 @pytest.mark.parametrize("release", [SECOND])
 def test_a_packaged_bundle_runs_by_its_own_config_once_upgraded(tmp_path):
-    monai_gen.sharing.upgrade_bundle("bundle")
+    main(["upgrade", "bundle"])
     run_config(tmp_path / "study/bundle/configs/inference.json", output_dir="today", **FROM_MASK)
     assert_same_samples("today", "images/masks")
 

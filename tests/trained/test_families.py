@@ -7,7 +7,8 @@ import pytest
 import torch
 from scipy import stats
 
-from monai_gen.data import Volume, read_data_list, read_image, read_label, write_volume
+from monai_gen.data import Volume, read_data_list, read_image, read_label
+from monai_gen.data.io.formats import write_volume
 from monai_gen.data.training.hidden_regions import ellipsoid
 from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.weights import ModelFolder

@@ -15,13 +15,16 @@ from safetensors.torch import load_file
 from scipy import ndimage
 
 import monai_gen
-from monai_gen.data import LatentCache, LatentPatches, check_data, read_data_list
+from monai_gen.data import LatentPatches, check_data, read_data_list
+from monai_gen.data.training.cache import LatentCache
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 from monai_gen.generation.stacks import stack_noise
 from monai_gen.generation.starting_scan import GivenScan
-from monai_gen.losses import SpectralLoss
-from monai_gen.networks import Codec, MaskConditioner, accelerate
+from monai_gen.losses.reconstruction import SpectralLoss
+from monai_gen.networks import Codec
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.tuning.fast import accelerate
 from monai_gen.runner import resolve
 from monai_gen.weights import ModelFolder
 from tests.support import (

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from monai_gen.weights import import_maisi
+from monai_gen.weights.maisi.importing import import_maisi
 from tests.weights.published import narrow_the_variants, write_published
 
 

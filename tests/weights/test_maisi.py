@@ -8,12 +8,14 @@ import pytest
 import torch
 from monai.bundle import ConfigParser
 
-from monai_gen.data.modality import MODALITY_CODES
 from monai_gen.errors import UserError
-from monai_gen.inferers import MaskSampler, Sampler, StreamingDecoder, mask_sampler
+from monai_gen.inferers import Sampler, StreamingDecoder, mask_sampler
+from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.networks import Denoiser
-from monai_gen.weights import ModelFolder, import_maisi
+from monai_gen.utils.modalities import MODALITY_CODES
+from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi import variants as maisi_variants
+from monai_gen.weights.maisi.importing import import_maisi
 from tests.support import read_json, relative_error, run_config, save_nifti
 from tests.weights.published import FILES, MASK_SCALE, SCALE, ct_mask, stock_networks, write_published
 

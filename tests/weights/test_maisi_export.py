@@ -10,12 +10,14 @@ import pytest
 import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from monai_gen import files
 from monai_gen.engines import MAISIControlNetTrainer
 from monai_gen.errors import UserError
-from monai_gen.exchange import export_model, restore_model
-from monai_gen.leftovers import atomic_folder
-from monai_gen.weights import ModelFolder, export_maisi, import_maisi
+from monai_gen.exchange.models import export_model, restore_model
+from monai_gen.utils import files
+from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.maisi.exporting import export_maisi
+from monai_gen.weights.maisi.importing import import_maisi
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import QUICK, ROOT, read_json, relative_error, run_config
 from tests.weights.published import stock_networks, write_published

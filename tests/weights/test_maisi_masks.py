@@ -8,9 +8,10 @@ from scipy import ndimage
 
 from monai_gen.data.io.formats import read_label
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum
-from monai_gen.generation import plan_samples, with_varied_lesions
-from monai_gen.inferers import MaskSampler
+from monai_gen.generation import plan_samples
+from monai_gen.generation.planning import with_varied_lesions
+from monai_gen.inferers.mask_sampler import MaskSampler
+from monai_gen.utils.files import content_checksum
 from monai_gen.weights import ModelFolder
 from tests.support import read_json, run_config, save_nifti
 from tests.weights.published import ct_mask
@@ -141,7 +142,7 @@ def test_a_library_sample_names_no_patient_and_counts_are_limited(imported, tmp_
 
 
 def test_a_model_for_scans_refuses_the_settings_of_masks(quick_run, monkeypatch):
-    monkeypatch.setattr("monai_gen.weights.Manifest.scan_task", "inpainting")
+    monkeypatch.setattr("monai_gen.weights.manifest.Manifest.scan_task", "inpainting")
     with pytest.raises(UserError, match="needs --scans"):
         plan_samples(ModelFolder.open(quick_run), spacing=(1, 1, 1))
     with pytest.raises(UserError, match="Unset output_size, anatomy_sizes"):

@@ -11,9 +11,10 @@ import torch
 
 from monai_gen.errors import UserError
 from monai_gen.generation import plan_samples
-from monai_gen.inferers import MaskSampler, StreamingDecoder, mask_sampler
+from monai_gen.inferers import StreamingDecoder, mask_sampler
 from monai_gen.inferers.mask_context import context_v2
-from monai_gen.weights import import_maisi
+from monai_gen.inferers.mask_sampler import MaskSampler
+from monai_gen.weights.maisi.importing import import_maisi
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import read_json, run_config
 from tests.weights.published import MASK_SCALE, ct_mask, write_published

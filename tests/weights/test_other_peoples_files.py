@@ -14,12 +14,15 @@ from monai.data import MetaTensor
 from monai.transforms import Orientationd, Spacingd
 from safetensors.torch import save_file
 
-from monai_gen import files
 from monai_gen.errors import UserError
-from monai_gen.exchange import export_model, load_arrays, restore_model, save_c_source
-from monai_gen.sharing import package_model
-from monai_gen.weights import ModelFolder, export_maisi, import_maisi, load_adapter
+from monai_gen.exchange import load_arrays, save_c_source
+from monai_gen.exchange.models import export_model, restore_model
+from monai_gen.sharing.bundle import package_model
+from monai_gen.utils import files
+from monai_gen.weights import ModelFolder, load_adapter
 from monai_gen.weights.checkpoints import CheckpointFolder
+from monai_gen.weights.maisi.exporting import export_maisi
+from monai_gen.weights.maisi.importing import import_maisi
 from monai_gen.weights.maisi.state import read_published
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import ROOT, read_json

@@ -9,11 +9,13 @@ from scipy import stats
 
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.errors import UserError
-from monai_gen.exchange import export_model, restore_model
-from monai_gen.recipes import StudentModel
-from monai_gen.sharing import package_model, upgrade_bundle
-from monai_gen.weights import ModelFolder, RunModel, merge_adapter
+from monai_gen.exchange.models import export_model, restore_model
+from monai_gen.sharing.bundle import package_model, upgrade_bundle
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.adapter_file import merge_adapter
+from monai_gen.weights.families.student import StudentModel
 from monai_gen.weights.organ_sizes import SizeDistribution
+from monai_gen.weights.run_model import RunModel
 from tests.support import QUICK, ROOT, read_json, run_config
 
 OLD_MODEL = ROOT / "tests/fixtures/format_1/run/model"

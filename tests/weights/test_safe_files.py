@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from monai_gen.errors import UserError
-from monai_gen.files import atomic_path
+from monai_gen.utils.files import atomic_path
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.checkpoints import CheckpointFolder
 

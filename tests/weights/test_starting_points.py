@@ -4,7 +4,7 @@ import pytest
 from monai.networks.schedulers import DDPMScheduler, RFlowScheduler
 
 from monai_gen.errors import UserError
-from monai_gen.recipes import ModelInTraining
+from monai_gen.weights.families.model_in_training import ModelInTraining
 from tests.support import ROOT
 
 BASE = ROOT / "tests/fixtures/format_1/run"

@@ -72,14 +72,19 @@ train_data: null            # The training scans, if data has only the held-out 
 generate_handlers: []       # Your own handlers for generation.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.exchange.networks import Networks
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+
 imports: []   # your own
 
 # === The model
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 
 # === The inferer, and the way between images and latents
-inferer: {_target_: monai_gen.inferers.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
+inferer: {_target_: monai_gen.inferers.token_sampler.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
 encoder:
@@ -97,7 +102,7 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The generate stage
 # One request for each sample, with its mask or scan, its text and its covariates.
@@ -163,7 +168,7 @@ synthesizer:
 
 # The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
 real_scans:
-  _target_: monai_gen.evaluation.RealScans
+  _target_: monai_gen.evaluation.real_scans.RealScans
   data: "@data"
   train_data: "@train_data"
   model: "@model"
@@ -173,9 +178,9 @@ real_scans:
   aliases: "@aliases"
   cache: null   # a run's scans use that run's own cache, and any others stay in memory
 
-copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+copy_guard: {_target_: monai_gen.evaluation.copying.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
 samples_dir: "@output_dir"
-sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
+sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator
@@ -198,6 +203,6 @@ dataset_dir: "@masks"
 save_execute_config: false
 evaluator: {_target_: monai_gen.runner.Pipeline}
 dataset: "@requests"
-network_def: $monai_gen.exchange.Networks.of(@model)
+network_def: $Networks.of(@model)
 finalize: [$monai_gen.distributed.stop()]
 run: [$monai_gen.runner.Pipeline().run()]

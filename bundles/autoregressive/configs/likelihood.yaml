@@ -24,14 +24,20 @@ temperature: 1              # Below 1, a token model's samples are more typical 
 top_k: null                 # Let a token model draw only among this many likeliest codes.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.exchange.networks import Networks
+  - $from monai_gen.generation.scan_planning import scan_cases
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+
 imports: []   # your own
 
 # === The model
 model: $monai_gen.weights.ModelFolder.open(@model_dir)
 
 # === The inferer, and the way between images and latents
-inferer: {_target_: monai_gen.inferers.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
+inferer: {_target_: monai_gen.inferers.token_sampler.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
 encoder:
@@ -49,12 +55,12 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The likelihood stage: for each scan, a map of the model's surprise
 likelihood_mapper:
-  _target_: monai_gen.engines.LikelihoodMapper
-  cases: $monai_gen.generation.scan_cases(@model, @scans, modality=@modality)
+  _target_: monai_gen.engines.tokens.LikelihoodMapper
+  cases: $scan_cases(@model, @scans, modality=@modality)
   token_model: $@model.token_model(@device, text_encoder=@sentence_encoder)
   codec: "@codec"
   intensity: $@model.manifest.intensity
@@ -68,6 +74,6 @@ dataset_dir: "@scans"
 save_execute_config: false
 evaluator: {_target_: monai_gen.runner.Pipeline}
 dataset: "@scans"
-network_def: $monai_gen.exchange.Networks.of(@model)
+network_def: $Networks.of(@model)
 finalize: [$monai_gen.distributed.stop()]
 run: [$monai_gen.runner.Pipeline().run()]

@@ -101,12 +101,20 @@ transformer_handlers: []    # Your own handlers for the transformer trainer.
 transformer_loss_terms: {}  # Your own loss terms for the transformer trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.cache import ScanCache
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.losses.perceptual import SliceFeatureLoss
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+  - $from monai_gen.networks.conditioners.fields import conditioners_for_fields
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -159,7 +167,7 @@ recipe:
   family: autoregressive
 
 # === The inferer, and the way between images and latents
-inferer: {_target_: monai_gen.inferers.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
+inferer: {_target_: monai_gen.inferers.token_sampler.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
 encoder:
@@ -177,7 +185,7 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The autoencoder stage
 # `_mode_: callable` leaves a class and its arguments unbuilt, so that the model folder can record them.
@@ -215,7 +223,7 @@ discriminator_optimizer:
   optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
   max_grad_norm: $@recipe.max_grad_norm
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -267,13 +275,13 @@ autoencoder_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 autoencoder_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/autoencoder')
   datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
   interval: $@recipe.preview_interval
@@ -305,7 +313,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: $@recipe.adversarial_weight
   adversarial_start: $@recipe.adversarial_start
-  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_loss: $@perceptual_network and SliceFeatureLoss(@perceptual_network)
   perceptual_weight: 0.1
   encoder_freeze_step: "@encoder_freeze_step"
   activation_checkpointing: "@activation_checkpointing"
@@ -330,7 +338,7 @@ latent_augmentation: null
 added_body_label: null
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -339,7 +347,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
@@ -348,7 +356,7 @@ latent_encoder:
 # === What the networks are conditioned on
 # The share of samples that lack each condition, which guidance needs.
 dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
-field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+field_conditioners: $conditioners_for_fields(@dataset, @sentence_encoder)
 connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 
 # === The transformer stage
@@ -400,16 +408,16 @@ transformer_optimizer:
   ema_decay: $@recipe.ema_decay
 
 transformer_evaluator:
-  _target_: monai_gen.engines.TokenEvaluator
+  _target_: monai_gen.engines.tokens.TokenEvaluator
   token_model: "@token_model"
   codec: $@model.latent_scaling()
-  val_data_loader: $monai_gen.data.validation_loader(@transformer_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@transformer_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@transformer_optimizer"
   device: "@device"
   precision: "@precision"
 
 transformer_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/transformer')
   datasets: ["@transformer_validation_patches", "@transformer_patches"]
   inferer: "@inferer"
@@ -506,11 +514,11 @@ synthesizer:
   cast: true
 
 # The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
-real_scans: {_target_: monai_gen.evaluation.RealScans, data: "@dataset", model: "@model", modality: "@modality", cache: "$Path(@output_dir, 'cache/report')"}
+real_scans: {_target_: monai_gen.evaluation.real_scans.RealScans, data: "@dataset", model: "@model", modality: "@modality", cache: "$Path(@output_dir, 'cache/report')"}
 
-copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+copy_guard: {_target_: monai_gen.evaluation.copying.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
 samples_dir: $Path(@output_dir, 'samples')
-sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
+sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator
@@ -529,7 +537,7 @@ sample_generator:
 
 # === The likelihood stage: for each scan, a map of the model's surprise
 likelihood_mapper:
-  _target_: monai_gen.engines.LikelihoodMapper
+  _target_: monai_gen.engines.tokens.LikelihoodMapper
   cases: "@held_out_cases"
   token_model: $@model.token_model(@device, text_encoder=@sentence_encoder)
   codec: "@codec"

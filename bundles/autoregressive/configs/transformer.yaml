@@ -67,12 +67,18 @@ transformer_handlers: []    # Your own handlers for the transformer trainer.
 transformer_loss_terms: {}  # Your own loss terms for the transformer trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+  - $from monai_gen.networks.conditioners.fields import conditioners_for_fields
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -125,7 +131,7 @@ recipe:
   family: autoregressive
 
 # === The inferer, and the way between images and latents
-inferer: {_target_: monai_gen.inferers.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
+inferer: {_target_: monai_gen.inferers.token_sampler.TokenSampler, temperature: "@temperature", top_k: "@top_k"}
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
 encoder:
@@ -143,7 +149,7 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The encode stage: every scan into the latent cache
 latent_augmentation: null
@@ -151,7 +157,7 @@ latent_augmentation: null
 added_body_label: null
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -160,7 +166,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
@@ -169,7 +175,7 @@ latent_encoder:
 # === What the networks are conditioned on
 # The share of samples that lack each condition, which guidance needs.
 dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
-field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+field_conditioners: $conditioners_for_fields(@dataset, @sentence_encoder)
 connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 
 # === The transformer stage
@@ -221,16 +227,16 @@ transformer_optimizer:
   ema_decay: $@recipe.ema_decay
 
 transformer_evaluator:
-  _target_: monai_gen.engines.TokenEvaluator
+  _target_: monai_gen.engines.tokens.TokenEvaluator
   token_model: "@token_model"
   codec: $@model.latent_scaling()
-  val_data_loader: $monai_gen.data.validation_loader(@transformer_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@transformer_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@transformer_optimizer"
   device: "@device"
   precision: "@precision"
 
 transformer_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/transformer')
   datasets: ["@transformer_validation_patches", "@transformer_patches"]
   inferer: "@inferer"

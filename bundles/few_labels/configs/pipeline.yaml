@@ -126,12 +126,38 @@ rival_handlers: []          # Your own handlers for the rival trainer.
 rival_loss_terms: {}        # Your own loss terms for the rival trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.cache import ScanCache
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.few_labels.cases import contents_of
+  - $from monai_gen.few_labels.cases import run_of_split
+  - $from monai_gen.few_labels.cases import synthetic_pairs
+  - $from monai_gen.few_labels.cases import with_guessed_labels
+  - $from monai_gen.few_labels.rounds import rival_start
+  - $from monai_gen.few_labels.rounds import run_rounds
+  - $from monai_gen.generation.planning import needs_controlnet
+  - $from monai_gen.generation.provenance import cases_of_run
+  - $from monai_gen.losses.perceptual import SliceFeatureLoss
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+  - $from monai_gen.networks.conditioners.fields import conditioners_for_fields
+  - $from monai_gen.networks.conditioners.place import PositionConditioner
+  - $from monai_gen.networks.conditioners.place import conditioners_for_stacks
+  - $from monai_gen.segmentation.folder import SegmenterFolder
+  - $from monai_gen.segmentation.folder import class_labels
+  - $from monai_gen.segmentation.labeller import LabelFolder
+  - $from monai_gen.segmentation.mixture import PairSource
+  - $from monai_gen.segmentation.recipe import start_segmenter
+  - $from monai_gen.segmentation.recipe import strides_for
+  - $from monai_gen.segmentation.recipe import window_for
+  - $from monai_gen.segmentation.scans import ScanSegmenter
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -152,7 +178,7 @@ data_list:
 dataset:
   _target_: monai_gen.data.check_data
   data_list:
-    _target_: monai_gen.few_labels.hold_out_labelled
+    _target_: monai_gen.few_labels.cases.hold_out_labelled
     data_list: "@data_list"
     val_fraction: "@val_fraction"
     max_labelled: "@max_labelled"
@@ -215,8 +241,8 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
-split_dir: $monai_gen.few_labels.run_of_split(Path(@output_dir), @teacher_dir)
+sentence_encoder: $TextEncoder(@text_encoder)
+split_dir: $run_of_split(Path(@output_dir), @teacher_dir)
 
 # === The autoencoder stage
 # `_mode_: callable` leaves a class and its arguments unbuilt, so that the model folder can record them.
@@ -253,7 +279,7 @@ discriminator_optimizer:
   optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
   max_grad_norm: $@recipe.max_grad_norm
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -305,13 +331,13 @@ autoencoder_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 autoencoder_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/autoencoder')
   datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
   interval: $@recipe.preview_interval
@@ -343,7 +369,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: $@recipe.adversarial_weight
   adversarial_start: $@recipe.adversarial_start
-  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_loss: $@perceptual_network and SliceFeatureLoss(@perceptual_network)
   perceptual_weight: 0.1
   encoder_freeze_step: "@encoder_freeze_step"
   activation_checkpointing: "@activation_checkpointing"
@@ -364,7 +390,7 @@ autoencoder_trainer:
 
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
-  _target_: monai_gen.data.AugmentedCopies
+  _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
   mirror: true
   max_degrees: 8
@@ -376,7 +402,7 @@ latent_augmentation:
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -385,7 +411,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
@@ -395,7 +421,7 @@ latent_encoder:
 # The share of samples that lack each condition, which guidance needs.
 dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
 roi_ids: $@dataset.ids_of(@roi_labels)
-field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+field_conditioners: $conditioners_for_fields(@dataset, @sentence_encoder)
 connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 patch_extras: []   # each adds to a patch what a conditioner reads
 image_loss: null   # a loss through the frozen decoder; see overlays/image_loss.yaml
@@ -429,8 +455,8 @@ unet_network:
   include_bottom_region_index_input: $'region' in @recipe.conditions
 
 # The U-Net gets input channels or cross-attention for each of these conditioners.
-position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
-stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
+stack_conditioners: $conditioners_for_stacks(@dataset)
 volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
 extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
@@ -493,14 +519,14 @@ diffusion_evaluator:
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.diffusion_loss
-  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@diffusion_optimizer"
   device: "@device"
   precision: "@precision"
   seed: "@seed"
 
 diffusion_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/diffusion')
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
@@ -524,7 +550,7 @@ diffusion_checkpointer:
 
 # Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
 diffusion_snapshot:
-  _target_: monai_gen.handlers.EarlyWeights
+  _target_: monai_gen.handlers.early.EarlyWeights
   _disabled_: $not @recipe.early_share
   share: $@recipe.early_share
   guidance: $@recipe.default_early_guidance
@@ -573,18 +599,18 @@ segmenter_network:
   in_channels: $@dataset.num_channels
   out_channels: $len(@segmenter_labels)
   channels: $@recipe.segmenter_channels
-  strides: $monai_gen.segmentation.strides_for(@dataset, @recipe.segmenter_window, len(@recipe.segmenter_channels))
+  strides: $strides_for(@dataset, @recipe.segmenter_window, len(@recipe.segmenter_channels))
   num_res_units: 2
   act: leakyrelu
   norm: "$'batch' if @dataset.spatial_dims == 2 else ['group', {'num_groups': 1}]"   # a 3D batch is too small for its statistics
 
 window_multiple: $2 ** (len(@recipe.segmenter_channels) - 1)
-fitted_window: $monai_gen.segmentation.window_for(@dataset, @recipe.segmenter_window, @window_multiple)
-segmenter_labels: $monai_gen.segmentation.class_labels(@dataset)
+fitted_window: $window_for(@dataset, @recipe.segmenter_window, @window_multiple)
+segmenter_labels: $class_labels(@dataset)
 pair_cache: $Path(@output_dir, 'cache/pairs')
 
 spatial_augmentation:
-  _target_: monai_gen.segmentation.RandWarpd
+  _target_: monai_gen.segmentation.warp.RandWarpd
   size: "@fitted_window"
   max_angle: $1.8 if @dataset.spatial_dims == 2 else 0.25   # a slice's turn is the operator's choice
   max_zoom: $1.75 if @dataset.spatial_dims == 2 else 1.15
@@ -602,19 +628,19 @@ intensity_augmentation:
     - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.05, prob: 0.2}
 
 held_out_patches:
-  _target_: monai_gen.segmentation.MixedPatches
-  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset, held_out=True)
+  _target_: monai_gen.segmentation.mixture.MixedPatches
+  real: $PairSource.of(@pair_cache, @dataset, held_out=True)
   labels: "@segmenter_labels"
   size: "@fitted_window"
 
 # === The teacher stage: a first segmenter learns from the labelled scans
-teacher_folder: $monai_gen.segmentation.SegmenterFolder.open(@teacher_dir) if @teacher_dir else monai_gen.segmentation.SegmenterFolder(@model.path / 'teacher')
+teacher_folder: $SegmenterFolder.open(@teacher_dir) if @teacher_dir else SegmenterFolder(@model.path / 'teacher')
 
-teacher_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=None, seed=@segmenter_seed)
+teacher_trained: $start_segmenter(@segmenter_network, @dataset, base=None, seed=@segmenter_seed)
 
 teacher_patches:
-  _target_: monai_gen.segmentation.MixedPatches
-  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  _target_: monai_gen.segmentation.mixture.MixedPatches
+  real: $PairSource.of(@pair_cache, @dataset)
   synthetic: null
   synthetic_share: 0.5   # of the labelled patches
   unlabelled: null
@@ -644,9 +670,9 @@ teacher_optimizer:
   ema_decay: $@recipe.ema_decay
 
 teacher_evaluator:
-  _target_: monai_gen.segmentation.SegmenterEvaluator
+  _target_: monai_gen.segmentation.trainer.SegmenterEvaluator
   network: "@teacher_trained"
-  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
   weights: "@teacher_optimizer"
   device: "@device"
   precision: "@precision"
@@ -686,26 +712,26 @@ teacher_trainer:
     - ["@teacher_checkpointer", "@teacher_export"]
 
 # === The pseudo_label stage: it labels the other scans
-trained_teacher: $monai_gen.segmentation.ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
+trained_teacher: $ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
 unlabelled_cases: $[case for case in @dataset.train if not case.label]
-pseudo_labels: $monai_gen.segmentation.LabelFolder(@model.path.parent / 'pseudo_labels')
+pseudo_labels: $LabelFolder(@model.path.parent / 'pseudo_labels')
 
 pseudo_labeller:
-  _target_: monai_gen.segmentation.Labeller
+  _target_: monai_gen.segmentation.labeller.Labeller
   cases: "@unlabelled_cases"
   segmenter: "@trained_teacher"
   folder: "@pseudo_labels"
   confidence: true
   handlers: [$monai_gen.handlers.ProgressBar('pseudo_label')]
 
-guessed_data: $monai_gen.few_labels.with_guessed_labels(@dataset, @pseudo_labels, memory=Path(@output_dir, 'cache/guessed.json'))
+guessed_data: $with_guessed_labels(@dataset, @pseudo_labels, memory=Path(@output_dir, 'cache/guessed.json'))
 
 # The surest of the model-labelled scans teach the ControlNet, and give the masks.
-confident_data: {_target_: monai_gen.few_labels.confident_cases, data: "@guessed_data", folder: "@pseudo_labels", share: 0.75}
+confident_data: {_target_: monai_gen.few_labels.cases.confident_cases, data: "@guessed_data", folder: "@pseudo_labels", share: 0.75}
 
 # === The encode_labels stage
 labelled_latents:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@confident_data"
   autoencoder: $@model.stored('autoencoder').identity
@@ -714,7 +740,7 @@ labelled_latents:
   body_label: "@added_body_label"
 
 label_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@labelled_latents"
   codec: "@codec"
   handlers: [$monai_gen.handlers.ProgressBar('encode_labels')]
@@ -794,14 +820,14 @@ controlnet_evaluator:
   denoiser: "@controlnet_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.controlnet_loss
-  val_data_loader: $monai_gen.data.validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@controlnet_optimizer"
   device: "@device"
   precision: "@precision"
   seed: "@seed"
 
 controlnet_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/controlnet')
   datasets: ["@controlnet_validation_patches", "@controlnet_patches"]
   inferer: "@inferer"
@@ -863,10 +889,10 @@ controlnet_trainer:
     - ["@controlnet_checkpointer", "@controlnet_export"]
 
 # A stage starts again if what it builds on changes.
-controlnet_builds_on: {set of labels: $monai_gen.few_labels.contents_of(@confident_data)}
+controlnet_builds_on: {set of labels: $contents_of(@confident_data)}
 
 # === The generate stage
-held_out_cases: $monai_gen.generation.cases_of_run(@confident_data, 'training')
+held_out_cases: $cases_of_run(@confident_data, 'training')
 
 # One request for each sample, with its mask or scan, its text and its covariates.
 requests:
@@ -895,7 +921,7 @@ requests:
   device: "@device"
   seed: "@seed"
 
-use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
+use_controlnet: $needs_controlnet(@requests)
 sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
 
 # The scale of guidance for each condition. Null is the model's own.
@@ -919,14 +945,14 @@ synthesizer:
   cast: true
 
 # The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
-real_scans: {_target_: monai_gen.evaluation.RealScans, data: "@dataset", model: "@model", modality: "@modality", cache: "$Path(@output_dir, 'cache/report')"}
+real_scans: {_target_: monai_gen.evaluation.real_scans.RealScans, data: "@dataset", model: "@model", modality: "@modality", cache: "$Path(@output_dir, 'cache/report')"}
 
-copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+copy_guard: {_target_: monai_gen.evaluation.copying.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
 samples_dir: $Path(@output_dir, 'samples')
-sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
+sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
-  _target_: monai_gen.few_labels.PairGenerator
+  _target_: monai_gen.few_labels.pairs.PairGenerator
   requests: "@varied_requests"
   modality: $@model.known_modality(@modality)
   synthesizer: "@synthesizer"
@@ -944,7 +970,7 @@ sample_generator:
 
 # Each mask is varied, and gets new images that fit it even where it was wrong for its own scan.
 varied_requests:
-  _target_: monai_gen.few_labels.with_deformed_masks
+  _target_: monai_gen.few_labels.pairs.with_deformed_masks
   requests: "@requests"
   share: 0.04   # how far a mask is bent, as a share of its labels' extent
   swelling: "@mask_swelling"
@@ -953,20 +979,20 @@ varied_requests:
   seed: "@seed"
 
 # === The segmenter stage: the teacher trains on
-synthetic_data: $monai_gen.few_labels.synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=Path(@output_dir, 'cache/pairs.json'))
-pairs: $monai_gen.segmentation.PairSource.of(@pair_cache, @synthetic_data)
-unlabelled: $monai_gen.segmentation.PairSource.unlabelled(@pair_cache, @dataset, @confident_data) if @self_training else None
-segmenter_folder: $monai_gen.segmentation.SegmenterFolder(@model.path)
+synthetic_data: $synthetic_pairs(@dataset, @model.path.parent / 'samples', memory=Path(@output_dir, 'cache/pairs.json'))
+pairs: $PairSource.of(@pair_cache, @synthetic_data)
+unlabelled: $PairSource.unlabelled(@pair_cache, @dataset, @confident_data) if @self_training else None
+segmenter_folder: $SegmenterFolder(@model.path)
 
 segmenter_builds_on:
   teacher: $@teacher_folder.identity
-  set of pairs: $monai_gen.few_labels.contents_of(@synthetic_data) if @use_pairs else ''
+  set of pairs: $contents_of(@synthetic_data) if @use_pairs else ''
 
-segmenter_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=@teacher_folder, seed=@segmenter_seed)
+segmenter_trained: $start_segmenter(@segmenter_network, @dataset, base=@teacher_folder, seed=@segmenter_seed)
 
 segmenter_patches:
-  _target_: monai_gen.segmentation.MixedPatches
-  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  _target_: monai_gen.segmentation.mixture.MixedPatches
+  real: $PairSource.of(@pair_cache, @dataset)
   synthetic: $@pairs if @use_pairs else None
   synthetic_share: 0.5   # of the labelled patches
   unlabelled: "@unlabelled"
@@ -996,9 +1022,9 @@ segmenter_optimizer:
   ema_decay: $@recipe.ema_decay
 
 segmenter_evaluator:
-  _target_: monai_gen.segmentation.SegmenterEvaluator
+  _target_: monai_gen.segmentation.trainer.SegmenterEvaluator
   network: "@segmenter_trained"
-  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
   weights: "@segmenter_optimizer"
   device: "@device"
   precision: "@precision"
@@ -1038,18 +1064,18 @@ segmenter_trainer:
     - ["@segmenter_checkpointer", "@segmenter_export"]
 
 # === The rival stage: the same the other way, with the pairs or without them
-rival_folder: $monai_gen.segmentation.SegmenterFolder(@model.path / 'rival')
-rival_start: $monai_gen.few_labels.rival_start(@teacher_folder)
+rival_folder: $SegmenterFolder(@model.path / 'rival')
+rival_start: $rival_start(@teacher_folder)
 
 rival_builds_on:
   teacher: $@rival_start.identity
-  set of pairs: $'' if @use_pairs else monai_gen.few_labels.contents_of(@synthetic_data)
+  set of pairs: $'' if @use_pairs else contents_of(@synthetic_data)
 
-rival_trained: $monai_gen.segmentation.start_segmenter(@segmenter_network, @dataset, base=@rival_start, seed=@segmenter_seed)
+rival_trained: $start_segmenter(@segmenter_network, @dataset, base=@rival_start, seed=@segmenter_seed)
 
 rival_patches:
-  _target_: monai_gen.segmentation.MixedPatches
-  real: $monai_gen.segmentation.PairSource.of(@pair_cache, @dataset)
+  _target_: monai_gen.segmentation.mixture.MixedPatches
+  real: $PairSource.of(@pair_cache, @dataset)
   synthetic: $None if @use_pairs else @pairs
   synthetic_share: 0.5   # of the labelled patches
   unlabelled: "@unlabelled"
@@ -1079,9 +1105,9 @@ rival_optimizer:
   ema_decay: $@recipe.ema_decay
 
 rival_evaluator:
-  _target_: monai_gen.segmentation.SegmenterEvaluator
+  _target_: monai_gen.segmentation.trainer.SegmenterEvaluator
   network: "@rival_trained"
-  val_data_loader: $monai_gen.data.validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@held_out_patches, max_cases=@recipe.max_validation_cases)
   weights: "@rival_optimizer"
   device: "@device"
   precision: "@precision"
@@ -1122,7 +1148,7 @@ rival_trainer:
 
 # === The score stage: whether the pairs helped
 scorer:
-  _target_: monai_gen.few_labels.Comparison
+  _target_: monai_gen.few_labels.comparison.Comparison
   data: "@dataset"
   teacher: "@teacher_folder"
   with_pairs: $@segmenter_folder if @use_pairs else @rival_folder
@@ -1141,4 +1167,4 @@ save_execute_config: false
 evaluator: {_target_: monai_gen.runner.Pipeline}
 train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
 finalize: [$monai_gen.distributed.stop()]
-run: [$monai_gen.few_labels.run_rounds()]
+run: [$run_rounds()]

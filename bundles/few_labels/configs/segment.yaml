@@ -15,19 +15,26 @@ image_pattern: null         # Where the scans lie under data, such as {patient}/
 modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.segmentation.folder import SegmenterFolder
+  - $from monai_gen.segmentation.labeller import LabelFolder
+  - $from monai_gen.segmentation.scans import ScanSegmenter
+  - $from monai_gen.segmentation.scans import cases_to_label
+
 imports: []   # your own
 
 # === The segment stage
-model: $monai_gen.segmentation.SegmenterFolder.open(@model_dir)
-dataset: $monai_gen.segmentation.cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
-inferer: $monai_gen.segmentation.ScanSegmenter(@model, device=@device, precision=@precision)
+model: $SegmenterFolder.open(@model_dir)
+dataset: $cases_to_label(@model, @scans, modality=@modality, image_pattern=@image_pattern)
+inferer: $ScanSegmenter(@model, device=@device, precision=@precision)
 
 labeller:
-  _target_: monai_gen.segmentation.Labeller
+  _target_: monai_gen.segmentation.labeller.Labeller
   cases: "@dataset"
   segmenter: "@inferer"
-  folder: $monai_gen.segmentation.LabelFolder(@output_dir)
+  folder: $LabelFolder(@output_dir)
   handlers: [$monai_gen.handlers.ProgressBar('segment')]
 
 # === The names that MONAI's tools look for

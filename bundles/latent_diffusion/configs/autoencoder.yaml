@@ -68,12 +68,18 @@ autoencoder_handlers: []    # Your own handlers for the autoencoder trainer.
 autoencoder_loss_terms: {}  # Your own loss terms for the autoencoder trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.cache import ScanCache
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.losses.perceptual import SliceFeatureLoss
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -165,7 +171,7 @@ discriminator_optimizer:
   optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
   max_grad_norm: $@recipe.max_grad_norm
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -217,13 +223,13 @@ autoencoder_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 autoencoder_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/autoencoder')
   datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
   interval: $@recipe.preview_interval
@@ -255,7 +261,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: $@recipe.adversarial_weight
   adversarial_start: $@recipe.adversarial_start
-  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_loss: $@perceptual_network and SliceFeatureLoss(@perceptual_network)
   perceptual_weight: 0.1
   encoder_freeze_step: "@encoder_freeze_step"
   activation_checkpointing: "@activation_checkpointing"

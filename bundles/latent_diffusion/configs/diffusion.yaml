@@ -71,12 +71,20 @@ diffusion_handlers: []      # Your own handlers for the diffusion trainer.
 diffusion_loss_terms: {}    # Your own loss terms for the diffusion trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+  - $from monai_gen.networks.conditioners.fields import conditioners_for_fields
+  - $from monai_gen.networks.conditioners.place import PositionConditioner
+  - $from monai_gen.networks.conditioners.place import conditioners_for_stacks
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -150,11 +158,11 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
-  _target_: monai_gen.data.AugmentedCopies
+  _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
   mirror: true
   max_degrees: 8
@@ -166,7 +174,7 @@ latent_augmentation:
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -175,7 +183,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
@@ -185,7 +193,7 @@ latent_encoder:
 # The share of samples that lack each condition, which guidance needs.
 dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
 roi_ids: $@dataset.ids_of(@roi_labels)
-field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+field_conditioners: $conditioners_for_fields(@dataset, @sentence_encoder)
 connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 patch_extras: []   # each adds to a patch what a conditioner reads
 image_loss: null   # a loss through the frozen decoder; see overlays/image_loss.yaml
@@ -219,8 +227,8 @@ unet_network:
   include_bottom_region_index_input: $'region' in @recipe.conditions
 
 # The U-Net gets input channels or cross-attention for each of these conditioners.
-position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
-stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
+stack_conditioners: $conditioners_for_stacks(@dataset)
 volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
 extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
@@ -283,14 +291,14 @@ diffusion_evaluator:
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.diffusion_loss
-  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@diffusion_optimizer"
   device: "@device"
   precision: "@precision"
   seed: "@seed"
 
 diffusion_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/diffusion')
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
@@ -314,7 +322,7 @@ diffusion_checkpointer:
 
 # Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
 diffusion_snapshot:
-  _target_: monai_gen.handlers.EarlyWeights
+  _target_: monai_gen.handlers.early.EarlyWeights
   _disabled_: $not @recipe.early_share
   share: $@recipe.early_share
   guidance: $@recipe.default_early_guidance

@@ -65,12 +65,17 @@ distillation_handlers: []   # Your own handlers for the distillation trainer.
 distillation_loss_terms: {}  # Your own loss terms for the distillation trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.cache import ScanCache
+  - $from monai_gen.data.training.loaders import validation_loader
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -133,7 +138,7 @@ inferer:
 student_encoder_channels: null
 autoencoder: $@model.start_student(@recipe.student_channels, @student_encoder_channels)
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -185,13 +190,13 @@ distillation_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@distillation_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@distillation_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@distillation_optimizer"
   device: "@device"
   precision: "@precision"
 
 distillation_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/distillation')
   datasets: ["@distillation_validation_patches", "@distillation_patches"]
   interval: $@recipe.preview_interval

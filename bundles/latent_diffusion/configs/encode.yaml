@@ -55,12 +55,15 @@ num_steps: null             # Number of sampling steps; null is the model's.
 solver: null                # The solver: euler, multistep or tapered.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -136,7 +139,7 @@ codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
 
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
-  _target_: monai_gen.data.AugmentedCopies
+  _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
   mirror: true
   max_degrees: 8
@@ -148,7 +151,7 @@ latent_augmentation:
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -157,7 +160,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics

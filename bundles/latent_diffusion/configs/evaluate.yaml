@@ -39,7 +39,11 @@ segmenter: null             # Your own segmenter for the report; null trains one
 segmenter_steps: 1000       # Number of optimiser steps of each segmenter.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.exchange.networks import Networks
+
 imports: []   # your own
 
 # === The model
@@ -68,7 +72,7 @@ decoder:
 
 # === The evaluate stage: the report
 real_scans:
-  _target_: monai_gen.evaluation.RealScans
+  _target_: monai_gen.evaluation.real_scans.RealScans
   data: "@data"
   train_data: "@train_data"
   model: "@model"
@@ -112,7 +116,7 @@ segmenter_augmentation:
     - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.03, prob: 0.2}
 
 segmenter_recipe:
-  _target_: monai_gen.evaluation.SegmenterRecipe
+  _target_: monai_gen.evaluation.segmenter.SegmenterRecipe
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: "@segmenter_steps"
@@ -124,22 +128,22 @@ segmenter_recipe:
 
 all_measures:
   features:
-    _target_: monai_gen.evaluation.FeatureDistances
+    _target_: monai_gen.evaluation.realism.FeatureDistances
     extractor: "@extractor"
     encoder: "@encoder"
     decoder: "@decoder"
     device: "@device"
     precision: "@precision"
-  intensity: {_target_: monai_gen.evaluation.LabelIntensities}
-  spectrum: {_target_: monai_gen.evaluation.PowerSpectrum}
-  variety: {_target_: monai_gen.evaluation.Variety}
-  masks: {_target_: monai_gen.evaluation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
-  copies: {_target_: monai_gen.evaluation.Copies, false_alarms: 0.05}
-  usefulness: {_target_: monai_gen.evaluation.Usefulness, recipe: "@segmenter_recipe"}
-  autoencoder: {_target_: monai_gen.evaluation.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
+  intensity: {_target_: monai_gen.evaluation.realism.LabelIntensities}
+  spectrum: {_target_: monai_gen.evaluation.realism.PowerSpectrum}
+  variety: {_target_: monai_gen.evaluation.variety.Variety}
+  masks: {_target_: monai_gen.evaluation.segmentation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
+  copies: {_target_: monai_gen.evaluation.copying.Copies, false_alarms: 0.05}
+  usefulness: {_target_: monai_gen.evaluation.segmentation.Usefulness, recipe: "@segmenter_recipe"}
+  autoencoder: {_target_: monai_gen.evaluation.reconstruction.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
 
 report:
-  _target_: monai_gen.evaluation.Report
+  _target_: monai_gen.evaluation.report.Report
   study: "@study"
   measures: "@all_measures"
   chosen: "@measures"
@@ -152,6 +156,6 @@ dataset_dir: "@data"
 save_execute_config: false
 evaluator: {_target_: monai_gen.runner.Pipeline}
 dataset: "@data"
-network_def: $@model and monai_gen.exchange.Networks.of(@model)
+network_def: $@model and Networks.of(@model)
 finalize: [$monai_gen.distributed.stop()]
 run: [$monai_gen.runner.Pipeline().run()]

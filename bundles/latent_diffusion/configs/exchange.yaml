@@ -8,12 +8,15 @@ int8: false                 # Export npy or c weights in 8 bits, for a quarter o
 output_size: null   # The image size that ONNX graphs are for; null is the model's.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+
 imports: []   # your own
 
 # === The work
 exported:
-  _target_: monai_gen.exchange.export_model
+  _target_: monai_gen.exchange.models.export_model
   model_dir: "@model_dir"
   weights_dir: "@weights_dir"
   weight_format: "@weight_format"

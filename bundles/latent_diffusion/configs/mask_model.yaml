@@ -72,12 +72,22 @@ diffusion_handlers: []      # Your own handlers for the diffusion trainer.
 diffusion_loss_terms: {}    # Your own loss terms for the diffusion trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.cache import ScanCache
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.losses.perceptual import SliceFeatureLoss
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+  - $from monai_gen.networks.conditioners.fields import conditioners_for_fields
+  - $from monai_gen.networks.conditioners.place import PositionConditioner
+  - $from monai_gen.networks.conditioners.place import conditioners_for_stacks
+
 imports: []   # your own
 
 # === Data
 # The stages train in OUTPUT_DIR/mask_model. Their result then joins base_model in OUTPUT_DIR/model.
-model: {_target_: monai_gen.recipes.MaskModelInTraining, output_dir: "@output_dir", image_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.mask_model.MaskModelInTraining, output_dir: "@output_dir", image_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 
@@ -96,7 +106,7 @@ data_list:
 
 # The checked cases, with each label map in the place of its scan.
 dataset:
-  _target_: monai_gen.data.LabelData.of
+  _target_: monai_gen.data.training.label_data.LabelData.of
   size_labels: "@size_labels"
   data:
     _target_: monai_gen.data.check_data
@@ -145,7 +155,7 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The autoencoder stage
 # `_mode_: callable` leaves a class and its arguments unbuilt, so that the model folder can record them.
@@ -182,7 +192,7 @@ discriminator_optimizer:
   optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
   max_grad_norm: $@recipe.max_grad_norm
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -232,13 +242,13 @@ autoencoder_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 autoencoder_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/autoencoder')
   datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
   interval: $@recipe.preview_interval
@@ -270,7 +280,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: $@recipe.adversarial_weight
   adversarial_start: $@recipe.adversarial_start
-  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_loss: $@perceptual_network and SliceFeatureLoss(@perceptual_network)
   perceptual_weight: 0.1
   encoder_freeze_step: "@encoder_freeze_step"
   activation_checkpointing: "@activation_checkpointing"
@@ -295,7 +305,7 @@ latent_augmentation: null
 added_body_label: null
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -304,7 +314,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
@@ -314,7 +324,7 @@ latent_encoder:
 # The share of samples that lack each condition, which guidance needs.
 dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
 roi_ids: $@dataset.ids_of(@roi_labels)
-field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+field_conditioners: $conditioners_for_fields(@dataset, @sentence_encoder)
 connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 patch_extras: []   # each adds to a patch what a conditioner reads
 image_loss: null   # a loss through the frozen decoder; see overlays/image_loss.yaml
@@ -350,8 +360,8 @@ unet_network:
   cross_attention_dim: $len(@dataset.size_labels)
 
 # The U-Net gets input channels or cross-attention for each of these conditioners.
-position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
-stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
+stack_conditioners: $conditioners_for_stacks(@dataset)
 volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
 extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
@@ -414,14 +424,14 @@ diffusion_evaluator:
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.diffusion_loss
-  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@diffusion_optimizer"
   device: "@device"
   precision: "@precision"
   seed: "@seed"
 
 diffusion_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/diffusion')
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"

@@ -6,11 +6,15 @@ adapter: null               # The adapter.safetensors that a LoRA run wrote.
 model_dir: merged           # The model folder.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.weights.adapter_file import merge_adapter
+
 imports: []   # your own
 
 # === The work
-merged: $monai_gen.weights.merge_adapter(@base_model, @adapter, @model_dir)
+merged: $merge_adapter(@base_model, @adapter, @model_dir)
 
 # === What MONAI's runner evaluates
 run: [$monai_gen.runner.build('merged')]

@@ -10,12 +10,15 @@ data_source: null           # Where the training scans are from, and whom to cre
 report_file: null           # A report.json for the model card; null is the one beside the model.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+
 imports: []   # your own
 
 # === The work
 packaged:
-  _target_: monai_gen.sharing.package_model
+  _target_: monai_gen.sharing.bundle.package_model
   model_dir: "@model_dir"
   bundle_dir: "@bundle_dir"
   report_file: "@report_file"

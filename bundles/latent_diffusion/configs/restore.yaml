@@ -5,11 +5,15 @@ weights_dir: exported       # The folder of exported weights, or of MAISI's file
 model_dir: restored         # The model folder.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.exchange.models import restore_model
+
 imports: []   # your own
 
 # === The work
-restored: $monai_gen.exchange.restore_model(@weights_dir, @model_dir)
+restored: $restore_model(@weights_dir, @model_dir)
 
 # === What MONAI's runner evaluates
 run: [$monai_gen.runner.build('restored')]

@@ -33,7 +33,11 @@ trust_untraced: false       # Let nnU-Net train on samples whose source is not i
 generator_saw_other_patients: false  # Your word that the generator saw none of these patients.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.nnunet.folder import DatasetFolder
+
 imports: []   # your own
 
 # === The work
@@ -52,29 +56,29 @@ data_list:
 sample_list: $@samples and monai_gen.data.read_data_list(@samples)
 
 real_cases:
-  _target_: monai_gen.nnunet.examine_real_cases
+  _target_: monai_gen.nnunet.cases.examine_real_cases
   data_list: "@data_list"
   label_names: "@label_names"
 
 synthetic_cases:
-  _target_: monai_gen.nnunet.examine_samples
+  _target_: monai_gen.nnunet.cases.examine_samples
   sample_list: "@sample_list"
 
 generator:
-  _target_: monai_gen.nnunet.find_generator
+  _target_: monai_gen.nnunet.generator.find_generator
   samples: "@samples"
   model_dir: "@model_dir"
   other_patients: "@generator_saw_other_patients"
 
 patients:
-  _target_: monai_gen.nnunet.trace_patients
+  _target_: monai_gen.nnunet.patients.trace_patients
   real: "@real_cases"
   samples: "@synthetic_cases"
   group_by: "@group_by"
   generator: "@generator"
 
 folds:
-  _target_: monai_gen.nnunet.make_folds
+  _target_: monai_gen.nnunet.folds.make_folds
   real: "@real_cases"
   patients: "@patients"
   num_folds: "@num_folds"
@@ -83,23 +87,23 @@ folds:
   generator: "@generator"
 
 label_table:
-  _target_: monai_gen.nnunet.match_labels
+  _target_: monai_gen.nnunet.labels.match_labels
   real: "@real_cases"
   samples: "@synthetic_cases"
   keep: "@save_labels"
 
 channel_table:
-  _target_: monai_gen.nnunet.match_channels
+  _target_: monai_gen.nnunet.channels.match_channels
   real: "@real_cases"
   samples: "@synthetic_cases"
 
 background_removal:
-  _target_: monai_gen.nnunet.BackgroundRemoval
+  _target_: monai_gen.nnunet.background.BackgroundRemoval
   enabled: null   # null sets samples to zero outside their tissue if the real scans are
 
 exported:
-  _target_: monai_gen.nnunet.export_dataset
-  folder: $monai_gen.nnunet.DatasetFolder(@output_dir)
+  _target_: monai_gen.nnunet.export.export_dataset
+  folder: $DatasetFolder(@output_dir)
   real: "@real_cases"
   samples: "@synthetic_cases"
   patients: "@patients"

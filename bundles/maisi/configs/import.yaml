@@ -11,12 +11,15 @@ library: false              # Also import MAISI's library of masks.
 revision: null              # The revision of the variant's Hugging Face repository; null is the pinned one.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+
 imports: []   # your own
 
 # === The import, which is done once
 converted:
-  _target_: monai_gen.weights.import_maisi
+  _target_: monai_gen.weights.maisi.importing.import_maisi
   variant: "@variant"
   revision: "@revision"
   weights_dir: "@weights_dir"

@@ -15,7 +15,10 @@ image_pattern: null         # Where the scans lie under data, such as {patient}/
 label_pattern: null         # Where the labels lie under data, such as {patient}/masks/{label}.nrrd.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+
 imports: []   # your own
 
 # === The work
@@ -29,13 +32,13 @@ data_list:
   modality: ct
 
 mapper:
-  _target_: monai_gen.data.LabelMapper
+  _target_: monai_gen.data.labels.mapping.LabelMapper
   target: $@base_model and monai_gen.weights.ModelFolder.open(@base_model).manifest.labels.names
   aliases: "@aliases"
   keep_unmatched: "@keep_unmatched"
 
 mapped:
-  _target_: monai_gen.data.map_masks
+  _target_: monai_gen.data.labels.mapping.map_masks
   data_list: "@data_list"
   mapper: "@mapper"
   output_dir: "@output_dir"

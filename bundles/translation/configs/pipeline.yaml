@@ -129,12 +129,26 @@ controlnet_handlers: []     # Your own handlers for the controlnet trainer.
 controlnet_loss_terms: {}   # Your own loss terms for the controlnet trainer, by name.
 
 # === Imports
-package: [$import monai_gen, $from pathlib import Path]
+package:
+  - $import monai_gen
+  - $from pathlib import Path
+  - $from monai_gen.data.training.cache import ScanCache
+  - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.data.training.pairs import DegradedScans
+  - $from monai_gen.data.training.pairs import PairedScans
+  - $from monai_gen.generation.planning import needs_controlnet
+  - $from monai_gen.generation.provenance import cases_of_run
+  - $from monai_gen.losses.perceptual import SliceFeatureLoss
+  - $from monai_gen.networks.conditioners.fields import TextEncoder
+  - $from monai_gen.networks.conditioners.fields import conditioners_for_fields
+  - $from monai_gen.networks.conditioners.place import PositionConditioner
+  - $from monai_gen.networks.conditioners.place import conditioners_for_stacks
+
 imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.recipes.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, paired=not @degradation, described=bool(@text_column or @covariates))
 
@@ -209,7 +223,7 @@ decoder:
   scratch_dir: "@scratch_dir"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
-sentence_encoder: $monai_gen.networks.TextEncoder(@text_encoder)
+sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The autoencoder stage
 # `_mode_: callable` leaves a class and its arguments unbuilt, so that the model folder can record them.
@@ -246,7 +260,7 @@ discriminator_optimizer:
   optimizer: $monai_gen.engines.make_optimizer('adamw', @discriminator.parameters(), @recipe.discriminator_learning_rate)
   max_grad_norm: $@recipe.max_grad_norm
 
-scan_cache: $monai_gen.data.ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
+scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
 augmentation:
   _target_: monai.transforms.Compose
@@ -298,13 +312,13 @@ autoencoder_evaluator:
   network: "@autoencoder"
   input_key: "@input_key"
   target_key: "@target_key"
-  val_data_loader: $monai_gen.data.validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@autoencoder_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@autoencoder_optimizer"
   device: "@device"
   precision: "@precision"
 
 autoencoder_preview:
-  _target_: monai_gen.handlers.ReconstructionPreview
+  _target_: monai_gen.handlers.preview.ReconstructionPreview
   folder: $Path(@output_dir, 'previews/autoencoder')
   datasets: ["@autoencoder_validation_patches", "@autoencoder_patches"]
   interval: $@recipe.preview_interval
@@ -336,7 +350,7 @@ autoencoder_trainer:
   discriminator_optimizer: "@discriminator_optimizer"
   adversarial_weight: $@recipe.adversarial_weight
   adversarial_start: $@recipe.adversarial_start
-  perceptual_loss: $@perceptual_network and monai_gen.losses.SliceFeatureLoss(@perceptual_network)
+  perceptual_loss: $@perceptual_network and SliceFeatureLoss(@perceptual_network)
   perceptual_weight: 0.1
   encoder_freeze_step: "@encoder_freeze_step"
   activation_checkpointing: "@activation_checkpointing"
@@ -357,7 +371,7 @@ autoencoder_trainer:
 
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
-  _target_: monai_gen.data.AugmentedCopies
+  _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
   mirror: true
   max_degrees: 8
@@ -369,7 +383,7 @@ latent_augmentation:
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
 
 latent_cache:
-  _target_: monai_gen.data.LatentCache
+  _target_: monai_gen.data.training.cache.LatentCache
   folder: $Path(@output_dir, 'cache/latents')
   data: "@dataset"
   autoencoder: $@model.stored('autoencoder').identity
@@ -378,7 +392,7 @@ latent_cache:
   body_label: "@added_body_label"
 
 latent_encoder:
-  _target_: monai_gen.engines.LatentEncoder
+  _target_: monai_gen.engines.encoding.LatentEncoder
   cache: "@latent_cache"
   codec: "@codec"
   save_statistics: $@model.save_latent_statistics
@@ -388,20 +402,20 @@ latent_encoder:
 # The share of samples that lack each condition, which guidance needs.
 dropout: {modality: 0.1, mask: 0.1, scan: 0.1, text: 0.1, covariate: 0.1}
 roi_ids: $@dataset.ids_of(@roi_labels)
-field_conditioners: $monai_gen.networks.conditioners_for_fields(@dataset, @sentence_encoder)
+field_conditioners: $conditioners_for_fields(@dataset, @sentence_encoder)
 connections: {device: "@device", text_encoder: "@sentence_encoder", large_encoder: "@encoder"}
 patch_extras: ["@sources"]
 image_loss: null   # a loss through the frozen decoder; see overlays/image_loss.yaml
 
 degradation:
-  _target_: monai_gen.data.Degradation
+  _target_: monai_gen.data.training.pairs.Degradation
   _disabled_: $not (@slice_thickness or @added_noise)
   thickness: $@slice_thickness or 1
   axis: 2   # of RAS
   noise: "@added_noise"
 
 translation_task: $'restoration' if @degradation else 'translation'
-sources: $monai_gen.data.DegradedScans(@scan_cache, @degradation) if @degradation else monai_gen.data.PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
+sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
 
 # === The diffusion stage
 # The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
@@ -432,11 +446,11 @@ unet_network:
   include_bottom_region_index_input: $'region' in @recipe.conditions
 
 # The U-Net gets input channels or cross-attention for each of these conditioners.
-position_conditioners: $[monai_gen.networks.PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
-stack_conditioners: $monai_gen.networks.conditioners_for_stacks(@dataset)
+position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
+stack_conditioners: $conditioners_for_stacks(@dataset)
 
 volume_conditioners:
-  - _target_: monai_gen.networks.ScanConditioner
+  - _target_: monai_gen.networks.conditioners.volumes.ScanConditioner
     task: "@translation_task"
     latent_channels: $@model.latent_channels()
     source_modality: "@source_modality"
@@ -502,14 +516,14 @@ diffusion_evaluator:
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.diffusion_loss
-  val_data_loader: $monai_gen.data.validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@diffusion_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@diffusion_optimizer"
   device: "@device"
   precision: "@precision"
   seed: "@seed"
 
 diffusion_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/diffusion')
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
@@ -533,7 +547,7 @@ diffusion_checkpointer:
 
 # Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
 diffusion_snapshot:
-  _target_: monai_gen.handlers.EarlyWeights
+  _target_: monai_gen.handlers.early.EarlyWeights
   _disabled_: $not @recipe.early_share
   share: $@recipe.early_share
   guidance: $@recipe.default_early_guidance
@@ -646,14 +660,14 @@ controlnet_evaluator:
   denoiser: "@controlnet_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.controlnet_loss
-  val_data_loader: $monai_gen.data.validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@controlnet_optimizer"
   device: "@device"
   precision: "@precision"
   seed: "@seed"
 
 controlnet_preview:
-  _target_: monai_gen.handlers.SamplePreview
+  _target_: monai_gen.handlers.preview.SamplePreview
   folder: $Path(@output_dir, 'previews/controlnet')
   datasets: ["@controlnet_validation_patches", "@controlnet_patches"]
   inferer: "@inferer"
@@ -715,7 +729,7 @@ controlnet_trainer:
     - ["@controlnet_checkpointer", "@controlnet_export"]
 
 # === The generate stage
-held_out_cases: $monai_gen.generation.cases_of_run(@dataset, @mask_split or 'held_out', limit=@recipe.max_masks)
+held_out_cases: $cases_of_run(@dataset, @mask_split or 'held_out', limit=@recipe.max_masks)
 
 # One request for each sample, with its mask or scan, its text and its covariates.
 requests:
@@ -757,7 +771,7 @@ requests:
     context: 32   # the voxels that the model sees around that
   degradation: "@degradation"
 
-use_controlnet: $monai_gen.generation.needs_controlnet(@requests)
+use_controlnet: $needs_controlnet(@requests)
 sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
 
 # The scale of guidance for each condition. Null is the model's own.
@@ -782,15 +796,15 @@ synthesizer:
 
 # The scans that a sample must not be a copy of, and that the report compares it with.
 real_scans:
-  _target_: monai_gen.evaluation.RealScans
+  _target_: monai_gen.evaluation.real_scans.RealScans
   data: "@dataset"
   model: "@model"
   modality: "@modality"
   cache: $Path(@output_dir, 'cache/report')
 
-copy_guard: {_target_: monai_gen.evaluation.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
+copy_guard: {_target_: monai_gen.evaluation.copying.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
 samples_dir: $Path(@output_dir, 'samples')
-sample_folder: {_target_: monai_gen.generation.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
+sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path: "@samples_dir", output_format: "@output_format"}
 
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator
@@ -839,7 +853,7 @@ segmenter_augmentation:
     - {_target_: monai.transforms.RandGaussianNoised, keys: image, std: 0.03, prob: 0.2}
 
 segmenter_recipe:
-  _target_: monai_gen.evaluation.SegmenterRecipe
+  _target_: monai_gen.evaluation.segmenter.SegmenterRecipe
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: $@max_steps or @segmenter_steps
@@ -851,22 +865,22 @@ segmenter_recipe:
 
 all_measures:
   features:
-    _target_: monai_gen.evaluation.FeatureDistances
+    _target_: monai_gen.evaluation.realism.FeatureDistances
     extractor: "@extractor"
     encoder: "@encoder"
     decoder: "@decoder"
     device: "@device"
     precision: "@precision"
-  intensity: {_target_: monai_gen.evaluation.LabelIntensities}
-  spectrum: {_target_: monai_gen.evaluation.PowerSpectrum}
-  variety: {_target_: monai_gen.evaluation.Variety}
-  masks: {_target_: monai_gen.evaluation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
-  copies: {_target_: monai_gen.evaluation.Copies, false_alarms: 0.05}
-  usefulness: {_target_: monai_gen.evaluation.Usefulness, recipe: "@segmenter_recipe"}
-  autoencoder: {_target_: monai_gen.evaluation.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
+  intensity: {_target_: monai_gen.evaluation.realism.LabelIntensities}
+  spectrum: {_target_: monai_gen.evaluation.realism.PowerSpectrum}
+  variety: {_target_: monai_gen.evaluation.variety.Variety}
+  masks: {_target_: monai_gen.evaluation.segmentation.MaskAgreement, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
+  copies: {_target_: monai_gen.evaluation.copying.Copies, false_alarms: 0.05}
+  usefulness: {_target_: monai_gen.evaluation.segmentation.Usefulness, recipe: "@segmenter_recipe"}
+  autoencoder: {_target_: monai_gen.evaluation.reconstruction.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
 
 report:
-  _target_: monai_gen.evaluation.Report
+  _target_: monai_gen.evaluation.report.Report
   study: "@study"
   measures: "@all_measures"
   chosen: "@measures"

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from monai_gen.data.io.formats import volume_stem
-from monai_gen.data.modality import modality_name
 from monai_gen.errors import UserError
+from monai_gen.utils.modalities import modality_name
 
 FILE_COLUMNS = ("source_image", "lesion_mask")
 LABEL_WORDS = "labels?|masks?|segs?|segmentations?|rtstruct|structures|contours"

@@ -12,12 +12,13 @@ from typing import Any
 import nibabel as nib
 from nibabel.filebasedimages import ImageFileError
 
+from monai_gen.data.intensity import Channel
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import known_modality, listed_path
 from monai_gen.data.io.folders import NumberedFiles
 from monai_gen.data.io.formats import volume_stem
-from monai_gen.data.modality import Channel, modality_name
 from monai_gen.errors import UserError, brief, suggestion
+from monai_gen.utils.modalities import modality_name
 
 logger = logging.getLogger(__name__)
 

@@ -24,10 +24,11 @@ from monai_gen.data.io.listing import (
 )
 from monai_gen.data.io.nifti import read_nifti
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, merged_layers, read_nrrd
-from monai_gen.data.io.stored import MAX_AXIS_SIZE, MAX_VOXELS, Stored
+from monai_gen.data.io.stored import MAX_VOXELS, Stored
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
-from monai_gen.files import atomic_path
+from monai_gen.utils.files import atomic_path
+from monai_gen.utils.limits import MAX_AXIS_SIZE
 
 __all__ = [
     "MAX_AXIS_SIZE",

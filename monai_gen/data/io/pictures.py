@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from monai_gen.data.modality import Channel, is_ct
+from monai_gen.data.intensity import Channel
+from monai_gen.utils.modalities import is_ct
 
 _TILE = 144
 _SINGLE_TILE = 256

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from monai_gen.errors import UserError
+from monai_gen.utils.limits import MAX_AXIS_SIZE
 
-MAX_AXIS_SIZE = 16384
 MAX_VOXELS = 2048**3
 LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 

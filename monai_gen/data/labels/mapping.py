@@ -9,14 +9,14 @@ import numpy as np
 
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.formats import align_label, write_volume
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.body import body_mask
 from monai_gen.data.labels.names import find_label, label_ids, name_key, read_label_names
-from monai_gen.data.modality import IntensityRule
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from scipy.spatial.transform import Rotation
 
 from monai_gen.data.cases import Case
 from monai_gen.data.labels.sides import mirror_pairs
-from monai_gen.data.modality import is_ct
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.modalities import is_ct
+from monai_gen.utils.seeding import numpy_generator
 
 # The parts of a code. The first two are 0 or 1, and the others run from -1 to 1.
 _MIRRORED, _WARPED, _GAMMA, _TURN, _ZOOM, _SHIFT = 0, 1, 2, slice(3, 6), slice(6, 9), slice(9, 12)

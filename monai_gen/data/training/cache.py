@@ -15,8 +15,8 @@ from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.keyed_cache import KeyedCache
 from monai_gen.data.training.packing import packed, rounded
 from monai_gen.errors import UserError
-from monai_gen.files import content_checksum
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.files import content_checksum
+from monai_gen.utils.seeding import numpy_generator
 
 _POINTS_PER_LABEL = 16
 # Half a HU in the default window.

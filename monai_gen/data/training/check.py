@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from monai_gen.data.cases import DataList
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.tables import column_key
 from monai_gen.data.labels.names import label_ids, read_label_names
 from monai_gen.data.labels.white import white_problems
-from monai_gen.data.modality import IntensityRule
 from monai_gen.data.patients import GroupRule, is_patient_column, patients_of
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from monai_gen.data.cases import Case
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.names import describe_labels, label_ids, name_key
-from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
 from monai_gen.data.training.survey import CaseFacts, number_list
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
+from monai_gen.utils.modalities import MODALITY_CODES, is_ct
 
 REGION_KEYS = ("top_region_index", "bottom_region_index")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from monai_gen.data.training.packing import packed_shape, unpacked
 from monai_gen.errors import UserError
-from monai_gen.files import check_format_version, content_checksum, write_bytes
+from monai_gen.utils.files import check_format_version, content_checksum, write_bytes
 
 Key = TypeVar("Key")
 

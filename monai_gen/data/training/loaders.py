@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 from monai_gen import distributed
 from monai_gen.data.volume import pad_to
 from monai_gen.errors import UserError
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.seeding import numpy_generator
 
 
 def pad_collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from monai_gen.data.cases import Case
-from monai_gen.data.modality import IntensityRule
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.training.cache import ScanCache
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item

@@ -9,7 +9,7 @@ from monai.utils import convert_to_tensor
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from monai_gen.seeding import derive_seed, numpy_generator
+from monai_gen.utils.seeding import derive_seed, numpy_generator
 
 Item = dict[str, Any]
 Transform = Callable[[Item], Item] | None

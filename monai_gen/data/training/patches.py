@@ -16,7 +16,7 @@ from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item, SeededPatches, Transform, patch_start
 from monai_gen.data.volume import pad_to, round_up
 from monai_gen.errors import UserError, collected, raise_problems
-from monai_gen.seeding import numpy_generator
+from monai_gen.utils.seeding import numpy_generator
 
 _TISSUE_LEVEL = 0.05
 _TISSUE_SHARE = 0.25

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from monai_gen.data.cases import Case, DataList
+from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import known_modality
-from monai_gen.data.modality import Channel, IntensityRule, is_ct
 from monai_gen.data.training.survey import CaseFacts
+from monai_gen.utils.modalities import is_ct
 
 # What tells the channels of one acquisition apart: a colour, a phase, an echo or a b-value.
 _PART = re.compile(

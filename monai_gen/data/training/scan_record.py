@@ -12,7 +12,7 @@ from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.patients import is_patient_column
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
-from monai_gen.files import read_json, write_bytes
+from monai_gen.utils.files import read_json, write_bytes
 
 _LIST = TypeAdapter(DataList)
 

@@ -8,9 +8,9 @@ from monai_gen.data.cases import Case
 from monai_gen.data.patients import cases_by_patient
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, brief
-from monai_gen.files import read_json
-from monai_gen.output_folder import OutputFolder
-from monai_gen.seeding import derive_seed
+from monai_gen.utils.files import read_json
+from monai_gen.utils.output_folder import OutputFolder
+from monai_gen.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 

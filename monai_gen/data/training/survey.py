@@ -15,15 +15,15 @@ from tqdm import tqdm
 
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
+from monai_gen.data.intensity import IntensityRule, modality_doubt
 from monai_gen.data.io.formats import read_image, read_volume
-from monai_gen.data.modality import IntensityRule, modality_doubt
 from monai_gen.data.tissue import has_zero_background, is_all_labelled, thinned
 from monai_gen.data.training.survey_notes import SurveyNotes
 from monai_gen.data.volume import Volume, present_labels, share_inside
 from monai_gen.data.working_grid import WorkingGrid
-from monai_gen.devices import free_memory_gb
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum, content_checksum
+from monai_gen.utils.devices import free_memory_gb
+from monai_gen.utils.files import array_checksum, content_checksum
 
 MAISI_LATENT_FACTOR = 4
 _LEAST_OVERLAP = 0.25

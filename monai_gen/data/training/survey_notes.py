@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_gen import distributed
-from monai_gen.files import write_json
+from monai_gen.utils.files import write_json
 
 
 class SurveyNotes:

@@ -7,14 +7,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from monai_gen.data.cases import FILE_COLUMNS, Case
+from monai_gen.data.intensity import Channel
 from monai_gen.data.labels.names import describe_labels, ignore_label, name_key
-from monai_gen.data.modality import Channel, is_ct
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import REGION_KEYS, TrainingData, case_regions
 from monai_gen.data.training.survey import CaseFacts
-from monai_gen.data.volume import MAX_SAMPLE_VOXELS
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import brief, collected, suggestion
+from monai_gen.utils.limits import MAX_SAMPLE_VOXELS
+from monai_gen.utils.modalities import is_ct
 
 _WIDE_SPACING_RATIO = 2
 

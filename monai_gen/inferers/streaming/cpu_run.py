@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from monai_gen.devices import release_freed_memory, resident_bytes
 from monai_gen.inferers.streaming.activations import Activation, SpilledActivation
 from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import SlabPass
+from monai_gen.utils.devices import release_freed_memory, resident_bytes
 
 _CPU = torch.device("cpu")
 

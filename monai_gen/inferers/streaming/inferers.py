@@ -13,8 +13,6 @@ from monai.inferers import Inferer
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
-from monai_gen.device_memory import default_device_memory_gb, is_out_of_host_memory, is_out_of_memory
-from monai_gen.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
 from monai_gen.errors import UserError
 from monai_gen.inferers.streaming.budget import GIB, StreamingCost, geometry_of, plan_within, weight_bytes
 from monai_gen.inferers.streaming.cpu_run import run_on_cpu
@@ -26,7 +24,9 @@ from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
 from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.by_axis import FoldedAutoencoder
-from monai_gen.tf32 import without_tf32
+from monai_gen.utils.device_memory import default_device_memory_gb, is_out_of_host_memory, is_out_of_memory
+from monai_gen.utils.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
+from monai_gen.utils.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
-from monai_gen.pretrained import load_pretrained
+from monai_gen.utils.pretrained import load_pretrained
 
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _PROBE = "No acute finding."

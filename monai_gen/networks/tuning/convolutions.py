@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv3d_weight
 
-from monai_gen.devices import autocast
-from monai_gen.internals import version_of
+from monai_gen.utils.devices import autocast
+from monai_gen.utils.internals import version_of
 
 _FEW_VOXELS = 256
 _ONES = (1, 1, 1)

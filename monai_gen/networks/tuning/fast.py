@@ -14,12 +14,12 @@ from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, S
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from monai_gen.devices import without_cudnn_attention
-from monai_gen.internals import twin_of
 from monai_gen.networks.initialization import last_convolution
 from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, UpsampledConv3d, is_plain
 from monai_gen.networks.tuning.group_norm import CentredGroupNorm
 from monai_gen.networks.tuning.mask_embedding import MaskEmbedding
+from monai_gen.utils.devices import without_cudnn_attention
+from monai_gen.utils.internals import twin_of
 
 Network = TypeVar("Network", bound=nn.Module)
 

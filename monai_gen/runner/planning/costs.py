@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from monai_gen.devices import resident_bytes
+from monai_gen.utils.devices import resident_bytes
 
 _SAMPLING_SECONDS = 0.01
 _QUICK_SECONDS = 3.0

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_gen.data import TrainingData
 from monai_gen.data.slices import along_axes
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patches import fitted_patch_size
 from monai_gen.data.volume import round_up
 from monai_gen.errors import UserError
@@ -18,11 +18,12 @@ from monai_gen.exchange.probes import unet_inputs
 from monai_gen.inferers.streaming import streaming_cost
 from monai_gen.inferers.streaming.budget import weight_bytes
 from monai_gen.inferers.streaming.layers import NotStreamableError
-from monai_gen.networks import Architecture, accelerate
+from monai_gen.networks import Architecture
 from monai_gen.networks.architecture import controlnet_architecture, with_compression
 from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.denoiser import controlled_prediction
 from monai_gen.networks.tuning.convolutions import Float32Conv3d, Float32ConvTranspose3d
+from monai_gen.networks.tuning.fast import accelerate
 from monai_gen.runner.planning.costs import StageCost
 from monai_gen.runner.planning.meta_memory import peak_bytes
 from monai_gen.runner.references import map_leaves

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from monai_gen.internals import TorchDispatchMode, tensors_in
+from monai_gen.utils.internals import TorchDispatchMode, tensors_in
 
 # What CUDA's autocast does to the operators that hold nearly all of these networks' memory.
 _REDUCED = {torch.conv3d, torch.conv_transpose3d, F.linear, F.scaled_dot_product_attention}

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 
 from monai_gen import distributed
-from monai_gen.devices import compute_dtype, free_memory_gb, resident_bytes
 from monai_gen.errors import UserError
 from monai_gen.inferers.streaming.budget import GIB
-from monai_gen.output_folder import OutputFolder
 from monai_gen.runner.pipeline import Pipeline
 from monai_gen.runner.planning.budget import with_budgeted_steps
 from monai_gen.runner.planning.costs import StageCost
@@ -22,6 +20,8 @@ from monai_gen.runner.planning.counting import GpuCount
 from monai_gen.runner.planning.rehearsal import rehearsed_costs
 from monai_gen.runner.references import recipe_reads
 from monai_gen.runner.run import Run
+from monai_gen.utils.devices import compute_dtype, free_memory_gb, resident_bytes
+from monai_gen.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,12 @@ _COUNTED_SHARE = 0.85
 
 
 def plan_run() -> dict[str, Any]:
-    """The ``run`` of a config that plans its stages in place of running them. It also writes ``plan.json``."""
+    """The ``run`` of a config that plans its stages in place of running them. It also writes ``plan.json``.
+
+    Example::
+
+        run: [$monai_gen.runner.plan_run()]
+    """
     pipeline = Pipeline()
     if distributed.world_size() > 1:
         raise UserError("plan.yaml plans one rank. Run it without torchrun.")

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from ignite.engine import Events
 
-from monai_gen.data import Case, TrainingData
-from monai_gen.device_memory import is_out_of_memory
-from monai_gen.devices import reusing_freed_memory
+from monai_gen.data.cases import Case
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.engines import BaseTrainer
 from monai_gen.runner.messages import causes
 from monai_gen.runner.planning.costs import StageCost, now, recording_peaks, size_of, timed
 from monai_gen.runner.references import dependencies
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
+from monai_gen.utils.device_memory import is_out_of_memory
+from monai_gen.utils.devices import reusing_freed_memory
 from monai_gen.weights.checkpoints import CheckpointFolder
 
 _WARM_STEPS, _FEWEST_STEPS, _MOST_STEPS, _STEP_SECONDS = 2, 3, 40, 3.0

@@ -6,7 +6,8 @@ from typing import Any
 
 from monai.utils import ensure_tuple_rep
 
-from monai_gen.diffusion import DiscreteProcess, FlowProcess, StudentProcess
+from monai_gen.diffusion.process import DiscreteProcess, FlowProcess
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
 from monai_gen.networks.adaptive_unet import AdaptiveUNet

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.leftovers import remove_partial_copies
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.leftovers import remove_partial_copies
+from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.maisi import variants as published
 from monai_gen.weights.maisi.definitions import component, network_config
 from monai_gen.weights.manifest import LatentStatistics, Manifest

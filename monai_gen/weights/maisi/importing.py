@@ -14,10 +14,10 @@ from monai.utils import optional_import
 
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import file_checksum
-from monai_gen.leftovers import atomic_folder, remove_partial_copies
-from monai_gen.networks import conditioners_for
-from monai_gen.output_folder import OutputFolder
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
+from monai_gen.utils.files import file_checksum
+from monai_gen.utils.leftovers import atomic_folder, remove_partial_copies
+from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.hub_errors import why_not_downloaded
 from monai_gen.weights.licences import is_text_of, read_licence
 from monai_gen.weights.maisi import variants as published

@@ -6,12 +6,14 @@ from typing import Any
 
 from monai.networks.schedulers import DDPMScheduler
 
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.labels import ct_labels
-from monai_gen.data.modality import MODALITY_CODES, IntensityRule, is_ct
-from monai_gen.diffusion import FlowProcess, process_for
+from monai_gen.diffusion.process import FlowProcess, process_for
 from monai_gen.errors import UserError, suggestion
-from monai_gen.networks import Architecture, MaskConditioner
+from monai_gen.networks import Architecture
 from monai_gen.networks.adaptive_unet import AdaptiveUNet
+from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.utils.modalities import MODALITY_CODES, is_ct
 from monai_gen.weights.licences import NVIDIA_NON_COMMERCIAL, NVIDIA_OPEN
 from monai_gen.weights.manifest import (
     IntensityLimit,

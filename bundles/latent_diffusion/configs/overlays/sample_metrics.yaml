@@ -4,7 +4,7 @@ controlnet_evaluator:
   denoiser: "@controlnet_denoiser"
   codec: "@codec"
   inferer: "@inferer"
-  val_data_loader: $monai_gen.data.validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
+  val_data_loader: $validation_loader(@controlnet_validation_patches, max_cases=@recipe.max_validation_cases)
   weights: "@controlnet_optimizer"
   device: "@device"
   precision: "@precision"

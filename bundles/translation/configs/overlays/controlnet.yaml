@@ -2,7 +2,11 @@
 # `--stages controlnet,generate`.
 stages: [autoencoder, encode, diffusion, controlnet, generate]
 volume_conditioners: []
-mask_conditioner: $monai_gen.networks.ScanConditioner(@translation_task, None, @source_modality)
+mask_conditioner:
+  _target_: monai_gen.networks.conditioners.volumes.ScanConditioner
+  task: "@translation_task"
+  latent_channels: null
+  source_modality: "@source_modality"
 controlnet_network::conditioning_embedding_in_channels: $@dataset.num_channels + 1
 controlnet_patches::labelled: false
 controlnet_validation_patches::labelled: false

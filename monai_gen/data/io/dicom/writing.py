@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from monai_gen import __version__
+from monai_gen.data.intensity import Channel
 from monai_gen.data.io.dicom.segmentation import segmentation_of
 from monai_gen.data.io.dicom.tags import KINDS, SYNTHETIC_TAGS, long_string
 from monai_gen.data.io.from_patient import statement
 from monai_gen.data.io.stored import LPS_TO_RAS, formats_extra
-from monai_gen.data.modality import Channel, is_ct
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
-from monai_gen.files import array_checksum, content_checksum
-from monai_gen.output_folder import OutputFolder
+from monai_gen.utils.files import array_checksum, content_checksum
+from monai_gen.utils.modalities import is_ct
+from monai_gen.utils.output_folder import OutputFolder
 
 _SETTING = "output_format: dicom"
 _RIGHT_ANGLE = 1e-4

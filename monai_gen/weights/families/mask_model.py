@@ -6,7 +6,7 @@ from typing import Any
 from monai_gen.data.training.label_data import LabelData
 from monai_gen.errors import UserError
 from monai_gen.networks import Denoiser
-from monai_gen.recipes.model_in_training import ModelInTraining
+from monai_gen.weights.families.model_in_training import ModelInTraining
 from monai_gen.weights.manifest import Labels, MaskModel
 from monai_gen.weights.model_folder import ModelFolder
 from monai_gen.weights.organ_sizes import SizeDistribution

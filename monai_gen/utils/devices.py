@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from monai_gen.errors import UserError
-from monai_gen.internals import cpu_computes_in_bf16
-from monai_gen.tf32 import without_tf32
+from monai_gen.utils.internals import cpu_computes_in_bf16
+from monai_gen.utils.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
 

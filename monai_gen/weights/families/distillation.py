@@ -12,7 +12,7 @@ from monai_gen.networks import Architecture
 from monai_gen.networks.autoencoders import LightAutoencoder, LightFoldedAutoencoder, encoder_state
 from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.networks.initialization import open_bottleneck
-from monai_gen.weights import RunModel
+from monai_gen.weights.run_model import RunModel
 
 
 def new_student(

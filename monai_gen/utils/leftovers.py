@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from monai_gen.errors import UserError
-from monai_gen.files import atomic_path
+from monai_gen.utils.files import atomic_path
 
 _LOCK = ".lock"
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}

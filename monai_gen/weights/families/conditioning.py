@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from monai_gen.data import TrainingData
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
 from monai_gen.networks import Conditioner
 from monai_gen.networks.conditioned import Conditioned
-from monai_gen.weights import RunModel
 from monai_gen.weights.manifest import Scans
+from monai_gen.weights.run_model import RunModel
 
 
 def lacking_in_base(model: RunModel, wanted: Sequence[Conditioner]) -> list[Conditioner]:

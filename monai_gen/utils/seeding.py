@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from monai_gen.files import content_checksum
+from monai_gen.utils.files import content_checksum
 
 
 def derive_seed(*key: object) -> int:

@@ -10,16 +10,16 @@ import numpy as np
 
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
-from monai_gen.networks import Architecture, Conditioner, TokenModel
-from monai_gen.networks.token_model import SPECIAL_TOKENS, start_with_grid_positions
-from monai_gen.recipes.conditioning import (
+from monai_gen.networks import Architecture, Conditioner
+from monai_gen.networks.token_model import SPECIAL_TOKENS, TokenModel, start_with_grid_positions
+from monai_gen.weights.families.conditioning import (
     generator_sections,
     lacking_in_base,
     learned_parts,
     refuse_new_context,
     with_seeded_weights,
 )
-from monai_gen.weights import RunModel
+from monai_gen.weights.run_model import RunModel
 from monai_gen.weights.safe_load import load_torch_file
 
 # MONAI's transformer stores a dense causal mask in every layer.

@@ -1,11 +1,11 @@
 """The ``model`` of the bundles."""
 
-from monai_gen.recipes import autoencoder, controlnet, diffusion, distillation, tokens
-from monai_gen.weights import RunModel
+from monai_gen.weights.families import autoencoder, controlnet, diffusion, distillation, tokens
+from monai_gen.weights.run_model import RunModel
 
 
 class ModelInTraining(RunModel):
-    """A run's model folder with every family's recipe as methods, so that a config can call ``@model.start_unet``."""
+    """A run's model folder with every family's start and save as methods, such as ``@model.start_unet``."""
 
     start_autoencoder = autoencoder.start_autoencoder
     save_autoencoder = autoencoder.save_autoencoder

@@ -7,14 +7,14 @@ import torch
 from monai.networks.nets import AutoencoderKL
 from torch import nn
 
-from monai_gen.data import TrainingData
+from monai_gen.data.training.dataset import TrainingData
 from monai_gen.networks import Architecture
 from monai_gen.networks.architecture import with_compression
 from monai_gen.networks.autoencoders import encoder_state
 from monai_gen.networks.initialization import open_bottleneck
-from monai_gen.weights import RunModel
 from monai_gen.weights.maisi.definitions import as_maisi_autoencoder
 from monai_gen.weights.manifest import LatentStatistics
+from monai_gen.weights.run_model import RunModel
 
 
 def start_autoencoder(

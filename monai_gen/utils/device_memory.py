@@ -2,7 +2,7 @@
 
 import torch
 
-from monai_gen.devices import free_memory_gb
+from monai_gen.utils.devices import free_memory_gb
 
 _GIB = 2**30
 # The rest is for the allocator's fragments and for other processes.

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.files import atomic_path, file_checksum, json_bytes, move_aside
+from monai_gen.utils.files import atomic_path, file_checksum, json_bytes, move_aside
 
 logger = logging.getLogger(__name__)
 

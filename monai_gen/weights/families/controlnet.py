@@ -6,19 +6,20 @@ from typing import Any
 
 from torch import nn
 
-from monai_gen.data import TrainingData
-from monai_gen.data.modality import is_ct
-from monai_gen.diffusion import Process, process_for
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.diffusion.process import Process, process_for
 from monai_gen.errors import UserError, brief
-from monai_gen.networks import Conditioner, Denoiser, MaskConditioner
+from monai_gen.networks import Conditioner, Denoiser
 from monai_gen.networks.adapters import widened
 from monai_gen.networks.architecture import controlnet_architecture
+from monai_gen.networks.conditioners.masks import MaskConditioner
 from monai_gen.networks.initialization import copy_matching_weights
 from monai_gen.networks.tuning.fast import channels_last
-from monai_gen.recipes.conditioning import learned_parts, with_seeded_weights
-from monai_gen.recipes.diffusion import with_room_for
-from monai_gen.weights import RunModel
+from monai_gen.utils.modalities import is_ct
+from monai_gen.weights.families.conditioning import learned_parts, with_seeded_weights
+from monai_gen.weights.families.diffusion import with_room_for
 from monai_gen.weights.manifest import Labels, Scans
+from monai_gen.weights.run_model import RunModel
 
 _DRAWING_OF_LEVELS = {"base_voxels", "shift", "logit_normal", "whole_timesteps"}
 

@@ -7,23 +7,24 @@ from typing import Any
 
 from torch import nn
 
-from monai_gen.data import TrainingData
-from monai_gen.diffusion import Process, process_for
+from monai_gen.data.training.dataset import TrainingData
+from monai_gen.diffusion.process import Process, process_for
 from monai_gen.errors import UserError
-from monai_gen.networks import Architecture, Conditioner, Denoiser, conditioners_for
+from monai_gen.networks import Architecture, Conditioner, Denoiser
 from monai_gen.networks.adapters import add_lora, merged, widened
 from monai_gen.networks.conditioned import EARLY
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.fast import channels_last
-from monai_gen.recipes.conditioning import (
+from monai_gen.weights.adapter_file import save_adapter
+from monai_gen.weights.families.conditioning import (
     generator_sections,
     lacking_in_base,
     learned_parts,
     refuse_new_context,
     with_seeded_weights,
 )
-from monai_gen.weights import RunModel
-from monai_gen.weights.adapter_file import save_adapter
 from monai_gen.weights.manifest import Labels
+from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,16 @@ from torch import nn
 
 from monai_gen.data.labels.names import label_ids
 from monai_gen.data.slices import along_axes
-from monai_gen.diffusion import StudentProcess
+from monai_gen.diffusion.student import StudentProcess
 from monai_gen.errors import UserError
 from monai_gen.networks import Conditioner, Denoiser
 from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.networks.conditioned import EARLY, cannot_guide
 from monai_gen.networks.tuning.fast import channels_last
-from monai_gen.recipes.distillation import new_student
-from monai_gen.weights import ModelFolder, RunModel
+from monai_gen.weights import ModelFolder
+from monai_gen.weights.families.distillation import new_student
 from monai_gen.weights.manifest import SamplingDefaults, Scans
+from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
 

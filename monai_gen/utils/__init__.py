@@ -1,0 +1,1 @@
+"""What all layers use: files, devices, seeds and limits."""

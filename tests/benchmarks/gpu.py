@@ -9,7 +9,7 @@
   decode, step, train    times at MAISI's size, beside stock MONAI
 
 Without a GPU, every part runs on the CPU at a small size. The exit status is not zero if a part fails or runs out of
-time. Only a timing may run out of time or memory, since its largest sizes are there to find the limit.
+time. A timing need only measure something, since its largest sizes are there to find the limit.
 """
 
 import argparse
@@ -87,7 +87,8 @@ def run_part(part, options, seconds, log, timings):
     if part in gpu_timing.TASKS:
         found = gpu_timing.measure_task(part, options.sizes, options.device, seconds, log)
         timings |= found
-        sound, measured = gpu_timing.table(found)[1], sum("seconds" in result for result in found.values())
+        measured = sum("seconds" in result for result in found.values())
+        sound = measured > 0 and gpu_timing.table(found)[1]
         return sound, f"{'' if sound else 'failed; '}{measured} of {len(found)} measured"
     if part == "tests" and not find_spec("pytest"):
         return True, "not run, since pytest is not installed"

@@ -75,7 +75,7 @@ def test_a_process_that_fails_is_reported(tmp_path):
     assert run_for(60, ["no_such_module"], tmp_path / "log") == "failed with exit status 1"
 
 
-@pytest.mark.parametrize("part", ["checks", "tests", "phantoms"])
+@pytest.mark.parametrize("part", ["checks", "tests", "phantoms", "step"])
 def test_a_part_that_runs_out_of_time_fails_the_command_and_no_file_is_lost(part, tmp_path):
     (tmp_path / "table.md").write_text("mine")
     assert gpu.main([part, "--minutes", "0.01", "--device", "cpu", "--output", str(tmp_path)]) == 1

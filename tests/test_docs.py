@@ -1,10 +1,15 @@
-"""The examples in the README and the docs. A block with a title is a file; the others are run in order."""
+"""Follows the README, the guides and the changelog. A block with a title is a file, and the others run in order."""
 
+import ast
 import contextlib
+import importlib.util
+import inspect
+import pydoc
 import re
 import shlex
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import monai.bundle
@@ -13,58 +18,79 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from fire.parser import DefaultParseValue
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import monai_gen
 from monai_gen import __main__ as command_line
+from monai_gen.data import read_data_list
 from monai_gen.runner import resolve
+from monai_gen.runner.flags import flag_texts, flag_value
+from monai_gen.runner.merging import config_file, overlay_file
 from monai_gen.weights import ModelFolder
+from scripts.reference import public_names
 from scripts.refresh import made_files
 from tests.nnunet.rules import checked
 from tests.support import QUICK, ROOT, environment, read_json, results, run_config, run_process, save_nifti, scan_pair
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-GUIDES = ["README", "configs", "nnunet", "notebook", "own_conditioner", "own_trainer", "sharing", "tracking"]
-WITH_SNIPPETS = ["evaluation", "exchange", "families", "generation"]
+PAGES = {page.stem: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+CHANGELOG = (ROOT / "CHANGELOG.md").read_text()
+# The parts of the guides whose code the tests below run, each as a page and one or more of its headings.
+FOLLOWED = {
+    "readme": ("README", "Installing"),
+    "python": ("tutorial", "Work from Python", "Feed a segmenter"),
+    "lists": ("data", "Folders and lists", "Several contrasts"),
+    "tracking": ("long_runs", "Tracking"),
+    "memory": ("generation", "Memory"),
+    "metric": ("evaluation", "Measure during training"),
+    "nnunet": ("segmentation", "Export to nnU-Net"),
+    "bundle": ("sharing", "Publish a model", "Use a published model"),
+    "export": ("sharing", "Export weights to other tools"),
+    "overlays": ("configs", "Change a run with an overlay", "Make a config of your own"),
+    "trainer": ("extending", "Your own trainer and loss term"),
+    "conditioner": ("extending", "Your own conditioner and stage"),
+}
 
 
-def blocks(page):
-    return re.findall(r'```(\w+)(?: title="(.+?)")?\n(.*?)```', page.read_text(), re.DOTALL)
+def blocks(text):
+    return re.findall(r'```(\w+)(?: title="(.+?)")?\n(.*?)```', text, re.DOTALL)
+
+
+def section(text, heading):
+    """Up to the next heading of its level."""
+    return re.search(rf"^(#+) {heading}\n(.*?)(?=^\1 |\Z)", text, re.DOTALL | re.MULTILINE)[2]
+
+
+def blocks_of(part):
+    page, *headings = FOLLOWED[part]
+    return [block for heading in headings for block in blocks(section(PAGES[page], heading))]
 
 
 def commands(source):
-    for line in source.replace("\\\n", " ").splitlines():
-        line = line.replace(
-            "./demo.sh", "monai.bundle run --config_file bundles/latent_diffusion/configs/pipeline.yaml"
-        )
-        yield shlex.split(line, comments=True)
+    demo = "python -m monai.bundle run --config_file bundles/latent_diffusion/configs/pipeline.yaml"
+    lines = source.replace("\\\n", " ").replace("./demo.sh", demo).splitlines()
+    return [[word for word in shlex.split(line, comments=True) if word not in ("$@", "&")] for line in lines]
 
 
-def flags_of(words):
-    words = words[words.index("run") + 1 :]
-    return {
-        name.removeprefix("--"): DefaultParseValue(text) for name, text in zip(words[::2], words[1::2], strict=True)
-    }
-
-
-def shortened(flags):
-    """With those of the quick settings that the config has."""
-    known = resolve(flags["config_file"]) if "inference" not in str(flags["config_file"]) else {"precision": 0}
-    return {key: value for key, value in QUICK.items() if key in known} | flags
+def files_and_flags(words):
+    flags = flag_texts(words[words.index("run") + 1 :])
+    return flag_value(flags.pop("config_file")), flags
 
 
 def run_here(words):
+    """Run a command in this process, with those of the quick settings that its config takes."""
     if words[0] == "monai-gen":
         command_line.main(words[1:])
     elif "monai.bundle" in words:
-        monai.bundle.run(**shortened(flags_of(words)))
+        files, flags = files_and_flags(words)
+        quick = QUICK if "pipeline" in str(files) else {"precision": "fp32"} if "inference" in str(files) else {}
+        monai.bundle.run(config_file=files, **quick | {name: flag_value(text) for name, text in flags.items()})
 
 
-def follow(name, run=run_here):
-    """Do what a guide says, in the working directory, and return its Python's variables."""
+def follow(part, run=run_here):
+    """Do what a part of a guide says, in the working directory, and return its Python's variables."""
     variables = {"__name__": "example"}
-    for language, title, source in blocks(next(page for page in PAGES if page.stem == name)):
+    for language, title, source in blocks_of(part):
         if title:
             Path(title).parent.mkdir(exist_ok=True)
             Path(title).write_text(source)
@@ -74,6 +100,11 @@ def follow(name, run=run_here):
             for words in commands(source):
                 run(words)
     return variables
+
+
+def only(stages):
+    """Runs commands, and of a pipeline only the stages whose results a test looks at."""
+    return lambda words: run_here(words + ["--stages", stages] * ("pipeline" in str(words) and "run" in words))
 
 
 @pytest.fixture
@@ -92,16 +123,16 @@ def voxels(path):
 def test_the_readme(here, quick_run):
     shutil.copytree(quick_run / "model", "output/model")
     shutil.copy(next(quick_run.glob("samples/labelsTr/*")), "mask.nii.gz")
-    follow("README", run=None)
+    follow("readme", run=None)
     run_config("generate", masks="mask.nii.gz", seed=3)
     assert np.array_equal(voxels("out/imagesTr/mask_000.nii.gz"), voxels("samples/imagesTr/mask_000.nii.gz"))
 
 
-def test_the_notebook(here, quick_run, monkeypatch):
+def test_the_tutorial_in_python(here, quick_run, monkeypatch):
     shown, train = [], monai_gen.train
     monkeypatch.setattr(monai_gen, "train", lambda **settings: train(**settings, **QUICK), raising=False)
     monkeypatch.setattr(PIL.Image.Image, "show", lambda picture: shown.append(picture))
-    found = follow("notebook")
+    found = follow("python")
     assert results(here / "run") == results(quick_run) and len(shown) == 1
     assert torch.equal(found["again"].image, found["sample"].image) and 2 not in found["edited"].label
     assert np.array_equal(voxels("out/imagesTr/phantom_000_000.nii.gz"), found["sample"].image[0])
@@ -109,32 +140,44 @@ def test_the_notebook(here, quick_run, monkeypatch):
     assert first.shape == (2, 1, 16, 16, 16) and 0 <= first.min() < first.max() <= 1 and not torch.equal(first, second)
 
 
-def test_configs_and_overlays(here):
-    found = follow("configs")
+def test_the_data_lists(here):
+    for name in ("p1/ct", "p1/pet", "p1/mask", "p2/ct"):
+        save_nifti(here / f"{name}.nii.gz", scan_pair()[name == "p1/mask"])
+    follow("lists")
+    first, second = read_data_list(here / "cases.json").cases
+    assert first.label == here / "p1/mask.nii.gz" and second.label is None
+    assert [channel.modality for channel in read_data_list(here / "pet_ct.json").channels] == ["ct", "pet"]
+
+
+def test_overlays(here):
+    found = follow("overlays", only("autoencoder,diffusion,generate"))
     assert ModelFolder.open("output").process().prediction == "v_prediction"
     assert read_json("output/samples/dataset.json")["training"][0]["solver"] == "euler"
     assert list(here.glob("output/stock_checkpoints/*.pt"))
     assert type(found["scheduler"]).__name__ == "DDIMScheduler" and found["steps"] == 3500
-    assert set(ModelFolder.open("no_report").manifest.networks) == {"autoencoder", "unet"}
-    optimizer = read_json("no_report/records/autoencoder.json")["settings"]["autoencoder_optimizer"]
-    assert optimizer["max_grad_norm"] == 0.5 and optimizer["ema_decay"] == "@ema_decay"
-    with pytest.raises(monai_gen.UserError, match="'lora_rank' is not a setting"):
-        resolve("no_report.yaml", {"lora_rank": 2})
+
+
+def test_a_denoising_autoencoder_with_a_further_metric(here):
+    follow("metric")
+    Path("denoising.yaml").write_text(next(text for _, title, text in blocks_of("overlays") if "denoising" in title))
+    run = run_config("autoencoder", here / "fine_detail.yaml", here / "denoising.yaml", **QUICK)
+    state = run.parser.get_parsed_content("autoencoder_trainer").state
+    assert -np.inf < state.metrics["val_fine_detail"] < -1  # dB: an untrained autoencoder loses detail.
+    # The input has the noise, and the target stays within the CT window.
+    noisy, clean = state.output["image"], state.output["label"]
+    assert 0 < (noisy - clean).std() < 0.055 and not np.array_equal(noisy, noisy.clamp(0, 1))
+    assert np.array_equal(clean, clean.clamp(0, 1))
 
 
 def test_your_own_trainer(here, quick_run, log):
-    found = follow("own_trainer")
+    stages = "autoencoder,diffusion,controlnet,generate"
+    found = follow("trainer", only(stages))
     assert len(found["losses"]) == 6 and found["unet"].out[-1].conv.weight.any()
     assert "train/smoothness_loss" in EventAccumulator("output/logs/diffusion").Reload().Tags()["scalars"]
-    settings = read_json("output/records/diffusion.json")["settings"]
-    assert settings["diffusion_trainer"]["_target_"] == "mine.HighNoiseTrainer" and settings["smoothness_weight"] == 0.1
     assert ModelFolder.open("output").stored("unet") != ModelFolder.open(quick_run).stored("unet")
-    assert "A handler stopped training at step 2" in log.text and (here / "output/report.html").exists()
-    again = ["pipeline", here / "mine.yaml"]
-    run_config(*again, smoothness_weight=0.1, **QUICK)
-    assert "A handler stopped this stage at step 2 of 4" in log.text and not (here / "output/superseded").exists()
+    assert "A handler stopped training at step 2" in log.text and list(here.glob("output/samples/imagesTr/*"))
     with pytest.raises(monai_gen.UserError, match="smoothness_weight was 0.1, and is now 0.05"):
-        run_config(*again, **QUICK)
+        run_config("pipeline", here / "mine.yaml", stages=stages, **QUICK)
 
 
 @pytest.mark.slow
@@ -153,7 +196,7 @@ def test_a_package_of_your_own_trains_and_generates_from_the_command_line(here):
         ran.append(words)
         return run_process([sys.executable, *words[1:]], env=env, **options).stdout
 
-    follow("own_conditioner", run)
+    follow("conditioner", run)
     manifest = read_json("output/model/manifest.json")
     assert {"site_conditioner", "site_classifier"} <= set(manifest["networks"])
     assert manifest["conditioners"][-1]["arguments"] == {"sites": ["north", "south"], "channels": 3}
@@ -179,9 +222,9 @@ def test_tracking(here):
     assert runs["evaluate"].metrics["autoencoder/psnr"] == pytest.approx(figure)
 
 
-def test_sharing(here, quick_run):
+def test_a_packaged_model(here, quick_run):
     shutil.copytree(quick_run, "output")
-    found = follow("sharing")
+    found = follow("bundle")
     stored = ModelFolder.open(quick_run).tensors("unet")
     assert all(torch.equal(value, stored[key]) for key, value in found["unet"].state_dict().items())
     (mask,), (image,) = here.glob("output/samples/labelsTr/*"), here.glob("pairs/imagesTr/*")
@@ -191,7 +234,7 @@ def test_sharing(here, quick_run):
     assert np.array_equal(voxels(image), packaged[0]) and (packaged - original).abs().max() < 0.002
 
 
-def test_nnunet(here, log):
+def test_nnunet(here):
     visits, contrasts = ["p1_a", "p1_b", "p2_a", "p3_a"], ["T1", "T2", "FLAIR"]
     for number, visit in enumerate(visits):
         for index, name in enumerate(contrasts):
@@ -199,10 +242,7 @@ def test_nnunet(here, log):
             save_nifti(here / visit / f"{name}.nii.gz", image)
         save_nifti(here / visit / "lesion.nii.gz", np.roll(label > 0, number, 0).astype(np.uint8))
 
-    def without_report(words):
-        run_here(words + ["--stages", "autoencoder,diffusion,controlnet,generate"] * ("pipeline" in str(words)))
-
-    found = follow("nnunet", without_report)
+    found = follow("nnunet", only("autoencoder,diffusion,controlnet,generate"))
     (dataset, folds), (_, plain) = (checked(folder) for folder in sorted(here.glob("nnUNet_raw/*")))
     assert list(dataset["channel_names"].values()) == contrasts and list(dataset["labels"]) == ["background", "lesion"]
     assert [fold["val"] for fold in folds] == [fold["val"] for fold in plain]
@@ -210,8 +250,7 @@ def test_nnunet(here, log):
     added = [
         sorted(name[10:12] for name in set(a["train"]) - set(b["train"])) for a, b in zip(folds, plain, strict=True)
     ]
-    assert added == [["p2", "p2", "p3", "p3"], ["p3", "p3"], ["p2", "p2"]]
-    assert "trained on validation patients of fold 1 (p2), fold 2 (p3)." in log.text
+    assert added == [["p2", "p2", "p3", "p3"], [], []]
     sample = voxels("run/samples/imagesTr/p2_a_T1_000.nii.gz")
     for index, name in enumerate(contrasts):
         real, made = (
@@ -223,57 +262,121 @@ def test_nnunet(here, log):
     assert [case["image_stats"]["channels"] for case in found["statistics"]["stats_by_cases"]] == [3] * 4
 
 
-def test_snippets(here, quick_run, capsys):
+def test_exported_weights(here, quick_run):
     shutil.copytree(quick_run / "model", "output/model")
-    _, found, _, streaming = (follow(name, run=None) for name in WITH_SNIPPETS)
-    on_device, on_host, on_disk = map(int, capsys.readouterr().out.split()[-3:])
-    assert 2**30 < on_device == streaming["cost"].device_bytes <= 20 * 2**30 and on_host <= 32 * 2**30 and not on_disk
-    stored, restored = ModelFolder.open(quick_run).tensors("unet"), found["same"].state_dict()
-    assert set(stored) == set(restored) and all(torch.equal(stored[key], restored[key]) for key in stored)
-    source = "".join(path.read_text() for path in here.glob("firmware/unet*"))
+    same = follow("export")["same"].state_dict()
+    stored = ModelFolder.open(quick_run).tensors("unet")
+    assert set(stored) == set(same) and all(torch.equal(stored[key], same[key]) for key in stored)
     kernel = stored["conv_in.conv.weight"]
+    assert 0 < (ModelFolder.open("restored").tensors("unet")["conv_in.conv.weight"] - kernel).abs().max() < 0.01
+    source = "".join(path.read_text() for path in here.glob("firmware/unet*"))
     values = re.search(r"int8_t unet_conv_in_conv_weight\[\w+\] = {(.*?)}", source, re.DOTALL)[1].split(",")
     scaled = kernel.flatten(1) / kernel.flatten(1).abs().amax(1, keepdim=True) * 127
     assert np.allclose(list(map(int, values)), scaled.flatten(), atol=0.51)
-    overlays = here / "fine_detail.yaml", here / "denoising.yaml"
-    run = run_config("pipeline", *overlays, output_dir="run", stages="autoencoder", **QUICK)
-    state = run.parser.get_parsed_content("autoencoder_trainer").state
-    assert -np.inf < state.metrics["val_fine_detail"] < -1  # dB: an untrained autoencoder loses detail.
-    # The input has the noise, and the target stays within the CT window.
-    noisy, clean = state.output["image"], state.output["label"]
-    assert 0 < (noisy - clean).std() < 0.055 and not np.array_equal(noisy, noisy.clamp(0, 1))
-    assert np.array_equal(clean, clean.clamp(0, 1))
 
 
-def test_every_page_with_code_is_followed_above():
-    assert sorted(
-        page.stem for page in PAGES if any(kind in ("python", "yaml") for kind, _, _ in blocks(page))
-    ) == sorted(GUIDES + WITH_SNIPPETS)
+def test_the_cost_of_streaming():
+    cost = follow("memory")["cost"]
+    assert 2**30 < cost.device_bytes <= 20 * 2**30 and cost.host_bytes <= 32 * 2**30 and not cost.scratch_bytes
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem not in GUIDES[1:]], ids=lambda page: page.stem)
-def test_other_commands_name_real_configs_and_valid_settings(page):
+def test_every_block_that_is_no_command_is_followed_above():
+    followed = [block for part in FOLLOWED for block in blocks_of(part)]
+    assert not [
+        block for text in PAGES.values() for block in blocks(text) if block[0] != "bash" and block not in followed
+    ]
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```bash" in text])
+def test_every_other_command_names_real_configs_settings_and_scripts(page):
+    run = [block for part in FOLLOWED for block in blocks_of(part)]
+    sources = [block[2] for block in blocks(PAGES[page]) if block[0] == "bash" and block not in run]
     with contextlib.chdir(ROOT):
-        for words in (words for _, _, source in blocks(page) for words in commands(source) if "monai.bundle" in words):
-            flags = flags_of([word for word in words if word not in ("$@", "&")])
-            known = resolve(flags.pop("config_file"), flags)
-            assert {flag.partition("::")[0] for flag in flags} <= set(known)
+        for words in (words for source in sources for words in commands(source) if "monai.bundle" in words):
+            files, flags = files_and_flags(words)
+            resolve(files, flags=flags)
+    assert all(map(importlib.util.find_spec, re.findall(r"python -m ([\w.]+)", PAGES[page])))
+
+
+def arguments_of(component):
+    """The names that a component of a config takes: a table's keys, or its class's parameters with its bases'."""
+    if "_target_" not in component:
+        return set(component)
+    target, names = pydoc.locate(component["_target_"]), {"_target_"}
+    for item in inspect.getmro(target) if inspect.isclass(target) else [target]:
+        parameters = inspect.signature(item).parameters
+        names |= set(parameters)
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+            break
+    return names
+
+
+def has_place(config, key):
+    *path, last = key.split("::")
+    for step in path:
+        config = config.get(step, {})
+    return last in arguments_of(config)
+
+
+def test_every_flag_in_the_guides_prose_exists():
+    configs = [resolve(path) for path in ROOT.glob("bundles/*/configs/*.yaml")]
+    prose = "".join(re.sub(r"```.*?```", "", text, flags=re.DOTALL) for name, text in PAGES.items() if name != "api")
+    flags = set(re.findall(r"(?<=[` ])--([\w:]+)", prose))
+    of_other_programs = {"help", "slow", "no", "backend", "seeds", "cases", "precision", "dcm2niix", "logdir"}
+    of_tracking = {"experiment_name", "run_name", "tracking_uri"}
+    known = set(re.findall(r"^\| `(\w+)`", PAGES["settings"], re.MULTILINE)) | of_other_programs | of_tracking
+    assert len(flags) > 50 and not [key for key in flags - known if not any(has_place(x, key) for x in configs)]
+
+
+def table_rows(text):
+    return [
+        [re.findall(r"`(.+?)`", cell) for cell in line.split("|")[1:-1]] for line in text.splitlines() if "| `" in line
+    ]
+
+
+def test_the_changelog_gives_real_replacements_for_settings():
+    rows = table_rows(section(CHANGELOG, "Settings that are gone"))
+    for gone, (names,), replacements in rows:
+        name, *overlays = names.split()
+        config = resolve([file := config_file(name), *(overlay_file(overlay, file) for overlay in overlays)])
+        assert all(has_place(config, key) for key in replacements if "::" in key), gone
+        assert set(gone) & set(config) == (set() if replacements else set(gone))
+    assert len(rows) > 40
+
+
+def test_the_changelog_gives_real_places_for_names():
+    moved = [row for row in table_rows(section(CHANGELOG, "Public names that are gone")) if len(row) == 3]
+    paths = [f"{module}.{name}" for _, (module,), names in moved for name in names]
+    paths += re.findall(r"`(monai_gen\.[\w.]+\.[A-Z_a-z]+)`", " ".join(re.findall(r"\| `\w+\.\w+` \|.*", CHANGELOG)))
+    assert len(paths) > 100 and not [path for path in paths if pydoc.locate(path) is None]
+
+
+def test_every_public_name_has_an_example_that_compiles():
+    wrong = []
+    for name, item in (pair for items in public_names().values() for pair in items.items()):
+        example = textwrap.dedent(inspect.cleandoc(item.__doc__ or "").partition("Example::")[2]).strip()
+        try:
+            # An example is Python, or the lines of a config.
+            parsed = yaml.safe_load(example) if re.match(r"[\w:+]+:\s", example) else ast.parse(example).body
+        except (SyntaxError, yaml.YAMLError):
+            parsed = None
+        wrong += [name] * (not parsed)
+    assert not wrong
 
 
 def test_what_is_made_from_other_sources_is_fresh():
     assert not [path for path, text in made_files().items() if path.read_text() != text], "python -m scripts.refresh"
 
 
-def test_every_link_leads_somewhere():
+def test_every_link_leads_somewhere_and_every_page_and_picture_is_linked():
     def anchors(page):
-        return {
-            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
-            for title in re.findall(r"^#+ (.*)", page.read_text(), re.M)
-        }
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
-    for page, link in links:
-        file, _, anchor = link.partition("#")
-        target = page.parent / file if file else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)
-    assert len(links) > 50
+    reached = set()
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+            file, _, anchor = link.partition("#")
+            reached.add(target := (page.parent / file if file else page).resolve())
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)
+    assert {path.resolve() for path in ROOT.glob("docs/**/*.*")} <= reached

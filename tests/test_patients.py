@@ -102,6 +102,13 @@ def in_frame_names(folder, visits):
     return {"source": named(folder, visits, lambda p, v: f"patient{p:03d}_frame{v:02d}")}
 
 
+def in_folders_of_numbered_visits(folder, visits):
+    for patient, visit in visits:
+        name = f"BraTS-GLI-{patient:05d}-{visit:03d}"
+        write(folder, f"{name}/{name}-t1n.nii", f"{name}/{name}-seg.nii", scan(patient, visit))
+    return {"source": folder}
+
+
 def as_duplicates(folder, visits):
     return {"source": named(folder, visits, lambda p, v: f"{'abc'[v]}{p}", lambda p, v: scan(p, 0))}
 
@@ -116,7 +123,7 @@ def by_an_expression(folder, visits):
 
 SOURCES = [
     in_a_csv_column, in_a_json_column, through_a_chain_of_clues, in_dicom_tags, in_folders_of_patients, in_a_pattern,
-    in_bids_names, in_frame_names, as_duplicates, by_a_column, by_an_expression,
+    in_bids_names, in_frame_names, in_folders_of_numbered_visits, as_duplicates, by_a_column, by_an_expression,
 ]  # fmt: skip
 
 
@@ -155,6 +162,9 @@ def groups(*paths, **fields):
 def test_only_what_plainly_names_a_patient_joins_cases():
     assert groups("/d/sub-1/ses-a/T1.nii", "/d/sub-1/ses-b/T1.nii", "/d/sub-10/ses-a/T1.nii") == ["01", "2"]
     assert groups("/d/k7_visit1.nii", "/d/k7_followup.nii", "/d/k8_visit1.nii") == ["01", "2"]
+    assert groups("/d/OAS1_0061_MR1.nii", "/d/OAS1_0061_MR2.nii", "/d/OAS1_0062_MR1.nii") == ["01", "2"]
+    assert groups("/d/2023_001.nii", "/d/2023_002.nii", "/d/2024_001.nii") == [*"012"]
+    assert groups("/d/study48213_001.nii", "/d/study48213_002.nii") == ["0", "1"]
     assert groups("/patient1/liver_1.nii", "/patient1/liver_2.nii") == ["0", "1"]
     assert groups("/d/img_slice1.png", "/d/img_slice2.png", "/d/sub-volume_1.nii", "/d/sub-volume_2.nii") == [*"0123"]
     assert groups(*"abcd", patient=["anonymous", "Anonymous", "n/a", "n/a"]) == [*"0123"]
@@ -172,6 +182,20 @@ def test_without_a_repeated_patient_the_split_is_drawn_by_the_cases_names(tmp_pa
     data = check_data(read_data_list(table(tmp_path, rows), modality="mri"), val_fraction=0.3, seed=5)
     order = sorted(map(str, range(10)), key=lambda name: derive_seed(5, "split", name))
     assert {case.name for case in data.validation} == set(order[:3])
+
+
+@pytest.mark.parametrize("few_labels", [False, True])
+@pytest.mark.parametrize(("num_seen", "num_held_out"), [(2, 3), (5, 1), (6, 3)])
+def test_a_drawn_split_holds_out_nobody_whom_the_base_model_saw_if_it_can(few_labels, num_seen, num_held_out, tmp_path):
+    rows = rows_of(tmp_path, list(np.ndindex(6, 2)), lambda p, v: {"patient": p})
+    listed = read_data_list(table(tmp_path, rows), modality="mri")
+    facts = check_data(listed).facts
+    first_visits = {facts[str(2 * patient)].scan_digest for patient in range(num_seen)}
+    for seed in range(3):
+        options = {"val_fraction": 0.5, "seed": seed, "base_scans": first_visits}
+        data = check_data(hold_out_labelled(listed, **options)) if few_labels else check_data(listed, **options)
+        held_out = whose(data.validation)
+        assert len(held_out) == num_held_out and (min(held_out) >= num_seen or num_seen == 6)
 
 
 @pytest.fixture

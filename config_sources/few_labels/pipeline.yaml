@@ -25,6 +25,7 @@ dataset::data_list:
   fold: "@fold"
   group_by: "@group_by"
   seed: "@seed"
+  base_scans: $@model.base and @model.base.training_cases
   run_dir: "@split_dir"
   memory: $Path(@output_dir, 'cache/scans.json')
 dataset::val_fraction: 0
@@ -80,7 +81,7 @@ held_out_patches:
 
 # === The teacher stage: a first segmenter learns from the labelled scans
 teacher_folder: $SegmenterFolder.open(@teacher_dir) if @teacher_dir else SegmenterFolder(@model.path / 'teacher')
-#: use parts/segmenter.yaml STAGE=teacher BASE=None PAIRS=null GUESSES=null
+#: use parts/segmenter.yaml STAGE=teacher BASE=None GUESSES=null
 
 # === The pseudo_label stage: it labels the other scans
 trained_teacher: $ScanSegmenter(@teacher_folder, device=@device, precision=@precision)
@@ -152,7 +153,7 @@ segmenter_builds_on:
   teacher: $@teacher_folder.identity
   set of pairs: $contents_of(@synthetic_data) if @use_pairs else ''
 
-#: use parts/segmenter.yaml STAGE=segmenter BASE=@teacher_folder PAIRS=null GUESSES="@unlabelled"
+#: use parts/segmenter.yaml STAGE=segmenter BASE=@teacher_folder GUESSES="@unlabelled"
 segmenter_patches::synthetic: $@pairs if @use_pairs else None
 
 # === The rival stage: the same the other way, with the pairs or without them
@@ -163,7 +164,7 @@ rival_builds_on:
   teacher: $@rival_start.identity
   set of pairs: $'' if @use_pairs else contents_of(@synthetic_data)
 
-#: use parts/segmenter.yaml STAGE=rival BASE=@rival_start PAIRS=null GUESSES="@unlabelled"
+#: use parts/segmenter.yaml STAGE=rival BASE=@rival_start GUESSES="@unlabelled"
 rival_patches::synthetic: $None if @use_pairs else @pairs
 segmenter_length: $@max_steps or @segmenter_steps
 rival_length: "@segmenter_length"

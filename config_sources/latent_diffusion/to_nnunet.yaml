@@ -64,20 +64,16 @@ channel_table:
   real: "@real_cases"
   samples: "@synthetic_cases"
 
-background_removal:
-  _target_: monai_gen.nnunet.background.BackgroundRemoval
-  enabled: null   # null sets samples to zero outside their tissue if the real scans are
-
 exported:
   _target_: monai_gen.nnunet.export.export_dataset
-  folder: $DatasetFolder(@output_dir)
+  output_dir: "@output_dir"
   real: "@real_cases"
   samples: "@synthetic_cases"
   patients: "@patients"
   labels: "@label_table"
   channels: "@channel_table"
   folds: "@folds"
-  background: "@background_removal"
+  clear_background: null   # null sets samples to zero outside their tissue if the real scans are
 
 #: use parts/task.yaml TASK=exported
 device: cpu   # Ranks under torchrun join each other on this device.

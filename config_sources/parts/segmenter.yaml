@@ -1,11 +1,11 @@
-# The training of one segmenter, in the stage STAGE. It starts from BASE, and also learns from PAIRS and GUESSES.
+# The training of one segmenter, in the stage STAGE. It starts from BASE, and also learns from the unlabelled scans GUESSES.
 
 STAGE_trained: $start_segmenter(@segmenter_network, @dataset, base=BASE, seed=@segmenter_seed)
 
 STAGE_patches:
   _target_: monai_gen.segmentation.mixture.MixedPatches
   real: $PairSource.of(@pair_cache, @dataset)
-  synthetic: PAIRS
+  synthetic: null
   synthetic_share: 0.5   # of the labelled patches
   unlabelled: GUESSES
   labels: "@segmenter_labels"

@@ -9,23 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from monai_gen.data.intensity import Channel, IntensityRule
-from monai_gen.data.io.alignment import matched_by_qform
-from monai_gen.data.io.columns import FILE_COLUMNS as FILE_COLUMNS
-from monai_gen.data.io.formats import align_label, read_image, volume_stem
+from monai_gen.data.io.alignment import align_contrast, align_label
+from monai_gen.data.io.formats import read_image
+from monai_gen.data.io.listing import volume_stem
 from monai_gen.data.labels.aliases import Aliases, check_aliases
 from monai_gen.data.labels.masks import Masks, find_masks
 from monai_gen.data.labels.names import ids_named
 from monai_gen.data.labels.numbering import check_comparable, in_common_table, in_models_table
-from monai_gen.data.volume import Volume, share_inside
+from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.utils.files import content_checksum
 
 logger = logging.getLogger(__name__)
 
-_LEAST_OVERLAP = 0.25
 _MAX_NAME_BYTES = 150
 
 
@@ -53,7 +51,7 @@ class Case:
         return list(dict.fromkeys(filter(None, files)))
 
     def file(self, column: str) -> Path | None:
-        """The file in one of ``FILE_COLUMNS``."""
+        """The file in a column such as ``lesion_mask``."""
         return Path(self.fields[column]) if column in self.fields else None
 
     @property
@@ -64,7 +62,9 @@ class Case:
     def read_image(self) -> Volume:
         """The scan in RAS, in its own units. Every contrast is on the first one's grid."""
         first = read_image(self.images[0], self.channels).to_ras()
-        others = [_on_grid_of(first, read_image(path).to_ras(), (path, self.images[0])) for path in self.images[1:]]
+        others = [
+            align_contrast(read_image(path).to_ras(), first, paths=(path, self.images[0])) for path in self.images[1:]
+        ]
         return Volume(np.concatenate([first.array, *others]), first.affine) if others else first
 
     def normalize(self, image: Volume, rule: IntensityRule) -> Volume:
@@ -104,31 +104,6 @@ def with_masks(cases: Sequence[Case], masks: Sequence[Masks]) -> list[Case]:
 def matched_to(cases: Sequence[Case], names: Mapping[int, str]) -> list[Case]:
     """The cases with their labels read in a model's ids, by name. Each change is logged."""
     return with_masks(cases, in_models_table([case.found_masks() for case in cases if case.label], names))
-
-
-def _on_grid_of(first: Volume, other: Volume, paths: tuple[Path, Path]) -> np.ndarray:
-    """Another contrast, with its lowest value where it has none."""
-    other = matched_by_qform(other, first.shape, first.affine, paths=paths)
-    if other.has_grid(first.shape, first.affine):
-        return other.array
-    grids = (first.shape, first.affine), (other.shape, other.affine)
-    if first.shape == other.shape and any(np.array_equal(affine, np.eye(4)) for _, affine in grids):
-        raise UserError(
-            f"{paths[0]} and {paths[1]} have the same size, but one seems to have lost its header: its voxels are "
-            "1 mm, from the origin. Save it with the other's affine."
-        )
-    covered = share_inside(*grids[0], *grids[1])
-    if (overlap := max(covered, share_inside(*grids[1], *grids[0]))) < _LEAST_OVERLAP:
-        raise UserError(
-            f"{paths[0]} and {paths[1]} cover different places (they overlap by {overlap:.0%}). Register them, so that "
-            "their affines agree."
-        )
-    logger.info("%s is on another grid than %s, and is resampled to it. It covers %.0f%% of it.", *paths, 100 * covered)
-    # How many of its voxels one step of the first grid spans, along each of its own axes.
-    steps = np.linalg.norm(np.linalg.solve(other.affine, first.affine)[:3, :3], axis=1)
-    smooth = ndimage.gaussian_filter(other.array, [0, *np.sqrt(np.maximum(steps**2 - 1, 0)) / 2], mode="nearest")
-    inside = Volume(np.ones((1, *other.shape), np.uint8), other.affine).resampled(*grids[0]).array
-    return np.where(inside, Volume(smooth, other.affine).resampled(*grids[0], linear=True).array, other.array.min())
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_serializer
 
-from monai_gen.data.hounsfield import looks_like_ct, why_not_hu
+from monai_gen.data.hounsfield import why_not_hu
 from monai_gen.data.tissue import outer_zeros
 from monai_gen.errors import UserError
 from monai_gen.utils.modalities import is_ct
@@ -123,12 +123,3 @@ def _restored(values: np.ndarray, window: tuple[float, float] | None) -> np.ndar
     if window is None:
         return values.clip(0, None) * _MR_OUTPUT_SCALE
     return values.clip(0, 1) * (window[1] - window[0]) + window[0]
-
-
-def modality_doubt(values: np.ndarray, modality: str) -> str | None:
-    """Why an (X, Y, Z) scan that can be scaled may have another modality. It continues a sentence about the file."""
-    if is_ct(modality) and values.min() >= 0:
-        return "is marked as CT, but has no negative value, as air and fat have in HU. Check its modality and scale."
-    if modality.startswith("mri") and looks_like_ct(values):
-        return "is marked as MR, but has the air and soft tissue of a CT in HU. Check its modality."
-    return None

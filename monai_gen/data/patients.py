@@ -4,15 +4,14 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.columns import column_key
-from monai_gen.data.io.dicom.files import dicom_damage_named, dicom_files, folders_below, is_dicom_file, read_dicom
+from monai_gen.data.io.dicom.files import first_dicom, tags_of
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
@@ -29,6 +28,10 @@ _IN_A_NAME = (
     re.compile(r"(?<![a-z])((?:patient|subject|subj|sub|participant|pat)[ _-]?\d+)"),
     re.compile(r"([^/]*?\d[^/]*?)[_/-](?:(?:ses|session|visit|timepoint|frame|slice)[_-]?\d|baseline|follow[_-]?up)"),
 )
+# A long number and then a short one, as in BraTS-GLI-00005-001, are a patient and a visit.
+_NUMBERED_VISIT = re.compile(r"([^/]*?(?<!\d)(?:\d{5,}|0\d{3}))[_-](?:mr|ct)?\d{1,3}(?!\d)")
+# With more cases than this, the long number is a study's or a site's.
+_MOST_VISITS = 12
 # More cases than this with one label file share a template or an empty mask, and not a patient.
 _MOST_CASES_OF_A_LABEL = 8
 # An id that spans more of group_by's groups than this is an anonymiser's constant.
@@ -42,7 +45,7 @@ def patients_of(
 
     Two cases are one patient's if anything joins them, directly or through other cases: ``group_by``, a column such
     as ``patient`` or ``mrn`` (which a patient's folder also fills), DICOM's ids, a scan's file or equal voxels. Without
-    ``group_by``, so do a shared label file and names such as ``sub-01_ses-2`` or ``patient002_frame01``.
+    ``group_by``, so do a shared label file and names such as ``sub-01_ses-2`` or ``BraTS-GLI-00005-001``.
 
     Args:
         group_by: a column of the data list, a regular expression on the case's name, or a function of the case.
@@ -59,8 +62,10 @@ def patients_of(
     if not group_by:
         paths = _paths_below_their_root(cases)
         ties += _sharing(cases, lambda case: [_id_in_name(paths[case.name])])
-        most = min(_MOST_CASES_OF_A_LABEL, len(cases) - 1)
-        ties += [names for names in _sharing(cases, lambda case: [case.label]) if len(names) <= most]
+        visits = _sharing(cases, lambda case: _NUMBERED_VISIT.findall(paths[case.name]))
+        labels = _sharing(cases, lambda case: [case.label])
+        for groups, most in ((visits, _MOST_VISITS), (labels, _MOST_CASES_OF_A_LABEL)):
+            ties += [names for names in groups if len(names) <= min(most, len(cases) - 1)]
     joined = DisjointSet(ids)
     for first, *others in ties:
         for other in others:
@@ -136,21 +141,11 @@ def _id_in_name(path: str) -> str | None:
 
 def _dicom_tags(case: Case) -> dict[str, str]:
     """From the scan's first file. The data check names a file that cannot be read."""
-    keywords = ("PatientID", "StudyInstanceUID")
-    for path in case.images[:1]:
-        with suppress(UserError), dicom_damage_named(path):
-            if file := next(_dicom_files_at(path), None):
-                header = read_dicom(file, pixels=False)
-                tags = {keyword: _plain(header.get(keyword) or "") for keyword in keywords}
-                return {keyword: tag for keyword, tag in tags.items() if tag != "0" and not _PLACEHOLDER.fullmatch(tag)}
+    with suppress(UserError):
+        if file := case.images and first_dicom(case.images[0]):
+            tags = {key: _plain(tag) for key, tag in tags_of(file, "PatientID", "StudyInstanceUID").items()}
+            return {key: tag for key, tag in tags.items() if tag != "0" and not _PLACEHOLDER.fullmatch(tag)}
     return {}
-
-
-def _dicom_files_at(path: Path) -> Iterator[Path]:
-    if is_dicom_file(path):
-        yield path
-    for folder in folders_below(path) if path.is_dir() else ():
-        yield from (file for file in dicom_files(folder) if file.name.upper() != "DICOMDIR")
 
 
 def _dicom_ties(cases: Sequence[Case], groups: Mapping[str, str]) -> list[list[str]]:

@@ -81,7 +81,7 @@ def _description(radius: float) -> dict[str, object]:
 
 
 def write_phantoms(
-    folder: Path,
+    folder: Path | str,
     *,
     count: int = 40,
     shape: Sequence[int] = (48, 48, 32),
@@ -89,18 +89,26 @@ def write_phantoms(
     paired: bool = False,
     described: bool = False,
 ) -> Path:
-    """Write a Decathlon folder of phantoms under ``folder``, unless it is there, and return its path.
+    """Write a Decathlon folder of labelled CT phantoms, unless it is there already, and return its path.
 
-    If ``paired``, each row has an MR as ``source_image``. If ``described``, each phantom has one lesion, whose size
-    is in the columns ``report`` and ``lesion_radius``.
+    Args:
+        folder: where to put it. It is a subfolder, which is named after the other arguments.
+        count: the number of phantoms.
+        shape: the size of each, in voxels.
+        seed: the same seed gives the same phantoms.
+        paired: also write an MR of each phantom, in the column ``source_image``.
+        described: give each phantom one lesion, whose size is in the columns ``report`` and ``lesion_radius``.
+
+    Example::
+
+        data = write_phantoms("phantoms", count=8, shape=(32, 32, 32))
+        read_data_list(data).label_names
     """
-    folder = (
-        Path(folder)
-        / f"{count}_of_{'x'.join(map(str, shape))}_seed_{seed}{'_paired' * paired}{'_described' * described}"
-    )
+    name = f"{count}_of_{'x'.join(map(str, shape))}_seed_{seed}{'_paired' * paired}{'_described' * described}"
+    root = Path(folder, name)
 
     def write() -> None:
-        if (folder / "dataset.json").exists():
+        if (root / "dataset.json").exists():
             return
         training = []
         for index in range(count):
@@ -112,9 +120,9 @@ def write_phantoms(
             )
             paths = {key: f"{key}sTr/phantom_{index:03d}.nii.gz" for key in volumes}
             for key, volume in volumes.items():
-                write_volume(folder / paths[key], volume, from_patient="nothing")
+                write_volume(root / paths[key], volume, from_patient="nothing")
             training.append({**paths, **(_description(radius) if radius else {})})
-        write_json(folder / "dataset.json", {"modality": {"0": "CT"}, "labels": PHANTOM_LABELS, "training": training})
+        write_json(root / "dataset.json", {"modality": {"0": "CT"}, "labels": PHANTOM_LABELS, "training": training})
 
     distributed.on_main(write)
-    return folder
+    return root

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import ndimage
 
 # Tissue is brighter than the background by this share of the way to the 99.5th percentile.
-TISSUE_LEVEL = 0.1
+_TISSUE_LEVEL = 0.1
 _LEAST_BACKGROUND = 0.05
 _MOST_LOST, _MOST_UNLABELLED = 0.05, 0.02
 
@@ -38,17 +38,17 @@ def _reaching_border(mask: np.ndarray) -> np.ndarray:
     return reaches[pieces] & mask
 
 
-def _brighter(values: np.ndarray, background: float, share: float = TISSUE_LEVEL) -> np.ndarray:
+def _brighter(values: np.ndarray, background: float) -> np.ndarray:
     """Without single bright voxels of noise."""
-    level = background + share * (np.percentile(values, 99.5) - background)
+    level = background + _TISSUE_LEVEL * (np.percentile(values, 99.5) - background)
     return (values > level) & (ndimage.uniform_filter(values, 3) > level)
 
 
-def background_of(image: np.ndarray, label: np.ndarray | None = None, *, level: float = TISSUE_LEVEL) -> np.ndarray:
+def background_of(image: np.ndarray, label: np.ndarray | None = None) -> np.ndarray:
     """What is dark around the tissue of a (C, X, Y, Z) image. Labelled voxels, and all that is enclosed, are tissue."""
     tissue = np.zeros(image.shape[1:], bool) if label is None else label > 0
     for values in image:
-        tissue |= _brighter(values, np.percentile(_border(values), 25), level)
+        tissue |= _brighter(values, np.percentile(_border(values), 25))
     return ~filled(tissue) if tissue.any() else tissue
 
 

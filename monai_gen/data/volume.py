@@ -13,13 +13,24 @@ from nibabel import affines, orientations
 from scipy import ndimage
 from torch import Tensor
 
-# Of a volume that we make ourselves. MAISI's largest has a fifth of this.
+# A shape and its affine.
+Grid = tuple[tuple[int, ...], np.ndarray]
 _RAS = orientations.axcodes2ornt("RAS")
 
 
 @dataclass(frozen=True)
 class Volume:
-    """``array`` is (channels, X, Y, Z); ``affine`` takes voxel indices to RAS millimetres."""
+    """Voxels with their place in the patient's space.
+
+    Args:
+        array: the values, as (channels, X, Y, Z). A picture has Z = 1.
+        affine: the 4 x 4 matrix that takes voxel indices to RAS millimetres.
+
+    Example::
+
+        volume = Volume(np.zeros((1, 32, 32, 16)), np.diag([-1.0, -1.0, 2.5, 1.0]))
+        volume.to_ras().spacing  # (1.0, 1.0, 2.5)
+    """
 
     array: np.ndarray
     affine: np.ndarray
@@ -40,8 +51,7 @@ class Volume:
 
     def from_ras(self, array: np.ndarray) -> Volume:
         """Put an array laid out as ``self.to_ras()`` back on this volume's own grid."""
-        change = orientations.ornt_transform(_RAS, orientations.io_orientation(self.affine))
-        return Volume(_reorient(array, change), self.affine)
+        return Volume(Volume(array, self.affine).oriented_like(self).array, self.affine)
 
     def oriented_like(self, other: Volume) -> Volume:
         """This RAS volume with its axes flipped and swapped as another's are."""

@@ -8,9 +8,7 @@ import numpy as np
 from nibabel import affines
 from scipy import ndimage
 
-from monai_gen.data.volume import Volume
-
-Grid = tuple[tuple[int, ...], np.ndarray]
+from monai_gen.data.volume import Grid, Volume
 
 # An axis whose voxels are this much longer than the others' is a stack's.
 _THICK = 1.2

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.patients import GroupRule, patients_of
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import rule_for
-from monai_gen.data.training.split import begun_split, given_held_out, kept_held_out
+from monai_gen.data.training.split import begun_split, given_held_out, kept_held_out, seen_patients
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.segmentation.folder import SegmenterFolder
@@ -48,21 +48,23 @@ def hold_out_labelled(
     fold: int | None = None,
     group_by: GroupRule = None,
     seed: int = 0,
+    base_scans: Container[str] | None = None,
     run_dir: Path | None = None,
     memory: Path | None = None,
 ) -> DataList:
     """The list, with ``val_fraction`` of its labelled patients held out, rounded down, unless it has its own split.
 
     Beyond ``max_labelled``, training cases lose their labels, which are then never read. If training has begun in
-    ``run_dir``, its split is kept. ``memory`` is as for ``survey``.
+    ``run_dir``, its split is kept. ``base_scans`` and ``memory`` are as for ``check_data``.
     """
-    cases = data_list.cases
-    patients = patients_of(cases, group_by=group_by, digests=_scan_digests(data_list, memory))
-    begun = begun_split(run_dir)
+    cases, digests = data_list.cases, _scan_digests(data_list, memory)
+    patients = patients_of(cases, group_by=group_by, digests=digests)
+    begun, seen = begun_split(run_dir), seen_patients(patients, digests, base_scans)
     labelled = sorted((case for case in cases if case.label), key=lambda c: derive_seed(seed, patients[c.name]))
     if not (held_out := given_held_out(cases, patients, fold=fold, begun=begun)):
         order = list(dict.fromkeys(patients[case.name] for case in labelled))
-        chosen = order[: math.floor(val_fraction * len(order))]
+        unseen = [patient for patient in order if patient not in seen]
+        chosen = (unseen or order)[: math.floor(val_fraction * len(order))]
         held_out = kept_held_out({name for name in patients if patients[name] in chosen}, patients, begun)
     dropped = [case.name for case in labelled if case.name not in held_out][max_labelled or len(cases) :]
     if dropped:

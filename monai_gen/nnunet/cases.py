@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 from tqdm import tqdm
 
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.intensity import Channel
-from monai_gen.data.io.formats import read_volume, volume_stem
-from monai_gen.data.labels.names import read_label_names
+from monai_gen.data.io.formats import read_volume
+from monai_gen.data.io.listing import volume_stem
+from monai_gen.data.labels.label_tables import read_label_names
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.nnunet.background import occupied_share
 from monai_gen.nnunet.regions import Region, regions_of
 from monai_gen.utils.files import array_checksum, content_checksum
 
@@ -31,7 +32,7 @@ class Examined:
     """A readable case. ``name`` is its name in the data set.
 
     Args:
-        masks: checksums by which its mask is recognised: of its outline, and as a sample's record has it.
+        masks: checksums by which its mask is recognised: of its outline, and as earlier releases' samples recorded it.
         affine: of its first file, whose order of axes it keeps.
         occupied: the share of its grid that is left when zeros are cropped.
         flat: one of its channels is constant.
@@ -83,6 +84,11 @@ def read_case(case: Case, *, real: bool) -> tuple[Volume, Volume | None]:
     return image, case.read_label(image.shape, image.affine)
 
 
+def _occupied_share(array: np.ndarray) -> float:
+    (box,) = ndimage.find_objects(array.any(axis=0).view(np.uint8))
+    return float(np.prod([side.stop - side.start for side in box]) / array[0].size)
+
+
 def _examine(case: Case, *, real: bool) -> Examined:
     if not case.images:
         raise UserError(f"{case.latent} is a latent. List the scan itself.")
@@ -92,8 +98,8 @@ def _examine(case: Case, *, real: bool) -> Examined:
         own = case.read_mask()
         masks.add(array_checksum(own.to_ras().array > 0))
         masks.add(content_checksum(array_checksum(own.array), own.affine.round(4).tolist()))
-    else:
-        masks |= {str(case.fields[key]) for key in ("source_mask", "mask_digest") if key in case.fields}
+    elif "mask_digest" in case.fields:
+        masks.add(str(case.fields["mask_digest"]))
     return Examined(
         name=case.name,
         case=case,
@@ -102,7 +108,7 @@ def _examine(case: Case, *, real: bool) -> Examined:
         scan_digest=array_checksum(image.array),
         masks=frozenset(masks),
         affine=read_volume(case.images[0]).affine,
-        occupied=occupied_share(image.array) if real else 1.0,
+        occupied=_occupied_share(image.array) if real else 1.0,
         flat=any(channel.min() == channel.max() for channel in image.array),
     )
 
@@ -147,7 +153,7 @@ def examine_real_cases(data_list: DataList, *, label_names: Mapping[Any, Any] | 
 
 
 def _is_sample(item: Examined) -> bool:
-    return {"mask_digest", "solver"} <= set(item.case.fields)
+    return {"case", "solver"} <= set(item.case.fields)
 
 
 def examine_samples(sample_list: DataList | None) -> CaseSet:

@@ -15,10 +15,10 @@ from nibabel import affines, orientations
 from tqdm import tqdm
 
 from monai_gen import __version__, distributed
+from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume
 from monai_gen.errors import brief
 from monai_gen.generation.sample_index import from_patient_of
-from monai_gen.nnunet.background import BackgroundRemoval
 from monai_gen.nnunet.cases import CaseSet, Examined, read_case
 from monai_gen.nnunet.channels import ChannelTable
 from monai_gen.nnunet.folder import DatasetFolder
@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 _ENDING = ".nii.gz"
 _WRITERS = 3
+# Below this median share of a grid, nnU-Net standardises over the non-zero voxels.
+_CROPPED_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,13 @@ def _on_grid(array: np.ndarray, affine: np.ndarray, like: np.ndarray) -> Volume:
     return Volume(volume.array, volume.affine @ np.diag([1, 1, 2 * sizes.max() / sizes[2], 1]))
 
 
-def _volumes(entry: _Entry, labels: LabelTable, background: BackgroundRemoval | None) -> list[Volume]:
+def _volumes(entry: _Entry, labels: LabelTable, clear_background: bool) -> list[Volume]:
     """One for each of the entry's files."""
     image, label = read_case(entry.item.case, real=not entry.synthetic)
     scan = image.array[list(entry.channels)]
     # An edited scan keeps its own background.
-    if background and entry.synthetic and label and entry.item.case.fields.get("from_scan") != "inpainting":
-        scan = background(scan, label.array)
+    if clear_background and entry.synthetic and label and entry.item.case.fields.get("from_scan") != "inpainting":
+        scan = np.where(background_of(scan, label.array[0]), 0, scan)
     arrays = [_compact(channel[None]) for channel in scan]
     arrays += [labels.renumber(label.array, synthetic=entry.synthetic)] if label else []
     return [_on_grid(array, image.affine, entry.like) for array in arrays]
@@ -102,7 +104,7 @@ def _description(entries: Sequence[_Entry], labels: LabelTable, channels: Channe
     content = {
         "description": f"{labelled - synthetic} real and {synthetic} synthetic cases, from monai_gen {__version__}",
         "channel_names": {str(index): name for index, name in enumerate(channels.names)},
-        **labels.described(),
+        **labels.dataset_entries(),
         "numTraining": labelled,
         "file_ending": _ENDING,
     }
@@ -140,7 +142,7 @@ def _summarize(path: Path, real: CaseSet, samples: CaseSet, folds: Sequence[Fold
 
 
 def export_dataset(
-    folder: DatasetFolder,
+    output_dir: Path,
     *,
     real: CaseSet,
     samples: CaseSet,
@@ -148,19 +150,26 @@ def export_dataset(
     folds: Sequence[Fold],
     labels: LabelTable,
     channels: ChannelTable,
-    background: BackgroundRemoval | None = None,
+    clear_background: bool | None = None,
 ) -> Path:
-    """Write a NIfTI file for each channel and label map, the folds, ``provenance.json`` and ``dataset.json``."""
-    entries = _entries(real, samples, patients, channels)
-    occupied = [item.occupied for item in real.labelled]
-    removal = background if background and samples.cases and background.applies(occupied, channels.names) else None
+    """Write a NIfTI file for each channel and label map, the folds, ``provenance.json`` and ``dataset.json``.
+
+    Args:
+        clear_background: set samples to zero outside their tissue. By default this is done where nnU-Net standardises
+            the real scans over their non-zero voxels, since a sample's tissue would otherwise come out far brighter.
+    """
+    folder, entries = DatasetFolder(output_dir), _entries(real, samples, patients, channels)
+    is_cropped = np.median([item.occupied for item in real.labelled]) < _CROPPED_SHARE
+    if clear_background is None and samples.cases and is_cropped and "CT" not in channels.names:
+        clear_background = True
+        logger.info("The real scans are zero outside their tissue, so the samples are given that background too.")
 
     def write() -> None:
         files, inputs = [f for e in entries for f in e.files], [f for e in entries for f in e.item.case.files]
         with folder.rewriting(files, inputs=inputs), closing(Writers(_WRITERS)) as writers:
             for entry in tqdm(entries, desc="writing", unit="case", delay=2):
                 header = {"from_patient": from_patient_of(entry.item.case.fields) if entry.synthetic else None}
-                for file, volume in zip(entry.files, _volumes(entry, labels, removal), strict=True):
+                for file, volume in zip(entry.files, _volumes(entry, labels, bool(clear_background)), strict=True):
                     writers.submit(partial(folder.write, file, volume, **header))
             writers.wait()
             folder.describe(

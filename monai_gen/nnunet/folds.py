@@ -27,7 +27,7 @@ class Fold:
     seen: list[str]
 
 
-def _drawn(patients: Sequence[str], count: int, seed: int) -> list[set[str]]:
+def _drawn_folds(patients: Sequence[str], count: int, seed: int) -> list[set[str]]:
     """The patients of each fold, from the patient of each case. Folds get about equally many cases."""
     sizes = Counter(patients)
     folds = [set[str]() for _ in range(min(count, len(sizes)))]
@@ -39,7 +39,7 @@ def _drawn(patients: Sequence[str], count: int, seed: int) -> list[set[str]]:
     return folds
 
 
-def _listed(real: CaseSet, of_case: Mapping[str, str]) -> list[set[str]]:
+def _listed_folds(real: CaseSet, of_case: Mapping[str, str]) -> list[set[str]]:
     """The patients of each value of the data's ``fold`` column, if it divides all labelled cases."""
     values = {item.name: fold_of(item.case) for item in real.labelled if "fold" in item.case.fields}
     order = sorted(set(values.values()), key=lambda value: (len(value), value))
@@ -60,7 +60,7 @@ def _listed(real: CaseSet, of_case: Mapping[str, str]) -> list[set[str]]:
 def _held_out_patients(
     real: CaseSet, of_case: Mapping[str, str], seen: set[str], num_folds: int | None, seed: int
 ) -> list[set[str]]:
-    if num_folds is None and (listed := _listed(real, of_case)):
+    if num_folds is None and (listed := _listed_folds(real, of_case)):
         return listed
     patients, count = list(of_case.values()), num_folds or _USUAL_FOLDS
     given = {item.name for item in real.labelled if item.case.fields.get("held_out") is True}
@@ -68,16 +68,16 @@ def _held_out_patients(
         refuse_parted(given, of_case)
         logger.info("Fold 0 validates on the data's own validation cases.")
         first = {of_case[name] for name in given}
-        return [first, *_drawn([patient for patient in patients if patient not in first], count - 1, seed)]
+        return [first, *_drawn_folds([patient for patient in patients if patient not in first], count - 1, seed)]
     new, known = ([patient for patient in patients if (patient in seen) == side] for side in (False, True))
     if not new or not known:
-        return _drawn(patients, count, seed)
-    clean = _drawn(new, min(max(round(count * len(new) / len(patients)), 1), count - 1), seed)
+        return _drawn_folds(patients, count, seed)
+    clean = _drawn_folds(new, min(max(round(count * len(new) / len(patients)), 1), count - 1), seed)
     logger.info(
         "The first %d fold(s) validate on the patients that the generator never saw. For the same folds in an export "
         "without samples, give it the generator's model_dir.", len(clean),
     )  # fmt: skip
-    return [*clean, *_drawn(known, count - len(clean), seed)]
+    return [*clean, *_drawn_folds(known, count - len(clean), seed)]
 
 
 def _report(folds: Sequence[Fold], lineages: Sequence[Lineage], trust_untraced: bool) -> None:
@@ -135,10 +135,11 @@ def make_folds(
     of_case = {item.name: patients.of_case[item.name] for item in real.labelled}
     seen = (generator or Generator()).seen(real, patients.of_case)
     lineages, folds = list(patients.lineages.values()), []
+    usable = [lineage for lineage in lineages if lineage.traced or trust_untraced]
     for held_out in _held_out_patients(real, of_case, seen, num_folds, seed):
         train = [name for name, patient in of_case.items() if patient not in held_out]
         if not seen & held_out:
-            train += [x.name for x in lineages if (x.traced or trust_untraced) and not patients.behind(x) & held_out]
+            train += [own.name for own in usable if not patients.of_sample(own) & held_out]
         val = [name for name, patient in of_case.items() if patient in held_out]
         folds.append(Fold(sorted(train), sorted(val), sorted(seen & held_out)))
     _report(folds, lineages, trust_untraced)

@@ -27,7 +27,7 @@ class LabelTable:
     synthetic: dict[int, int]
     regions: Sequence[Region] = ()
 
-    def described(self) -> dict[str, Any]:
+    def dataset_entries(self) -> dict[str, Any]:
         """The entries of ``dataset.json``."""
         plain = {name: label for label, name in enumerate(self.names)}
         if not self.regions:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from monai_gen.data.cases import case_names
-from monai_gen.data.io.formats import volume_stem
+from monai_gen.data.io.listing import volume_stem
 from monai_gen.data.patients import GroupRule, patients_of
 from monai_gen.errors import UserError, brief
 from monai_gen.nnunet.cases import CaseSet, Examined
@@ -36,7 +36,7 @@ class Patients:
     of_case: dict[str, str]
     lineages: dict[str, Lineage]
 
-    def behind(self, lineage: Lineage) -> set[str]:
+    def of_sample(self, lineage: Lineage) -> set[str]:
         return {self.of_case[source] for source in lineage.sources}
 
 

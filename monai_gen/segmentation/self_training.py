@@ -38,7 +38,14 @@ class SelfTrainingTrainer(SegmenterTrainer):
     Args:
         start: the steps on labelled patches alone, before any guess is worth learning from.
         threshold: voxels whose likeliest class has less than this probability are left out.
-        options: see ``BaseTrainer``.
+        options: the arguments of ``SegmenterTrainer``.
+
+    Example::
+
+        optimizer = OptimizerStep(torch.optim.AdamW(network.parameters()), ema_decay=0.99)
+        SelfTrainingTrainer(
+            network=network, optimizer=optimizer, train_data_loader=loader, max_steps=1000, start=200
+        ).run()
     """
 
     def __init__(self, *, start: int = 0, threshold: float = 0.8, **options: Any) -> None:

@@ -18,8 +18,14 @@ class SegmenterTrainer(BaseTrainer):
     """Trains any network that scores each class of each voxel of ``batch["image"]``, against ``batch["label"]``.
 
     Args:
-        loss_function: of (scores, classes), as MONAI's are; by default Dice and cross-entropy.
-        options: see ``BaseTrainer``.
+        loss_function: called with the scores and the classes, as MONAI's are. The default is Dice and cross-entropy.
+        options: the arguments of ``BaseTrainer``, such as ``network``, ``optimizer`` and ``train_data_loader``.
+
+    Example::
+
+        network = UNet(spatial_dims=3, in_channels=1, out_channels=2, channels=(8, 16), strides=(2,))
+        optimizer = torch.optim.AdamW(network.parameters())
+        SegmenterTrainer(network=network, optimizer=optimizer, train_data_loader=loader, max_steps=100).run()
     """
 
     loss: Callable[..., Tensor] = DiceCELoss(to_onehot_y=True, softmax=True, batch=True)

@@ -20,7 +20,8 @@ from monai_gen.segmentation.folder import SegmenterFolder
 from tests.support import QUICK, command, read_json, run_config, run_process
 
 SETTINGS = QUICK | {"max_steps": 2, "num_previews": 0, "segmenter_channels": [4, 4], "num_samples": 2}
-SETTINGS |= {"max_labelled": 1, "val_fraction": 0.34, "confident_share": 0.67, "synthetic_share": 1, "use_pairs": True}
+SETTINGS |= {"max_labelled": 1, "val_fraction": 0.34, "use_pairs": True}
+SETTINGS |= {"confident_data::share": 0.67, "segmenter_patches::synthetic_share": 1}
 LATER = "teacher,pseudo_label,encode_labels,controlnet,generate,segmenter,rival,score"
 
 
@@ -193,7 +194,7 @@ def test_data_without_labels_is_refused_before_anything_trains(run, tmp_path):
 
 @pytest.mark.slow
 def test_two_rounds_in_2d_resume_and_keep_the_rival_from_the_pairs(tmp_path, log):
-    settings = {"rounds": 2, "spatial_dims": 2, "modality": "mri"}
+    settings = {"rounds": 2, "spatial_dims": 2, "modality": "unknown"}
     report = train(tmp_path, **settings)
     assert report["segmenters"]["teacher"] == read_json(tmp_path / "rounds/1/report.json")["segmenters"]["with_pairs"]
     starts = [read_json(tmp_path / f"records/{name}.json")["builds_on"]["teacher"] for name in ("segmenter", "rival")]

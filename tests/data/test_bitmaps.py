@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from monai_gen.data import check_data, read_data_list, read_image, read_label
-from monai_gen.data.io.formats import list_volumes
+from monai_gen.data.io.listing import list_volumes
 from monai_gen.errors import UserError
 from tests.support import save_nifti
 

@@ -9,7 +9,8 @@ from pydicom import uid
 from scipy.spatial.transform import Rotation
 
 from monai_gen.data import read_data_list, read_image
-from monai_gen.data.io.formats import list_volumes, read_volume
+from monai_gen.data.io.formats import read_volume
+from monai_gen.data.io.listing import list_volumes
 from monai_gen.errors import UserError
 from tests.data.dicom_files import AXIAL, assert_same_in_the_world, enhanced, placed, save, series, tags, voxels
 from tests.support import save_nifti

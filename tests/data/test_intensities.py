@@ -251,3 +251,14 @@ def test_lesions_lie_inside_a_real_brain(real_data):
     for seed in range(3):
         given = Edit(lesions=[1])(Case("a", (path,), modality="mri"), IntensityRule(), np.random.default_rng(seed))
         assert (nib.load(path).get_fdata()[given.mask.array[0] > 0] != 0).mean() > 0.99
+
+
+def test_ct_that_is_marked_as_mr_is_refused_unless_a_run_has_begun_with_it(tmp_path, log):
+    ct = np.full((12, 12, 6), -1000.0)
+    ct[2:10, 2:10], ct[5:7, 5:7] = 40, 700
+    listed = read_data_list(save_nifti(tmp_path / "a.nii", ct), modality="mri_t1")
+    with pytest.raises(UserError, match="marked as MR.*a.nii"):
+        check_data(listed)
+    write_json(tmp_path / "run/records/data.json", {"cases": {"a": ["train", "", {}]}})
+    write_json(tmp_path / "run/model/manifest.json", {})
+    assert check_data(listed, run_dir=tmp_path / "run").train and "marked as MR" in log.text

@@ -6,12 +6,11 @@ import pytest
 
 from monai_gen.data import Volume, read_label
 from monai_gen.data.labels.ct_labels import LABEL_NAMES, LESION_HOSTS
+from monai_gen.data.labels.label_tables import embedded_label_names
 from monai_gen.data.labels.lesions import remove_islands, remove_lesions, vary_lesions
 from monai_gen.data.labels.mapping import LabelMapper, body_mask
-from monai_gen.data.labels.names import embedded_label_names
 from monai_gen.errors import UserError
 from monai_gen.generation.mask_library import read_library, requests_from_library
-from monai_gen.generation.requests import mask_checksum
 from tests.support import read_json, run_config, save_nifti
 
 
@@ -79,14 +78,14 @@ def test_the_library_is_chosen_by_anatomy_region_and_tumours(indexed, tmp_path, 
         grid = {"shape": (16, 16, 16), "spacing": (1, 1, 1)}
         return requests_from_library(read_library(tmp_path), num_samples=count, tumors=[26], **grid, **wanted)
 
-    name_of = {
-        mask_checksum(read_label(path)): path.name.removesuffix(".nii.gz") for path in tmp_path.rglob("*.nii.gz")
-    }
-    assert {name_of[request.notes["source_mask"]] for request in choose(anatomy=[1])} == {"liver", "liver_and_lung"}
+    def labels_in(request):
+        return [label for label in np.unique(request.load().array) if label not in (0, 200)]
+
+    assert sorted(map(labels_in, choose(anatomy=[1]))) == [contents["liver"], contents["liver_and_lung"]]
     assert "reused" not in log.text
-    assert [(name_of[own.notes["source_mask"]], own.notes["mask_reused"]) for own in choose(anatomy=[26])] == [
-        ("tumor", False),
-        ("tumor", True),
+    assert [(26 in labels_in(own), own.notes["mask_reused"]) for own in choose(anatomy=[26])] == [
+        (True, False),
+        (True, True),
     ]
     assert "reused" in log.text
     (request,) = choose(1, anatomy=[1], regions=[1, 2])

@@ -10,9 +10,9 @@ from monai.transforms import LoadImage
 from scipy import ndimage
 
 from monai_gen.data.intensity import IntensityRule
+from monai_gen.data.tissue import background_of
 from monai_gen.errors import UserError
 from monai_gen.nnunet import folder as folder_module
-from monai_gen.nnunet.background import BackgroundRemoval
 from monai_gen.utils.files import file_checksum
 from tests.nnunet.rules import checked, validated_without, verify_with_nnunet, voxels, write_samples
 from tests.support import QUICK, ROOT, command, read_json, run_config, run_process, save_nifti, scan_pair, write_dataset
@@ -256,7 +256,7 @@ def test_a_rerun_after_a_kill_or_a_change_leaves_what_a_first_run_would(tmp_path
 
     def write_and_stop(path, *arguments, **options):
         if "synthetic_a" in path.name:
-            (path.parent / ".partial-0-left.nii.gz").touch()
+            (path.parent / ".partial-0123abcd-left.nii.gz").touch()
             raise OSError("killed")
         write(path, *arguments, **options)
 
@@ -318,8 +318,8 @@ def test_samples_of_skull_stripped_scans_are_standardised_like_real_ones(tmp_pat
     data = listed(tmp_path, {"a": (scans[0], label), "b": (scans[1], label)})
     samples = write_samples(tmp_path / "samples", {"a_000": (noisy, label, {"case": "a"})})
     gaps = []
-    for choice in ("null", False):
-        out = export(tmp_path, data=data, samples=samples, clear_background=choice)
+    for choice in ({}, {"exported::clear_background": False}):
+        out = export(tmp_path, data=data, samples=samples, **choice)
         made = voxels(out / "imagesTr/synthetic_a_000_0000.nii.gz")
         gaps.append(np.abs(standardised(made) - standardised(scans[0]))[radius < 9].mean())
         assert np.array_equal(made[radius < 9], noisy[radius < 9])
@@ -332,9 +332,8 @@ def test_the_background_of_a_real_brain_is_found(real_data):
     rule, brain = IntensityRule(), scan.any(axis=0)
     # What a perfect generator would give, but for noise of 1% of its range.
     made = rule.restore(rule.normalize(scan, "mri") + np.random.default_rng(0).normal(0, 0.01, scan.shape), "mri")
-    cleared = BackgroundRemoval()(made, np.zeros_like(scan[:1]))
+    cleared = np.where(background_of(made), 0, made)
     gaps = [np.abs(standardised(own[2]) - standardised(scan[2]))[brain].mean() for own in (made, cleared)]
-    print(gaps)
     assert gaps[0] > 1 and gaps[1] < 0.1
 
 

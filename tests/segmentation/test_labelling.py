@@ -38,8 +38,8 @@ def write_scan(path, *, island=False):
     """Returns where its organ is."""
     organ = np.zeros((30, 24, 9), bool)
     organ[:14, 6:16, 2:6] = True
-    image = np.where(organ, 900, -500).astype(np.int16)
-    image[24:28, 18:22, 7] = 900 if island else -500
+    image = np.where(organ, 500, -100).astype(np.int16)
+    image[24:28, 18:22, 7] = 500 if island else -100
     path.parent.mkdir(parents=True, exist_ok=True)
     nib.save(nib.Nifti1Image(image, AFFINE), path)
     return organ

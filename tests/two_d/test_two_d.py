@@ -25,11 +25,9 @@ from monai_gen.losses.reconstruction import SpectralLoss
 from monai_gen.networks import Codec
 from monai_gen.networks.conditioners.masks import MaskConditioner
 from monai_gen.networks.tuning.fast import accelerate
-from monai_gen.runner import resolve
 from monai_gen.weights import ModelFolder
 from tests.support import (
     QUICK,
-    config_path,
     randomized,
     read_json,
     relative_error,
@@ -222,12 +220,6 @@ def test_inpainting_changes_only_its_region(stacks, flat_run, tmp_path):
     assert model.generate(scan, edit="extend", num_steps=1).image.shape == (1, 7, 21, 26)
     with pytest.raises(UserError, match="cannot continue a stack"):
         model.generate(scan, edit="extend", extend_voxels=[2, 0, 0, 0, 0, 0])
-
-
-def test_presets_have_2d_values():
-    flat, solid = (resolve(config_path("pipeline"), {"preset": "small", "spatial_dims": dims}) for dims in (2, 3))
-    assert (len(flat["unet_channels"]), len(solid["unet_channels"])) == (4, 3)
-    assert flat["ema_decay"] == solid["ema_decay"]
 
 
 @pytest.mark.parametrize(

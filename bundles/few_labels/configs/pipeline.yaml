@@ -185,6 +185,7 @@ dataset:
     fold: "@fold"
     group_by: "@group_by"
     seed: "@seed"
+    base_scans: $@model.base and @model.base.training_cases
     run_dir: "@split_dir"
     memory: $Path(@output_dir, 'cache/scans.json')
   intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)

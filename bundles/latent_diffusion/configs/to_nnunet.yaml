@@ -36,7 +36,6 @@ generator_saw_other_patients: false  # Your word that the generator saw none of 
 package:
   - $import monai_gen
   - $from pathlib import Path
-  - $from monai_gen.nnunet.folder import DatasetFolder
 
 imports: []   # your own
 
@@ -97,20 +96,16 @@ channel_table:
   real: "@real_cases"
   samples: "@synthetic_cases"
 
-background_removal:
-  _target_: monai_gen.nnunet.background.BackgroundRemoval
-  enabled: null   # null sets samples to zero outside their tissue if the real scans are
-
 exported:
   _target_: monai_gen.nnunet.export.export_dataset
-  folder: $DatasetFolder(@output_dir)
+  output_dir: "@output_dir"
   real: "@real_cases"
   samples: "@synthetic_cases"
   patients: "@patients"
   labels: "@label_table"
   channels: "@channel_table"
   folds: "@folds"
-  background: "@background_removal"
+  clear_background: null   # null sets samples to zero outside their tissue if the real scans are
 
 # === What MONAI's runner evaluates
 finalize: [$monai_gen.distributed.stop()]

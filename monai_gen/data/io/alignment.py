@@ -1,4 +1,4 @@
-"""Putting a label map on its scan's grid, and noticing when the headers cannot be trusted for that."""
+"""Putting a label map or a second scan on a scan's grid, and noticing when the headers cannot be trusted for that."""
 
 import itertools
 import logging
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
 from nibabel.orientations import aff2axcodes, inv_ornt_aff, io_orientation
+from scipy import ndimage
 
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.dicom.files import is_dicom_file
@@ -19,11 +20,12 @@ from monai_gen.errors import UserError, brief
 logger = logging.getLogger(__name__)
 
 _LEAST_OVERLAP = 0.9
+_LEAST_OVERLAP_OF_SCANS = 0.25
 
 
 def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
     """A RAS label map on its image's RAS grid. ``paths`` are the label's file and the image's."""
-    label = matched_by_qform(label, shape, affine, paths=paths)
+    label = _matched_by_qform(label, shape, affine, paths=paths)
     if label.has_grid(shape, affine):
         _check_picture_order(paths)
         return Volume(label.array, affine)
@@ -43,7 +45,39 @@ def align_label(label: Volume, shape: Sequence[int], affine: np.ndarray, *, path
     return aligned
 
 
-def matched_by_qform(volume: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
+def align_contrast(other: Volume, first: Volume, *, paths: tuple[Path, Path]) -> np.ndarray:
+    """A contrast on the first one's RAS grid, with its lowest value where it has none. ``paths`` are their files."""
+    other = _matched_by_qform(other.to_ras(), first.shape, first.affine, paths=paths)
+    if other.has_grid(first.shape, first.affine):
+        return other.array
+    if first.shape == other.shape and any(np.array_equal(own.affine, np.eye(4)) for own in (first, other)):
+        raise UserError(
+            f"{paths[0]} and {paths[1]} have the same size, but one seems to have lost its header: its voxels are "
+            "1 mm, from the origin. Save it with the other's affine."
+        )
+    covered = covered_share(other, first, paths=paths)
+    logger.info("%s is on another grid than %s, and is resampled to it. It covers %.0f%% of it.", *paths, 100 * covered)
+    # How many of its voxels one step of the first grid spans, along each of its own axes.
+    steps = np.linalg.norm(np.linalg.solve(other.affine, first.affine)[:3, :3], axis=1)
+    smooth = ndimage.gaussian_filter(other.array, [0, *np.sqrt(np.maximum(steps**2 - 1, 0)) / 2], mode="nearest")
+    grid = first.shape, first.affine
+    inside = Volume(np.ones((1, *other.shape), np.uint8), other.affine).resampled(*grid).array
+    return np.where(inside, Volume(smooth, other.affine).resampled(*grid, linear=True).array, other.array.min())
+
+
+def covered_share(other: Volume, first: Volume, *, paths: tuple[Path, Path]) -> float:
+    """The share of the first scan that the other covers. Scans that hardly overlap are refused."""
+    grids = (first.shape, first.affine), (other.shape, other.affine)
+    covered = share_inside(*grids[0], *grids[1])
+    if (overlap := max(covered, share_inside(*grids[1], *grids[0]))) < _LEAST_OVERLAP_OF_SCANS:
+        raise UserError(
+            f"{paths[0]} and {paths[1]} cover different places (they overlap by {overlap:.0%}). Register them, so that "
+            "their affines agree."
+        )
+    return covered
+
+
+def _matched_by_qform(volume: Volume, shape: Sequence[int], affine: np.ndarray, *, paths: tuple[Path, Path]) -> Volume:
     """A RAS volume, moved onto a scan if the qform of either file shows that they match voxel for voxel.
 
     We read the sform. Tools that are built on ITK may read the qform instead, and copy it to what they write.

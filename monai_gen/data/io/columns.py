@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from monai_gen.data.io.formats import volume_stem
+from monai_gen.data.io.listing import volume_stem
 from monai_gen.errors import UserError
 from monai_gen.utils.modalities import modality_name
 
@@ -49,10 +51,15 @@ def contrast_of(heading: str) -> str | None:
     return _beside("image|img|channel", _bare(heading)) or (_bare(heading) if known_modality(_bare(heading)) else None)
 
 
+def cell_values(cell: Any) -> list[Any]:
+    """The entries of a cell that is a list or a table, or else the cell itself."""
+    return list(cell.values()) if isinstance(cell, Mapping) else cell if isinstance(cell, list) else [cell]
+
+
 def file_names(value: object) -> list[str]:
     """The texts in a cell, or anywhere in a section, that end as a volume's file does."""
     if isinstance(value, dict | list):
-        return [name for item in (value.values() if isinstance(value, dict) else value) for name in file_names(item)]
+        return [name for item in cell_values(value) for name in file_names(item)]
     return [value] if isinstance(value, str) and volume_stem(path := Path(value.strip())) != path.name else []
 
 

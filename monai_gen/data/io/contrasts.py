@@ -14,9 +14,9 @@ from nibabel.filebasedimages import ImageFileError
 
 from monai_gen.data.intensity import Channel
 from monai_gen.data.io.bitmaps import is_bitmap
-from monai_gen.data.io.columns import known_modality, listed_path
+from monai_gen.data.io.columns import cell_values, known_modality, listed_path
 from monai_gen.data.io.folders import NumberedFiles
-from monai_gen.data.io.formats import volume_stem
+from monai_gen.data.io.listing import volume_stem
 from monai_gen.errors import UserError, brief, suggestion
 from monai_gen.utils.modalities import modality_name
 
@@ -146,8 +146,7 @@ class ContrastReader:
 
     def all_files(self, image: object) -> list[Path]:
         """The row's scans, chosen or not."""
-        values = image.values() if isinstance(image, Mapping) else image if isinstance(image, list) else [image]
-        files = [listed_path(value, self.root) for value in values if value and isinstance(value, str | int)]
+        files = [listed_path(own, self.root) for own in cell_values(image) if own and isinstance(own, str | int)]
         return [own for file in files for own in _numbered_files(file, len(self.declared)) or [file]]
 
     def of_mask(self, stated: object) -> str | None:

@@ -13,10 +13,10 @@ import numpy as np
 
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import LABEL_WORDS, known_modality
+from monai_gen.data.io.dicom.files import contour_kind
 from monai_gen.data.io.formats import read_volume
 from monai_gen.data.io.listing import FORMAT_ADVICE, is_volume_file, volume_stem
 from monai_gen.data.io.patterns import Cells, FolderTree, Pattern, files_of
-from monai_gen.data.labels.mask_files import contour_kind
 from monai_gen.errors import UserError, brief
 
 _MASK_WORD = re.compile(

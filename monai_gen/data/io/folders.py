@@ -4,18 +4,21 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import contrast_of, known_modality, organ_of
 from monai_gen.data.io.dicom.files import (
     Role,
+    contour_kind,
+    contours_below,
     dicom_damage_named,
+    first_dicom,
     folders_below,
     is_dicom_file,
     read_dicom,
-    series_in,
+    roles_in,
+    tags_of,
     visible,
 )
 from monai_gen.data.io.fitting import (
@@ -28,8 +31,7 @@ from monai_gen.data.io.fitting import (
 from monai_gen.data.io.listing import is_dicom_folder, is_volume_file, list_volumes, volume_stem
 from monai_gen.data.io.patterns import Cells, FolderTree, Pattern, files_of
 from monai_gen.data.io.tables import Row
-from monai_gen.data.labels.mask_files import contour_kind
-from monai_gen.data.labels.masks import contours_below, without_prefix
+from monai_gen.data.labels.masks import without_prefix
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
@@ -48,15 +50,15 @@ def folder_rows(folder: Path, *, masks_only: bool, numbered: bool = False) -> li
     pairs = [(folder / images, folder / labels) for images, labels in _FOLDER_PAIRS]
     if present := [pair for pair in pairs if pair[masks_only].is_dir()]:
         image_dir, label_dir = max(present, key=lambda pair: pair[1].is_dir())
-        rows = _with_patients(image_dir, _paired(image_dir, label_dir, masks_only, numbered))
+        rows = _with_patients(image_dir, _rows_of_folder_pair(image_dir, label_dir, masks_only, numbered))
         if rows and not masks_only and not any("image" in row and "label" in row for row in rows):
             _check_scans(folder, rows)
             _check_unlabelled(folder, rows)
     else:
-        rows = _unpaired(folder, masks_only)
+        rows = _rows_of_other_layouts(folder, masks_only)
     if not rows:
         raise refusal(folder, f"The layout of {folder} is not understood.")
-    return _finished(folder, rows, masks_only)
+    return _listed_rows(folder, rows, masks_only)
 
 
 def pattern_rows(folder: Path, image_pattern: str | None, label_pattern: str | None, masks_only: bool) -> list[Row]:
@@ -75,23 +77,23 @@ def pattern_rows(folder: Path, image_pattern: str | None, label_pattern: str | N
     if label and (bare := [files_of([row], "image")[0].relative_to(folder) for row in rows if "label" not in row]):
         fate = "left out" if masks_only else "taken as unlabelled"
         logger.warning("In %s, label_pattern finds no label for %s, which are %s.", folder, brief(bare), fate)
-    return _finished(folder, rows, masks_only)
+    return _listed_rows(folder, rows, masks_only)
 
 
-def _finished(folder: Path, rows: Sequence[Cells], masks_only: bool) -> list[Row]:
+def _listed_rows(folder: Path, rows: Sequence[Cells], masks_only: bool) -> list[Row]:
     name_unused(folder, files_of(rows, "image", "label"))
     place = f"An entry of {folder}"
     return [Row(place, cells, from_folder=True) for cells in rows if not masks_only or "label" in cells]
 
 
-def _unpaired(folder: Path, masks_only: bool) -> list[Cells]:
+def _rows_of_other_layouts(folder: Path, masks_only: bool) -> list[Cells]:
     """DICOM series, loose volumes, a folder for each patient, or one patient's folder."""
     volumes = [folder] if is_dicom_folder(folder) else list_volumes(folder)
     rows = _with_patients(folder, _with_contours(folder, _with_segmentations(volumes)))
-    if 0 < len(volumes) <= _MOST_FILES_OF_A_PATIENT and (own := _one_patient(folder, volumes)):
+    if 0 < len(volumes) <= _MOST_FILES_OF_A_PATIENT and (own := _row_of_whole_folder(folder, volumes)):
         return [own]
     _check_scans(folder, rows)
-    rows = rows or [row for path in visible(folder) if _has_volumes(path) and (row := _patient(path))]
+    rows = rows or [row for path in visible(folder) if _has_volumes(path) and (row := _row_of_patient(path))]
     if masks_only and not any("label" in row for row in rows):
         return [{"label": str(path)} for path in list_volumes(folder, contours=True) or volumes]
     if rows and not any("label" in row for row in rows):
@@ -103,7 +105,7 @@ def _unpaired(folder: Path, masks_only: bool) -> list[Cells]:
     return rows
 
 
-def _one_patient(folder: Path, volumes: Sequence[Path]) -> Cells:
+def _row_of_whole_folder(folder: Path, volumes: Sequence[Path]) -> Cells:
     """The labelled case that the folder itself is, if it is one."""
     labels = [] if folder in volumes else _labels_in(folder)
     scans = [path for path in volumes if path not in labels]
@@ -111,7 +113,7 @@ def _one_patient(folder: Path, volumes: Sequence[Path]) -> Cells:
         contours = [path for path in contours_below(folder) if scans[0] not in (*path.parents, folder)]
         label = list(map(str, contours)) or (len(labels) == 1 and str(labels[0]))
         return {"image": str(scans[0]), "label": label} if label else {}
-    row = _patient(folder)
+    row = _row_of_patient(folder)
     # image_1 and image_2 are more likely two scans than two contrasts.
     if "label" not in row or (isinstance(row["image"], dict) and not all(map(known_modality, row["image"]))):
         return {}
@@ -158,7 +160,7 @@ def _has_volumes(path: Path) -> bool:
     return path.is_dir() and any(map(is_volume_file, visible(path)))
 
 
-def _paired(image_dir: Path, label_dir: Path, masks_only: bool, numbered: bool) -> list[Cells]:
+def _rows_of_folder_pair(image_dir: Path, label_dir: Path, masks_only: bool, numbered: bool) -> list[Cells]:
     images = _by_stem(list_volumes(image_dir)) if image_dir.is_dir() else {}
     found = list_volumes(label_dir, contours=True) if label_dir.is_dir() else []
     # A folder of organs' masks counts if a scan has its name, since any other is a backup or the like.
@@ -213,7 +215,7 @@ def _with_contours(folder: Path, rows: list[Cells]) -> list[Cells]:
 
 
 def _series_uids(scan: Path) -> set[str]:
-    firsts = (next((uid for role, uid in series_in(own) if role is Role.SCAN), "") for own in folders_below(scan))
+    firsts = (next((uid for _, role, uid in roles_in(own) if role is Role.SCAN), "") for own in folders_below(scan))
     return set(firsts) - {""}
 
 
@@ -239,7 +241,7 @@ def _labels_in(patient: Path) -> list[Path]:
     ]
 
 
-def _patient(folder: Path) -> Cells:
+def _row_of_patient(folder: Path) -> Cells:
     """A folder whose files say what they are: a scan, or several contrasts, and a label map or organs' masks."""
     labels = _labels_in(folder)
     files = [path for path in visible(folder) if is_volume_file(path) and path not in labels]
@@ -262,10 +264,10 @@ def _patient(folder: Path) -> Cells:
 def _with_patients(folder: Path, rows: list[Cells]) -> list[Cells]:
     """A DICOM series' patient is the highest folder above it that holds one PatientID, and not every series."""
     scans = [(row, Path(row["image"])) for row in rows if isinstance(row.get("image"), str)]
-    series = [(row, file) for row, path in scans if folder in path.parents and (file := _first_dicom(path))]
+    series = [(row, file) for row, path in scans if folder in path.parents and (file := first_dicom(path))]
     ids = defaultdict[Path, list[str]](list)
     for _, file in series:
-        patient_id = _patient_id(file)
+        patient_id = tags_of(file, "PatientID").get("PatientID", "")
         for parent in file.parents:
             ids[parent].append(patient_id)
     for row, file in series:
@@ -275,17 +277,6 @@ def _with_patients(folder: Path, rows: list[Cells]) -> list[Cells]:
                 row["patient"] = parent.name
                 break
     return rows
-
-
-def _first_dicom(scan: Path) -> Path | None:
-    files = (file for below in folders_below(scan) for file in visible(below)) if scan.is_dir() else [scan]
-    return next((file for file in files if file.name != "DICOMDIR" and is_dicom_file(file)), None)
-
-
-def _patient_id(file: Path) -> str:
-    with suppress(UserError), dicom_damage_named(file):  # Reading the scan will say what is wrong.
-        return str(read_dicom(file, pixels=False).get("PatientID", ""))
-    return ""
 
 
 def _unused(folder: Path, used: Collection[Path]) -> Iterator[Path]:

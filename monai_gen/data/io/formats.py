@@ -17,34 +17,17 @@ from monai_gen.data.io.itk_files import METAIMAGE_SUFFIXES, read_with_itk
 from monai_gen.data.io.listing import (
     FORMAT_ADVICE,
     VOLUME_SUFFIXES,
-    is_dicom_folder,
     is_volume_file,
-    list_volumes,
     volume_stem,
 )
 from monai_gen.data.io.nifti import read_nifti
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, merged_layers, read_nrrd
-from monai_gen.data.io.stored import MAX_VOXELS, Stored
+from monai_gen.data.io.stored import Stored
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
 from monai_gen.utils.files import atomic_path
-from monai_gen.utils.limits import MAX_AXIS_SIZE
 
-__all__ = [
-    "MAX_AXIS_SIZE",
-    "MAX_LABEL",
-    "MAX_VOXELS",
-    "VOLUME_SUFFIXES",
-    "align_label",
-    "is_dicom_folder",
-    "list_volumes",
-    "read_image",
-    "read_label",
-    "read_volume",
-    "volume_stem",
-    "whole_labels",
-    "write_volume",
-]
+__all__ = ["VOLUME_SUFFIXES", "align_label", "volume_stem"]
 
 MAX_LABEL = 2**15 - 1
 _NIBABEL_EXTENSIONS = {extension for kind in nib.all_image_classes for extension in kind.valid_exts}
@@ -84,9 +67,19 @@ def read_volume(path: Path) -> Volume:
     return Volume(stored.array, stored.affine)
 
 
-def read_image(path: Path, channels: Sequence[int] | None = None) -> Volume:
-    """A scan in float32. A file with several channels needs ``channels``."""
-    stored = _read(path)
+def read_image(path: Path | str, channels: Sequence[int] | None = None) -> Volume:
+    """Read a scan as float32, in its own orientation and units. A file that cannot be a scan is refused.
+
+    Args:
+        path: a NIfTI, NRRD, MHA, DICOM or picture file, or the folder of a DICOM series.
+        channels: the indices of the channels to read. A file with several channels needs them.
+
+    Example::
+
+        scan = read_image("p1/ct.nii.gz").to_ras()
+        scan.shape, scan.spacing
+    """
+    stored = _read(Path(path))
     if stored.channels_are == "colour channels" and len(stored.array) == 1 and max(channels or [0]) in (1, 2):
         stored = replace(stored, array=stored.array.repeat(3, axis=0))  # A grey picture in a colour set.
     count = len(stored.array)
@@ -104,8 +97,18 @@ def read_image(path: Path, channels: Sequence[int] | None = None) -> Volume:
     return Volume(array, stored.affine)
 
 
-def read_label(path: Path) -> Volume:
-    """A label map in uint8, or in int16 where its values need that."""
+def read_label(path: Path | str) -> Volume:
+    """Read a label map in its own orientation, as uint8, or as int16 where its values need that.
+
+    Args:
+        path: a file of whole numbers, in a format that ``read_image`` reads. A Slicer file's layers are merged.
+
+    Example::
+
+        label = read_label("p1/mask.nii.gz")
+        np.unique(label.array)
+    """
+    path = Path(path)
     stored = _read(path, label=True)
     array = stored.array
     if len(array) > 1:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from monai_gen.data.io.bitmaps import BITMAP_SUFFIXES, is_bitmap
 from monai_gen.data.io.dicom.files import (
-    CONTOUR_MODALITIES,
     DICOM_SUFFIXES,
     Role,
+    contour_kind,
+    contours_below,
     dicom_files,
-    dicom_modality,
     first_role,
     folders_below,
     roles_in,
@@ -84,6 +84,4 @@ def list_volumes(folder: Path, *, contours: bool = False) -> list[Path]:
 
 
 def _holds_contours(path: Path, with_scans: Mapping[Path, int]) -> bool:
-    below = folders_below(path) if path.is_dir() and path not in with_scans else ()
-    files = [path, *(file for folder in below for file in dicom_files(folder))]
-    return any(dicom_modality(file) in CONTOUR_MODALITIES for file in files)
+    return bool(path not in with_scans and contours_below(path) if path.is_dir() else contour_kind(path))

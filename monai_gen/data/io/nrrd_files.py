@@ -89,22 +89,28 @@ def _millimetres(path: Path, unit: str) -> float:
     return _MILLIMETRES.get(name, 1)
 
 
+def slicer_segments(header: Mapping[str, Any]) -> list[tuple[str, int, int]]:
+    """The name, value and layer of each segment. An NRRD that is no Slicer segmentation has none."""
+    segments = []
+    for index in sorted({int(match[1]) for key in header if (match := re.match(r"Segment(\d+)_", key))}):
+        name, uid, value, layer = (header.get(f"Segment{index}_{key}") for key in ("Name", "ID", "LabelValue", "Layer"))
+        # Before Slicer 4.11, each segment had a layer of its own, with the value 1.
+        layer = layer or (index if header["dimension"] > 3 else 0)
+        segments.append(((name or uid or f"Segment {index}").strip(), int(value or 1), int(layer)))
+    return segments
+
+
 def merged_layers(path: Path, layers: np.ndarray) -> np.ndarray | None:
     """One label map from a Slicer segmentation's (layers, X, Y, Z); later segments win. None for any other NRRD."""
-    header = read_nrrd_header(path)
-    numbers = sorted({int(match[1]) for key in header if (match := re.match(r"Segment(\d+)_", key))})
-    if not numbers:
-        return None
     merged, taken = np.zeros((1, *layers.shape[1:]), np.int32), set[int]()
     with damage_named(path, IndexError):
-        # Before Slicer 4.11, each segment had a layer of its own, with the value 1.
-        values = [int(header.get(f"Segment{number}_LabelValue", 1)) for number in numbers]
-        for number, value in zip(numbers, values, strict=True):
+        segments = slicer_segments(read_nrrd_header(path))
+        for name, value, layer in segments:
             label = value
             if value in taken:
-                label = max(*values, *taken) + 1
+                label = max(*(own for _, own, _ in segments), *taken) + 1
                 message = "%s uses the value %d in several layers, so its segment '%s' becomes label %d."
-                logger.warning(message, path, value, header.get(f"Segment{number}_Name", number), label)
+                logger.warning(message, path, value, name, label)
             taken.add(label)
-            merged[0, layers[int(header.get(f"Segment{number}_Layer", number))] == value] = label
-    return merged
+            merged[0, layers[layer] == value] = label
+    return merged if segments else None

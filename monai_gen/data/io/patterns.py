@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from monai_gen.data.io.bitmaps import is_bitmap
-from monai_gen.data.io.dicom.files import folders_below, is_dicom_file, visible
+from monai_gen.data.io.columns import cell_values
+from monai_gen.data.io.dicom.files import contour_kind, folders_below, is_dicom_file, visible
 from monai_gen.data.io.listing import is_dicom_folder, is_volume_file, list_volumes
-from monai_gen.data.labels.mask_files import contour_kind
 from monai_gen.errors import UserError, brief, raise_problems
 
 Cells = dict[str, Any]
@@ -23,9 +23,7 @@ _MAX_WILDCARDS = 16
 
 def files_of(rows: Sequence[Cells], *columns: str) -> list[Path]:
     """The paths in these columns, whose cells may be lists or tables."""
-    cells = (row[column] for row in rows for column in columns if column in row)
-    lists = (cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else [cell] for cell in cells)
-    return [Path(value) for values in lists for value in values]
+    return [Path(value) for row in rows for column in columns for value in cell_values(row.get(column, []))]
 
 
 @dataclass(frozen=True)

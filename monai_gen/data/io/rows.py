@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from monai_gen.data.io.columns import column_key, contrast_of, file_names, listed_path, organ_of
+from monai_gen.data.io.columns import cell_values, column_key, contrast_of, file_names, listed_path, organ_of
 from monai_gen.data.io.folders import folder_rows, pattern_rows
 from monai_gen.data.io.tables import (
     NESTED_SUFFIXES,
@@ -15,9 +15,8 @@ from monai_gen.data.io.tables import (
     Row,
     clean_keys,
     csv_rows,
-    filled,
     read_table,
-    read_text,
+    without_blanks,
 )
 from monai_gen.errors import UserError, brief
 
@@ -73,7 +72,7 @@ def _read_source(source: Path, masks_only: bool) -> tuple[dict[str, Any], list[R
     if source.suffix.lower() not in TABLE_SUFFIXES:
         return {}, [Row(str(source), {bare_key: str(source)})]
     if source.suffix.lower() not in NESTED_SUFFIXES:
-        return {}, csv_rows(read_text(source), source)
+        return {}, csv_rows(source)
     header = _header(source)
     if "training" not in header and source.name == "dataset.json":
         return header, folder_rows(source.parent, masks_only=masks_only, numbered=True)
@@ -82,7 +81,7 @@ def _read_source(source: Path, masks_only: bool) -> tuple[dict[str, Any], list[R
         if not isinstance(listed := header.get(section, [] if section == "validation" else None), list):
             raise UserError(f"{source} needs a list of cases, at its top level or under '{section}'.")
         for item in listed:
-            cells = filled(item) if isinstance(item, Mapping) else {bare_key: item}
+            cells = without_blanks(item) if isinstance(item, Mapping) else {bare_key: item}
             role = {"held_out": True} if section == "validation" else {}
             rows.append(Row(f"Entry {len(rows) + 1} of {source}", cells | role))
     return header, rows
@@ -128,5 +127,4 @@ def _gathered(rows: Sequence[Row], root: Path, key: str, name_of: Callable[[str]
 
 
 def _names_file(value: object, root: Path) -> bool:
-    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else [value]
-    return bool(file_names(value)) or any(_exists(own, root) for own in inner)
+    return bool(file_names(value)) or any(_exists(own, root) for own in cell_values(value))

@@ -10,9 +10,9 @@ from monai_gen.data.cases import Case, DataList, case_names, with_masks
 from monai_gen.data.io.columns import FILE_COLUMNS, absolute, column_key, file_names, listed_path
 from monai_gen.data.io.contrasts import ContrastReader, Scans, common_channels, declared_contrasts
 from monai_gen.data.io.folders import name_unused
-from monai_gen.data.io.formats import volume_stem
+from monai_gen.data.io.listing import volume_stem
 from monai_gen.data.io.rows import SECTIONS, cell, read_rows
-from monai_gen.data.io.tables import Row, clean_keys, filled, read_table
+from monai_gen.data.io.tables import Row, clean_keys, read_table, without_blanks
 from monai_gen.data.labels.label_tables import parse_label_names, parse_regions
 from monai_gen.data.labels.masks import Masks, find_masks
 from monai_gen.data.labels.numbering import in_common_table, with_aliases, with_choices
@@ -41,6 +41,7 @@ def read_data_list(
     """List the cases of a folder, a data list or a single volume, sorted by name. What is left out is logged.
 
     Args:
+        source: a folder, a JSON, YAML or CSV data list, or one volume.
         modality: replaces what the source says: one for all channels, or one for each.
         channels: the channels to use, by index or name. By default, all that the source names or has files for.
         data_root: where a list's relative paths start; by default, the list's folder.
@@ -53,8 +54,10 @@ def read_data_list(
         label_pattern: where it has their labels, as a path with ``{patient}``, ``{case}``, ``{label}`` and ``*``.
         aliases: label names, each with the name or id of the label that it is read as. It replaces the list's own.
 
-    Example:
-        >>> read_data_list("kits", image_pattern="{patient}/imaging.nii.gz", label_pattern="{patient}/seg*.nii.gz")
+    Example::
+
+        kits = read_data_list("kits", image_pattern="{patient}/imaging.nii.gz", label_pattern="{patient}/seg*.nii.gz")
+        [case.name for case in kits.cases]
     """
     if source is None:
         raise UserError("Set --data to a folder, a data list or a volume.")
@@ -143,7 +146,7 @@ def _entry(row: Row, contrasts: ContrastReader, masks_only: bool) -> tuple[objec
 def _masks(value: object, root: Path, scans: Sequence[Path]) -> Masks | None:
     given: Any
     if isinstance(value, Mapping):
-        given = {name: listed_path(own, root) for name, own in filled(value).items()}
+        given = {name: listed_path(own, root) for name, own in without_blanks(value).items()}
     elif isinstance(value, list):
         given = [listed_path(own, root) for own in value]
     else:

@@ -40,7 +40,7 @@ class Row:
     from_folder: bool = False
 
 
-def filled(row: Mapping[Any, Any]) -> dict[str, Any]:
+def without_blanks(row: Mapping[Any, Any]) -> dict[str, Any]:
     """Trimmed keys and text, without empty values."""
     pairs = ((str(key).strip(), value.strip() if isinstance(value, str) else value) for key, value in row.items())
     return {key: value for key, value in pairs if key and value is not None and value != ""}
@@ -50,35 +50,35 @@ def clean_keys(row: Mapping[Any, Any]) -> dict[str, Any]:
     """Lower-case keys and trimmed text, without empty values."""
     cleaned: dict[str, Any] = {}
     for key, value in row.items():
-        for kept in filled({key: value}).values():
+        for kept in without_blanks({key: value}).values():
             if cleaned.setdefault(column_key(key), kept) not in (kept,):
                 raise UserError(f"has two values for '{column_key(key)}'. Remove or rename one.")
     return cleaned
 
 
 def read_text(path: Path) -> str:
+    content = path.read_bytes()
+    # A Western domain makes the library keep to cp1252 unless another script is plain to see.
+    return webencodings.decode(content, chardetng_py.detect(content, allow_utf8=True, tld=b"fr"))[0]
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a text file, whichever system ended them."""
     try:
-        content = path.read_bytes()
-        # A Western domain makes the library keep to cp1252 unless another script is plain to see.
-        text, _ = webencodings.decode(content, chardetng_py.detect(content, allow_utf8=True, tld=b"fr"))
+        return re.split(r"\r\n?|\n", read_text(path).rstrip("\x1a"))
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     except LookupError as error:
         raise UserError(f"{path} is in an encoding that is not read. Save it as UTF-8.") from error
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 
 
 def read_table(path: Path) -> Any:
-    """The content of a JSON or YAML file, or the rows of a CSV file as dictionaries."""
-    if path.suffix.lower() not in NESTED_SUFFIXES:
-        rows = csv_rows(read_text(path), path)
-        if faulty := next((row for row in rows if row.fault), None):
-            raise UserError(f"{faulty.place} {faulty.fault}")
-        return [clean_keys(row.cells) for row in rows]
+    """The content of a JSON or YAML file."""
+    text = "\n".join(read_lines(path))
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(read_text(path), object_pairs_hook=partial(_unique, source=path))
-        return yaml.load(read_text(path), partial(_TextLoader, source=path))  # type: ignore[arg-type]
+            return json.loads(text, object_pairs_hook=partial(_unique, source=path))
+        return yaml.load(text, partial(_TextLoader, source=path))  # type: ignore[arg-type]
     except (json.JSONDecodeError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid {path.suffix[1:].upper()}: {' '.join(str(error).split())}") from error
 
@@ -124,10 +124,10 @@ def rate_list_header(cells: Sequence[str]) -> float:
 
 
 def csv_rows(
-    text: str, path: Path, rate_header: Callable[[Sequence[str]], float] = rate_list_header, advice: str = _ADVICE
+    path: Path, rate_header: Callable[[Sequence[str]], float] = rate_list_header, advice: str = _ADVICE
 ) -> list[Row]:
     """Every row below the line that ``rate_header`` rates highest. That line also tells the delimiter."""
-    lines = [line + "\n" for line in (*text.split("\n"), "")]
+    lines = [line + "\n" for line in (*read_lines(path), "")]
     try:
         if not (found := _find_header(lines, path, rate_header)):
             raise UserError(f"{path} has no header row. {advice}")
@@ -145,7 +145,7 @@ def csv_rows(
             if any(map(str.strip, cells)) and [column_key(cell) for cell in cells] != keys:
                 unnamed |= {n for n, pair in enumerate(zip(header, cells, strict=False), 1) if _is_unnamed(*pair)}
                 fault = f"has more cells than the header. Quote any value that contains '{delimiter}'."
-                values = filled(dict(zip(header, cells, strict=False)))
+                values = without_blanks(dict(zip(header, cells, strict=False)))
                 commented, is_long = cells[0].startswith("#"), any(map(str.strip, cells[len(header) :]))
                 rows += [Row(place, values, commented, fault if is_long else None)] * bool(values or is_long)
     except csv.Error as error:

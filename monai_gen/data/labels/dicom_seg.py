@@ -8,7 +8,7 @@ import numpy as np
 
 from monai_gen.data.io.dicom.files import dicom_damage_named, read_dicom
 from monai_gen.data.io.dicom.frames import Frame, frames_of
-from monai_gen.data.io.stored import check_shape, formats_extra
+from monai_gen.data.io.stored import LPS_TO_RAS, check_shape, formats_extra, grid_affine
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 
@@ -74,6 +74,6 @@ def _lattice(path: Path, frames: Sequence[Frame]) -> tuple[tuple[int, ...], np.n
         errors = np.linalg.norm(positions - low - depths[:, None] * step, axis=1)
         if errors.max() < 0.1 * min(np.linalg.norm([*first.axes, step], axis=1)):
             check_shape(path, (*first.size, count + 1))
-            lps = np.vstack([np.column_stack([*first.axes, step, low]), [0, 0, 0, 1]])
-            return (*first.size, count + 1), np.diag([-1.0, -1, 1, 1]) @ lps, depths.tolist()
+            affine = LPS_TO_RAS @ grid_affine(np.array([*first.axes, step]), low)
+            return (*first.size, count + 1), affine, depths.tolist()
     raise UserError(f"{path} has frames that lie on no evenly spaced stack. Export it on an even grid.")

@@ -12,7 +12,7 @@ import nibabel as nib
 from nibabel.openers import ImageOpener
 
 from monai_gen.data.io.columns import column_key
-from monai_gen.data.io.tables import DELIMITERS, NESTED_SUFFIXES, csv_rows, read_table, read_text
+from monai_gen.data.io.tables import DELIMITERS, NESTED_SUFFIXES, csv_rows, read_lines, read_table
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
@@ -124,8 +124,7 @@ def read_label_names(setting: Mapping[Any, Any] | Path | None) -> dict[int, str]
 
 
 def _text_table(path: Path) -> list[Any]:
-    text = read_text(path)
-    lines = [line for line in text.split("\n") if line.strip(f" {DELIMITERS}") and not line.lstrip().startswith("#")]
+    lines = [line for line in read_lines(path) if line.strip(f" {DELIMITERS}") and not line.lstrip().startswith("#")]
     for form in (_ITK_SNAP, _COLOURS):
         if lines and all(found := [form.fullmatch(line) for line in lines]):
             return [{"id": match[1], "name": match[2]} for match in found if match]
@@ -137,7 +136,7 @@ def _text_table(path: Path) -> list[Any]:
             return rows
     advice = "Add one with 'id' and 'name', or give an ITK-SNAP, JSON or YAML table."
     records = []
-    for row in csv_rows(text, path, lambda cells: 3 * bool(_keys(cells)), advice):
+    for row in csv_rows(path, lambda cells: 3 * bool(_keys(cells)), advice):
         keys = _keys(list(row.cells))
         if row.commented and (row.fault or not keys or _id(row.cells[keys[0]]) is None):
             logger.warning("%s starts with # and has no id, so it is left out.", row.place)

@@ -9,6 +9,7 @@ Box = tuple[slice, ...]
 
 _NEIGHBOURS = np.ones((3, 3, 3), dtype=bool)
 _SHELL_WIDTH = 2
+_SMALLEST_PIECE = 27
 _PLACEMENT_TRIES = 20
 _SHARE_KEPT_IN_ORGAN = 0.8
 
@@ -51,7 +52,7 @@ def remove_lesions(label: np.ndarray, hosts: Mapping[int, Sequence[int]]) -> np.
     return result
 
 
-def remove_islands(label: np.ndarray, *, single: Collection[int] = (), min_voxels: int = 27) -> np.ndarray:
+def remove_islands(label: np.ndarray, *, single: Collection[int] = ()) -> np.ndarray:
     """Fill small pieces with what surrounds them. Labels in ``single`` keep only their largest piece."""
     result = label.copy()
     for value, box in enumerate(ndimage.find_objects(label), start=1):
@@ -60,7 +61,7 @@ def remove_islands(label: np.ndarray, *, single: Collection[int] = (), min_voxel
         region = result[_grown(box, _SHELL_WIDTH)]
         pieces = sorted(_components(region, value), key=lambda found: -found[1].sum())
         for inner, piece in pieces[1:]:
-            if value in single or piece.sum() < min_voxels:
+            if value in single or piece.sum() < _SMALLEST_PIECE:
                 region[inner][piece] = _commonest_around(region[inner], piece, (), (value,))
     return result
 

@@ -10,10 +10,12 @@ import numpy as np
 from monai_gen import distributed
 from monai_gen.data.cases import Case, DataList
 from monai_gen.data.intensity import IntensityRule
-from monai_gen.data.io.formats import align_label, write_volume
+from monai_gen.data.io.alignment import align_label
+from monai_gen.data.io.formats import write_volume
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.body import body_mask
-from monai_gen.data.labels.names import find_label, label_ids, name_key, read_label_names
+from monai_gen.data.labels.label_tables import read_label_names
+from monai_gen.data.labels.names import find_label, label_ids, name_key
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.utils.output_folder import OutputFolder
@@ -75,7 +77,9 @@ def _mapped(case: Case, mapper: LabelMapper, names: Mapping[int, str], body: int
     array = mapper.table(present_labels(mask.array), names)[mask.array]
     if body is not None:
         if not case.images:
-            raise UserError(f"{case.label} has no CT to find the body in. List its image, or use --add_body false.")
+            raise UserError(
+                f"{case.label} has no CT to find the body in. List its image, or use --mapped::add_body false."
+            )
         ct = case.read_image()
         case.normalize(ct, IntensityRule())
         ras = mask.to_ras()

@@ -1,17 +1,15 @@
 """One file of labels: the segments that its header names, and their voxels."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from monai_gen.data.io.dicom.files import CONTOUR_MODALITIES, dicom_modality, is_dicom_file
+from monai_gen.data.io.dicom.files import CONTOUR_MODALITIES, contour_kind
 from monai_gen.data.io.formats import read_label, read_volume, whole_labels
-from monai_gen.data.io.listing import is_volume_file
-from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, read_nrrd_header
-from monai_gen.data.io.stored import damage_named, formats_extra
+from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, read_nrrd_header, slicer_segments
+from monai_gen.data.io.stored import damage_named
 from monai_gen.data.labels.dicom_seg import decoded_segments, segment_names
 from monai_gen.data.labels.label_tables import embedded_label_names
 from monai_gen.data.labels.rtstruct import drawn_structures, structure_names
@@ -82,25 +80,7 @@ def segments_of(names: Mapping[int, str]) -> tuple[Segment, ...]:
     return tuple(Segment(name, number, number) for number, name in names.items() if number and name)
 
 
-def contour_kind(path: Path) -> Literal["SEG", "RTSTRUCT"] | None:
-    """None for any other file, and for a damaged one, which its reader will name."""
-    if is_volume_file(path) or not is_dicom_file(path):
-        return None
-    # Most files are slices, and their first few tags say so.
-    pydicom = formats_extra("pydicom", path)
-    with suppress(UserError), damage_named(path, pydicom.errors.InvalidDicomError, AttributeError):
-        if re.match(
-            "(CT|MR|Positron Emission Tomography) Image",
-            pydicom.filereader.read_file_meta_info(path).MediaStorageSOPClassUID.name,
-        ):
-            return None
-    with suppress(UserError):
-        modality = dicom_modality(path)
-        return "SEG" if modality == "SEG" else "RTSTRUCT" if modality == "RTSTRUCT" else None
-    return None
-
-
-def described(path: Path, name: str | None = None) -> MaskFile:
+def describe_mask_file(path: Path, name: str | None = None) -> MaskFile:
     """From the header alone. With a ``name``, a file is that one organ, unless it names several segments itself."""
     if kind := contour_kind(path):
         names = segment_names(path) if kind == "SEG" else structure_names(path)
@@ -117,12 +97,5 @@ def described(path: Path, name: str | None = None) -> MaskFile:
 
 def _slicer_file(path: Path) -> MaskFile | None:
     header = read_nrrd_header(path)
-    indices = sorted({int(match[1]) for key in header if (match := re.match(r"Segment(\d+)_", key))})
-    segments = []
-    for index in indices:
-        own = {key: header.get(f"Segment{index}_{key}") for key in ("Name", "ID", "LabelValue", "Layer")}
-        # Before Slicer 4.11, each segment had a layer of its own, with the value 1.
-        layer = int(own["Layer"] or (index if header["dimension"] > 3 else 0))
-        value = int(own["LabelValue"] or 1)
-        segments.append(Segment((own["Name"] or own["ID"] or f"Segment {index}").strip(), value, value, layer))
-    return MaskFile(path, "layers" if header["dimension"] > 3 else "named", tuple(segments)) if segments else None
+    segments = tuple(Segment(name, value, value, layer) for name, value, layer in slicer_segments(header))
+    return MaskFile(path, "layers" if header["dimension"] > 3 else "named", segments) if segments else None

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from monai_gen.data.io.alignment import align_label
 from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.columns import organ_of
-from monai_gen.data.io.dicom.files import folders_below, visible
-from monai_gen.data.io.formats import align_label, is_dicom_folder, list_volumes, read_label, volume_stem
-from monai_gen.data.labels.mask_files import MaskFile, Segment, contour_kind, described
-from monai_gen.data.labels.rtstruct import Grid, scan_grid
-from monai_gen.data.volume import Volume, present_labels
+from monai_gen.data.io.dicom.files import contours_below, visible
+from monai_gen.data.io.formats import read_label
+from monai_gen.data.io.listing import is_dicom_folder, list_volumes, volume_stem
+from monai_gen.data.labels.mask_files import MaskFile, Segment, describe_mask_file
+from monai_gen.data.labels.rtstruct import scan_grid
+from monai_gen.data.volume import Grid, Volume, present_labels
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
@@ -55,10 +57,11 @@ class Masks:
             white = self.white and Volume((mask.array > 0) * np.uint8(self.white), mask.affine)
             return _renumbered(self.files[0], white or mask)
         scans = [scan for scan in self.scans if os.path.exists(scan)]
-        merged = self._merged(scans, None)
+        merged = self._merged(scans, None, self.by_size)
         if merged is None:
             grids = (scan_grid(scans[0]),) if scans else (self._grid_of(file) for file in self.files)
-            merged = self._merged(scans, max(grids, key=lambda g: math.prod(g[0]) * abs(np.linalg.det(g[1]))))
+            largest = max(grids, key=lambda grid: math.prod(grid[0]) * abs(np.linalg.det(grid[1])))
+            merged = self._merged(scans, largest, self.by_size)
         assert merged is not None
         if scans and all(file.kind == "SEG" for file in self.files):
             return _on(merged, scan_grid(scans[0]), (self.path, scans[0]))
@@ -68,7 +71,7 @@ class Masks:
         _, piece = next(file.pieces(()))
         return piece.shape, piece.affine
 
-    def _merged(self, scans: Sequence[Path], grid: Grid | None) -> Volume | None:
+    def _merged(self, scans: Sequence[Path], grid: Grid | None, by_size: bool) -> Volume | None:
         """Without a grid, None if the pieces do not share one. Only one piece is in memory at a time."""
         # Each voxel has the index of the segment that holds it so far.
         holders, segments, priorities = None, [Segment("", label=0)], [(-math.inf, 0.0)]
@@ -86,7 +89,7 @@ class Masks:
                 _check_known(file, [segment])
                 inside = piece.array.astype(bool, copy=False)
                 under = holders.array[inside]
-                priority = segment.rank, -under.size if self.by_size else 0
+                priority = segment.rank, -under.size if by_size else 0
                 loses = np.array([own <= priority for own in priorities])
                 holders.array[inside] = np.where(loses[under], len(segments), under)
                 segments.append(segment)
@@ -96,8 +99,8 @@ class Masks:
         merged = Volume(np.array(labels, np.uint8 if max(labels) < 256 else np.int16)[holders.array], holders.affine)
         left = {0, *present_labels(merged.array)}
         if hidden := [segment.name for segment in segments if segment.label not in left]:
-            if not self.by_size:
-                return replace(self, by_size=True)._merged(scans, grid)
+            if not by_size:
+                return self._merged(scans, grid, by_size=True)
             logger.warning(
                 "In %s, other labels cover all of %s. Set label_order to change that.", self.path, brief(hidden)
             )
@@ -158,20 +161,19 @@ def without_prefix(stem: str, others: Sequence[str]) -> str:
     return stem
 
 
-def contours_below(folder: Path) -> list[Path]:
-    return [path for below in folders_below(folder) for path in visible(below) if contour_kind(path)]
-
-
 def find_masks(given: Path | Sequence[Path] | Mapping[str, Path], scans: Sequence[Path] = ()) -> Masks:
     """From a file, a folder, a list of files or a table of them by name. An error continues a sentence on a row."""
     if isinstance(given, Mapping):
-        path, files = next(iter(given.values())), [_named(described(own, name), name) for name, own in given.items()]
+        path, files = (
+            next(iter(given.values())),
+            [_named(describe_mask_file(own, name), name) for name, own in given.items()],
+        )
     elif not isinstance(given, Path):
-        path, files = given[0], [described(own, organ_name(own, scans)) for own in given]
+        path, files = given[0], [describe_mask_file(own, organ_name(own, scans)) for own in given]
     elif given.is_dir():
         path, files = given, _in_folder(given, scans)
     else:
-        path, files = given, [described(given)]
+        path, files = given, [describe_mask_file(given)]
     if len(files) > 1:
         _check_not_slices(files, scans)
         _check_distinct(files)
@@ -200,7 +202,7 @@ def _in_folder(folder: Path, scans: Sequence[Path]) -> list[MaskFile]:
         path.name for path in list_volumes(folder) if path.is_file() and path not in (*paths, *scans)
     ]:
         logger.warning("In the labels of %s, these are left out: %s.", folder, brief(others))
-    return [described(path, organ_name(path, [*scans, folder.parent])) for path in paths]
+    return [describe_mask_file(path, organ_name(path, [*scans, folder.parent])) for path in paths]
 
 
 def _check_not_slices(files: Sequence[MaskFile], scans: Sequence[Path]) -> None:

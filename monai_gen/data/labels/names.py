@@ -5,20 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from monai_gen.data.labels.label_tables import embedded_label_names, parse_label_names, read_label_names
 from monai_gen.errors import UserError, brief, suggestion
-
-__all__ = [
-    "describe_labels",
-    "embedded_label_names",
-    "find_label",
-    "ids_named",
-    "ignore_label",
-    "label_ids",
-    "name_key",
-    "parse_label_names",
-    "read_label_names",
-]
 
 _SPELLINGS = {"tumour": "tumor", "oesophagus": "esophagus", "vena": "vein", "urinary": "", "and": "", "of": ""}
 _MINUS = re.compile(r"(?<=[^\W_])[-–](?![^\W_])|(?<![^\W_])[-–](?=\d)|(?<=\()-(?=\))")

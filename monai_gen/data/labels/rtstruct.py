@@ -13,12 +13,11 @@ from monai_gen.data.io.dicom.files import dicom_damage_named, is_dicom_file, rea
 from monai_gen.data.io.dicom.series import open_series
 from monai_gen.data.io.formats import read_volume
 from monai_gen.data.labels.polygons import filled_polygons
-from monai_gen.data.volume import Volume
+from monai_gen.data.volume import Grid, Volume
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
 
-Grid = tuple[tuple[int, ...], np.ndarray]
 
 # In slices.
 _FLATNESS = 0.25
@@ -91,8 +90,7 @@ def _fitting(path: Path, outlines: Sequence[np.ndarray], scans: Sequence[Path]) 
 
 
 def _check_frame_of_reference(path: Path, item: Any, scan: Path) -> None:
-    own = {str(roi.get("ReferencedFrameOfReferenceUID", "")) for roi in item.get("StructureSetROISequence") or ()} - {
-        ""
-    }
+    rois = item.get("StructureSetROISequence") or ()
+    own = {str(uid) for roi in rois if (uid := roi.get("ReferencedFrameOfReferenceUID"))}
     if own and scan.is_dir() and (frame := open_series(scan).frame_of_reference) and frame not in own:
         logger.warning("%s has another frame of reference than %s. Check that they belong together.", path, scan)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monai_gen.data.cases import Case
 from monai_gen.data.slices import Factor
-from monai_gen.data.training.augmentation import AugmentedCopies
+from monai_gen.data.training.augmentation import CODE_LENGTH, AugmentedCopies
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.keyed_cache import KeyedCache
 from monai_gen.data.training.packing import packed, rounded
@@ -26,7 +26,7 @@ _RESAMPLED_STEP = 2**-12
 class _CaseCache(KeyedCache[Case]):
     """A file for each case of a training set."""
 
-    def __init__(self, folder: Path, data: TrainingData, *maker: object) -> None:
+    def __init__(self, folder: Path | str, data: TrainingData, *maker: object) -> None:
         super().__init__(folder, data.intensity.model_dump(), *maker)
         self.data = data
 
@@ -93,6 +93,15 @@ class LatentCache(_CaseCache):
     def copies_of(self, case: Case) -> list["LatentCache"]:
         """Held-out cases have none, and neither have those that are given as latents."""
         return self.copies if case.name in self._augmented else []
+
+    def draw_copy(self, case: Case, rng: np.random.Generator, share: float) -> tuple["LatentCache", dict[str, Tensor]]:
+        """A random copy's cache in ``share`` of the draws, or else this one, and the entry that tells the networks."""
+        if not (self.augmentation and self.copies and share):
+            return self, {}
+        if not (copies := self.copies_of(case)) or rng.random() >= share:
+            return self, {"augmentation": torch.zeros(CODE_LENGTH)}
+        number = int(rng.integers(len(copies)))
+        return copies[number], {"augmentation": torch.from_numpy(self.augmentation.code(self.data, case, number))}
 
     def is_complete(self, case: Case) -> bool:
         return all(cache.has(case) for cache in (self, *self.copies_of(case)))

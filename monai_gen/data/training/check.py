@@ -1,7 +1,7 @@
 """The data check: survey, validation and split, with every fault in one error."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,14 +9,15 @@ import numpy as np
 
 from monai_gen.data.cases import DataList
 from monai_gen.data.intensity import IntensityRule
-from monai_gen.data.io.tables import column_key
-from monai_gen.data.labels.names import label_ids, read_label_names
+from monai_gen.data.io.columns import column_key
+from monai_gen.data.labels.label_tables import read_label_names
+from monai_gen.data.labels.names import label_ids
 from monai_gen.data.labels.white import white_problems
 from monai_gen.data.patients import GroupRule, is_patient_column, patients_of
 from monai_gen.data.training import validation
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import fitted_rule, rule_for
-from monai_gen.data.training.split import begun_split, held_out_names
+from monai_gen.data.training.split import begun_split, held_out_names, seen_patients
 from monai_gen.data.training.survey import CaseFacts, survey
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError, brief, collected, raise_problems
@@ -44,15 +45,39 @@ def check_data(
     target_spacing: Sequence[float] | Literal["median"] | None = None,
     spatial_dims: int = 3,
     base_columns: Collection[str] = (),
+    base_scans: Container[str] | None = None,
     earlier_label_names: Mapping[int, str] | None = None,
     run_dir: Path | None = None,
 ) -> TrainingData:
-    """Read every case, raise one error that lists every fault, and split what is sound.
+    """Read every case, raise one error that lists every fault, and split the patients.
 
-    ``label_names`` is a table, or a file with one, that adds to the data's own. ``base_label_names`` are those of a
-    model being fine-tuned, which the data must not contradict, and ``base_columns`` those that it reads.
-    Labels that their files name keep the ids of the base model, and of this run's ``earlier_label_names``.
-    If training has begun in ``run_dir``, its split is kept. The other arguments are the settings of the same name.
+    Args:
+        data_list: from ``read_data_list``.
+        intensity: how scans are scaled. Whatever it does not state is found from the training scans.
+        label_names: a table of ids and names, or a file with one, which adds to the data's own.
+        base_label_names: those of a model that is fine-tuned. Labels keep its ids, and must not contradict it.
+        label_bits: the number of bits that every label must fit in.
+        roi_labels: the ids or names of the lesions, or of other small structures of interest.
+        conditions: what the networks are told. With ``region``, every case needs a body region.
+        text_column: the column that has a sentence about each case.
+        covariates: the columns of numbers or categories that the networks read.
+        val_fraction: the share of patients to hold out, unless the data has its own split.
+        fold: hold out the cases that have this value in their ``fold`` column.
+        group_by: a column, a regular expression on the case's name, or a function that gives a case's patient.
+        seed: decides which patients are held out.
+        memory: a JSON file of findings, which spares a later check from reading unchanged files again.
+        categorical: the covariates that are categories, though they look like numbers.
+        target_spacing: the spacing to work at in mm, or ``median``. None keeps each scan's own.
+        spatial_dims: 3, or 2 to train on slices.
+        base_columns: the columns that the base model reads already.
+        base_scans: the base model's ``training_cases``. Their patients are held out only if there are no others.
+        earlier_label_names: this run's table so far, whose ids the labels keep.
+        run_dir: the run's folder. If training has begun there, its split is kept.
+
+    Example::
+
+        data = check_data(read_data_list("cases.csv", modality="ct"), val_fraction=0.2)
+        len(data.train), len(data.validation)
     """
     known = {**(earlier_label_names or {}), **(base_label_names or {})}
     data_list = data_list.with_label_names(read_label_names(label_names), known)
@@ -69,10 +94,12 @@ def check_data(
         problems += validation.case_problems(case, facts[case.name], names, label_bits, "region" in conditions)
     held_out, roi_ids, patients = set(), [], {}
     with collected(problems):
-        patients = patients_of(cases, group_by=group_by, digests={name: own.scan_digest for name, own in facts.items()})
+        digests, begun = {name: own.scan_digest for name, own in facts.items()}, begun_split(run_dir)
+        problems += [] if begun else validation.modality_problems(sound, facts)
+        patients = patients_of(cases, group_by=group_by, digests=digests)
         held_out = held_out_names(
-            cases, patients, fraction=val_fraction, fold=fold, seed=seed, by_id=bool(group_by),
-            begun=begun_split(run_dir),
+            cases, patients, fraction=val_fraction, fold=fold, seed=seed, by_id=bool(group_by), begun=begun,
+            seen=seen_patients(patients, digests, base_scans),
         )  # fmt: skip
     with collected(problems):
         roi_ids = label_ids(data_list.without_regions(roi_labels), names, setting="roi_labels")

@@ -81,10 +81,6 @@ class TrainingData:
     def ids_of(self, labels: Iterable[int | str]) -> list[int]:
         return label_ids(labels, self.label_names, setting="roi_labels")
 
-    def covariates(self, case: Case) -> dict[str, Any]:
-        """The released name of ``entries``. Training calls this one, so that a subclass may override either."""
-        return self.entries(case)
-
     def entries(self, case: Case) -> dict[str, Any]:
         """A case's numeric entries of the batch: its spacing, modality and body regions."""
         facts = self.facts[case.name]
@@ -120,7 +116,7 @@ class TrainingData:
     def fingerprint(self) -> dict[str, Any]:
         """What must stay the same, case by case, for a run to continue."""
         return {
-            case.name: [role, self.facts[case.name].digest[:16], self.covariates(case) | self.fields(case)]
+            case.name: [role, self.facts[case.name].digest[:16], self.entries(case) | self.fields(case)]
             for role, cases in (("train", self.train), ("validation", self.validation))
             for case in cases
         }

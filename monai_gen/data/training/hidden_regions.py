@@ -36,7 +36,9 @@ class HiddenRegions:
 
     def __init__(self, cache: ScanCache, *, lesions: Sequence[int], shares: Mapping[str, float]) -> None:
         if not set(shares) <= set(_KINDS) or min(shares.values(), default=0) < 0 or not sum(shares.values()):
-            raise UserError(f"region_shares is {dict(shares)}. Give positive shares for any of: {', '.join(_KINDS)}.")
+            raise UserError(
+                f"The regions' shares are {dict(shares)}. Give positive ones for any of {', '.join(_KINDS)}."
+            )
         self.cache, self.lesions, self.shares = cache, list(lesions), shares
 
     def __call__(self, patch: Patch, item: Item) -> Item:

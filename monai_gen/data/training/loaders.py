@@ -40,7 +40,19 @@ class TrainingLoader:
     """This rank's batches from an endless stream of shuffled epochs.
 
     Sample ``n`` of the stream is the same for any batch size and number of ranks, so no batch is short, no case is
-    dropped, and a trainer resumes by calling ``seek``. ``dataset`` is indexed by (epoch, position).
+    dropped, and a trainer resumes by calling ``seek``.
+
+    Args:
+        dataset: gives a dictionary when it is indexed by (epoch, position), as ``ScanPatches`` does.
+        batch_size: the number of items in a batch, on each rank.
+        accumulation_steps: the number of batches in an update. The loader's length is a whole number of updates.
+        num_workers: the number of processes that read items. With 0 they are read in this one.
+        seed: decides the order of each epoch.
+
+    Example::
+
+        loader = TrainingLoader(patches, batch_size=2)
+        batch = next(iter(loader))
     """
 
     def __init__(

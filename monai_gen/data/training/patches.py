@@ -10,7 +10,6 @@ from torch import Tensor
 
 from monai_gen.data.cases import Case
 from monai_gen.data.slices import Factor, along_axes, latent_positions, slice_places
-from monai_gen.data.training.augmentation import CODE_LENGTH
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item, SeededPatches, Transform, patch_start
@@ -91,9 +90,19 @@ class ScanPatches(_Patches):
     """Random patches of scans that avoid empty air: ``image`` (C, X, Y, Z) and ``valid`` (1, X, Y, Z).
 
     Args:
+        cache: holds the normalised scans on disk.
+        cases: those of the cache's data to take patches from.
         patch_size: in voxels, or None for whole scans.
         multiple: what every axis must be a multiple of.
         transform: a MONAI dictionary transform for augmentation. It is seeded for each item.
+        seed: with the epoch and the case, it decides an item.
+
+    Example::
+
+        from monai_gen.data.training.cache import ScanCache
+
+        patches = ScanPatches(ScanCache("cache", data), data.train, patch_size=(32, 32, 32), multiple=4)
+        patches[0]["image"].shape
     """
 
     def __init__(
@@ -120,21 +129,57 @@ class ScanPatches(_Patches):
         return _padded(max(tried, key=lambda pair: pair[0])[1], size)
 
 
+class _CaseConditions:
+    """The entries that are the same for every patch of a case, with those that ``reader`` makes of its columns."""
+
+    def __init__(self, data: TrainingData, cases: Sequence[Case], reader: Any) -> None:
+        self.data, self.reader, problems = data, reader, list[str]()
+        self.columns = {case.name: reader.fields_of(case) for case in cases} if reader else {}
+        for name, fields in self.columns.items():
+            with collected(problems, prefix=f"{name}: "):
+                reader.read(fields)
+        raise_problems("A conditioner cannot read these cases:", problems)
+        self._entries: dict[str, Item] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers that are spawned, as on a Mac, get what the reader reads: a network on a GPU cannot be sent."""
+        if not self.reader:
+            return self.__dict__
+        entries = {name: self.reader.read(fields) for name, fields in self.columns.items()}
+        return self.__dict__ | {"reader": None, "_entries": entries}
+
+    def __call__(self, case: Case) -> Item:
+        fields = self.data.fields(case) | self.columns.get(case.name, {})
+        read = self.reader.read(fields) if self.reader else self._entries.get(case.name, {})
+        entries = {key: torch.as_tensor(value) for key, value in {**self.data.entries(case), **read}.items()}
+        return ({"fields": fields} if fields else {}) | entries
+
+
 class LatentPatches(_Patches):
     """Random patches of fresh posterior draws, unscaled, with each case's spacing, modality and regions.
 
     A slice also has its ``slice_place``, and with a ``PositionConditioner`` in ``reader`` a patch has its ``position``.
 
     Args:
+        cache: the latents that the encode stage wrote, which a config has as ``@latent_cache``.
+        cases: those of the cache's data to take patches from.
         patch_size: in latent voxels, or None for whole volumes.
         stride: what every latent axis must be a multiple of.
         labelled: take the labelled cases only, add ``label`` at image resolution, and put half of the patches over a
             label, an ROI label if there is one.
         extras: each adds volumes that a conditioner reads, as ``extra(patch, item)``.
         reader: a conditioner, or a denoiser or token model with its own, to read each case's columns.
-        augmented_share: of the items that are one of the cache's copies. Each item then has its ``augmentation`` code.
+        transform: a MONAI dictionary transform. It is seeded for each item.
+        seed: with the epoch and the case, it decides an item.
+        augmented_share: the share of the items that are one of the cache's augmented copies.
         body_dropout: the share of the items whose label map loses the body label that the cache added.
-        small_size, small_share: that share of the items are patches of this size instead, and none outgrows its scan.
+        small_size: a second, cheaper size of patch. With it, no patch outgrows its scan.
+        small_share: the share of the items that have that size.
+
+    Example::
+
+        patches = LatentPatches(latent_cache, data.train, patch_size=(16, 16, 16), stride=4, labelled=True)
+        patches[0]["image"].shape, patches[0]["label"].shape
     """
 
     def __init__(
@@ -158,7 +203,7 @@ class LatentPatches(_Patches):
             raise UserError(
                 "Models that read a given scan cannot train on augmented copies. Set augmented_copies to 0."
             )
-        self.augmented_share, self.body_dropout = augmented_share if cache.copies else 0.0, body_dropout
+        self.augmented_share, self.body_dropout = augmented_share, body_dropout
         self._has_position = "position" in getattr(reader, "conditioners", ())
         cases = [case for case in cases if case.label or not labelled]
         cache.require(cases)
@@ -167,20 +212,8 @@ class LatentPatches(_Patches):
         super().__init__(cache.data, cases, patch_size, np.multiply(stride, cache.factor).tolist(), transform, seed)
         self.small_size, self.small_share = small and fitted_patch_size(cache.data, small, self.multiple), small_share
         self.cache, self.labelled, self.extras = cache, labelled, extras
-        self.reader, problems = reader, list[str]()
-        self.columns = {case.name: reader.fields_of(case) for case in cases} if reader else {}
-        for name, fields in self.columns.items():
-            with collected(problems, prefix=f"{name}: "):
-                reader.read(fields)
-        raise_problems("A conditioner cannot read these cases:", problems)
-        self._entries: dict[str, Item] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Workers that are spawned, as on a Mac, get what the reader reads: a network on a GPU cannot be sent."""
-        if not self.reader:
-            return self.__dict__
-        entries = {name: self.reader.read(fields) for name, fields in self.columns.items()}
-        return self.__dict__ | {"reader": None, "_entries": entries}
+        self.conditions = _CaseConditions(cache.data, cases, reader)
+        self.columns = self.conditions.columns
 
     def _size(self, epoch: int, case: Case) -> Sequence[int]:
         if not self.small_size:
@@ -191,7 +224,7 @@ class LatentPatches(_Patches):
         return tuple(map(min, size, self._whole(case)))
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
-        factors, (cache, item) = self._factors, self._source(case, rng)
+        factors, (cache, item) = self._factors, self.cache.draw_copy(case, rng, self.augmented_share)
         latent_shape, latent_size = (-(-np.array(shape) // factors)).tolist(), (size // factors).tolist()
         start = patch_start(latent_shape, latent_size, rng, points=self._points(cache, case) if self.labelled else None)
         mean, deviation = (cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
@@ -205,31 +238,13 @@ class LatentPatches(_Patches):
             item["label"] = self._label(cache, Patch(case, corner, tuple(size), rng))
         for extra in self.extras:
             item |= extra(Patch(case, corner, tuple(size), rng), item)
-        return item | self._conditions(case)
+        return item | self.conditions(case)
 
     def _label(self, cache: LatentCache, patch: Patch) -> Tensor:
         label = cache.read(patch.case, "label", patch.start, patch.size)
         if self.cache.body_label is not None and patch.rng.random() < self.body_dropout:
             label[label.short() == self.cache.body_label] = 0
         return pad_to(label, patch.size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
-
-    def _conditions(self, case: Case) -> Item:
-        """What is the same for every patch of a case."""
-        fields = self.data.fields(case) | self.columns.get(case.name, {})
-        entries = {
-            **self.data.covariates(case),
-            **(self.reader.read(fields) if self.reader else self._entries.get(case.name, {})),
-        }
-        return ({"fields": fields} if fields else {}) | {key: torch.as_tensor(value) for key, value in entries.items()}
-
-    def _source(self, case: Case, rng: np.random.Generator) -> tuple[LatentCache, Item]:
-        """The scan's own cache or a copy's, and the entry that tells the networks which."""
-        if self.cache.augmentation is None or not self.augmented_share:
-            return self.cache, {}
-        if not (copies := self.cache.copies_of(case)) or rng.random() >= self.augmented_share:
-            return self.cache, {"augmentation": torch.zeros(CODE_LENGTH)}
-        number = int(rng.integers(len(copies)))
-        return copies[number], {"augmentation": torch.from_numpy(self.cache.augmentation.code(self.data, case, number))}
 
     def _points(self, cache: LatentCache, case: Case) -> np.ndarray:
         """Latent voxels that show an ROI label, or any label if the case has none of those."""

@@ -1,7 +1,7 @@
 """Which cases are held out of training. No patient is on both sides."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from pathlib import Path
 
 from monai_gen.data.cases import Case
@@ -24,6 +24,7 @@ def held_out_names(
     seed: int = 0,
     by_id: bool = False,
     begun: Mapping[str, bool] | None = None,
+    seen: Collection[str] = (),
 ) -> set[str]:
     """The cases of ``fold``, else the list's own ``validation`` cases, else a share of the patients drawn by seed.
 
@@ -31,12 +32,14 @@ def held_out_names(
         patients: from ``patients_of``.
         by_id: draw by the patients' ids, as suits ``group_by``, and not by their first cases' names.
         begun: from ``begun_split``.
+        seen: from ``seen_patients``. They are drawn only if there is nobody else.
     """
     begun = begun or {}
     if not (held_out := given_held_out(cases, patients, fold=fold, begun=begun)):
         groups = {patient if by_id else names[0]: names for patient, names in cases_by_patient(patients).items()}
         order = sorted(groups, key=lambda group: derive_seed(seed, "split", group))
         count = min(max(round(fraction * len(order)), 1 if fraction else 0), len(order) - 1)
+        order = [group for group in order if patients[groups[group][0]] not in seen] or order
         held_out = kept_held_out({name for group in order[:count] for name in groups[group]}, patients, begun)
     if parted := _parted(held_out, patients):
         logger.warning(
@@ -44,6 +47,11 @@ def held_out_names(
             "good: %s. For a split by patient, train in a new output_dir.", len(parted), _named(parted, held_out),
         )  # fmt: skip
     return held_out
+
+
+def seen_patients(patients: Mapping[str, str], digests: Mapping[str, str], scans: Container[str] | None) -> set[str]:
+    """The patients with a scan whose digest is among the ``scans`` that a base model was trained on."""
+    return {patients[name] for name, digest in digests.items() if digest in (scans or ())}
 
 
 def given_held_out(

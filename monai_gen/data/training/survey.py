@@ -15,18 +15,20 @@ from tqdm import tqdm
 
 from monai_gen import __version__, distributed
 from monai_gen.data.cases import Case
-from monai_gen.data.intensity import IntensityRule, modality_doubt
+from monai_gen.data.hounsfield import looks_like_ct
+from monai_gen.data.intensity import IntensityRule
+from monai_gen.data.io.alignment import covered_share
 from monai_gen.data.io.formats import read_image, read_volume
 from monai_gen.data.tissue import has_zero_background, is_all_labelled, thinned
 from monai_gen.data.training.survey_notes import SurveyNotes
-from monai_gen.data.volume import Volume, present_labels, share_inside
+from monai_gen.data.volume import Volume, present_labels
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.errors import UserError
 from monai_gen.utils.devices import free_memory_gb
 from monai_gen.utils.files import array_checksum, content_checksum
+from monai_gen.utils.modalities import is_ct
 
 MAISI_LATENT_FACTOR = 4
-_LEAST_OVERLAP = 0.25
 # A later scan may be far larger than the first, so each thread gets room for a whole-body CT.
 _BYTES_PER_VOXEL, _LARGE_SCAN_VOXELS, _MAX_THREADS = 20, 512 * 512 * 300, 16
 
@@ -47,7 +49,8 @@ class CaseFacts:
     digest: str
     affine: Sequence[Sequence[float]] = ()
     own_shape: Sequence[int] | None = None
-    cautions: Sequence[str] = ()
+    is_ct_marked_as_mr: bool = False
+    is_ct_without_negatives: bool = False
     spans: Sequence[float] = ()
     zero_background: bool = False
     labels_cover_tissue: bool = False
@@ -113,7 +116,6 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
         num_channels=1 if case.latent else len(scan.array),
         labels=[] if label is None else present_labels(label.array),
         affine=scan.affine.tolist(),
-        cautions=[] if case.latent else _doubts(case, scan, rule),
         scan_digest=scan_digest,
         digest=content_checksum(
             scan_digest, list(spacing), case.modality, label and array_checksum(label.array), *paired
@@ -126,28 +128,19 @@ def _intensity_facts(case: Case, scan: Volume, label: Volume | None, rule: Inten
     sparse = thinned(scan.array)
     signal = sparse[rule.without_ct(case.modality or "unknown", len(sparse))]
     is_zero = bool(len(signal)) and has_zero_background(signal)
+    channels = list(zip(rule.channels_of(case.modality or "unknown", len(sparse)), scan.array, strict=True))
     return {
+        "is_ct_marked_as_mr": any(own.modality.startswith("mri") and looks_like_ct(x) for own, x in channels),
+        "is_ct_without_negatives": any(is_ct(own.modality) and x.min() >= 0 for own, x in channels),
         "spans": [float(np.ptp(values)) for values in sparse],
         "zero_background": is_zero,
         "labels_cover_tissue": is_zero and label is not None and is_all_labelled(signal, thinned(label.array)[0]),
     }
 
 
-def _doubts(case: Case, scan: Volume, rule: IntensityRule) -> list[str]:
-    channels = rule.channels_of(case.modality or "unknown", len(scan.array))
-    doubts = (modality_doubt(values, channel.modality) for values, channel in zip(scan.array, channels, strict=True))
-    return [f"{case.images[index % len(case.images)]} {doubt}" for index, doubt in enumerate(doubts) if doubt]
-
-
 def _source_digest(case: Case, path: Path, scan: Volume) -> str:
     source = read_image(path)
-    grids = (source.shape, source.affine), (scan.shape, scan.affine)
-    if (overlap := max(share_inside(*grids[0], *grids[1]), share_inside(*grids[1], *grids[0]))) < _LEAST_OVERLAP:
-        raise UserError(
-            f"{path} and {case.files[0]} cover different places (they overlap by {overlap:.0%}). Register them, so "
-            "that "
-            "their affines agree."
-        )
+    covered_share(source, scan, paths=(path, case.files[0]))
     return content_checksum(array_checksum(source.array), source.affine.round(3).tolist())
 
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from monai_gen.data.cases import FILE_COLUMNS, Case
+from monai_gen.data.cases import Case
 from monai_gen.data.intensity import Channel
+from monai_gen.data.io.columns import FILE_COLUMNS
 from monai_gen.data.labels.names import describe_labels, ignore_label, name_key
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import REGION_KEYS, TrainingData, case_regions
@@ -29,6 +30,15 @@ def scan_problems(cases: Sequence[Case], facts: Mapping[str, CaseFacts]) -> list
     if len(counts := {facts[name].num_channels: name for name in facts}) > 1:
         problems.append(f"The cases {brief(counts.values())} have {brief(counts)} channels. Choose with --channels.")
     return problems
+
+
+def modality_problems(cases: Sequence[Case], facts: Mapping[str, CaseFacts]) -> list[str]:
+    if not (files := [case.files[0] for case in cases if facts[case.name].is_ct_marked_as_mr]):
+        return []
+    return [
+        f"These scans are marked as MR, but have the air and soft tissue of a CT in HU: {brief(files, 5)}. Set their "
+        "modality to ct, or to unknown to scale each by its own range."
+    ]
 
 
 def grid_problems(cases: Sequence[Case], facts: Mapping[str, CaseFacts], grid: WorkingGrid) -> list[str]:
@@ -148,8 +158,13 @@ def _ignored(data: TrainingData) -> Iterator[str]:
 
 def cautions(data: TrainingData) -> list[str]:
     """What does not stop training."""
-    found = [caution for facts in data.facts.values() for caution in facts.cautions]
-    found += [*_duplicates(data), *_uneven_spacing(data), *_unlabelled(data), *_ignored(data)]
+    found = [*_duplicates(data), *_uneven_spacing(data), *_unlabelled(data), *_ignored(data)]
+    found += modality_problems(data.cases, data.facts)  # Only a run that has begun with such scans gets this far.
+    if files := [case.files[0] for case in data.cases if data.facts[case.name].is_ct_without_negatives]:
+        found.append(
+            f"These scans are marked as CT, but have no negative value, as air and fat have in HU: {brief(files, 5)}. "
+            "Check their modality and scale."
+        )
     if unnamed := [label for label in data.labels if label and label not in data.label_names]:
         found.append(f"The data does not name the labels {brief(unnamed)}. Name them with --label_names.")
     if absent := set(data.roi_labels) - set(data.labels):

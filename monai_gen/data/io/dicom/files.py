@@ -4,10 +4,10 @@ import os
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from monai_gen.data.io.stored import damage_named, formats_extra
 from monai_gen.errors import UserError
@@ -16,6 +16,7 @@ DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 CONTOUR_MODALITIES = ("RTSTRUCT", "SEG")
 _NOT_OPENED = (".gz", ".nii", ".nrrd", ".mha", ".png", ".json", ".npy", ".safetensors")
 _SPECTRA, _CAPTURE = "1.2.840.10008.5.1.4.1.1.4.2", "1.2.840.10008.5.1.4.1.1.7"
+_SLICE_CLASSES = ("CT Image", "MR Image", "Positron Emission Tomography Image")
 _MOST_CAPTURES = 7
 
 
@@ -81,9 +82,34 @@ def read_dicom(path: Path, *, pixels: bool = True) -> Any:
     return item
 
 
-def dicom_modality(path: Path) -> str | None:
-    """``CT``, ``RTSTRUCT``, ``SEG`` and so on, or None for what is not a DICOM file."""
-    return str(read_dicom(path, pixels=False).get("Modality", "")) if is_dicom_file(path) else None
+def first_dicom(scan: Path) -> Path | None:
+    files = (file for below in folders_below(scan) for file in visible(below)) if scan.is_dir() else [scan]
+    return next((file for file in files if file.name.upper() != "DICOMDIR" and is_dicom_file(file)), None)
+
+
+def tags_of(path: Path, *keywords: str) -> dict[str, str]:
+    """Those of the tags that a file has. A damaged file has none, and its reader will name it."""
+    with suppress(UserError), dicom_damage_named(path):
+        header = read_dicom(path, pixels=False)
+        return {keyword: str(header.get(keyword)) for keyword in keywords if header.get(keyword)}
+    return {}
+
+
+def contour_kind(path: Path) -> Literal["SEG", "RTSTRUCT"] | None:
+    """None for any other file, and for a damaged one."""
+    if not is_dicom_file(path):
+        return None
+    pydicom = formats_extra("pydicom", path)
+    # Most files are slices, and their first few tags say so.
+    with suppress(UserError), dicom_damage_named(path):
+        if pydicom.filereader.read_file_meta_info(path).MediaStorageSOPClassUID.name.startswith(_SLICE_CLASSES):
+            return None
+    modality = tags_of(path, "Modality").get("Modality")
+    return "SEG" if modality == "SEG" else "RTSTRUCT" if modality == "RTSTRUCT" else None
+
+
+def contours_below(folder: Path) -> list[Path]:
+    return [path for below in folders_below(folder) for path in visible(below) if contour_kind(path)]
 
 
 def role_of(item: Any) -> Role:
@@ -113,10 +139,6 @@ def roles_in(folder: Path) -> Iterator[tuple[Path, Role, str]]:
                 yield found
         except UserError:
             yield path, Role.SCAN, ""
-
-
-def series_in(folder: Path) -> Iterator[tuple[Role, str]]:
-    return ((role, uid) for _, role, uid in roles_in(folder))
 
 
 def first_role(folder: Path) -> Role:

@@ -8,7 +8,8 @@ DATA = {"max_steps": 4, "num_phantoms": 4, "phantom_size": 16, "warmup_steps": 0
 DATA |= {"precision": "fp32", "device": "cpu", "checkpoint_interval": 1}
 UNET = DATA | {"autoencoder_channels": [4, 4], "unet_channels": [4, 8], "discriminator_channels": 2}
 WHOLE = UNET | {"mask_embedding_channels": 4, "num_steps": 2, "roi_labels": "liver", "measures": "intensity"}
-TOKENS = {"autoencoder_channels": [1, 4, 4], "num_codes": 8, "transformer_width": 12, "transformer_depth": 1}
+TOKENS = {"autoencoder_channels": [1, 4, 4], "transformer_width": 12, "transformer_depth": 1}
+TOKENS |= {"autoencoder_network::num_embeddings": 8}
 TOKENS |= {"autoencoder_learning_rate": 0.05}  # Four slower steps leave every sample at the floor of the CT window.
 _MAIN = "latent_diffusion/configs/"
 

@@ -33,15 +33,23 @@ class AutoencoderTrainer(BaseTrainer):
 
     Args:
         autoencoder: MONAI's ``AutoencoderKL``, ``AutoencoderKlMaisi`` or ``VQVAE``.
-        target_key: by default, the input. Whole numbers are taken as classes, and scored by cross-entropy alone.
+        input_key, target_key: entries of the batch. The target is by default the input. A target of whole numbers is
+            taken as classes, and scored by cross-entropy alone.
+        kl_weight, spectral_weight, adversarial_weight, perceptual_weight: each term's weight, beside 1 for L1.
         latent_dropout: the share of latent elements that are set to zero in training.
         encoder_freeze_step: after this many steps only the decoder trains, so latents stay valid.
-        discriminator: a ``PatchDiscriminator``, trained with least squares by ``discriminator_optimizer``. Give it
-            instance norm, so that a sample's score does not depend on its batch.
+        discriminator, discriminator_optimizer: a ``PatchDiscriminator``, trained with least squares, and its optimiser.
+            Give it instance norm, so that a sample's score does not depend on its batch.
         adversarial_start: the step from which the discriminator trains and its terms count.
-        feature_matching_weight: of the L1 between the discriminator's inner features of prediction and target.
-        perceptual_loss: a function of (prediction, target), such as ``FeatureLoss`` or MONAI's ``PerceptualLoss``.
-        options: see ``BaseTrainer``.
+        feature_matching_weight: the weight of an L1 term on the discriminator's inner features.
+        perceptual_loss: a module that is called with (prediction, target), such as MONAI's ``PerceptualLoss``.
+        activation_checkpointing: recompute each block in the backward pass, to save memory.
+        train_handlers, options: see ``BaseTrainer``.
+
+    Example::
+
+        optimizer = torch.optim.AdamW(autoencoder.parameters(), 1e-3)
+        AutoencoderTrainer(autoencoder=autoencoder, optimizer=optimizer, train_data_loader=loader, max_steps=1000).run()
     """
 
     def __init__(
@@ -70,11 +78,8 @@ class AutoencoderTrainer(BaseTrainer):
         super().__init__(network=self._reconstruction, **options)
         self.input_key, self.target_key = input_key, target_key or input_key
         self.latent_dropout, self.encoder_freeze_step = latent_dropout, encoder_freeze_step
-        self.kl_weight, self.spectral_weight, self.spectral_loss = (
-            kl_weight,
-            spectral_weight,
-            SpectralLoss(correlated_only=True),
-        )
+        self.kl_weight, self.spectral_weight = kl_weight, spectral_weight
+        self.spectral_loss = SpectralLoss(correlated_only=True)
         self.adversarial_weight, self.adversarial_start = adversarial_weight, adversarial_start
         self.feature_matching_weight = feature_matching_weight
         self.adversarial_loss = _AdversarialLoss(

@@ -16,8 +16,16 @@ class ControlNetTrainer(DiffusionTrainer):
     """The diffusion trainer for a denoiser with a ControlNet, with the label map in ``batch["label"]``.
 
     Args:
-        contrastive_weight: of the region-contrastive term, which needs a second pass on the mask without its lesions.
+        denoiser: one with a ControlNet.
+        loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
+        contrastive_weight: the weight of MAISI's region-contrastive term, which takes a second pass without lesions.
         options: see ``DiffusionTrainer``.
+
+    Example::
+
+        denoiser = Denoiser(unet, RFlowScheduler(), controlnet=controlnet)
+        optimizer = torch.optim.AdamW(controlnet.parameters(), 1e-4)
+        ControlNetTrainer(denoiser=denoiser, optimizer=optimizer, train_data_loader=loader, max_steps=1000).run()
     """
 
     def __init__(

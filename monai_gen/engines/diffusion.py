@@ -39,6 +39,7 @@ class DiffusionTrainer(BaseTrainer):
     and ``loss``.
 
     Args:
+        denoiser: the U-Net with its scheduler and conditioners.
         codec: normalises the latent. Its autoencoder is not used.
         loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
         dropout: by conditioner's name or kind, the share of samples that get its null value, which guidance needs.
@@ -47,6 +48,11 @@ class DiffusionTrainer(BaseTrainer):
         hidden_weight: weights the loss over ``batch["region"]``, which is all that inpainting keeps of a sample.
         image_loss: a term on decoded predictions.
         options: see ``BaseTrainer``.
+
+    Example::
+
+        denoiser, optimizer = Denoiser(unet, RFlowScheduler()), torch.optim.AdamW(unet.parameters(), 1e-3)
+        DiffusionTrainer(denoiser=denoiser, optimizer=optimizer, train_data_loader=loader, max_steps=1000).run()
     """
 
     def __init__(

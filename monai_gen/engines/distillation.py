@@ -52,11 +52,21 @@ class DistillationTrainer(BaseTrainer):
     ``encoder`` scores the teacher's image of the student's latent, with gradients through the frozen teacher.
 
     Args:
-        teacher: None if the batches already hold its work, as ``latent`` and the ``image`` that it decodes from that.
-            The decoder then trains alone, by ``l1`` and ``spectral``.
+        student: the autoencoder to train, whose latent has the teacher's shape.
+        teacher: the trained autoencoder. It is None if each batch already holds a ``latent`` and the teacher's
+            ``image`` of it. The decoder then trains alone, by ``l1`` and ``spectral``.
         codec: without a teacher, it has the statistics by which ``latent`` was normalised.
         train_encoder: False trains the decoder alone, on the teacher's latents.
+        teacher_weight, latent_weight, spectral_weight: the weights of ``decoder`` and ``encoder``, of ``latent``, and
+            of ``spectral``, beside 1 for ``l1``.
         options: see ``BaseTrainer``.
+
+    Example::
+
+        optimizer = torch.optim.AdamW(student.parameters(), 1e-3)
+        DistillationTrainer(
+            student=student, teacher=autoencoder, optimizer=optimizer, train_data_loader=loader, max_steps=1000
+        ).run()
     """
 
     def __init__(

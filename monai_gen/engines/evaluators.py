@@ -30,8 +30,11 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
     cases into ``state.metrics``.
 
     Args:
+        network: what is validated.
+        val_data_loader: gives this rank's batches.
         weights: the trainer's ``OptimizerStep``, to validate its EMA.
-        amp, amp_kwargs: see ``BaseTrainer``.
+        device, precision, amp, amp_kwargs: see ``BaseTrainer``.
+        prepare_batch, key_val_metric, additional_metrics, val_handlers, workflow_options: as in MONAI's evaluators.
     """
 
     def __init__(
@@ -81,7 +84,6 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         for name in batches[0] if batches else ():
             values = [value for batch in batches for value in batch[name]]
             self.state.metrics[name] = sum(values) / len(values)
-        self.state.num_cases = sum(len(next(iter(batch.values()), ())) for batch in batches)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._scores = []
@@ -96,7 +98,18 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
 
 
 class AutoencoderEvaluator(BaseEvaluator):
-    """``psnr`` and ``ssim`` of the posterior mean's reconstruction, for a range of 1, or ``dice`` for classes."""
+    """Scores the posterior mean's reconstruction by ``psnr`` and ``ssim`` for a range of 1, or classes by ``dice``.
+
+    Args:
+        input_key, target_key: entries of the batch. The target is by default the input.
+        options: ``network``, ``val_data_loader``, ``weights`` and the other arguments of ``BaseEvaluator``.
+
+    Example::
+
+        evaluator = AutoencoderEvaluator(network=autoencoder, val_data_loader=loader)
+        evaluator.run()
+        print(evaluator.state.metrics["psnr"])
+    """
 
     def __init__(self, *, input_key: str = "image", target_key: str | None = None, **options: Any) -> None:
         self.input_key, self.target_key = input_key, target_key or input_key
@@ -116,7 +129,20 @@ class AutoencoderEvaluator(BaseEvaluator):
 
 
 class DiffusionEvaluator(BaseEvaluator):
-    """``loss`` and ``loss_at_LEVEL``, with noise that is fixed for each case."""
+    """Scores a denoiser by ``loss`` and ``loss_at_LEVEL``, with noise that is fixed for each case.
+
+    Args:
+        denoiser, codec, loss_function: see ``DiffusionTrainer``.
+        levels: the noise levels to score, from 0 (clean) to 1 (noise).
+        seed: the seed of the noise.
+        options: ``val_data_loader``, ``weights`` and the other arguments of ``BaseEvaluator``.
+
+    Example::
+
+        evaluator = DiffusionEvaluator(denoiser=denoiser, val_data_loader=loader)
+        evaluator.run()
+        print(evaluator.state.metrics["loss"])
+    """
 
     def __init__(
         self,
@@ -151,6 +177,20 @@ class SampleEvaluator(BaseEvaluator):
     """Samples for each held-out case, from fixed noise, for the metrics of ``monai_gen.metrics`` to score.
 
     ``state.output`` has the decoded sample as ``pred``, the decoded real latent as ``image``, and any ``label``.
+
+    Args:
+        denoiser: the network to sample from.
+        codec: normalises and decodes latents.
+        inferer: a ``Sampler``, or a function like it.
+        guidance: a scale for each conditioner, by name.
+        seed: the seed of the noise.
+        options: ``val_data_loader``, ``weights`` and the other arguments of ``BaseEvaluator``.
+
+    Example::
+
+        evaluator = SampleEvaluator(denoiser=denoiser, codec=codec, inferer=Sampler(), val_data_loader=loader)
+        evaluator.run()
+        sample = evaluator.state.output["pred"]
     """
 
     def __init__(

@@ -21,9 +21,20 @@ class MAISIControlNetTrainer(ControlNetTrainer):
     """Takes the arguments of the ``maisi_ct_generative`` bundle's trainer, so that only its ``_target_`` changes.
 
     As there, the batch's spacing and regions are already multiplied by 100, noise and then times come from PyTorch's
-    global generator, the ROI is resized by nearest neighbour, and ``amp`` means fp16 unless ``amp_kwargs`` has a
-    ``dtype``. ``inferer`` is called as ``inferer(noisy, denoiser, timesteps, inputs)``. ``hyper_kwargs`` may hold
-    ``weighted_loss``, ``weighted_loss_label`` and ``scale_factor``.
+    global generator, and the ROI is resized by nearest neighbour. Arguments that are not listed are as in MONAI's
+    ``SupervisedTrainer``.
+
+    Args:
+        controlnet, diffusion_unet: the network to train, and the frozen one that it steers.
+        inferer: it is called as ``inferer(noisy, denoiser, timesteps, inputs)``.
+        noise_scheduler: a MONAI scheduler, which sets what the U-Net predicts.
+        amp, amp_kwargs: ``amp`` means fp16, unless ``amp_kwargs`` has a ``dtype``.
+        hyper_kwargs: any of ``weighted_loss``, ``weighted_loss_label`` and ``scale_factor``.
+
+    Example::
+
+        loss, scheduler = torch.nn.L1Loss(reduction="none"), DDPMScheduler()
+        MAISIControlNetTrainer("cpu", 10, loader, controlnet, unet, optimizer, loss, SimpleInferer(), scheduler).run()
     """
 
     def __init__(

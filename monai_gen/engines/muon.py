@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monai_gen.errors import UserError
+
 _SMALLEST_SIDE = 4
 # Keller Jordan's quintic, which pushes every singular value towards 1 in five rounds.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -72,7 +74,19 @@ class Muon(torch.optim.AdamW):
 
 
 def make_optimizer(name: str, params: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
-    """The ``optimizer`` setting: ``muon``, or ``adamw`` with PyTorch's fused kernel."""
+    """The optimiser that the ``optimizer`` setting names, without weight decay.
+
+    Args:
+        name: ``muon``, or ``adamw`` for PyTorch's fused AdamW.
+        params: the parameters. Frozen ones are left out.
+        lr: the learning rate.
+
+    Example::
+
+        optimizer = make_optimizer("muon", unet.parameters(), 2e-3)
+    """
     if name == "muon":
         return Muon(params, lr)
+    if name != "adamw":
+        raise UserError(f"optimizer is '{name}'. Use muon or adamw.")
     return torch.optim.AdamW([p for p in params if p.requires_grad], lr, (0.9, 0.99), weight_decay=0.0, fused=True)

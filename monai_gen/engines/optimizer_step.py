@@ -27,6 +27,15 @@ class WarmupDecay:
     """A factor on the learning rate: a linear rise, a plateau, and a linear fall over the last ``decay`` of the run.
 
     It depends only on the update's number, so a run that is given more steps rejoins the longer run's curve.
+
+    Args:
+        total_steps: the length of the run, at whose end the factor is 0.
+        warmup_steps: the length of the rise.
+        decay: the share of the run that the fall takes.
+
+    Example::
+
+        step = OptimizerStep(optimizer, schedule=WarmupDecay(total_steps=1000, warmup_steps=50))
     """
 
     total_steps: int
@@ -43,10 +52,16 @@ class OptimizerStep:
     """An optimiser with all that surrounds its step, under one ``state_dict``.
 
     Args:
+        optimizer: any PyTorch optimiser.
         schedule: maps the number of updates so far to a factor on each group's first learning rate. Leave it out to
             drive the rate with a handler.
         accumulation_steps: batches for each update. They count by their number of samples.
-        ema_decay: of the average of the weights. It starts lower, so that early weights are soon forgotten.
+        max_grad_norm: the norm at which gradients are clipped.
+        ema_decay: the decay of the weights' average. It starts lower, so that early weights are soon forgotten.
+
+    Example::
+
+        step = OptimizerStep(torch.optim.AdamW(unet.parameters(), 1e-3), max_grad_norm=1.0, ema_decay=0.99)
     """
 
     def __init__(

@@ -58,7 +58,7 @@ class StudentTrainer(BaseTrainer):
     step's end as ``ends`` and ``target``.
 
     Args:
-        denoiser: with a ``StudentProcess``, and best with its teacher's weights.
+        denoiser: one with a ``StudentProcess``. It learns fastest from its teacher's weights.
         loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
         own_starts: start each call where the student's last one ended, so that it learns to mend that one's error.
             Otherwise each starts where the teacher was.
@@ -68,6 +68,13 @@ class StudentTrainer(BaseTrainer):
             the variance, and a student without error keeps its targets. It takes one more pass, without gradients.
         roi: weights the loss over small structures of ``batch["label"]``.
         options: see ``BaseTrainer``.
+
+    Example::
+
+        model = StudentModel("student", base_model="output/model")
+        denoiser = Denoiser(model.start_network("unet"), model.student_process(num_calls=2, guidance={}))
+        optimizer = torch.optim.AdamW(denoiser.parameters(), 1e-4)
+        StudentTrainer(denoiser=denoiser, optimizer=optimizer, train_data_loader=trajectories, max_steps=1000).run()
     """
 
     def __init__(

@@ -38,9 +38,16 @@ class TokenTrainer(BaseTrainer):
     ``state.output`` has the tokens as ``label``, the logits as ``pred``, and the batch's ``perplexity``.
 
     Args:
+        token_model: the transformer with its codebook and conditioners.
         codec: normalises the latent.
         dropout: by conditioner's name or kind, the share of samples that get its null value.
         options: see ``BaseTrainer``.
+
+    Example::
+
+        token_model = ModelFolder.open("output").token_model().requires_grad_(True)
+        optimizer = torch.optim.AdamW(token_model.parameters(), 1e-4)
+        TokenTrainer(token_model=token_model, optimizer=optimizer, train_data_loader=loader, max_steps=1000).run()
     """
 
     def __init__(

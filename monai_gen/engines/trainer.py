@@ -49,14 +49,31 @@ class BaseTrainer(HandlerFriendly, Trainer):
     Args:
         network: what is trained. Call it as ``self.model``, which adds data parallelism and compilation.
         optimizer: a PyTorch optimiser, or an ``OptimizerStep`` for accumulation, clipping, a schedule and an EMA.
+        train_data_loader: gives batches as dictionaries, and has a length.
         max_steps, max_epochs: the length of the run; give one of them.
+        device: by default CUDA, then MPS, then the CPU.
+        precision: ``fp32``, ``bf16``, ``fp16``, or ``auto`` for the fastest that the device computes in.
         amp, amp_kwargs: MONAI's way to choose ``precision``. Of ``amp_kwargs``, only ``dtype`` is taken.
-        seed: of the training noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
+        seed: the seed of the noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
         max_bad_steps: this many steps in a row with a loss or gradient that is not finite end the run.
-        non_blocking: of a batch's upload; by default wherever that is safe.
+        compile: run the networks through ``torch.compile``.
+        non_blocking: upload batches in the background; by default wherever that is safe.
         loss_terms: more terms by name, each a function of (batch, output) that gives what ``losses`` gives for one.
+        prepare_batch, key_train_metric, additional_metrics, train_handlers: as in MONAI's trainers. Lists of handlers
+            may nest, and may hold None.
         workflow_options: ``epoch_length``, ``iteration_update``, ``postprocessing``, ``decollate`` and the other
             arguments of MONAI's ``Workflow``.
+
+    Example::
+
+        class Regression(BaseTrainer):
+            def forward(self, batch):
+                return {"image": batch["image"], "label": batch["label"], "pred": self.model(batch["image"])}
+
+            def losses(self, batch, output):
+                return {"l1": (output["pred"].float() - output["label"]).abs().mean()}
+
+        Regression(network=network, optimizer=optimizer, train_data_loader=loader, max_steps=1000).run()
     """
 
     def __init__(

@@ -12,8 +12,7 @@ from torch import nn
 from monai_gen.errors import UserError
 from monai_gen.exchange.tensors import NamedArray, named_arrays
 from monai_gen.networks.architecture import Architecture, load_exactly
-from monai_gen.utils.files import check_format_version, file_checksum, path_inside, write_json
-from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.files import atomic_folder, check_format_version, file_checksum, path_inside, write_json
 from monai_gen.weights.safe_load import read_document, validated
 
 ARRAYS_FORMAT_VERSION = 1
@@ -36,7 +35,17 @@ class _Contents(BaseModel):
 
 
 def save_arrays(network: nn.Module, folder: Path | str, *, int8: bool = False) -> None:
-    """Write a new folder, whole or not at all. ``int8`` makes it smaller; the network still computes in floats."""
+    """Write a network as a folder of ``.npy`` files, whole or not at all.
+
+    Args:
+        network: any module of convolutions, linear layers, embeddings and norms.
+        folder: a new or empty folder.
+        int8: store kernels and weight matrices in 8 bits. The loaded network still computes in floats.
+
+    Example::
+
+        save_arrays(ModelFolder.open("output").network("unet"), "unet_arrays")
+    """
     with atomic_folder(Path(folder)) as partial:
 
         def store(name: str, values: np.ndarray) -> dict[str, Any]:
@@ -78,7 +87,16 @@ def _read(folder: Path, name: str, entry: _Array) -> np.ndarray:
 
 
 def load_arrays(folder: Path | str, network: nn.Module | None = None) -> Any:
-    """``network`` with exactly the folder's tensors. By default, it is built from the folder's own description."""
+    """A network with exactly the tensors that ``save_arrays`` wrote.
+
+    Args:
+        folder: the folder that it wrote.
+        network: the module to load into. By default, one is built from the folder's own description.
+
+    Example::
+
+        unet = load_arrays("unet_arrays")
+    """
     path = Path(folder) / "manifest.json"
     content = read_document(path)
     version = content.get("format_version") if isinstance(content, dict) else None

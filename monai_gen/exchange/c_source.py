@@ -47,7 +47,17 @@ def _literals(values: np.ndarray) -> str:
 
 
 def save_c_source(network: nn.Module, stem: Path | str, *, int8: bool = False) -> None:
-    """Write ``STEM.h`` and ``STEM.c``: each array and its size, and a table of their names, shapes and scales."""
+    """Write ``STEM.h`` and ``STEM.c``: each array and its size, and a table of their names, shapes and scales.
+
+    Args:
+        network: any module of convolutions, linear layers, embeddings and norms, with up to 20 million values.
+        stem: the path of both files, without a suffix.
+        int8: store kernels and weight matrices in 8 bits.
+
+    Example::
+
+        save_c_source(ModelFolder.open("output").network("unet"), "firmware/unet", int8=True)
+    """
     stem, arrays = Path(stem), named_arrays(network, int8=int8)
     if (total := sum(array.values.size for array in arrays.values())) > _MAX_VALUES:
         raise UserError(

@@ -14,8 +14,7 @@ from monai_gen.exchange.c_source import save_c_source
 from monai_gen.exchange.onnx_graphs import save_model_as_onnx
 from monai_gen.exchange.probes import PROBED, output_error, probe_output
 from monai_gen.exchange.tensors import named_arrays
-from monai_gen.utils.files import path_inside, write_bytes, write_json
-from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.files import atomic_folder, path_inside, write_bytes, write_json
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.model_folder import read_manifest, serialized
 

@@ -21,8 +21,13 @@ class BestWeights:
     Args:
         keep: make the best validated weights the trainer's final ones.
         patience: stop after this many validations in a row without a better score.
-        metric: one of the evaluator's; by default ``loss``, ``psnr`` or ``dice``.
+        metric: the name of one of the evaluator's scores; by default ``loss``, ``psnr`` or ``dice``.
         mode: whether lower or higher is better; by default, lower only for a loss.
+
+    Example::
+
+        Validation(evaluator, interval=500).attach(trainer)
+        BestWeights(patience=5).attach(trainer)
     """
 
     def __init__(

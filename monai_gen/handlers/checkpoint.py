@@ -33,6 +33,15 @@ class Checkpointer:
     another number of steps is asked for.
 
     Attach it after handlers whose work for a step should be done before that step is saved.
+
+    Args:
+        folder: where the files ``step_N.pt`` go.
+        every_steps, every_seconds: the most steps, and the most time, between two checkpoints.
+        keep: how many of the newest checkpoints stay.
+
+    Example::
+
+        Checkpointer("checkpoints", every_steps=1000, every_seconds=600).attach(trainer)
     """
 
     def __init__(

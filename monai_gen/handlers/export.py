@@ -10,8 +10,16 @@ from monai_gen.engines import BaseTrainer
 
 
 class ModelExport:
-    """Calls ``save(network, data, **options)`` on rank 0 with the trainer's final weights in place, when it has taken
-    all its steps or a handler has stopped it early."""
+    """Stores a trainer's final weights on rank 0, when it has taken all its steps or a handler has stopped it early.
+
+    Args:
+        save: it is called as ``save(network, data, **options)``, while the network has those weights.
+        network, data, options: the arguments of ``save``.
+
+    Example::
+
+        ModelExport(lambda network, path: torch.save(network.state_dict(), path), unet, "unet.pt").attach(trainer)
+    """
 
     def __init__(self, save: Callable[..., None], network: Any, data: Any, **options: Any) -> None:
         self.save, self.network, self.data, self.options = save, network, data, options

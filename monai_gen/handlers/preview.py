@@ -166,8 +166,10 @@ class ReconstructionPreview(_Preview):
 
 
 class SamplePreview(_Preview):
-    """The decoded real latent, and a sample at each guidance scale of a conditioner: the one named
-    ``guided``, or else the last. A latent is cropped to 64³ voxels, and its image to 256³."""
+    """The decoded real latent, and a sample at each guidance scale of the last conditioner.
+
+    A latent is cropped to 64³ voxels, and its image to 256³.
+    """
 
     def __init__(
         self,
@@ -176,12 +178,11 @@ class SamplePreview(_Preview):
         *,
         inferer: Callable[..., Tensor],
         codec: Codec,
-        guided: str | None = None,
         scales: Sequence[float] = (1.0, 2.0, 4.0),
         **options: Any,
     ) -> None:
         super().__init__(folder, datasets, **options)
-        self.inferer, self.codec, self.guided, self.scales = inferer, codec, guided, scales
+        self.inferer, self.codec, self.scales = inferer, codec, scales
 
     def _bounds(self, trainer: Any) -> tuple[int, int]:
         return min(
@@ -192,7 +193,7 @@ class SamplePreview(_Preview):
         real = self.codec.normalize(batch["image"])
         noise = torch.randn(real.shape, generator=torch_generator(trainer.seed, "preview", batch["case"]))
         names = list(trainer.network.conditioners)
-        guided = self.guided or (names[-1] if names else "no")
+        guided = names[-1] if names else "no"
 
         def sample(scale: float) -> Tensor:
             latent = sample_latent(
@@ -207,8 +208,8 @@ class SamplePreview(_Preview):
         return {"real, decoded": partial(self.codec.decode, real), **samples}
 
 
-class _TaughtPreview(_Preview):
-    """For datasets over a teacher's cached samples. ``manifest`` is the teacher's."""
+class _TeacherSamplePreview(_Preview):
+    """A preview of the cached samples of a few-step student's teacher. ``manifest`` is the teacher's."""
 
     def __init__(self, folder: Path | str, datasets: Sequence[Any], *, manifest: Manifest, **options: Any) -> None:
         super().__init__(folder, datasets, **options)
@@ -229,7 +230,7 @@ class _TaughtPreview(_Preview):
         return pictures.channel_strips(rule.restore(array, modality), channels, centre, facts["spacing"], label)
 
 
-class StudentPreview(_TaughtPreview):
+class StudentPreview(_TeacherSamplePreview):
     """The teacher's sample, and the student's from the same noise. Both are decoded by ``codec``."""
 
     def __init__(self, folder: Path | str, datasets: Sequence[Any], *, codec: Codec, **options: Any) -> None:
@@ -246,7 +247,7 @@ class StudentPreview(_TaughtPreview):
         }
 
 
-class LightDecoderPreview(_TaughtPreview):
+class LightDecoderPreview(_TeacherSamplePreview):
     """A patch from the teacher's decoder, and the light decoder's of the same latent."""
 
     def _bounds(self, trainer: Any) -> tuple[int, int]:

@@ -11,7 +11,15 @@ from monai_gen import distributed
 
 
 class ProgressBar:
-    """Steps done, time left and the loss, on rank 0. Ignite's own bar restarts with every epoch."""
+    """Shows the steps done, the time left and the loss, on rank 0. Ignite's own bar restarts with every epoch.
+
+    Args:
+        title: the text before the bar.
+
+    Example::
+
+        ProgressBar("diffusion").attach(trainer)
+    """
 
     def __init__(self, title: str) -> None:
         self.title = title

@@ -24,8 +24,18 @@ def _on_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class TensorBoardCurves:
-    """Rank 0's mean of each loss term over ``interval`` steps, the loss by noise level, the learning rate, the
-    gradient's norm and the validation metrics. Attach it after ``Validation``."""
+    """Logs rank 0's loss terms, the loss by noise level, the learning rate, the gradient's norm and validation scores.
+
+    Attach it after ``Validation``.
+
+    Args:
+        log_dir: the folder of TensorBoard's event files.
+        interval: the number of steps that each point is the mean of.
+
+    Example::
+
+        TensorBoardCurves("logs", interval=50).attach(trainer)
+    """
 
     def __init__(self, log_dir: Path | str, *, interval: int = 10) -> None:
         self.log_dir, self.interval = log_dir, interval

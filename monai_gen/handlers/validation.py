@@ -11,7 +11,16 @@ logger = logging.getLogger(__name__)
 
 
 class Validation:
-    """Runs an evaluator every ``interval`` steps and at the end. The trainer gets its metrics as ``val_NAME``."""
+    """Runs an evaluator every ``interval`` steps and at the end. The trainer gets its metrics as ``val_NAME``.
+
+    Args:
+        evaluator: any MONAI evaluator.
+        interval: a number of optimiser steps. None validates only at the end.
+
+    Example::
+
+        Validation(evaluator, interval=500).attach(trainer)
+    """
 
     def __init__(self, evaluator: Evaluator, *, interval: int | None = None) -> None:
         self.evaluator, self.interval = evaluator, interval

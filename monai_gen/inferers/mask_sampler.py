@@ -15,7 +15,6 @@ from monai_gen.data.training.label_data import ABSENT, size_context
 from monai_gen.data.volume import Volume, centred_affine, crop_to, round_up
 from monai_gen.errors import UserError
 from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, tumours_of
-from monai_gen.inferers.mask_context import size_vector as size_vector
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.networks import Codec, Denoiser
@@ -59,7 +58,10 @@ class MaskSampler:
         if self.maisi_version == 2:
             solver, self.guidance = "euler", {"context": published.MASK_GUIDANCE_V2 if guidance is None else guidance}
         elif guidance is not None:
-            raise UserError(f"mask_model_guidance is for MAISI's version 2 mask model, which {model.path} lacks.")
+            raise UserError(
+                f"requests::mask_model_guidance is for MAISI's version 2 mask model, which {model.path} lacks. "
+                "Unset it."
+            )
         self.sampler = Sampler(num_steps=num_steps or description.num_steps, solver=solver)
 
     @cached_property

@@ -19,11 +19,16 @@ class Sampler(Inferer):
     """``sampler(noise, denoiser, conditions)`` returns the clean latent, with no randomness of its own.
 
     Args:
-        num_steps: network calls, not counting guidance.
+        num_steps: the number of network calls, not counting guidance.
         solver: ``euler`` (first order; DDIM for a DDPM model), ``multistep`` (second order), ``tapered`` (that, with
             shorter steps at both ends), or a function like them.
-        timesteps: falling, one for each call, in place of the process's own ``num_steps``.
-        callback: is given each call's index and its estimate of the clean latent.
+        timesteps: a falling timestep for each call, in place of the process's own ``num_steps``.
+        callback: a function that is given each call's index and its estimate of the clean latent.
+
+    Example::
+
+        guided = Guided(denoiser)
+        latent = Sampler(num_steps=10, solver="tapered")(noise, guided, guided.prepare({"label": label}))
     """
 
     def __init__(

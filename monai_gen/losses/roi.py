@@ -20,8 +20,14 @@ class RoiWeights:
     """Loss weights on the latent grid: ``weight`` over ``labels``, and 1 elsewhere.
 
     Args:
+        labels: the ids of the structures, such as lesions.
+        weight: the factor on their loss. It may be below 1.
         resize: ``pool`` marks every latent voxel that a label touches. ``nearest`` is MAISI's rule, which misses most
             lesions under 4 voxels across.
+
+    Example::
+
+        weights = RoiWeights([2], 10)(label, latent.shape[2:])
     """
 
     def __init__(self, labels: Sequence[int], weight: float, *, resize: Literal["pool", "nearest"] = "pool") -> None:

@@ -35,7 +35,17 @@ _KNOWN_CLASSES: dict[str, type[nn.Module]] = {}
 
 
 def register_network(network_class: type[nn.Module]) -> type[nn.Module]:
-    """Let manifests name a network or conditioner class of your own. It also works as a decorator."""
+    """Let manifests name a network or conditioner class of your own. It also works as a decorator.
+
+    Args:
+        network_class: a module class whose arguments are plain values. Manifests know it by its bare name.
+
+    Example::
+
+        @register_network
+        class SiteClassifier(torch.nn.Linear):
+            pass
+    """
     _KNOWN_CLASSES[network_class.__name__] = network_class
     return network_class
 
@@ -57,6 +67,18 @@ def _check_plain(value: Any, depth: int = 0) -> None:
 
 
 class Architecture(BaseModel):
+    """A network's class and arguments, as a model folder stores them.
+
+    Args:
+        name: that of one of MAISI's or MONAI's generative networks, or of a class given to ``register_network``.
+        arguments: the class's keyword arguments, as plain values.
+
+    Example::
+
+        arguments = {"spatial_dims": 3, "channels": 8, "in_channels": 1}
+        discriminator = Architecture(name="PatchDiscriminator", arguments=arguments).build()
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
@@ -110,7 +132,7 @@ class Architecture(BaseModel):
         return factor_of(self.skeleton())
 
     def build(self, *seed: object) -> Any:
-        """A new network that keeps this description as ``architecture``."""
+        """A new network that keeps this description as ``architecture``. Equal seeds give equal weights."""
         network_class = self.network_class
         try:
             with seeded("weights", *seed):

@@ -10,7 +10,7 @@ from torch import Tensor
 _STRENGTH = 0.5
 
 
-def told_of(network: Any, code: Tensor | None) -> AbstractContextManager:
+def with_augmentation_code(network: Any, code: Tensor | None) -> AbstractContextManager:
     """A block in which each part of the (B, parts) code adds a fixed wave to the network's embedding of time.
 
     Every block learns to read that. It needs no weights, and a sample's code is zero, so the network stays stock.

@@ -54,6 +54,12 @@ class Codec:
             identity, which gives diffusion on voxels.
         shift, scale: one number, or one for each latent channel.
         encoder, decoder: called as ``encoder(image, autoencoder)``; by default, and for VQ, the volume runs whole.
+
+    Example::
+
+        codec = Codec(autoencoder, scale=0.5, decoder=StreamingDecoder())
+        mean, deviation = codec.encode(image)
+        reconstruction = codec.decode(codec.normalize(mean))
     """
 
     def __init__(

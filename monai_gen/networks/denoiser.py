@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from monai_gen.diffusion.process import Process, process_for
 from monai_gen.errors import UserError
-from monai_gen.networks.augmentation_code import told_of
+from monai_gen.networks.augmentation_code import with_augmentation_code
 from monai_gen.networks.conditioned import Conditioned, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.conditioners.masks import ControlConditioner
@@ -32,6 +32,7 @@ class Denoiser(Conditioned):
         unet: one of MONAI's, or a ``Backbone``.
         scheduler: a MONAI scheduler, or a process.
         conditioners: by default, one for each optional input of the U-Net.
+        controlnet: one of MONAI's ControlNets, whose residuals are added to the U-Net's.
         control_conditioners: those that only the ControlNet reads, and that train with it. If neither kind is given,
             the ControlNet reads ``label``.
         activation_checkpointing: recompute each block in the backward pass, to save memory.
@@ -40,6 +41,11 @@ class Denoiser(Conditioned):
             but a frozen U-Net that was trained without it must not.
         train_unet: let the U-Net train beside its ControlNet. It needs ``tune``.
         early_unet: the U-Net as it was early in training, which the guidance scale ``early`` steers away from.
+
+    Example::
+
+        denoiser = Denoiser(unet, RFlowScheduler(), controlnet=controlnet)
+        prediction = denoiser(noisy, timesteps, denoiser.inputs({"label": label}))
     """
 
     def __init__(
@@ -147,9 +153,9 @@ class Denoiser(Conditioned):
             if not self.tune and not own["control"].is_floating_point():
                 bits = self.controlnet.controlnet_cond_embedding.conv_in.in_channels
                 own = own | {"control": bit_planes(own["control"], bits)}
-            with told_of(self.controlnet, code):
+            with with_augmentation_code(self.controlnet, code):
                 arguments = _with_residuals(arguments, self.controlnet, own_x, timesteps, own)
-        with told_of(self.unet, code if self.unet_reads_augmentation else None):
+        with with_augmentation_code(self.unet, code if self.unet_reads_augmentation else None):
             return self.unet(x, timesteps, **arguments).float()
 
     def predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:

@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 class Guided(nn.Module):
     """What an inferer is given: a denoiser or token model, with guidance. Its other attributes are the network's.
 
+    Args:
+        network: the denoiser or token model.
+
     Example::
 
         guided = Guided(denoiser)
-        latent = Sampler()(noise, guided, guided.prepare(batch, {"mask": 2}))
+        latent = Sampler()(noise, guided, guided.prepare({"label": label}, {"mask": 2}))
     """
 
     def __init__(self, network: Conditioned) -> None:

@@ -21,6 +21,16 @@ class Backbone(Protocol):
         out_channels: the latent's channels.
         accepts: the inputs that it reads. ``concat`` is further channels of ``x``, and ``residuals`` is a ControlNet's
             output under MONAI's two keywords. ``context``, ``class_labels`` and ``spacing_tensor`` are keywords.
+
+    Example::
+
+        class TinyBackbone(torch.nn.Conv3d):
+            size_multiple, accepts = 1, frozenset()
+
+            def forward(self, x, timesteps):
+                return super().forward(x)
+
+        denoiser = Denoiser(TinyBackbone(4, 4, 3, padding=1), RFlowScheduler())
     """
 
     size_multiple: int
@@ -35,6 +45,20 @@ class Autoencoder(Protocol):
 
     Attributes:
         factor: image voxels for each latent voxel, along each axis.
+        latent_channels: the number of the latent's channels.
+
+    Example::
+
+        class Halving(torch.nn.Conv3d):
+            factor, latent_channels = (2, 2, 2), 1
+
+            def encode(self, image):
+                return (mean := self(image)), torch.zeros_like(mean)
+
+            def decode(self, latent):
+                return torch.nn.functional.interpolate(latent, scale_factor=2)
+
+        codec = Codec(Halving(1, 1, 2, stride=2))
     """
 
     factor: tuple[int, ...]

@@ -10,9 +10,15 @@ from monai_gen import __version__, bundles_dir, distributed
 from monai_gen.errors import UserError
 from monai_gen.sharing.description import Description, inert, read_report
 from monai_gen.sharing.inference import INFERENCE_CONFIG
-from monai_gen.sharing.inference import generation_config as generation_config
-from monai_gen.utils.files import file_checksum, json_bytes, move_aside, path_inside, write_bytes, write_json
-from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.files import (
+    atomic_folder,
+    file_checksum,
+    json_bytes,
+    move_aside,
+    path_inside,
+    write_bytes,
+    write_json,
+)
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.licences import Terms
 from monai_gen.weights.safe_load import read_document
@@ -58,8 +64,7 @@ def upgrade_bundle(path: Path | str) -> None:
     The weights stay as they are. What is replaced is kept beside the folder, in ``NAME_superseded``, so that it is not
     shared with it. None of the old configs is run.
 
-    Example:
-        >>> monai_gen.sharing.bundle.upgrade_bundle("phantom_ct")
+    ``monai-gen upgrade PATH`` calls it.
     """
     model = ModelFolder.open(Path(path).resolve())
     is_packaged = model.path.name == "models" and any(item.shared_sha256 for item in model.manifest.networks.values())

@@ -31,6 +31,7 @@ INFERENCE_CONFIG: dict[str, Any] = {
     "seed": None,
     "device": "auto",
     "precision": None,
+    "guidance": {},  # MONAI applies --guidance::NAME before any of our code runs, so the table must be here.
     "dataset_dir": None,
     "save_execute_config": False,  # With --tracking, MONAI would take output_dir for an expression.
     "evaluator": {"_target_": "monai_gen.sharing.PackagedModel", "bundle_root": "@bundle_root"},
@@ -55,10 +56,12 @@ class PackagedModel:
 
     Args:
         bundle_root: the bundle's folder. ``.`` stands for the one whose config is running.
-        val_handlers: for the engine that generates, such as those that ``--tracking`` adds.
+        val_handlers: handlers for the engine that generates, such as those that ``--tracking`` adds.
 
-    Example:
-        ``python -m monai.bundle run --config_file BUNDLE/configs/inference.json --masks MASKS --seed 1``
+    Example::
+
+        # In inference.json:
+        {"evaluator": {"_target_": "monai_gen.sharing.PackagedModel"}, "run": ["$@evaluator.run()"]}
     """
 
     def __init__(self, bundle_root: Path | str = ".", val_handlers: Sequence[Any] = ()) -> None:
@@ -74,13 +77,17 @@ class PackagedModel:
             for key, value in parser.get().items()
             if key not in _NOT_SETTINGS | tracking and (key not in INFERENCE_CONFIG or value != INFERENCE_CONFIG[key])
         }
+        scales = self.settings.pop("guidance", {})
+        self.settings |= {f"guidance::{name}": scale for name, scale in scales.items()}
         self.settings |= {"generate_handlers": list(val_handlers)} if val_handlers else {}
 
     def networks(self) -> Networks:
+        """All the networks as one module, which is the bundle's ``network_def``."""
         return Networks.of(self.model)
 
     @cached_property
     def workflow(self) -> Workflow:
+        """The run of ``generate.yaml``, which has the bundle's ``dataset`` and ``inferer``."""
         settings = {"model_dir": self.model.path, **self.settings}
         workflow = Workflow([generation_config(self.model.manifest)], workflow_type="inference", **settings)
         workflow.initialize()

@@ -1,19 +1,28 @@
-"""Files that appear whole or not at all, and paths that stay in their folder."""
+"""Files and folders that appear whole or not at all, and paths that stay in their folder."""
 
+import errno
+import glob
 import hashlib
 import json
 import os
 import shutil
+import signal
+import sys
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from monai_gen.errors import UserError
+
+_PARTIAL = f".partial-{'[0-9a-f]' * 8}-"
+_LOCK = ".lock"
+_DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 def partial_prefix() -> str:
@@ -51,10 +60,55 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Delete what killed writers left under ``folder``. The caller must hold the folder's lock."""
-    for path in list(folder.rglob(f".partial-{'[0-9a-f]' * 8}-*")):
-        _remove(path)
+def remove_partial_files(folder: Path, *patterns: str) -> None:
+    """Delete what killed writers left of the files that ``patterns`` match, or of any. The caller holds the lock."""
+    for pattern in map(Path, patterns or ["**/*"]):
+        for path in list(folder.glob(str(pattern.with_name(_PARTIAL + pattern.name)))):
+            _remove(path)
+
+
+def refuse_taken(folder: Path, setting: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty, and nothing is overwritten. Choose a new {setting}.")
+
+
+@contextmanager
+def atomic_folder(folder: Path, setting: str = "folder") -> Iterator[Path]:
+    """Yield a hidden folder that becomes ``folder``, which must be new or empty. ``setting`` is its name in errors.
+
+    The hidden folder is deleted after an error or SIGTERM, and after SIGKILL by the next call for the same ``folder``.
+    """
+    folder = folder.resolve()
+    for left in list(folder.parent.glob(_PARTIAL + glob.escape(folder.name))):
+        with suppress(Timeout):
+            with FileLock(left / _LOCK, timeout=0):
+                pass
+            shutil.rmtree(left)
+    refuse_taken(folder, setting)
+    try:
+        with _sigterm_as_exit(), atomic_path(folder) as partial:
+            partial.mkdir()
+            with FileLock(partial / _LOCK):
+                yield partial
+            (partial / _LOCK).unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:
+        refuse_taken(folder, setting)  # Another writer may have finished first.
+        # PyTorch raises an error of its own while it handles the failed write.
+        if {getattr(cause, "errno", None) for cause in (error, error.__context__)} & _DISK_FULL:
+            raise UserError(
+                f"The disk is full, so {folder} was not written. Free some space, or choose another {setting}."
+            ) from None
+        raise
+
+
+@contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    with ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            with suppress(ValueError):  # Only the main thread may set handlers.
+                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        yield
 
 
 def move_aside(path: Path, destination: Path) -> None:

@@ -12,14 +12,12 @@ from safetensors.torch import load_file, save
 from monai_gen import distributed
 from monai_gen.errors import UserError
 from monai_gen.networks.adapters import adapter_state, add_lora, load_adapter_state, merged, widened
-from monai_gen.utils.files import check_format_version
-from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.files import atomic_folder, check_format_version
 from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.manifest import Manifest
-from monai_gen.weights.migrations import current_manifest, embedded_cases
+from monai_gen.weights.migrations import current_manifest
 from monai_gen.weights.model_folder import ModelFolder
 from monai_gen.weights.safe_load import parse_document, validated
-from monai_gen.weights.training_cases import read_cases
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +59,16 @@ def _read_description(path: Path) -> _Description:
 
 
 def load_adapter(base: ModelFolder, path: Path) -> tuple[Any, Manifest]:
-    """The base's U-Net with the adapter on it, not merged, and the manifest of the adapted model."""
+    """The base's U-Net with the adapter on it, not merged, and the manifest of the adapted model.
+
+    Args:
+        base: the model that the adapter was trained on. Any other is refused.
+        path: the file that training with ``lora_rank`` wrote.
+
+    Example::
+
+        unet, manifest = load_adapter(ModelFolder.open("base"), Path("tuned/adapter.safetensors"))
+    """
     description = _read_description(path)
     manifest = current_manifest(description.manifest, path)
     if not {"autoencoder", "unet"} <= set(manifest.networks):
@@ -77,10 +84,7 @@ def load_adapter(base: ModelFolder, path: Path) -> tuple[Any, Manifest]:
 
 
 def merge_adapter(base_model: Path | None, adapter: Path | None, model_dir: Path) -> None:
-    """Write a new model folder: the base with the adapter folded into its U-Net.
-
-    If the adapter is still in its run, the ``records`` beside ``model_dir`` learn which scans trained the result.
-    """
+    """Write a new model folder: the base with the adapter folded into its U-Net."""
     if base_model is None or adapter is None:
         raise UserError("Set --base_model to a model folder and --adapter to an adapter that was trained on it.")
     if not distributed.is_main():
@@ -88,9 +92,8 @@ def merge_adapter(base_model: Path | None, adapter: Path | None, model_dir: Path
     base = ModelFolder.open(base_model)
     unet, manifest = load_adapter(base, adapter)
     sections = {key: value for key, value in manifest if key not in ("networks", "mask_model")}
-    cases = read_cases(Path(adapter).parent, manifest) or embedded_cases(_read_description(adapter).manifest, adapter)
     without = {"controlnet", "early_unet"} - set(manifest.networks)
     with atomic_folder(model_dir, "model_dir") as partial:
         base.copy_into(partial)
-        ModelFolder(partial).save({"unet": merged(unet)}, without=without, training_cases=cases, **sections)
+        ModelFolder(partial).save({"unet": merged(unet)}, without=without, **sections)
     logger.info("The model is in %s", model_dir)

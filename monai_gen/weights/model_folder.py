@@ -24,8 +24,15 @@ from monai_gen.networks.conditioners.fields import TextEncoder
 from monai_gen.networks.token_model import TokenModel
 from monai_gen.networks.tuning.fast import accelerate, channels_last, freeze, to_device
 from monai_gen.utils.devices import resolve_device
-from monai_gen.utils.files import atomic_path, file_checksum, move_aside, path_inside, write_bytes, write_json
-from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.files import (
+    atomic_folder,
+    atomic_path,
+    file_checksum,
+    move_aside,
+    path_inside,
+    write_bytes,
+    write_json,
+)
 from monai_gen.weights.maisi.variants import has_published_controlnet
 from monai_gen.weights.manifest import CaseHashes, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.migrations import current_manifest, embedded_cases, is_outdated
@@ -35,6 +42,8 @@ from monai_gen.weights.training_cases import read_cases, write_cases
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+# Only beside a folder of these names are records written. Any other lies in a folder that is the user's.
+_IN_A_RUN = ("model", "mask_model")
 _UPSTREAM = {"unet": "autoencoder", "controlnet": "unet", "transformer": "autoencoder"}
 _MADE_BY = {
     "autoencoder": "autoencoder.yaml",
@@ -55,9 +64,19 @@ def serialized(network: nn.Module) -> tuple[bytes, str]:
 
 
 class ModelFolder:
-    """Reads and updates a model folder. The parts are ``autoencoder``, ``unet``, ``early_unet``,
-    ``controlnet``, ``transformer``, ``mask_autoencoder``, ``mask_unet``, and ``NAME_conditioner`` for one that has
-    weights."""
+    """Reads and updates a model folder.
+
+    The parts are ``autoencoder``, ``unet``, ``early_unet``, ``controlnet``, ``transformer``, ``mask_autoencoder``,
+    ``mask_unet``, and ``NAME_conditioner`` for a conditioner that has weights.
+
+    Args:
+        path: the folder, which need not exist yet. ``open`` also takes a run or a packaged bundle.
+
+    Example::
+
+        model = ModelFolder.open("output")
+        unet, codec = model.network("unet"), model.codec()
+    """
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -255,9 +274,9 @@ class ModelFolder:
         Weights files are named by their content, so the old model stays whole until the manifest is replaced. If that
         would discard weights, the old model is first copied into the folder ``history``. The parts in ``without``
         are removed. ``stands_for`` is the identity of the autoencoder whose latents a new one keeps.
-        ``training_cases``, by default those known so far, go to the ``records`` beside the folder.
+        ``training_cases``, by default those known so far, go to the run's ``records``, if this is a run's model.
         """
-        before, known = self.manifest, self.training_cases
+        before, known = self.manifest, self.training_cases if self.path.name in _IN_A_RUN else None
         stored = {part: network for part, network in before.networks.items() if part not in without}
         contents: dict[Path, bytes] = {}
         for part, network in (networks or {}).items():

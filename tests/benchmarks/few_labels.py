@@ -14,8 +14,8 @@ import fire
 import numpy as np
 
 from monai_gen.data import read_data_list
+from monai_gen.data.patients import patients_of
 from monai_gen.evaluation.page import written
-from monai_gen.few_labels.cases import patient_of
 from monai_gen.metrics.intervals import mean_of
 from tests.support import read_json, run_config
 
@@ -45,7 +45,7 @@ def report_of(run, seed, self_training, settings):
 
 
 def main(run, seeds=(0, 1, 2), self_training=True, **settings):
-    patients = {case.name: patient_of(case) for case in read_data_list(settings["data"]).cases}
+    patients = patients_of(read_data_list(settings["data"]).cases, group_by=settings.get("group_by"))
     scores = defaultdict(list)
     for seed in np.atleast_1d(seeds).tolist():
         report = report_of(Path(run), seed, self_training, settings)

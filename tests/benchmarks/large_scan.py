@@ -20,6 +20,7 @@ import nibabel as nib
 import numpy as np
 
 from monai_gen.runner import resolve
+from monai_gen.runner.recipe import RECIPE_VALUES
 from tests.support import config_path, random_extractor, read_json, run_config
 
 NETWORKS = {
@@ -32,7 +33,8 @@ NETWORKS = {
     "mask_embedding_channels": 4,
     "adversarial_start": 0,
     "num_previews": 1,
-    "preview_guidance": [2],
+    "diffusion_preview::scales": [2],
+    "controlnet_preview::scales": [2],
     "roi_labels": [7],
 }
 COMMON = {"precision": "fp32", "device": "cpu", "num_steps": 1}
@@ -75,7 +77,7 @@ def run_step(step, folder):
     else:
         name = step.partition(":")[2]
         settings = {"extractor": random_extractor(), "segmenter_steps": 1, "segmenter_network::init_filters": 4}
-        settings |= {"measures": name, "max_scans": 1 if name in ("masks", "autoencoder") else 2}
+        settings |= {"measures": name, "study::max_scans": 1 if name in ("masks", "autoencoder") else 2}
         run_config("evaluate", model_dir=run, data=data, output_dir=folder / "report", **settings, **COMMON)
         report = read_json(folder / "report/report.json")
         assert name in report["measures"], report["left_out"][name]
@@ -83,7 +85,8 @@ def run_step(step, folder):
 
 def _taken_by(config, settings):
     known = resolve([config_path(config)], {})
-    return {key: value for key, value in settings.items() if key in known}
+    known = {*known, *RECIPE_VALUES}
+    return {key: value for key, value in settings.items() if key.partition("::")[0] in known}
 
 
 def measure(step, folder, cap):

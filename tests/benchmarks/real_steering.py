@@ -97,7 +97,7 @@ def insertion(options, folder):
         write_volume(mask := folder / f"sites/{number}.nii.gz", Volume(site[None].astype(np.uint8), scan.affine))
         run_config(
             "inpainting:generate", model_dir=folder, scans=rows[1]["image"], label=rows[1]["label"], lesion_mask=mask,
-            context_voxels=10, output_dir=folder / f"edits/{number}",
+            output_dir=folder / f"edits/{number}", **{"requests::edit_options::context": 10},
         )  # fmt: skip
         edited = read_image(folder / f"edits/{number}/imagesTr/FLAIR_000.nii.gz").array[0]
         assert np.array_equal(edited[~grown(site, 4)], image[~grown(site, 4)])

@@ -135,7 +135,7 @@ def decoder_flops(shape, device, precision):
     total = 0
     for layer in decoder_layers(VARIANTS["rflow-ct"].networks["autoencoder"].architecture.skeleton()):
         shape = layer.output_shape(shape)
-        folded = is_worth_folding(layer, device, compute_dtype(precision, device))
+        folded = device.type == "cpu" and is_worth_folding(layer, compute_dtype(precision, device))
         total += 2 * layer.conv.weight.numel() * math.prod(shape) / (4 if folded else 1)
     return total
 

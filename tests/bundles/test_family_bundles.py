@@ -32,7 +32,7 @@ DATA = {
 }
 TOKENS = DATA | {
     "autoencoder_channels": [1, 4, 4],
-    "num_codes": 8,
+    "autoencoder_network::num_embeddings": 8,
     "transformer_width": 12,
     "transformer_depth": 1,
     "num_samples": 1,

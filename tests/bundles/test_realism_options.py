@@ -130,7 +130,7 @@ def test_a_patch_has_the_positions_that_sampling_gives_that_part_of_the_scan(tra
 
 def test_a_share_of_the_patches_is_small_whatever_the_order_of_reading(trained, tmp_path):
     folder, settings, _ = trained
-    own = {"latent_patch_size": 8, "small_patch_size": 4, "small_patch_share": 0.75, "stages": []}
+    own = {"latent_patch_size": 8, "small_patch_size": 4, "controlnet_patches::small_share": 0.75, "stages": []}
     parser = run_config(
         "pipeline", output_dir=shutil.copytree(folder / "run", tmp_path / "run"), **settings | own
     ).parser

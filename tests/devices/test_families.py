@@ -36,8 +36,8 @@ def assert_images(folder):
 
 
 def pipeline(folder, **settings):
-    every_term = {"contrastive_weight": 0.01, "image_loss_weight": 0.1, "image_loss_level": 1, "mask_dropout": 0.5}
-    run_config("pipeline", output_dir=folder, **QUICK | SHORT | every_term | {"adversarial_start": 1} | settings)
+    every_term = {"contrastive_weight": 0.01, "image_loss::max_level": 1, "dropout::mask": 0.5, "adversarial_start": 1}
+    run_config("pipeline", "overlays/image_loss", output_dir=folder, **QUICK | SHORT | every_term | settings)
 
 
 def pipeline_with_report(folder):
@@ -70,7 +70,7 @@ def train_and_generate(family, folder):
     if family == "tokens":
         run_config("autoregressive:likelihood", scans=scan, **common)
     elif family == "mask_model":
-        run_config("generate", generate_masks=True, mask_steps=2, num_steps=2, **common)
+        run_config("generate", generate_masks=True, num_steps=2, **common | {"requests::mask_steps": 2})
 
 
 @pytest.mark.parametrize("family", [name for name in record.FAMILIES if name != "masks"])

@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 
-from monai_gen.handlers import progress
+from monai_gen.handlers import TensorBoardCurves, progress
 from monai_gen.inferers import StreamingEncoder
 from monai_gen.losses.pooling import dilated, max_pooled, mean_pooled
 from monai_gen.networks import Conditioner, codec
@@ -27,7 +27,8 @@ def count_bundle_steps(base, folder, settings):
     counter = step_counts.StepCounts()
     every_step = mock.patch.object(progress, "time", mock.Mock(monotonic=itertools.count(0, 2).__next__))
     with every_step:
-        options = DATA | {"max_steps": 5, "mask_dropout": 0.5, "log_interval": 2, "num_previews": 0} | settings
+        options = DATA | {"max_steps": 5, "dropout::mask": 0.5, "num_previews": 0} | settings
+        options["controlnet_trainer::train_handlers::2"] = TensorBoardCurves(folder / "logs", interval=2)
         run_config("controlnet", base_model=base, output_dir=folder, device="sim", train_handlers=[counter], **options)
     return counter.steps
 

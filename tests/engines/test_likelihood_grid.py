@@ -13,7 +13,8 @@ from tests.support import run_config, write_dataset
 @pytest.mark.slow
 def test_a_map_is_made_at_target_spacing_and_saved_on_the_scans_grid(tmp_path):
     data = write_dataset(tmp_path / "data", shapes=[(32, 32, 32)] * 4)
-    options = {"data": data, "max_steps": 2, "autoencoder_channels": [1, 4, 4], "num_codes": 8, "num_previews": 0}
+    options = {"data": data, "max_steps": 2, "autoencoder_channels": [1, 4, 4], "num_previews": 0}
+    options |= {"autoencoder_network::num_embeddings": 8}
     stages = ["autoencoder", "transformer", "likelihood"]
     run_config("autoregressive:pipeline", output_dir=tmp_path, target_spacing=2, stages=stages, **options)
     written = next(tmp_path.glob("likelihood/*.nii.gz"))

@@ -17,7 +17,7 @@ from monai_gen.errors import UserError
 from monai_gen.exchange.networks import Networks
 from monai_gen.weights import ModelFolder
 from tests.families import DATA, TOKENS
-from tests.support import QUICK, ROOT, environment, read_json, run_config, run_process
+from tests.support import QUICK, ROOT, command, environment, read_json, relative_error, run_config, run_process
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,17 @@ def test_its_config_takes_overlays_and_handlers_and_has_the_parts_of_generation(
     assert Counter.attached and nib.load(next(tmp_path.glob("imagesTr/*"))).shape == (8, 16, 8)
     workflow = create_workflow(config_file=str(path), workflow_type="inference", num_steps=7)
     assert workflow.inferer.num_steps == 7
+
+
+def test_the_stock_runner_takes_it_from_any_folder_with_flags_and_overlays(bundle, tmp_path):
+    folder = shutil.copytree(bundle, tmp_path / "a#b $c")
+    (tmp_path / "mine.json").write_text(json.dumps({"guidance::modality": 2, "output_size": [8, 16, 8]}))
+    flags = {"guidance::modality": 3, "num_steps": 2, "output_dir": folder / "pairs"}
+    run_process(command([folder / "configs/inference.json", tmp_path / "mine.json"], **flags), cwd=tmp_path)
+    (made,) = (nib.load(path).get_fdata() for path in folder.glob("pairs/imagesTr/*"))
+    for scale in (1, 3):
+        expected = monai_gen.load(bundle).generate(num_steps=2, output_size=[8, 16, 8], modality_guidance=scale).image
+        assert (relative_error(made, expected[0]) < 1e-3) == (scale == 3)
 
 
 def test_other_families_package_too(tmp_path):

@@ -11,8 +11,9 @@ import yaml
 from monai.transforms import LoadImage
 
 import monai_gen
+from monai_gen.__main__ import main
 from monai_gen.errors import UserError
-from monai_gen.sharing.bundle import package_model, upgrade_bundle
+from monai_gen.sharing.bundle import package_model
 from monai_gen.sharing.hub import download_model
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi.importing import import_maisi
@@ -99,7 +100,7 @@ def test_an_old_bundle_loads_as_it_is_and_runs_once_upgraded(tmp_path):
     settings = {"num_steps": 2, "seed": 3, "precision": "fp32", "device": "cpu"}
     before = monai_gen.load(bundle).generate(**settings).image
     for _ in range(2):
-        upgrade_bundle(bundle)
+        main(["upgrade", str(bundle)])
     assert [path.read_text() for path in tmp_path.glob("bundle_superseded/configs/*inference.json")] == [edited]
     assert set(re.findall(r"monai_gen[\w.]*", config.read_text())) == {"monai_gen.sharing.PackagedModel"}
     assert ModelFolder.open(bundle).manifest == ModelFolder.open(FIXTURES / "format_2/bundle").manifest
@@ -108,3 +109,5 @@ def test_an_old_bundle_loads_as_it_is_and_runs_once_upgraded(tmp_path):
     assert torch.allclose(LoadImage()(path), before[0], atol=0.01)
     with pytest.raises(UserError, match="num_steps"):
         run_config(config, output_dir=tmp_path / "out", num_stepz=2)
+    with pytest.raises(SystemExit, match="is not a model folder"):
+        main(["upgrade", str(tmp_path / "out")])

@@ -119,3 +119,10 @@ RUNS = {
         sampling=SAMPLING | {"generate_masks": True, "mask_steps": 2, "anatomy_sizes": {"liver": 0.5}},
     ),
 }
+
+_UPGRADE_STEPS = {"mask_steps": "requests::mask_steps"}
+
+
+def upgraded(settings):
+    """The releases' settings under the names that CHANGELOG.md gives for them."""
+    return {_UPGRADE_STEPS.get(name, name): value for name, value in settings.items()}

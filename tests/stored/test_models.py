@@ -6,7 +6,7 @@ import pytest
 
 import monai_gen
 from monai_gen.__main__ import main
-from tests.stored.commands import BASE, CPU, FROM_MASK, MASK, RELEASES, RUNS, SAMPLING, SECOND
+from tests.stored.commands import BASE, CPU, FROM_MASK, MASK, RELEASES, RUNS, SAMPLING, SECOND, upgraded
 from tests.stored.compare import SAME_MODEL, assert_same_samples, assert_same_weights, stamps, volumes
 from tests.support import read_json, relative_error, run_config
 
@@ -18,7 +18,7 @@ MODELS = [(release, name) for name, run in RUNS.items() for release in run.relea
 @pytest.mark.parametrize(("release", "name"), MODELS)
 def test_a_model_gives_the_same_image(name):
     run = RUNS[name]
-    run_config(run.generate, model_dir=f"finished/{name}/model", output_dir="today", **run.sampling)
+    run_config(run.generate, model_dir=f"finished/{name}/model", output_dir="today", **upgraded(run.sampling))
     assert_same_samples("today", f"images/{name}")
 
 

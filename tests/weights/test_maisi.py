@@ -10,6 +10,7 @@ from monai.bundle import ConfigParser
 
 from monai_gen.errors import UserError
 from monai_gen.inferers import Sampler, StreamingDecoder, mask_sampler
+from monai_gen.inferers.mask_context import size_vector
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.networks import Denoiser
 from monai_gen.utils.modalities import MODALITY_CODES
@@ -337,7 +338,7 @@ def test_from_a_name_to_pairs_by_anatomy_through_a_stand_in_hub(narrow, tmp_path
 def test_generated_masks_come_from_the_size_vector_and_channel_table(ct_model, tmp_path, monkeypatch):
     model, networks = ct_model
     examples = [[0.1] * 5 + [-1] * 5, [0.8] * 5 + [-1] * 5]
-    sizes = mask_sampler.size_vector({"Liver": 0.7, "hepatic tumour": 0.2}, examples=examples)
+    sizes = size_vector({"Liver": 0.7, "hepatic tumour": 0.2}, examples=examples)
     assert sizes == [0.8, 0.7, 0.8, 0.8, 0.8, -1, -1, 0.2, -1, -1]
     monkeypatch.setattr(mask_sampler, "clean_ct_mask", lambda label, **_: label)
     monkeypatch.setattr(mask_sampler, "torch_generator", lambda *_: torch.Generator().manual_seed(3))
@@ -357,9 +358,9 @@ def test_generated_masks_come_from_the_size_vector_and_channel_table(ct_model, t
         output_dir=tmp_path / "out",
         anatomy_sizes={"liver": 0.7},
         output_size=32,
-        mask_steps=1,
         num_steps=1,
         quality_check="skip",
+        **{"requests::mask_steps": 1},
     )
     assert read_json(tmp_path / "out/dataset.json")["training"][0]["anatomy_sizes"][1] == "0.7"
 

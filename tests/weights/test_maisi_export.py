@@ -14,7 +14,7 @@ from monai_gen.engines import MAISIControlNetTrainer
 from monai_gen.errors import UserError
 from monai_gen.exchange.models import export_model, restore_model
 from monai_gen.utils import files
-from monai_gen.utils.leftovers import atomic_folder
+from monai_gen.utils.files import atomic_folder
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi.exporting import export_maisi
 from monai_gen.weights.maisi.importing import import_maisi

@@ -73,16 +73,23 @@ def test_an_old_models_hashes_move_to_its_run(upgrade, old_model):
     assert (ModelFolder(folder).manifest, ModelFolder(folder).training_cases) == (before, cases)
 
 
-def test_fine_tuning_and_a_merged_adapter_carry_the_knowledge_on(old_model, tmp_path):
+def test_upgrading_a_model_outside_a_run_writes_no_records_beside_it(tmp_path):
+    upgrade_bundle(shutil.copytree(OLD_MODEL, tmp_path / "liver"))
+    assert {path.name for path in tmp_path.iterdir()} == {"liver", "liver_superseded"}
+
+
+def test_fine_tuning_carries_the_knowledge_on_and_a_merged_adapter_writes_only_its_folder(old_model, tmp_path):
     base, private = old_model
-    run, merged = tmp_path / "run", tmp_path / "elsewhere/merged"
+    run, merged = tmp_path / "run", tmp_path / "elsewhere/model"
     run.mkdir()
     (run / "adapter.safetensors").write_text("mine")
     settings = QUICK | {"num_phantoms": 3, "phantom_size": 20, "max_steps": 1, "num_previews": 0, "stages": "diffusion"}
     run_config("pipeline", "overlays/lora", base_model=base, output_dir=run, lora_rank=1, **settings)
     merge_adapter(base, run / "adapter.safetensors", merged)
     cases = ModelFolder.open(run).training_cases
-    assert set(private[1:3]) < set(cases.hashes) and ModelFolder(merged).training_cases == cases
+    assert set(private[1:3]) < set(cases.hashes) and list(merged.parent.iterdir()) == [merged]
+    merge_adapter(base, run / "adapter.safetensors", run / "merged")
+    assert ModelFolder(run / "merged").training_cases == cases
     private += cases.hashes
     assert not files_with(private, merged) and not files_with(private, run / "model")
     assert "adapter.safetensors" not in files_with(private, run)

@@ -40,14 +40,14 @@ class Activation:
             # Centring on a sample of the plane keeps the float32 sums accurate whatever the mean.
             pivot = plane[:: max(len(plane) // 61, 1)].float().mean(0)
             total = squares = torch.zeros_like(pivot)
-            for rows in plane.split(CACHED_VALUES // len(pivot) if plane.is_cpu else len(plane)):
+            for rows in plane.split(CACHED_VALUES // len(pivot)):
                 centred = rows - pivot
                 total, squares = total + centred.sum(0), squares + centred.square_().sum(0)
             self._moments.append(torch.stack([pivot, total / len(plane), squares / len(plane)]))
 
     def group_statistics(self, groups: int) -> tuple[Tensor, Tensor]:
         """The mean and variance of each channel's group over the whole volume, in float64."""
-        pivot, offset, square = torch.stack(self._moments, dim=1).cpu().double().unflatten(2, (groups, -1))
+        pivot, offset, square = torch.stack(self._moments, dim=1).double().unflatten(2, (groups, -1))
         means = pivot + offset
         mean = means.mean((0, 2), keepdim=True)
         variance = (square - offset.square() + (means - mean).square()).mean((0, 2))

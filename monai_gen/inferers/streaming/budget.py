@@ -49,10 +49,20 @@ def streaming_cost(
     encode: bool = False,
     argmax: bool = False,
 ) -> StreamingCost:
-    """The cost of decoding a latent, or encoding an image, of this spatial ``shape``.
+    """The memory, disk and arithmetic that streaming one volume takes, worked out without running it.
 
-    The autoencoder may be on the meta device. ``device_memory_gb=None`` stands for a CPU. An autoencoder that cannot
-    be streamed raises ``NotStreamableError``.
+    Args:
+        autoencoder: it may be on the meta device. One that cannot be streamed raises ``NotStreamableError``.
+        shape: the spatial size of the latent to decode, or of the image to encode.
+        dtype: the type of the inner layers.
+        device_memory_gb, memory_limit_gb: see ``StreamingDecoder``. A ``device_memory_gb`` of None stands for a CPU.
+        encode: give the cost of encoding, and not of decoding.
+        argmax: the decoder keeps only the winning channel.
+
+    Example::
+
+        cost = streaming_cost(autoencoder, [128] * 3, dtype=torch.bfloat16, device_memory_gb=20, memory_limit_gb=32)
+        print(cost.device_bytes, cost.scratch_bytes)
     """
     if encode and isinstance(autoencoder, FoldedAutoencoder):
         shape = [size // own for size, own in zip(shape, autoencoder.fold, strict=True)]
@@ -78,7 +88,7 @@ def plan_within(
     ends = geometry.size(INPUT), geometry.depth[geometry.last] * geometry.result_plane_bytes
     least = sum(geometry.flops)
     if device_room is None:
-        steps = plan_steps(geometry.layers, geometry.shapes[INPUT][:3], torch.device("cpu"), geometry.dtype, host_room)
+        steps = plan_steps(geometry.layers, geometry.shapes[INPUT][:3], geometry.dtype, host_room)
         return steps, StreamingCost(0, host_bytes(steps), scratch_bytes(steps), *ends, 0, 0, least, least, None)
     plan = plan_sweeps(geometry, device_room, host_room)
     peaks = weights + plan.device_bytes, plan.host_bytes, plan.scratch_bytes

@@ -13,8 +13,6 @@ from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import SlabPass
 from monai_gen.utils.devices import release_freed_memory, resident_bytes
 
-_CPU = torch.device("cpu")
-
 
 def run_on_cpu(
     steps: Sequence[Step],
@@ -42,7 +40,7 @@ def run_on_cpu(
                 output = skip.reused() if step.in_place and skip is not None else Activation(step.shape, dtype)
             # The first layer has few channels, and reduced precision would round the input itself.
             layer_dtype = torch.float32 if step is steps[0] else dtype
-            for start, slab in SlabPass(step.layer, source, skip, _CPU, layer_dtype).slabs(step.thickness):
+            for start, slab in SlabPass(step.layer, source, skip, layer_dtype).slabs(step.thickness):
                 if following.layer.norm is not None:
                     output.measure(slab)
                 output.write(start, slab)
@@ -50,7 +48,7 @@ def run_on_cpu(
                 release_freed_memory(above=ceiling)
             source, skip = output, source if following.layer.shortcut is not None else None
         result = None
-        for start, slab in SlabPass(steps[-1].layer, source, skip, _CPU, torch.float32).slabs(steps[-1].thickness):
+        for start, slab in SlabPass(steps[-1].layer, source, skip, torch.float32).slabs(steps[-1].thickness):
             slab = finish(slab)
             if result is None:
                 result = torch.empty((steps[-1].shape[0], *slab.shape[1:]), dtype=slab.dtype)

@@ -55,14 +55,6 @@ class _StreamingInferer(Inferer):
 
     Activations stay on the network's device as far as they fit. The rest go to host memory and then to disk, or are
     computed again where that is estimated to be quicker. Results are float32, on the input's device.
-
-    Args:
-        precision: of the inner layers. Statistics and the output layer are float32.
-        memory_limit_gb: GiB of host memory for slabs and activations, not counting weights, input and output. By
-            default, half of the memory that is free.
-        scratch_dir: for activations beyond that; by default, the system's temporary folder.
-        device_memory_gb: GiB on the accelerator, counting the autoencoder's weights but not an input and output that
-            the caller keeps there. By default, 80% of what is free at each call. Ignored on a CPU.
     """
 
     def __init__(
@@ -178,9 +170,21 @@ class _StreamingInferer(Inferer):
 
 
 class StreamingDecoder(_StreamingInferer):
-    """``decoder(latent, autoencoder)`` equals ``autoencoder.decode(latent)``.
+    """``decoder(latent, autoencoder)`` equals ``autoencoder.decode(latent)``, in bounded memory.
 
     With ``argmax=True`` it returns the winning channel, (B, 1, X, Y, Z) in int16, and never holds all the channels.
+
+    Args:
+        precision: that of the inner layers. Statistics and the output layer are float32.
+        memory_limit_gb: GiB of host memory for slabs and activations, not counting weights, input and output. By
+            default, half of the memory that is free.
+        scratch_dir: a folder for activations beyond that; by default, the system's temporary folder.
+        device_memory_gb: GiB on the accelerator, counting the autoencoder's weights but not an input and output that
+            the caller keeps there. By default, 80% of what is free at each call. It is ignored on a CPU.
+
+    Example::
+
+        image = StreamingDecoder(memory_limit_gb=4)(latent, autoencoder)
     """
 
     @torch.no_grad()
@@ -197,7 +201,15 @@ class StreamingDecoder(_StreamingInferer):
 
 
 class StreamingEncoder(_StreamingInferer):
-    """``encoder(image, autoencoder)`` equals ``autoencoder.encode(image)``: the posterior's mean and deviation."""
+    """``encoder(image, autoencoder)`` equals ``autoencoder.encode(image)``: the posterior's mean and deviation.
+
+    Args:
+        precision, memory_limit_gb, scratch_dir, device_memory_gb: see ``StreamingDecoder``.
+
+    Example::
+
+        mean, deviation = StreamingEncoder(memory_limit_gb=4)(image, autoencoder)
+    """
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, network: Any) -> tuple[Tensor, Tensor]:

@@ -11,9 +11,8 @@ from monai_gen.inferers.streaming.layers import Layer
 # A slab in flight exists about this many times: read, upsampled, normalised, convolved, and as the allocator's slack.
 _SLAB_COPIES = 10
 _WORKSPACE_SHARE = 0.5
-# Beyond these sizes a thicker slab is no faster.
-_USEFUL_CPU_SLAB_BYTES = 2**26
-_USEFUL_ACCELERATOR_SLAB_BYTES = 2**29
+# Beyond this size a thicker slab is no faster.
+_USEFUL_SLAB_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,9 @@ class Step:
     workspace: int = 0
 
 
-def plan_steps(
-    layers: Sequence[Layer], shape: Sequence[int], device: torch.device, dtype: torch.dtype, limit: float
-) -> list[Step]:
+def plan_steps(layers: Sequence[Layer], shape: Sequence[int], dtype: torch.dtype, limit: float) -> list[Step]:
     """A step for each layer, for an input of this spatial size and a ``limit`` in bytes."""
-    useful = _USEFUL_CPU_SLAB_BYTES if device.type == "cpu" else _USEFUL_ACCELERATOR_SLAB_BYTES
-    slab_bytes = min(limit * _WORKSPACE_SHARE / _SLAB_COPIES, useful)
+    slab_bytes = min(limit * _WORKSPACE_SHARE / _SLAB_COPIES, _USEFUL_SLAB_BYTES)
     sized = _sized_steps(layers, shape, dtype, slab_bytes)
     room = limit - min(limit * _WORKSPACE_SHARE, max(step.workspace for step in sized))
     steps: list[Step] = []

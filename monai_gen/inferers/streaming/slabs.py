@@ -24,23 +24,21 @@ def as_slab(batch: Tensor) -> Tensor:
 class SlabPass:
     """Computes any range of a layer's output planes from the input planes that it depends on."""
 
-    def __init__(
-        self, layer: Layer, source: Activation, skip: Activation | None, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.layer, self.source, self.skip, self.device, self.dtype = layer, source, skip, device, dtype
+    def __init__(self, layer: Layer, source: Activation, skip: Activation | None, dtype: torch.dtype) -> None:
+        self.layer, self.source, self.skip, self.dtype = layer, source, skip, dtype
         self.weight, self.bias = self._parameters(layer.conv)
         self.shortcut = self._parameters(layer.shortcut) if isinstance(layer.shortcut, nn.Conv3d) else None
-        self.taps = tap_kernel(self.weight) if is_worth_folding(layer, device, dtype) else None
+        self.taps = tap_kernel(self.weight) if is_worth_folding(layer, dtype) else None
         self.affine = None
         if (norm := layer.norm) is not None:
             mean, variance = source.group_statistics(norm.num_groups)
-            gain = (variance + norm.eps).rsqrt() * (norm.weight.cpu().double() if norm.affine else 1)
-            offset = (norm.bias.cpu().double() if norm.affine else 0) - mean * gain
-            self.affine = gain.float().to(device), offset.float().to(device)
+            gain = (variance + norm.eps).rsqrt() * (norm.weight.double() if norm.affine else 1)
+            offset = (norm.bias.double() if norm.affine else 0) - mean * gain
+            self.affine = gain.float(), offset.float()
 
     def _parameters(self, conv: nn.Conv3d | nn.ConvTranspose3d) -> tuple[Tensor, Tensor | None]:
-        weight = conv.weight.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last_3d)
-        return weight, None if conv.bias is None else conv.bias.to(self.device, self.dtype)
+        weight = conv.weight.to(self.dtype).contiguous(memory_format=torch.channels_last_3d)
+        return weight, None if conv.bias is None else conv.bias.to(self.dtype)
 
     def slabs(self, thickness: int) -> Iterator[tuple[int, Tensor]]:
         """Each slab of the output, with the index of its first plane."""
@@ -49,12 +47,10 @@ class SlabPass:
             stop = min(start + thickness, depth)
             slab = as_slab(self._transposed(start, stop) if self.layer.conv.transposed else self._forward(start, stop))
             if self.skip is not None:
-                skipped = self.skip.read(start, stop).to(self.device)
-                slab += (
-                    skipped
-                    if self.shortcut is None
-                    else F.linear(skipped, self.shortcut[0].flatten(1), self.shortcut[1])
-                )
+                skipped = self.skip.read(start, stop)
+                if self.shortcut is not None:
+                    skipped = F.linear(skipped, self.shortcut[0].flatten(1), self.shortcut[1])
+                slab += skipped
             yield start, slab
 
     def _forward(self, start: int, stop: int) -> Tensor:
@@ -83,16 +79,15 @@ class SlabPass:
         start, stop = max(low, 0), min(high, depth * scale)
         if mode := self.layer.upsample:
             first, last = max((start - 1) // 2, 0), min(stop // 2 + 1, depth)
-            coarse = as_batch(self.source.read(first, last).to(self.device, self.dtype))
+            coarse = as_batch(self.source.read(first, last).to(self.dtype))
             factors = 2.0 if self.taps is None else (2.0, 1.0, 1.0)
-            planes = as_slab(F.interpolate(coarse, scale_factor=factors, mode=mode))[
-                start - 2 * first : stop - 2 * first
-            ]
+            fine = as_slab(F.interpolate(coarse, scale_factor=factors, mode=mode))
+            planes = fine[start - 2 * first : stop - 2 * first]
         else:
-            planes = self.source.read(start, stop).to(self.device)
+            planes = self.source.read(start, stop)
         if self.affine is None and (start, stop) == (low, high):
             return planes.to(self.dtype)
-        window = torch.empty((high - low, *planes.shape[1:]), dtype=self.dtype, device=self.device)
+        window = torch.empty((high - low, *planes.shape[1:]), dtype=self.dtype)
         window[: start - low], window[stop - low :] = 0, 0
         inner = window[start - low : stop - low]
         if self.affine is None:
@@ -100,7 +95,7 @@ class SlabPass:
             return window
         gain, offset = self.affine
         voxels, results = planes.flatten(0, 2), inner.flatten(0, 2)
-        step = CACHED_VALUES // len(gain) if voxels.is_cpu else len(voxels)
+        step = CACHED_VALUES // len(gain)
         for values, result in zip(voxels.split(step), results.split(step), strict=True):
             torch.addcmul(offset, values, gain, out=result)
             if self.layer.silu:

@@ -17,12 +17,12 @@ _OWN_WEIGHT = {"nearest": 1.0, "trilinear": 0.75}
 _TAP_VALUES = 2**21
 
 
-def is_worth_folding(layer: Layer, device: torch.device, dtype: torch.dtype) -> bool:
+def is_worth_folding(layer: Layer, dtype: torch.dtype) -> bool:
     """Only in float32, since a sum of rounded taps would lose precision that one convolution keeps."""
     conv = layer.conv
     plain = (conv.kernel_size[0], conv.stride[0], conv.padding[0], layer.norm) == (3, 1, 1, None)
     fits = layer.upsample in _OWN_WEIGHT and plain and conv.in_channels >= _MIN_CHANNELS
-    return fits and device.type == "cpu" and dtype == torch.float32
+    return fits and dtype == torch.float32
 
 
 def tap_kernel(weight: Tensor) -> Tensor:

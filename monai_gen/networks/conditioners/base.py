@@ -26,11 +26,26 @@ class Conditioner(nn.Module):
     A subclass passes its own constructor's arguments on to this one, as plain values, so that a manifest can rebuild
     it. Its parameters are trained with the network that it is added to, and stored beside it.
 
+    Args:
+        arguments: those of the subclass's constructor.
+
     Attributes:
         name: the key of its dropout rate and guidance scale.
         role: what generation must give it, if not just columns: a ``mask``; a ``scan``, for the conditioner's ``task``;
             a scan to take a ``code`` of; or the ``text`` setting, as its first column.
         columns: those of the data list that it reads. In generation, ``covariate_values`` can give them too.
+
+    Example::
+
+        @register_network
+        class AgeConditioner(Conditioner):
+            name, columns, channels = "age", ("age",), 1
+
+            def read(self, fields):
+                return {"age": [float(fields["age"] or 0) / 100]}
+
+            def forward(self, batch):
+                return {"concat": batch["age"]}
     """
 
     name: str

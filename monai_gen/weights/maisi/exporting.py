@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.utils.leftovers import remove_partial_copies
+from monai_gen.utils.files import remove_partial_files
 from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.maisi import variants as published
 from monai_gen.weights.maisi.definitions import component, network_config
@@ -127,7 +127,7 @@ def export_maisi(model_dir: Path, weights_dir: Path | None) -> None:
     }
     folder = OutputFolder(weights_dir)
     with folder.turn():
-        remove_partial_copies(weights_dir, *files.values(), _DEFINITIONS, _LABELS, _LICENCE)
+        remove_partial_files(weights_dir, *files.values(), _DEFINITIONS, _LABELS, _LICENCE)
         there = {part: weights_dir / file for part, file in files.items() if (weights_dir / file).exists()}
         raise_problems(
             "Export never overwrites weights. Choose a new weights_dir:",

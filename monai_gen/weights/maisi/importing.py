@@ -15,8 +15,7 @@ from monai.utils import optional_import
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
-from monai_gen.utils.files import file_checksum
-from monai_gen.utils.leftovers import atomic_folder, remove_partial_copies
+from monai_gen.utils.files import atomic_folder, file_checksum, remove_partial_files
 from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.hub_errors import why_not_downloaded
 from monai_gen.weights.licences import is_text_of, read_licence
@@ -129,7 +128,7 @@ def _convert(
     if networks or (lacking and os.access(model.path, os.W_OK)):
         with OutputFolder(model.path).turn():
             _origin(name, paths, model)  # Another import may have finished meanwhile.
-            remove_partial_copies(model.path, "*.safetensors", "manifest.json")
+            remove_partial_files(model.path, "*.safetensors", "manifest.json")
             model.save(networks, **(sections if networks else lacking))
 
 
@@ -143,7 +142,7 @@ def _unpack_library(index_name: str, source: _Source, folder: Path) -> None:
     raise_problems(
         "The mask library needs these files:", [str(path) for path in (archive, *tables) if not path.is_file()]
     )
-    with atomic_folder(folder, "library_dir") as partial:
+    with atomic_folder(folder, "converted::library_dir") as partial:
         try:
             with zipfile.ZipFile(archive) as content:
                 content.extractall(partial)  # It keeps every member inside the folder.
@@ -187,11 +186,11 @@ def import_maisi(
     if (mask_model or library) and not description.mask_networks:
         raise UserError(f"{variant} has no mask model and no mask library. Only the CT variants do.")
     if mask_model_version not in (None, 1, 2):
-        raise UserError(f"mask_model_version is {mask_model_version}. Use 1 or 2.")
+        raise UserError(f"converted::mask_model_version is {mask_model_version}. Use 1 or 2.")
     if revision and weights_dir:
         raise UserError("revision chooses what is downloaded, and with weights_dir nothing is. Unset one.")
     if library_dir and not library:
-        logger.warning("library_dir is not used, since library is false.")
+        logger.warning("converted::library_dir is not used, since library is false.")
     library_dir = library_dir or model.path.with_name(f"{model.path.name}_masks")
     repository = description.networks["unet"].repository
     source = _Source(weights_dir, {repository: revision} if revision else {})

@@ -54,10 +54,8 @@ def read_published(
     try:
         loaded = network.architecture.load(tensors, source=path)
     except UserError as error:
-        hint = "\nUnexpected tensors that are known to be unused can be named in ignore_keys." * (
-            "unexpected" in str(error)
-        )
-        raise UserError(f"{error}{hint}") from None
+        hint = "\nUnexpected tensors that are known to be unused can be named in --converted::ignore_keys."
+        raise UserError(f"{error}{hint if 'unexpected' in str(error) else ''}") from None
     return loaded, float(content["scale_factor"]) if "scale_factor" in content else None
 
 

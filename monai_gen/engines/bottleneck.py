@@ -47,12 +47,12 @@ class Reconstruction(nn.Module):
 
     def _quantize(self, features: Tensor, *, learn: bool) -> tuple[Tensor, Tensor]:
         """MONAI's quantiser updates its codebook in this call, so it needs a guard of its own against NaN."""
-        book = self.autoencoder.quantizer.quantizer.train(learn)
-        state = [book.embedding.weight, book.ema_w, book.ema_cluster_size]
+        codebook = self.autoencoder.quantizer.quantizer.train(learn)
+        state = [codebook.embedding.weight, codebook.ema_w, codebook.ema_cluster_size]
         before = [tensor.clone() for tensor in state]
         result = quantized(self.autoencoder, features)
         with torch.no_grad():
-            if not book.ema_w.isfinite().all():
+            if not codebook.ema_w.isfinite().all():
                 for tensor, saved in zip(state, before, strict=True):
                     tensor.copy_(saved)
             elif learn:

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from monai_gen.engines.batches import Batch
-from monai_gen.engines.evaluators import BaseEvaluator
+from monai_gen.engines.evaluators import AutoencoderEvaluator
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.losses.masked import masked_mean
 from monai_gen.losses.reconstruction import SpectralLoss
-from monai_gen.metrics.fidelity import psnr, ssim
 from monai_gen.networks import Codec
 from monai_gen.networks.tuning.fast import accelerate, freeze, to_device
-from monai_gen.utils.devices import autocast
 from monai_gen.utils.internals import frozen_twin_of
 
 
@@ -101,8 +99,8 @@ class DistillationTrainer(BaseTrainer):
         with torch.no_grad():
             mean, deviation = (value.float() for value in self.teacher.encode(image))
             latent = self._draw(mean, deviation)
-            taught = self.teacher.decode(latent).float()
-        output |= {"teacher_mean": mean, "teacher_deviation": deviation, "teacher": taught}
+            decoded = self.teacher.decode(latent).float()
+        output |= {"teacher_mean": mean, "teacher_deviation": deviation, "teacher": decoded}
         if not self.train_encoder:
             return output | dict.fromkeys(("pred", "student_of_teacher"), self.model(latent))
         output |= self.model(image, latent, self._draw)
@@ -127,15 +125,11 @@ class DistillationTrainer(BaseTrainer):
         return terms
 
 
-class LightDecoderEvaluator(BaseEvaluator):
-    """``psnr`` and ``ssim`` of the decoder's image against the teacher's, for a range of 1."""
+class LightDecoderEvaluator(AutoencoderEvaluator):
+    """Scores a decoder's image of ``batch["latent"]`` against the teacher's, which is ``batch["image"]``."""
 
     def __init__(self, *, autoencoder: nn.Module, codec: Codec | None = None, **options: Any) -> None:
-        super().__init__(network=_Decoding(autoencoder, codec), **options)
+        super().__init__(network=_Decoding(autoencoder, codec), input_key="latent", target_key="image", **options)
 
-    def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        image, valid = batch["image"], batch.get("valid")
-        with autocast(self.precision, image.device):
-            prediction = self.network(batch["latent"])
-        scores = {"psnr": psnr(prediction, image, valid), "ssim": ssim(prediction, image, valid)}
-        return {"image": image, "label": image, "pred": prediction}, scores
+    def _reconstruct(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)

@@ -115,10 +115,13 @@ class AutoencoderEvaluator(BaseEvaluator):
         self.input_key, self.target_key = input_key, target_key or input_key
         super().__init__(**options)
 
+    def _reconstruct(self, inputs: Tensor) -> Tensor:
+        return reconstructed(self.network, inputs)
+
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
         image, target, valid = entry(batch, self.input_key).float(), entry(batch, self.target_key), batch.get("valid")
         with autocast(self.precision, image.device):
-            prediction = reconstructed(self.network, image).float()
+            prediction = self._reconstruct(image).float()
         if target.is_floating_point() or self.target_key == self.input_key:
             target = target.float()
             scores = {"psnr": psnr(prediction, target, valid), "ssim": ssim(prediction, target, valid)}

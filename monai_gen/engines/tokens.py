@@ -83,9 +83,8 @@ class TokenEvaluator(BaseEvaluator):
         tokens = self.token_model.tokens(self.codec.normalize(batch["image"]), batch.get("valid"))
         with autocast(self.precision, tokens.device):
             logits = self.token_model(tokens, self.token_model.inputs(batch))
-        return {"image": batch["image"], "label": tokens, "pred": logits}, {
-            "loss": self.token_model.mean_surprise(logits, tokens)
-        }
+        loss = self.token_model.mean_surprise(logits, tokens)
+        return {"image": batch["image"], "label": tokens, "pred": logits}, {"loss": loss}
 
     def _average_scores(self) -> None:
         super()._average_scores()

@@ -113,19 +113,23 @@ class _Preview:
     def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:
         if "source" not in batch:
             return []
-        spacing = self.dataset.data.facts[self.dataset.cases[index].name].spacing
+        *_, spacing = self._facts(index)
         seen = 1000 * _volume(batch["source"].masked_fill(batch["region"], 0))
         return [("given", pictures.scaled_strips(seen, centre or pictures.slice_centre(seen.shape[1:], None), spacing))]
 
-    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None, label: np.ndarray | None) -> Image:
+    def _facts(self, index: int) -> tuple[IntensityRule, str, Sequence[float]]:
+        """An item's intensity rule, modality and spacing."""
         data, case = self.dataset.data, self.dataset.cases[index]
-        spacing, modality = data.facts[case.name].spacing, case.modality or "unknown"
+        return data.intensity, case.modality or "unknown", data.facts[case.name].spacing
+
+    def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None, label: np.ndarray | None) -> Image:
+        rule, modality, spacing = self._facts(index)
         array = np.nan_to_num(_volume(convert_to_tensor(image).float()))
         centre = centre or pictures.slice_centre(array.shape[1:], None)
-        if isinstance(data, LabelData):
+        if isinstance(data := getattr(self.dataset, "data", None), LabelData):
             return pictures.label_strip(data.label_map(array), centre, spacing)
-        channels = data.intensity.channels_of(modality, len(array))
-        return pictures.channel_strips(data.intensity.restore(array, modality), channels, centre, spacing, label)
+        channels = rule.channels_of(modality, len(array))
+        return pictures.channel_strips(rule.restore(array, modality), channels, centre, spacing, label)
 
 
 def _volume(batch: Tensor) -> np.ndarray:
@@ -218,16 +222,12 @@ class _TeacherSamplePreview(_Preview):
     def _names(self, shown: set[int]) -> dict[int, str]:
         return {label: self.manifest.labels.names.get(label, "") for label in shown}
 
-    def _facts(self, index: int) -> dict[str, Any]:
-        return self.dataset.cache.facts(self.dataset.requests[index])
+    def _facts(self, index: int) -> tuple[IntensityRule, str, Sequence[float]]:
+        facts = self.dataset.cache.facts(self.dataset.requests[index])
+        return self.manifest.intensity or IntensityRule(), facts["modality"], facts["spacing"]
 
     def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None, label: np.ndarray | None) -> Image:
-        facts, rule = self._facts(index), self.manifest.intensity or IntensityRule()
-        array, modality = np.nan_to_num(_volume(image.float())), facts["modality"]
-        centre = centre or pictures.slice_centre(array.shape[1:], None)
-        channels = rule.channels_of(modality, len(array))
-        label = label if self.manifest.follows_masks else None
-        return pictures.channel_strips(rule.restore(array, modality), channels, centre, facts["spacing"], label)
+        return super()._strip(index, image, centre, label if self.manifest.follows_masks else None)
 
 
 class StudentPreview(_TeacherSamplePreview):

@@ -53,17 +53,15 @@ class LightDecoder(nn.Module):
     MONAI's decoder spends most of its time there, and on a CPU a narrower one is hardly faster.
 
     Args:
-        channels: for each halving, from the latent's level up.
+        channels: a width for each halving, from the latent's level up.
         enlarges: False for a latent that only folding has made smaller than the image.
     """
 
-    def __init__(
-        self, latent: int, image: int, channels: Sequence[int], res_blocks: int, norm_eps: float, enlarges: bool = True
-    ) -> None:
+    def __init__(self, latent: int, image: int, channels: Sequence[int], norm_eps: float, *, enlarges: bool) -> None:
         super().__init__()
         self.blocks = nn.ModuleList([nn.Conv3d(latent, channels[0], 3, padding=1)])
         for width, following in zip(channels, [*channels[1:], image], strict=True):
-            self.blocks.extend(AEKLResBlock(3, width, 1, norm_eps, width) for _ in range(res_blocks))
+            self.blocks.append(AEKLResBlock(3, width, 1, norm_eps, width))
             self.blocks.append(
                 nn.ConvTranspose3d(width, following, 4, stride=2, padding=1)
                 if enlarges
@@ -80,24 +78,17 @@ class LightDecoder(nn.Module):
 class LightAutoencoder(AutoencoderKL):
     """The encoder of another KL autoencoder, given as its ``Architecture`` in plain values, and a ``LightDecoder``."""
 
-    def __init__(
-        self, encoder: Mapping[str, Any], decoder_channels: Sequence[int], res_blocks: int = 1, norm_eps: float = 1.0
-    ) -> None:
+    def __init__(self, encoder: Mapping[str, Any], decoder_channels: Sequence[int], norm_eps: float = 1.0) -> None:
         nn.Module.__init__(self)
         source = Architecture.model_validate(encoder)
         whole: Any = source.network_class(**source.arguments)
-        self.encoder, self.quant_conv_mu, self.quant_conv_log_sigma = (
-            getattr(whole, part) for part in ENCODER_PARTS[:3]
-        )
-        self.post_quant_conv, self.latent_channels, self.use_checkpoint = (
-            whole.post_quant_conv,
-            whole.latent_channels,
-            False,
-        )
+        for part in ("encoder", "quant_conv_mu", "quant_conv_log_sigma", "post_quant_conv", "latent_channels"):
+            setattr(self, part, getattr(whole, part))
+        self.use_checkpoint = False
         levels = len(source.channels) - 1
         channels = [*decoder_channels, *[decoder_channels[-1]] * levels][: max(levels, 1)]
         image = source.arguments["out_channels"] * math.prod(source.arguments.get("fold", ()))
-        self.decoder: Any = LightDecoder(self.latent_channels, image, channels, res_blocks, norm_eps, levels > 0)
+        self.decoder: Any = LightDecoder(self.latent_channels, image, channels, norm_eps, enlarges=levels > 0)
 
 
 @register_network

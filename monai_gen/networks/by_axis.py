@@ -1,4 +1,7 @@
-"""An autoencoder and a ControlNet whose compression differs by axis, for scans with thick slices."""
+"""An autoencoder and a ControlNet whose compression differs by axis, for scans with thick slices.
+
+The ``networks.json`` of an export to MAISI's layout names both classes by this module's path, so they must stay here.
+"""
 
 import math
 from collections.abc import Sequence

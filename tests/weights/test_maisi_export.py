@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pydoc
 import shutil
 import zipfile
 
@@ -13,6 +14,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 from monai_gen.engines import MAISIControlNetTrainer
 from monai_gen.errors import UserError
 from monai_gen.exchange.models import export_model, restore_model
+from monai_gen.networks import Architecture
 from monai_gen.utils import files
 from monai_gen.utils.files import atomic_folder
 from monai_gen.weights import ModelFolder
@@ -73,6 +75,11 @@ def test_the_maisi_preset_exports_what_nvidias_configs_build(tmp_path):
     assert relative_error(stock["autoencoder"].decode(latent), ModelFolder.open(tmp_path).codec().decode(latent)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["FoldedAutoencoder", "ByAxisControlNet"])
+def test_the_class_paths_in_earlier_exports_still_resolve(name):
+    assert pydoc.locate(f"monai_gen.networks.by_axis.{name}") is Architecture(name=name).network_class
+
+
 def test_a_run_from_before_the_preset_built_maisis_autoencoder_keeps_its_own(tmp_path):
     settings = QUICK | {"preset": "maisi", "autoencoder_norm_groups": 2, "num_workers": 0, "num_previews": 0}
     settings = {key: value for key, value in settings.items() if not key.startswith(("unet", "mask"))}
@@ -80,6 +87,7 @@ def test_a_run_from_before_the_preset_built_maisis_autoencoder_keeps_its_own(tmp
     record = read_json(path := tmp_path / "records/autoencoder.json")
     del record["settings"]["maisi_autoencoder"]
     path.write_text(json.dumps(record))
+    (tmp_path / "records/recipe.json").unlink()
     for steps in (2, 3):
         run_config("autoencoder", output_dir=tmp_path, **settings | {"max_steps": steps})
         assert ModelFolder.open(tmp_path).stored("autoencoder").architecture.name == "AutoencoderKL"

@@ -15,7 +15,7 @@ from monai_gen.networks.initialization import open_bottleneck
 from monai_gen.weights.run_model import RunModel
 
 
-def new_student(
+def new_light_autoencoder(
     teacher: Any, channels: Sequence[int], encoder_channels: Sequence[int] | None, seed: int, *, norm_eps: float = 1.0
 ) -> Any:
     """A ``LightAutoencoder`` for this teacher. Without ``encoder_channels`` it has the teacher's encoder, frozen."""
@@ -59,7 +59,7 @@ def teacher(model: RunModel) -> nn.Module:
 
 
 def start_student(model: RunModel, channels: Sequence[int], encoder_channels: Sequence[int] | None) -> nn.Module:
-    return new_student(teacher(model), channels, encoder_channels, model.seed)
+    return new_light_autoencoder(teacher(model), channels, encoder_channels, model.seed)
 
 
 def save_student(model: RunModel, student: nn.Module, data: TrainingData) -> None:

@@ -18,7 +18,7 @@ from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.networks.conditioned import EARLY, cannot_guide
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.weights import ModelFolder
-from monai_gen.weights.families.distillation import new_student
+from monai_gen.weights.families.distillation import new_light_autoencoder
 from monai_gen.weights.manifest import SamplingDefaults, Scans
 from monai_gen.weights.run_model import RunModel
 
@@ -87,13 +87,13 @@ class StudentModel(RunModel):
         own = self.teacher.control_conditioners() if control else self.teacher.conditioners(**outside)
         return [item.requires_grad_(False) for item in (self.teacher.connected(own, **outside) if control else own)]
 
-    def save_student(self, denoiser: Denoiser, taught: Sequence[Mapping[str, Any]]) -> None:
-        """``taught`` has each training sample's ``modality``, ``shape`` and ``spacing``, which bound what it knows."""
+    def save_student(self, denoiser: Denoiser, samples: Sequence[Mapping[str, Any]]) -> None:
+        """``samples`` has each training sample's ``modality``, ``shape`` and ``spacing``, which bound what it knows."""
         process = denoiser.process
         assert isinstance(process, StudentProcess) and self.base_manifest.scans is not None
         sampling = SamplingDefaults(num_steps=len(process.call_timesteps), solver="euler", guidance=process.guidance)
         networks = {"unet": denoiser.unet} | ({"controlnet": denoiser.controlnet} if denoiser.controlnet else {})
-        scans = _taught_scans(self.base_manifest.scans, taught)
+        scans = _scans_of_samples(self.base_manifest.scans, samples)
         self._replace(networks, without=["early_unet"], process=process, sampling=sampling, scans=scans)
 
     def why_no_light_decoder(self) -> str | None:
@@ -106,7 +106,9 @@ class StudentModel(RunModel):
 
     def start_light_decoder(self, channels: Sequence[int]) -> nn.Module:
         """An autoencoder with the teacher's encoder, frozen."""
-        return new_student(self.teacher.network("autoencoder"), channels, None, self.seed, norm_eps=_DECODER_NORM_EPS)
+        return new_light_autoencoder(
+            self.teacher.network("autoencoder"), channels, None, self.seed, norm_eps=_DECODER_NORM_EPS
+        )
 
     def save_light_decoder(self, autoencoder: nn.Module, _data: Any = None) -> None:
         self._replace({"autoencoder": autoencoder}, stands_for=self.teacher.stored("autoencoder").identity)
@@ -114,14 +116,13 @@ class StudentModel(RunModel):
     def _replace(self, networks: Mapping[str, nn.Module], **sections: Any) -> None:
         self.begin()
         # The teacher's own parts need no copy in the history.
-        stored, taught = self.manifest.networks, self.base_manifest.networks
-        is_teachers = all(stored[part] == taught[part] for part in networks)
+        is_teachers = all(self.stored(part) == self.teacher.stored(part) for part in networks)
         self.save(networks, history=None if is_teachers else self.history, **sections)
 
 
-def _taught_scans(teacher: Scans, taught: Sequence[Mapping[str, Any]]) -> Scans:
-    shapes, spacings = (np.array([facts[key] for facts in taught]) for key in ("shape", "spacing"))
-    seen = {facts["modality"] for facts in taught}
+def _scans_of_samples(teacher: Scans, samples: Sequence[Mapping[str, Any]]) -> Scans:
+    shapes, spacings = (np.array([facts[key] for facts in samples]) for key in ("shape", "spacing"))
+    seen = {facts["modality"] for facts in samples}
     if left_out := [name for name in teacher.modalities if name not in seen]:
         logger.warning("No sample was %s, so the student does not know that modality.", " or ".join(left_out))
 

@@ -21,13 +21,16 @@ class MAISIControlNetTrainer(ControlNetTrainer):
     """Takes the arguments of the ``maisi_ct_generative`` bundle's trainer, so that only its ``_target_`` changes.
 
     As there, the batch's spacing and regions are already multiplied by 100, noise and then times come from PyTorch's
-    global generator, and the ROI is resized by nearest neighbour. Arguments that are not listed are as in MONAI's
-    ``SupervisedTrainer``.
+    global generator, and the ROI is resized by nearest neighbour.
 
     Args:
+        device, max_epochs, train_data_loader, optimizer, loss_function: as in MONAI's ``SupervisedTrainer``.
         controlnet, diffusion_unet: the network to train, and the frozen one that it steers.
         inferer: it is called as ``inferer(noisy, denoiser, timesteps, inputs)``.
         noise_scheduler: a MONAI scheduler, which sets what the U-Net predicts.
+        epoch_length, non_blocking, prepare_batch, iteration_update, postprocessing: as in ``SupervisedTrainer``.
+        key_train_metric, additional_metrics, metric_cmp_fn, train_handlers: as in ``SupervisedTrainer``.
+        event_names, event_to_attr, decollate, optim_set_to_none, to_kwargs: as in ``SupervisedTrainer``.
         amp, amp_kwargs: ``amp`` means fp16, unless ``amp_kwargs`` has a ``dtype``.
         hyper_kwargs: any of ``weighted_loss``, ``weighted_loss_label`` and ``scale_factor``.
 

@@ -71,7 +71,7 @@ def solve(
         solver: a name, or a function like ``euler``. One that draws noise brings its own generator.
             ``tapered`` is ``multistep`` with the process's timesteps drawn towards both ends.
         timesteps: falling, one for each call, in place of ``num_steps``.
-        callback: is given each call's index and its estimate of the clean sample.
+        callback: a function that is given each call's index and its estimate of the clean sample.
     """
     if isinstance(solver, str) and solver not in SOLVERS:
         raise UserError(f"solver is '{solver}'. Use {' or '.join(SOLVERS)}.")

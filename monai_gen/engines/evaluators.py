@@ -65,7 +65,7 @@ class BaseEvaluator(HandlerFriendly, Evaluator):
         raise NotImplementedError
 
     def fixed_noise(self, batch: Batch, seed: int) -> Tensor:
-        """Shaped as ``batch["image"]``, and the same for a case at every validation."""
+        """Noise in the shape of ``batch["image"]``, which is the same for a case at every validation."""
         like = batch["image"]
         cases = batch.get("case") or [(self.state.iteration, index) for index in range(len(like))]
         draws = [torch.randn(like.shape[1:], generator=torch_generator(seed, "validation", case)) for case in cases]

@@ -24,7 +24,7 @@ _DESCRIPTION = "model.json"
 
 
 def _has_probe(model: ModelFolder, part: str) -> bool:
-    """False for a network of the user's own, whose inputs are unknown."""
+    """Whether the network's inputs are known, which those of a user's own class are not."""
     return issubclass(model.stored(part).architecture.network_class, PROBED)
 
 

@@ -22,7 +22,7 @@ PROBED = (
 
 
 def unet_inputs(unet: Any, shape: Sequence[int]) -> dict[str, Tensor]:
-    """For a latent of this spatial size, by the names of the U-Net's arguments."""
+    """Random inputs for a latent of this spatial size, under the names of the U-Net's arguments."""
     optional = {
         "context": (
             unet.with_conditioning,

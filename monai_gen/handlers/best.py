@@ -54,7 +54,7 @@ class BestWeights:
             self.waited = 0
 
     def _score(self, metrics: dict[str, Any]) -> float:
-        """Higher is better."""
+        """The followed score, with a sign that makes higher better."""
         names = [self.metric] if self.metric else _USUAL_METRICS
         if (name := next((name for name in names if f"val_{name}" in metrics), None)) is None:
             known = [key.removeprefix("val_") for key in metrics if key.startswith("val_")]

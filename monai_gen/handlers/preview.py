@@ -107,7 +107,7 @@ class _Preview:
         return _MAX_IMAGE_VOXELS, getattr(self.dataset, "multiple", 16)
 
     def _images(self, trainer: Any, batch: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
-        """By caption, what computes a normalised (1, C, ...) image."""
+        """For each caption, a function that computes a normalised (1, C, ...) image."""
         raise NotImplementedError
 
     def _inputs(self, index: int, batch: dict[str, Any], centre: Sequence[int] | None) -> list[Panel]:

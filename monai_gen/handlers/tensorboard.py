@@ -17,7 +17,7 @@ _NOISE_BINS = 5
 
 
 def _on_host(values: dict[str, Tensor]) -> dict[str, Tensor]:
-    """In one copy, since each waits for the device."""
+    """Move the values to the host in one copy, since each copy waits for the device."""
     away = {name: tensor for name, tensor in values.items() if not tensor.is_cpu}
     parts = torch.cat([*away.values()]).cpu().split([len(tensor) for tensor in away.values()]) if away else ()
     return values | dict(zip(away, parts, strict=True))

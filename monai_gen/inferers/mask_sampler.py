@@ -34,7 +34,7 @@ class MaskSampler:
     """Draws masks from a model folder's mask model. The networks load when the first mask is needed.
 
     Args:
-        guidance: for MAISI's version 2, against a context in which nothing is given; by default 2.
+        guidance: the scale of MAISI's version 2 against a context in which nothing is given; by default 2.
 
     Attributes:
         maisi_version: 1 or 2, or None for a mask model that was trained here.
@@ -81,7 +81,7 @@ class MaskSampler:
         """A cleaned RAS mask for the context ``sizes``, from the noise that ``key`` names.
 
         Args:
-            spacing: for MAISI's version 2 to draw at, in mm. The others have one spacing.
+            spacing: the spacing in mm that MAISI's version 2 draws at. The others have one spacing.
             tumors: those that a mask of MAISI's keeps; by default, those that have a size.
         """
         if spacing is not None and self.maisi_version != 2:

@@ -17,7 +17,7 @@ class ImageSpaceLoss:
     At high noise the prediction is a blurred mean, which no image is, so those samples are not decoded.
 
     Args:
-        decode: from a normalised latent to its image, with gradients.
+        decode: a function from a normalised latent to its image, with gradients.
     """
 
     decode: Callable[[Tensor], Tensor]

@@ -27,7 +27,7 @@ class SliceFeatureLoss(nn.Module):
     Args:
         network: a Hugging Face ResNet, RegNet or BiT by name or folder, or such a model.
         stages: how many of its stages are compared. The early ones see texture, and the others are not kept.
-        slices: across each axis of a volume, evenly spread.
+        slices: how many are taken across each axis of a volume, evenly spread.
     """
 
     def __init__(self, network: Any = "microsoft/resnet-50", *, stages: int = 2, slices: int = 4) -> None:

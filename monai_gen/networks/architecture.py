@@ -92,7 +92,7 @@ class Architecture(BaseModel):
 
     @classmethod
     def of(cls, declared: partial | type | Architecture) -> Architecture:
-        """From a component that a config declares with ``_mode_: callable``."""
+        """Describe a component that a config declares with ``_mode_: callable``."""
         if isinstance(declared, Architecture):
             return declared
         if isinstance(declared, nn.Module):
@@ -194,7 +194,7 @@ def with_compression(architecture: Architecture, factors: Sequence[int]) -> Arch
 
 
 def spatial_dims_of(network: nn.Module) -> int:
-    """2 if it has 2D convolutions and no 3D ones."""
+    """The number of spatial axes, which is 2 if the network has 2D convolutions and no 3D ones."""
     found = {len(layer.stride) for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)}
     return max(found, default=3)
 

@@ -48,7 +48,7 @@ def reconstructed(autoencoder: Any, image: Tensor) -> Tensor:
 
 
 class LightDecoder(nn.Module):
-    """Has no layer at the image's resolution: its last transposed convolution writes the image itself.
+    """A decoder with no layer at the image's resolution: its last transposed convolution writes the image itself.
 
     MONAI's decoder spends most of its time there, and on a CPU a narrower one is hardly faster.
 

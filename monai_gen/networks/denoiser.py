@@ -159,7 +159,7 @@ class Denoiser(Conditioned):
             return self.unet(x, timesteps, **arguments).float()
 
     def predict_early(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        """Without the ControlNet, which was trained for the final U-Net. So this guides towards the mask too."""
+        """The early U-Net's prediction. It runs without the ControlNet, so it guides towards the mask too."""
         assert self.early_unet is not None
         x, arguments = _network_inputs(noisy, self._for_unet(inputs))
         arguments.pop("control", None)

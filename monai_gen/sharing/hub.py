@@ -8,7 +8,7 @@ from monai_gen.errors import UserError
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.hub_errors import why_not_downloaded
 
-# Of a packaged bundle, and of a model folder. A config could run code, so only these and their weights are taken.
+# A packaged bundle's, and a model folder's. A config could run code, so only these and their weights are taken.
 _MANIFESTS = ["models/manifest.json", "manifest.json"]
 
 

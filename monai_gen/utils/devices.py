@@ -156,7 +156,7 @@ def free_memory_gb() -> float:
 
 
 def _group_limits(root: Path = Path("/")) -> Iterator[int]:
-    """In bytes, of the control groups that hold this process. Many clusters still have those of version 1."""
+    """The memory limits, in bytes, of this process's control groups. Many clusters still have those of version 1."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)

@@ -149,7 +149,7 @@ def array_checksum(array: np.ndarray) -> str:
 
 
 def weights_checksum(network: Any) -> str:
-    """Of a PyTorch module's names and values."""
+    """The checksum of a PyTorch module's names and values."""
     state = network.state_dict()
     return content_checksum({key: array_checksum(value.cpu().double().numpy()) for key, value in state.items()})
 

@@ -21,7 +21,7 @@ def cpu_computes_in_bf16() -> bool:
 
 
 def multiply_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
-    """In place, with one kernel launch on a GPU."""
+    """Multiply in place, with one kernel launch on a GPU."""
     torch._foreach_mul_(list(tensors), factor)
 
 
@@ -34,7 +34,7 @@ def tensors_in(nested: Any) -> list[Tensor]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """Grows with each change in place."""
+    """A count that grows with each change in place."""
     return tensor._version
 
 
@@ -77,7 +77,7 @@ def restart_loader(engine: Any) -> None:
 
 
 def mark_uninitialized(workflow: Any) -> None:
-    """As ``ConfigWorkflow``'s own constructor leaves it."""
+    """Leave the workflow as ``ConfigWorkflow``'s own constructor does."""
     workflow._is_initialized = False
 
 

@@ -80,7 +80,7 @@ class Terms:
         return " ".join(filter(None, (own, base))) or "No licence is granted for these weights."
 
     def files(self) -> dict[str, str]:
-        """By name, the files that go with the weights."""
+        """The name and text of each file that goes with the weights."""
         parts = [self.summary, self.text] if self.inherited or not self.text else [self.text]
         notice = {"Notice": _OPEN_NOTICE} if NVIDIA_OPEN in (self.inherited or "") else {}
         return {"LICENSE": "\n\n".join(filter(None, parts)).rstrip() + "\n", **notice}

@@ -70,7 +70,7 @@ class StoredNetwork(_Section):
 
     @property
     def identity(self) -> str:
-        """Changes when what was built on this network no longer fits it."""
+        """A checksum that changes when what was built on this network no longer fits it."""
         return self.stands_for or self.sha256
 
     @property

@@ -97,7 +97,7 @@ class ModelFolder:
 
     @property
     def manifest(self) -> Manifest:
-        """As it is on disk now; empty for a new folder."""
+        """The manifest as it is on disk now. A new folder has an empty one."""
         return read_manifest(path_inside(self.path, _MANIFEST)) if self.exists else Manifest()
 
     @property
@@ -183,7 +183,7 @@ class ModelFolder:
         return self.connected([self._conditioner(item) for item in self.manifest.conditioners], **outside)
 
     def control_conditioners(self) -> list[Conditioner]:
-        """Those that only the ControlNet reads, not yet connected. The one that gives ``control`` is last."""
+        """The conditioners that only the ControlNet reads, not yet connected. The one that gives ``control`` is last."""
         manifest = self.manifest
         return [self._conditioner(item) for item in (*manifest.control_conditioners, manifest.mask_conditioner) if item]
 
@@ -209,7 +209,7 @@ class ModelFolder:
         return list(conditioners)
 
     def whole_codec(self, device: torch.device | str = "cpu", *, large_encoder: Any = None) -> Codec:
-        """For patches inside a training step: tuned, and whole. Large scans go to ``large_encoder``, if given."""
+        """A tuned codec that runs patches whole, inside a training step. Large scans go to any ``large_encoder``."""
         codec = self.codec(device, encoder=large_encoder and WholeIfSmall(large_encoder))
         freeze(accelerate(codec.autoencoder))
         return codec

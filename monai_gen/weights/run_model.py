@@ -61,7 +61,7 @@ class RunModel(ModelFolder):
         return starting_rule(declared, base=base, recorded=recorded)
 
     def _data_record(self) -> dict[str, Any]:
-        """Empty until something has been trained."""
+        """The run's record of its data, which is empty until something has been trained."""
         record = self.path.parent / "records" / "data.json"
         begun = record.exists() and (self.exists or any(self.path.parent.glob("checkpoints/*/*.pt")))
         return read_json(record) if begun else {}

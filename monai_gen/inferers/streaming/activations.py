@@ -12,7 +12,7 @@ CACHED_VALUES = 2**19
 
 
 class Activation:
-    """Held in memory. It sums its channels as it is written, for the GroupNorm that reads it."""
+    """An activation in memory. It sums its channels as it is written, for the GroupNorm that reads it."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, values: Tensor | None = None) -> None:
         self.shape, self.dtype = tuple(shape), dtype
@@ -55,7 +55,7 @@ class Activation:
 
 
 class SpilledActivation(Activation):
-    """Held in an open scratch file, from its start."""
+    """An activation that is written to an open scratch file, from its start."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, file: IO[bytes]) -> None:
         super().__init__(shape, dtype)

@@ -18,7 +18,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class StreamingCost:
-    """For one volume whose input and output are on the host.
+    """The cost of one volume whose input and output are on the host.
 
     Attributes:
         device_bytes: an upper bound on the peak, with the autoencoder's weights and cuDNN's copies. 0 on a CPU.

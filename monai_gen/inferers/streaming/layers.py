@@ -107,5 +107,5 @@ def decoder_layers(autoencoder: Any) -> list[Layer]:
 
 
 def encoder_layers(autoencoder: Any) -> list[Layer]:
-    """Up to the features from which the posterior's mean and variance are read."""
+    """The encoder's layers, up to the features from which the posterior's mean and variance are read."""
     return _flatten(_blocks(autoencoder, "encoder", "encode", (plain.Encoder, maisi.MaisiEncoder)))

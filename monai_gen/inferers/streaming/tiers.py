@@ -16,7 +16,7 @@ Piece = Tensor | Callable[[], Tensor]
 
 
 class TieredActivation:
-    """Is written once, in order, and read in order any number of times.
+    """An activation that is written once, in order, and read in order any number of times.
 
     Each tier takes its share of every stretch of planes. Copies are so spread over a sweep, and an activation that
     is freed as it is read makes room in every tier at the pace at which the next one fills it.

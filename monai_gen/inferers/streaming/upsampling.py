@@ -18,7 +18,7 @@ _TAP_VALUES = 2**21
 
 
 def is_worth_folding(layer: Layer, dtype: torch.dtype) -> bool:
-    """Only in float32, since a sum of rounded taps would lose precision that one convolution keeps."""
+    """Folding is only for float32, since a sum of rounded taps would lose precision that one convolution keeps."""
     conv = layer.conv
     plain = (conv.kernel_size[0], conv.stride[0], conv.padding[0], layer.norm) == (3, 1, 1, None)
     fits = layer.upsample in _OWN_WEIGHT and plain and conv.in_channels >= _MIN_CHANNELS

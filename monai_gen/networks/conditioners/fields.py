@@ -139,7 +139,7 @@ class CovariateConditioner(_FieldConditioner):
 
 
 def conditioners_for_fields(data: TrainingData, text_encoder: TextEncoder | None = None) -> list[Conditioner]:
-    """For the data's ``text_column`` and ``covariates``, fitted to the training cases that have a value."""
+    """Conditioners for the data's text and covariates, fitted to the training cases that have a value."""
 
     def values(column: str) -> list[str]:
         return [value for case in data.train if (value := data.fields(case)[column])]

@@ -42,8 +42,8 @@ class ScanConditioner(_Encoding):
 
     Args:
         task: what generation does with a scan. ``restoration`` is translation from a degraded copy.
-        latent_channels: of the encoded scan that is concatenated. None gives the scan itself to a ControlNet.
-        source_modality: of the paired scan in ``translation``, which decides how it is scaled.
+        latent_channels: the channels of the encoded scan. None gives the scan itself to a ControlNet.
+        source_modality: the modality of the paired scan in ``translation``, which decides how it is scaled.
     """
 
     name = "scan"

@@ -65,7 +65,7 @@ def _input_gradient(input: Tensor, weight: Tensor, gradient: Tensor, stride: Any
 
 
 def _weight_gradient(input: Tensor, weight: Tensor, gradient: Tensor, stride: Any, padding: Any) -> Tensor:
-    """From the volume's two halves, as a batch of two. An odd plane is matched by one of zeros."""
+    """Compute it from the volume's two halves, as a batch of two. An odd plane is matched by one of zeros."""
     planes = -(-gradient.shape[2] // 2)
     span, second = (planes - 1) * stride[0] + weight.shape[2], planes * stride[0]
     volume, blank = input[0].movedim(0, -1), input.new_zeros(1, *input.shape[3:], input.shape[1])

@@ -45,6 +45,6 @@ def save_autoencoder(model: RunModel, autoencoder: nn.Module, data: TrainingData
 
 
 def save_latent_statistics(model: RunModel, shift: list[float], scale: list[float]) -> None:
-    """Those of a base model, and those that anything has been trained with, stay."""
+    """Store the statistics, unless there are a base model's, or any that a network has been trained with."""
     kept = model.manifest.latent if model.trains_on_latents else None
     model.save(latent=model.base_manifest.latent or kept or LatentStatistics(shift=shift, scale=scale))

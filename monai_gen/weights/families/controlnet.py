@@ -30,7 +30,7 @@ def _continues_base(model: RunModel, conditioner: Conditioner) -> bool:
 
 
 def start_mask_conditioner(model: RunModel, roi_labels: Sequence[int]) -> MaskConditioner:
-    """Its lesions are the base model's and the ROI labels."""
+    """A mask conditioner whose lesions are the base model's and the ROI labels."""
     base = model.base_manifest.conditioner("MaskConditioner")
     return MaskConditioner({**dict.fromkeys(roi_labels, ()), **(base.build().lesions if base else {})})
 

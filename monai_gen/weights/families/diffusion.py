@@ -57,7 +57,7 @@ def adapted_unet(unet: Any, added: Sequence[Conditioner]) -> Any:
 def start_unet(
     model: RunModel, declared: partial, extra: Sequence[Conditioner] = (), *, lora_rank: int = 0
 ) -> nn.Module:
-    """With room for the ``extra`` conditioners. A base model's U-Net starts with its output unchanged."""
+    """A U-Net with room for the ``extra`` conditioners. A base model's starts with its output unchanged."""
     if (unet := model.from_base("unet")) is None:
         if lora_rank:
             raise UserError("lora_rank adapts a trained U-Net. Set --base_model to a model that has one.")

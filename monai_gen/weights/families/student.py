@@ -54,12 +54,12 @@ class StudentModel(RunModel):
         _check_teacher(self.teacher)
 
     def lesion_ids(self, labels: Sequence[int | str] = ()) -> list[int]:
-        """Of these labels, or else of the teacher's own lesions."""
+        """The ids of these labels, or else of the teacher's own lesions."""
         own = getattr(self.base_manifest.with_role("mask"), "lesions", ())
         return label_ids(labels, self.base_manifest.labels.names, setting="roi_labels") or list(own)
 
     def baked_guidance(self, given: Mapping[str, float | None]) -> dict[str, float]:
-        """By conditioner, the scales that are given, or else the teacher's own. Those that are off are left out."""
+        """Each conditioner's given scale, or else the teacher's own. Those that are off are left out."""
         conditioners = [item.build() for item in self.base_manifest.all_conditioners]
         scales = self.base_manifest.sampling.guidance_for([item.name for item in conditioners], {})
         for key, scale in given.items():
@@ -71,7 +71,7 @@ class StudentModel(RunModel):
         return {name: float(scale) for name, scale in scales.items() if scale not in (0, 1)}
 
     def student_process(self, num_calls: int, guidance: Mapping[str, float]) -> StudentProcess:
-        """At the timesteps that the teacher would take, in so many steps, for a sample of its default size."""
+        """A process with the timesteps that the teacher takes in so many steps, at its default size."""
         assert self.base_manifest.scans is not None
         process: Any = self.teacher.process()
         shape = np.ceil(np.divide(self.base_manifest.scans.shape, along_axes(self.teacher.factor(), 3))).tolist()

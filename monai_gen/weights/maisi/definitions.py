@@ -47,7 +47,7 @@ def component(architecture: Architecture) -> dict[str, Any]:
 
 
 def _scheduler(process: FlowProcess | DiscreteProcess | StudentProcess | None) -> dict[str, Any] | None:
-    """None for a table of noise levels other than MAISI's, whose schedule's name is not stored."""
+    """The process as a MONAI scheduler. A DDPM table other than MAISI's gives None, since its name is not stored."""
     if isinstance(process, FlowProcess):
         return {
             "_target_": "monai.networks.schedulers.RFlowScheduler",

@@ -155,7 +155,7 @@ def _unpack_library(index_name: str, source: _Source, folder: Path) -> None:
 def _source_files(
     name: str, source: _Source, model: ModelFolder, mask_version: int | None, autoencoder_file: Path | None
 ) -> dict[str, Path]:
-    """By part. What the folder has is not downloaded again, unless a revision is named to compare it with."""
+    """Each part's file. What the folder has is not downloaded again, unless a revision is named to compare with."""
     variant = published.VARIANTS[name]
     wanted = variant.networks | variant.mask_networks_of(mask_version)
     paths = {"autoencoder": autoencoder_file} if autoencoder_file else {}

@@ -121,7 +121,7 @@ def mask_model(version: int, latent: LatentStatistics) -> MaskModel:
 
 
 def mask_model_version(manifest: Manifest) -> int | None:
-    """None if the model has no mask model, or one that was trained here."""
+    """The version of MAISI's mask model. It is None if the model has none, or one that was trained here."""
     if manifest.mask_model is None or manifest.mask_model.size_labels is not None:
         return None
     return 2 if manifest.networks["mask_unet"].architecture.name == AdaptiveUNet.__name__ else 1

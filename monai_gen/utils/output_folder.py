@@ -91,7 +91,7 @@ class OutputFolder:
         self.write_bytes(path, json_bytes(content))
 
     def adopt(self, path: Path | str) -> None:
-        """Count a file as ours, where an older record of the package proves that it is."""
+        """Count a file as ours, where the package has written it in another way or an older record proves that."""
         with self.turn():
             self._note(self.path / path, file_checksum(self.path / path))
 

@@ -183,7 +183,7 @@ class ModelFolder:
         return self.connected([self._conditioner(item) for item in self.manifest.conditioners], **outside)
 
     def control_conditioners(self) -> list[Conditioner]:
-        """The conditioners that only the ControlNet reads, not yet connected. The one that gives ``control`` is last."""
+        """The conditioners that only the ControlNet reads, not yet connected. The last one gives ``control``."""
         manifest = self.manifest
         return [self._conditioner(item) for item in (*manifest.control_conditioners, manifest.mask_conditioner) if item]
 
@@ -209,7 +209,7 @@ class ModelFolder:
         return list(conditioners)
 
     def whole_codec(self, device: torch.device | str = "cpu", *, large_encoder: Any = None) -> Codec:
-        """A tuned codec that runs patches whole, inside a training step. Large scans go to any ``large_encoder``."""
+        """A tuned codec that runs a training step's patches whole. Large scans go to any ``large_encoder``."""
         codec = self.codec(device, encoder=large_encoder and WholeIfSmall(large_encoder))
         freeze(accelerate(codec.autoencoder))
         return codec

@@ -11,7 +11,8 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import starting_rule
 from monai_gen.errors import UserError, brief
-from monai_gen.utils.files import read_json
+from monai_gen.utils.files import file_checksum, read_json, write_bytes
+from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.manifest import CaseHashes, Manifest
 from monai_gen.weights.model_folder import ModelFolder, serialized
 
@@ -25,6 +26,7 @@ class RunModel(ModelFolder):
     def __init__(self, output_dir: Path, *, base_model: Path | None = None, seed: int = 0) -> None:
         super().__init__(Path(output_dir) / "model")
         self.seed = seed
+        self._output = OutputFolder(output_dir)
         self.history = Path(output_dir) / "superseded"
         self.base = None if base_model is None else ModelFolder.open(base_model)
         self.base_manifest = Manifest() if self.base is None else self.base.manifest
@@ -35,6 +37,7 @@ class RunModel(ModelFolder):
         """Copy the base model in, unless that is done, and bring a model of an earlier format up to date."""
         if self.base is not None and not self.exists:
             self.base.copy_to(self.path, with_records=True)
+            self._output.adopt(self._manifest_file)
             if self.base_manifest.trained_here and self.training_cases is None:
                 logger.warning(
                     "base_model is not beside the records of its run, so this run cannot tell which scans it has "
@@ -42,6 +45,19 @@ class RunModel(ModelFolder):
                 )
         elif self.is_outdated:
             self.save()
+
+    @property
+    def _manifest_file(self) -> Path:
+        return self.path.absolute() / "manifest.json"
+
+    def save(self, networks: Mapping[str, nn.Module] | None = None, **sections: Any) -> None:
+        """As ``ModelFolder.save``, but a manifest that may have been edited is first copied to ``superseded/``."""
+        if self.exists and not self._output.is_ours(file := self._manifest_file):
+            kept = self.history / f"manifest-{file_checksum(file)[:12]}.json"
+            write_bytes(kept, file.read_bytes())
+            logger.warning("%s was edited, or is from an earlier version. A copy is kept as %s", file, kept)
+        super().save(networks, **sections)
+        self._output.adopt(self._manifest_file)
 
     def intensity_rule(
         self, ct_window: Sequence[float] | None, mr_percentiles: Sequence[float] | None

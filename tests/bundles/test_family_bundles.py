@@ -122,7 +122,7 @@ def test_every_family_trains_on_two_ranks_as_on_one(name, quick_run, tmp_path):
     assert any(alone > 1e-5 for _, alone in errors.values())
 
 
-@pytest.mark.parametrize("encoder_channels", ["null", [2, 2]])
+@pytest.mark.parametrize("encoder_channels", [None, [2, 2]])
 def test_a_student_drops_into_its_teachers_folder(encoder_channels, quick_run, tmp_path, log):
     run_config(
         "distillation", base_model=quick_run, output_dir=tmp_path, student_encoder_channels=encoder_channels, **DATA
@@ -133,7 +133,7 @@ def test_a_student_drops_into_its_teachers_folder(encoder_channels, quick_run, t
     ]
     student, image = model.network("autoencoder"), torch.rand(1, 1, 12, 8, 10)
     mean = student.encode(image)[0]
-    assert torch.equal(mean, teacher.network("autoencoder").encode(image)[0]) == (encoder_channels == "null")
+    assert torch.equal(mean, teacher.network("autoencoder").encode(image)[0]) == (encoder_channels is None)
     options = {"precision": "fp32", "memory_limit_gb": 1e-4}
     assert relative_error(StreamingDecoder(**options)(mean, student), student.decode(mean)) < 1e-4
     assert relative_error(StreamingEncoder(**options)(image, student)[0], mean) < 1e-4

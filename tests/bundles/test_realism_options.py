@@ -144,7 +144,7 @@ def test_a_share_of_the_patches_is_small_whatever_the_order_of_reading(trained, 
 
 def test_all_of_it_in_2d(tmp_path):
     settings = ALL | {"data": write_cts(tmp_path), "spatial_dims": 2, "planned_recipe": True, "max_steps": 2}
-    run_config("pipeline", output_dir=tmp_path / "run", **settings)
+    run_config("pipeline", output_dir=tmp_path / "run", outline_from_scans=True, **settings)
     sample, scan = read_image(next(tmp_path.glob("run/samples/imagesTr/*"))), read_image(tmp_path / "ct3.nii")
     assert (sample.array[scan.array == -1000] == -1000).all()
     assert ModelFolder.open(tmp_path / "run").network("unet").in_channels == 4 + 2 + 2

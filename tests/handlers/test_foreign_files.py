@@ -5,6 +5,7 @@ import shutil
 import torch
 
 from monai_gen.handlers import Checkpointer, TensorBoardCurves
+from monai_gen.weights.run_model import RunModel
 from tests.engines.test_trainers import make
 
 
@@ -24,3 +25,14 @@ def test_pruning_and_resuming_spare_foreign_and_edited_files(tmp_path):
     train(tmp_path, 3)
     assert all(path.read_bytes() == content for path, content in before.items())
     assert [path.name for path in tmp_path.glob("*.pt") if path not in before] == ["step_000000003.pt"]
+
+
+def test_an_edited_manifest_is_kept_when_a_run_stores_its_model_again(quick_run, tmp_path):
+    model = RunModel(shutil.copytree(quick_run, tmp_path / "run"))
+    model.save(sampling={"num_steps": 3})
+    assert not model.history.exists()
+    path = model.path / "manifest.json"
+    path.write_text(edited := path.read_text().replace('"num_steps": 3', '"num_steps": 77'))
+    for steps in (4, 5):
+        model.save(sampling={"num_steps": steps})
+    assert [kept.read_text() for kept in model.history.iterdir()] == [edited]

@@ -8,8 +8,8 @@ from monai_gen.errors import UserError
 from monai_gen.networks import Denoiser
 from monai_gen.weights.families.model_in_training import ModelInTraining
 from monai_gen.weights.manifest import Labels, MaskModel
-from monai_gen.weights.model_folder import ModelFolder
 from monai_gen.weights.organ_sizes import SizeDistribution
+from monai_gen.weights.run_model import RunModel
 
 
 class MaskModelInTraining(ModelInTraining):
@@ -18,8 +18,8 @@ class MaskModelInTraining(ModelInTraining):
 
     def __init__(self, output_dir: Path, *, image_model: Path | None = None, seed: int = 0) -> None:
         super().__init__(output_dir, seed=seed)
-        self.result, self.path = ModelFolder(self.path), Path(output_dir) / "mask_model"
-        self.image_model = None if image_model is None else ModelFolder.open(image_model)
+        self.path, self.result = Path(output_dir) / "mask_model", RunModel(output_dir, base_model=image_model)
+        self.image_model = self.result.base
         self.label_names = self.image_model.manifest.labels.names if self.image_model else {}
         if self.result.exists and not self.exists:
             raise UserError(f"{self.result.path} is not from this run. Pass it as base_model, with a new output_dir.")
@@ -40,8 +40,7 @@ class MaskModelInTraining(ModelInTraining):
         super().save_unet(denoiser, data, num_steps=num_steps)
         scans = self.manifest.scans
         assert isinstance(data, LabelData) and scans is not None
-        if self.image_model is not None and not self.result.exists:
-            self.image_model.copy_to(self.result.path, with_records=True)
+        self.result.begin()
         description = MaskModel(
             process=self.process(),  # type: ignore[arg-type]
             latent=self.latent_statistics(),

@@ -23,7 +23,7 @@ from monai_gen.networks.tuning.fast import cast_weights, channels_last, freeze
 from monai_gen.runner import resolve
 from monai_gen.utils import devices
 from monai_gen.utils.devices import autocast, compute_dtype, reusing_freed_memory
-from monai_gen.weights.families.distillation import new_student
+from monai_gen.weights.families.distillation import new_light_autoencoder
 from monai_gen.weights.maisi.variants import VARIANTS
 from tests.support import config_path, randomized
 
@@ -248,6 +248,6 @@ def student_volume(shape, device, precision, calls=2):
     """With the light decoder of few_steps.yaml's maisi preset."""
     process = StudentProcess(teacher=FLOW, call_timesteps=FLOW.sampling_timesteps(calls, shape).tolist())
     channels = resolve(config_path("few_steps"), {"preset": "maisi"})["student_channels"]
-    light = new_student(network("autoencoder", "cpu"), channels, None, 0).to(device)
+    light = new_light_autoencoder(network("autoencoder", "cpu"), channels, None, 0).to(device)
     sampler = Sampler(num_steps=calls, solver="euler")
     return synthesis(shape, precision, loaded_denoiser(device, process=process), light, sampler)

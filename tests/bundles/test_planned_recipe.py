@@ -13,7 +13,7 @@ from monai_gen.networks.architecture import Architecture, with_compression
 from monai_gen.runner.recipe import FAMILIES
 from monai_gen.utils.files import write_json
 from monai_gen.weights import ModelFolder
-from monai_gen.weights.families.distillation import new_student
+from monai_gen.weights.families.distillation import new_light_autoencoder
 from tests.bundles.cts import FEW, TRAIN, write_cts
 from tests.support import read_json, run_config
 
@@ -95,7 +95,7 @@ def test_the_student_of_a_folded_autoencoder_keeps_its_grid_and_streams(factors,
     arguments |= {"num_res_blocks": 1, "norm_num_groups": 1, "attention_levels": [False] * 3}
     arguments |= {"with_encoder_nonlocal_attn": False, "with_decoder_nonlocal_attn": False}
     teacher = with_compression(Architecture(name="AutoencoderKL", arguments=arguments), factors).build(0)
-    student = new_student(teacher, [4], [2] * len(teacher.architecture.channels) if narrow else None, seed=0)
+    student = new_light_autoencoder(teacher, [4], [2] * len(teacher.architecture.channels) if narrow else None, seed=0)
     image = torch.rand(1, 1, 16, 12, 6)
     latent = student.encode(image)[0]
     assert list(student.architecture.factor) == factors and torch.equal(latent, teacher.encode(image)[0]) != narrow

@@ -18,7 +18,7 @@ from monai_gen.networks.conditioners.masks import MaskConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.mask_embedding import bit_planes
 from monai_gen.runner import resolve
-from monai_gen.weights.families.distillation import new_student
+from monai_gen.weights.families.distillation import new_light_autoencoder
 from monai_gen.weights.maisi.variants import DDPM_SCHEDULE, VARIANTS
 from tests.support import config_path, latent_items, relative_error, small_controlnet, small_denoiser, small_unet
 
@@ -165,7 +165,7 @@ def test_the_light_decoder_for_maisi_has_under_a_tenth_of_the_arithmetic():
 
     with torch.device("meta"), torch.no_grad():
         teacher = architecture.build()
-        heavy, light = flops(teacher), flops(new_student(teacher, channels, None, 0))
+        heavy, light = flops(teacher), flops(new_light_autoencoder(teacher, channels, None, 0))
     assert heavy == pytest.approx(6.7e12, rel=0.02) and 0 < light < heavy / 10
 
 

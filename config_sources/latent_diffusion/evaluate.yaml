@@ -10,6 +10,8 @@ stages: [evaluate]
 #: use parts/stored_model.yaml
 model: $@model_dir and monai_gen.weights.ModelFolder.open(@model_dir)
 #: use parts/evaluate.yaml
+segmenter_patch_size: 64   # in voxels
+segmenter_recipe::patch_size: $monai.utils.ensure_tuple_rep(@segmenter_patch_size, 3)
 #: use parts/end.yaml
 dataset: "@data"
 network_def: $@model and Networks.of(@model)

@@ -151,7 +151,6 @@ student_trainer:
   _target_: monai_gen.engines.StudentTrainer
   denoiser: "@student_trained"
   loss_function: l1
-  own_starts: true
   variety_weight: 2   # against regression to the mean; 0 is off, and a quarter faster
   roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
 #: use parts/trainer.yaml STAGE=student OWN="@student_preview",
@@ -247,9 +246,9 @@ segmenter_recipe::patch_size: $@recipe.segmenter_patch_size
 comparison:
   _target_: monai_gen.evaluation.comparison.Comparison
   sides:
-    teacher: $Side(@teacher_synthesizer, @model.teacher)
-    student: $Side(@student_synthesizer, @model)
-    cut_teacher: $Side(@cut_synthesizer, @model.teacher)
+    teacher: {_target_: monai_gen.evaluation.comparison.ComparedModel, synthesizer: "@teacher_synthesizer", model: $@model.teacher}
+    student: {_target_: monai_gen.evaluation.comparison.ComparedModel, synthesizer: "@student_synthesizer", model: "@model"}
+    cut_teacher: {_target_: monai_gen.evaluation.comparison.ComparedModel, synthesizer: "@cut_synthesizer", model: $@model.teacher}
   measures:
     dice: {_target_: monai_gen.evaluation.comparison_measures.ComparedDice, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
     lesions: {_target_: monai_gen.evaluation.comparison_measures.ComparedLesions, labels: "@roi_ids", max_width: 5}
@@ -259,7 +258,7 @@ comparison:
       device: "@device"
       precision: "@precision"
     images: {_target_: monai_gen.evaluation.comparison_measures.ComparedImages}
-  lessons: "@split_requests"
+  requests: "@split_requests"
   output_dir: "@output_dir"
   modality: "@modality"
   seed: "@seed"

@@ -8,7 +8,6 @@ package:
   - $from monai_gen.data.training.loaders import validation_loader
   - $from monai_gen.data.training.pairs import DegradedScans
   - $from monai_gen.data.training.pairs import PairedScans
-  - $from monai_gen.evaluation.comparison import Side
   - $from monai_gen.exchange.models import restore_model
   - $from monai_gen.exchange.networks import Networks
   - $from monai_gen.few_labels.cases import contents_of

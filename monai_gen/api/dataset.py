@@ -45,6 +45,19 @@ class SyntheticDataset(Dataset):
 
     The readings are counted in shared memory, so the pairs are the same for any number of loader workers. Workers
     cannot be forked once a GPU is in use: generate there with ``num_workers=0``.
+
+    Args:
+        model: the model that generates.
+        arguments: the ``masks`` or ``scans``, and any ``seed``, ``text`` or ``covariate_values`` of every item.
+        settings: others of ``generate.yaml``, over the model's own.
+        transform: a MONAI dictionary transform.
+        length: the number of items, where there are no masks or scans.
+
+    Example::
+
+        pairs = monai_gen.load("run/model").dataset("my_masks")
+        for batch in monai.data.DataLoader(pairs, batch_size=1):
+            print(batch["image"].shape, batch["label"].shape)
     """
 
     def __init__(

@@ -38,6 +38,11 @@ def load(
         overlays: over its ``generate.yaml``, as files or dictionaries.
         revision: of a Hugging Face model.
         settings: of ``generate.yaml``, such as ``device`` and ``precision``, for every sample.
+
+    Example::
+
+        model = monai_gen.load("output", device="cpu")
+        model.generate("mask.nii.gz").save("samples")
     """
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"load takes a folder or a name, not a {type(source).__name__}.")
@@ -69,6 +74,10 @@ def train(
             ``autoregressive``. Or a config of the first, such as ``mask_model``; or a file.
         overlays: names of shipped ones, such as ``text``; files; or dictionaries.
         settings: the config's, such as ``data``, ``preset`` and ``output_dir``. Handlers may be objects.
+
+    Example::
+
+        model = monai_gen.train(data="my_scans", preset="small", output_dir="output")
     """
     file = config_file(config)
     show_messages()

@@ -14,7 +14,7 @@ from monai.data import MetaTensor
 from monai.data.utils import orientation_ras_lps
 from nibabel.spatialimages import SpatialImage
 
-from monai_gen.data.io.formats import volume_stem
+from monai_gen.data.io.listing import volume_stem
 from monai_gen.errors import UserError
 
 Image = str | os.PathLike | MetaTensor | SpatialImage

@@ -37,9 +37,10 @@ class Model:
     Attributes:
         folder: its ``ModelFolder``, which has the ``manifest`` and gives each ``network``.
 
-    Example:
-        >>> model = monai_gen.load("run/model")
-        >>> model.generate("mask.nii.gz", seed=3).save("out")
+    Example::
+
+        model = monai_gen.load("run/model")
+        model.generate("mask.nii.gz", seed=3).save("out")
     """
 
     def __init__(self, configs: Sequence[Path | Mapping[str, Any]], settings: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gen.data.intensity import Channel
-from monai_gen.data.io.formats import VOLUME_SUFFIXES, volume_stem
+from monai_gen.data.io.listing import VOLUME_SUFFIXES, volume_stem
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 from monai_gen.generation.maker import MadeSample
@@ -22,13 +22,23 @@ _OTHER_SUFFIXES = (".dcm", ".img", ".npy", ".npz", ".pt", ".h5", ".gz", ".zip")
 
 
 class Sample:
-    """An image with its label map.
+    """An image with its label map, as ``Model.generate`` returns it.
+
+    Args:
+        made: the volumes and the record that generation gave.
+        label_names: the name of each label, by id.
 
     Attributes:
         image: a (channels, X, Y, Z) float32 MetaTensor on the mask's grid; HU for CT, and else about 0-1000.
         label: a (1, X, Y, Z) MetaTensor on the same grid, or None for a sample without a mask.
         name: the mask's name and the sample's index.
         record: the seed, solver, guidance and all else that ``dataset.json`` says of a sample.
+
+    Example::
+
+        sample = monai_gen.load("run/model").generate("mask.nii.gz")
+        sample.picture().save("sample.png")
+        sample.save("samples")
     """
 
     def __init__(self, made: MadeSample, label_names: dict[int, str]) -> None:

@@ -1,24 +1,22 @@
 """The generation stage: a checked, saved sample for each request."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from monai.engines import Workflow
 
 from monai_gen import distributed
-from monai_gen.data import Volume
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError, brief
 from monai_gen.generation import Synthesizer
-from monai_gen.generation.maker import CopyCheck, SampleMaker
+from monai_gen.generation.maker import SampleMaker
 from monai_gen.generation.overlapped import OverlappedMaker
-from monai_gen.generation.provenance import origin
-from monai_gen.generation.reconciling import earlier_names, orphans, renamed
+from monai_gen.generation.reconciling import earlier_names, is_made_for, marks_of, orphans, renamed
 from monai_gen.generation.requests import SampleRequest
-from monai_gen.generation.revised_requests import is_released_sample
-from monai_gen.generation.sample_folder import PRIVATE, SampleFolder, request_digest
+from monai_gen.generation.sample_folder import SampleFolder
+from monai_gen.generation.sample_index import PRIVATE
 from monai_gen.weights.manifest import Manifest
 
 logger = logging.getLogger(__name__)
@@ -31,8 +29,23 @@ class SampleGenerator(SampleMaker, JobEngine):
     """Makes the samples that ``folder`` lacks. Loading, checking and writing run beside the sampling.
 
     ``state.output`` has ``name``, ``image`` and ``label`` as volumes on the mask's grid, and the sample's ``record``.
-    A sample whose mask, scan or row has changed stops the run, unless ``replace_changed``.
-    The other arguments are ``SampleMaker``'s.
+
+    Args:
+        requests: one for each sample, as ``plan_samples`` gives them.
+        synthesizer: turns a mask into an image.
+        manifest: the model's, for its labels, modalities and limits.
+        folder: where the samples are saved.
+        handlers: are attached to this engine.
+        replace_changed: make a sample again if its mask, scan or row has changed. Otherwise that stops the run.
+        options: ``seed``, ``modality``, ``quality_check``, ``max_attempts``, ``save_labels``, ``withhold`` and
+            ``copy_guard``, as for ``monai_gen.generation.maker.SampleMaker``.
+
+    Example::
+
+        requests = plan_samples(model, masks="my_masks", num_samples=4)
+        SampleGenerator(
+            requests=requests, synthesizer=synthesizer, manifest=model.manifest, folder=SampleFolder("samples")
+        ).run()
     """
 
     def __init__(
@@ -42,20 +55,11 @@ class SampleGenerator(SampleMaker, JobEngine):
         synthesizer: Synthesizer,
         manifest: Manifest,
         folder: SampleFolder,
-        seed: int = 0,
-        modality: str | None = None,
-        quality_check: str | None = None,
-        max_attempts: int = 3,
-        save_labels: Sequence[int | str] | None = None,
-        withhold: Callable[[Volume, str], list[str]] | None = None,
-        copy_guard: CopyCheck | None = None,
         handlers: Iterable | None = None,
         replace_changed: bool = False,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            synthesizer=synthesizer, manifest=manifest, seed=seed, modality=modality, quality_check=quality_check,
-            max_attempts=max_attempts, save_labels=save_labels, withhold=withhold, copy_guard=copy_guard,
-        )  # fmt: skip
+        super().__init__(synthesizer=synthesizer, manifest=manifest, **options)
         self.folder, folder.label_names = folder, self.label_names()
         self.check_requests(requests)
         names = distributed.on_main_at_length(partial(self._tidy_folder, requests, replace_changed))
@@ -68,7 +72,6 @@ class SampleGenerator(SampleMaker, JobEngine):
     def _tidy_folder(self, requests: Sequence[SampleRequest], replace_changed: bool) -> dict[str, str]:
         """Leave only samples that are what would be made now. Returns the names that cases keep."""
         folder = self.folder
-        folder.adopt_earlier_release()
         records = folder.records()
         names, made = earlier_names(requests, records), {record["name"]: record for record in records}
         requests = renamed(requests, names)
@@ -78,28 +81,23 @@ class SampleGenerator(SampleMaker, JobEngine):
                 f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, size, "
                 "spacing or format. Choose a new output_dir, or use --accept_changes true to replace it."
             )
+        folder.adopt_earlier_release()
         # A case's further samples go too, though fewer are asked for now.
-        cases = {made[name]["case"] for name in changed}
-        further = [name for name, own in made.items() if own.get("case") in cases and "source" in own.get(PRIVATE, {})]
+        cases, asked = {made[name].get("case") for name in changed}, {request.name for request in requests}
+        further = [name for name, own in made.items() if own.get("case") in cases and name not in asked]
         folder.set_aside(sorted({*changed, *further}), "are of a mask, scan or row that has changed")
         folder.set_aside(orphans(requests, folder.records()), "are of cases that are no longer listed")
         folder.set_aside(folder.damaged(), "are damaged")
         for request in requests:
-            if request.name in made:
-                folder.note_request(request.name, origin(request.case), request.taken_from_patient)
+            if request.name in made and (record := folder.record(request.name)):
+                folder.amend(record, {"from_patient": request.taken_from_patient, **request.notes}, marks_of(request))
         folder.make_room([request.name for request in requests if not self._is_saved(request)])
         return names
 
     def _is_current(self, request: SampleRequest, record: dict[str, Any]) -> bool:
         lacks_dicom = self.folder.output_format == "dicom" and "image" in record and "dicom" not in record
-        return (
-            not lacks_dicom
-            and record["modality"] == self.modality_of(request)
-            and (
-                request_digest(record) == request.digest
-                or is_released_sample(request, record, self.folder, self.save_labels)
-            )
-        )
+        is_alike = not lacks_dicom and record["modality"] == self.modality_of(request)
+        return is_alike and is_made_for(request, record, self.folder.path, self.save_labels)
 
     def _is_saved(self, request: SampleRequest) -> bool:
         record = self.folder.record(request.name)
@@ -109,7 +107,7 @@ class SampleGenerator(SampleMaker, JobEngine):
         group, own_make = self._queue.current, type(self).make is not SampleMaker.make
         made = self.make(batchdata) if own_make else self._overlapped.make(batchdata, group)
         image = None if made.rejected else made.image
-        record = made.record | {PRIVATE: origin(batchdata.case) | {"digest": batchdata.digest}}
+        record = made.record | {PRIVATE: marks_of(batchdata)}
         write = partial(self.folder.write, made.name, image, made.label, record, **made.companions)
         self._writers.submit(write, batch_size=max(len(group), 1))
         return {"name": made.name, "image": made.image, "label": made.label, "record": made.record}

@@ -44,7 +44,7 @@ class TeacherSampler(JobEngine):
         super().__init__(jobs, is_done=self._is_cached, handlers=handlers)
 
     def _is_cached(self, request: SampleRequest) -> bool:
-        return self.cache.has(request) and (request.name not in self.decoded or self.cache.has(request, image=True))
+        return self.cache.has(request) and (request.name not in self.decoded or self.cache.images.has(request))
 
     def _iteration(self, engine: Workflow, batchdata: Any) -> dict[str, Any]:
         request: SampleRequest = batchdata
@@ -52,7 +52,7 @@ class TeacherSampler(JobEngine):
             self._record(request)
         if request.name in self.decoded:
             # From the stored latent, so that it makes no difference whether a run was stopped in between.
-            self.cache.write_image(request, self.recorder.codec.decode(self.cache.latent(request)[None])[0].cpu())
+            self.cache.images.write(request, self.recorder.codec.decode(self.cache.latent(request)[None])[0].cpu())
         return {"name": request.name}
 
     def _record(self, request: SampleRequest) -> None:

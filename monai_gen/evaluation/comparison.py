@@ -27,12 +27,14 @@ from monai_gen.weights import ModelFolder
 logger = logging.getLogger(__name__)
 
 TEACHER = "teacher"
+# This many samples of each side are made once more, by themselves, for their time.
+_TIMED = 3
 # By title, a figure for each side.
 Rows = dict[str, dict[str, Estimate | None]]
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparedModel:
     """One way of sampling, and the model folder that its networks are from."""
 
     synthesizer: Synthesizer
@@ -55,29 +57,28 @@ class Comparison:
     """Writes each side's samples under ``OUTPUT_DIR/comparison``, and ``comparison.json`` and ``.html`` beside it.
 
     Args:
-        sides: by name. One must be ``teacher``.
+        sides: the models to compare, by name. One must be ``teacher``.
+        requests: every side samples the held-out ones.
         measures: by name, functions from ``SampleSets`` to rows. One that fails is left out, with its reason.
-        timed: how many samples of each side are made once more, by themselves, for their time.
     """
 
     def __init__(
         self,
         *,
-        sides: Mapping[str, Side],
-        lessons: TeacherRequests,
+        sides: Mapping[str, ComparedModel],
+        requests: TeacherRequests,
         measures: Mapping[str, Callable[[SampleSets], Rows] | None],
         output_dir: Path,
         modality: str | None = None,
-        timed: int = 3,
         seed: int = 0,
     ) -> None:
-        self.sides, self.lessons, self.measures, self.output_dir = sides, lessons, measures, Path(output_dir)
-        self.modality, self.timed, self.seed = modality, timed, seed
+        self.sides, self.requests, self.measures, self.output_dir = sides, requests, measures, Path(output_dir)
+        self.modality, self.seed = modality, seed
 
     def run(self) -> None:
-        held_out, teacher = self.lessons.held_out, self.sides[TEACHER]
+        held_out, teacher = self.requests.held_out, self.sides[TEACHER]
         makers = {name: self._generate(name, side, held_out) for name, side in self.sides.items()}
-        self._generate("reference", teacher, self.lessons.train[: len(held_out)])
+        self._generate("reference", teacher, self.requests.train[: len(held_out)])
         rows = distributed.on_main_at_length(lambda: self._speeds(makers))
         sets, notes = self._read(held_out)
         usable = len(sets.sides[TEACHER]) > 1 and len(sets.reference) > 1
@@ -102,7 +103,7 @@ class Comparison:
     def _folder(self, name: str) -> Path:
         return self.output_dir / "comparison" / name
 
-    def _generate(self, name: str, side: Side, requests: Sequence[SampleRequest]) -> SampleGenerator:
+    def _generate(self, name: str, side: ComparedModel, requests: Sequence[SampleRequest]) -> SampleGenerator:
         own, manifest = side.synthesizer, side.model.manifest
         settings = sampling_protocol(own.inferer, own.guidance), own.precision, self.seed, self.modality
         key = content_checksum(manifest.model_dump(mode="json"), settings, [(x.name, x.digest) for x in requests])
@@ -124,7 +125,7 @@ class Comparison:
         """From the mask to the image, without reading and writing. The sides take turns."""
         seconds: dict[str, list[float]] = {name: [] for name in makers}
         calls: dict[str, list[float]] = {name: [] for name in makers}
-        for request in self.lessons.held_out[: self.timed]:
+        for request in self.requests.held_out[:_TIMED]:
             for name, maker in makers.items():
                 loaded = maker.load_request(request)
                 with _batch_sizes(maker.synthesizer.denoiser) as sizes:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,14 +13,13 @@ from monai_gen import distributed
 from monai_gen.errors import UserError
 from monai_gen.evaluation.comparison import TEACHER, Rows, SampleSets
 from monai_gen.evaluation.failures import failing_together
+from monai_gen.evaluation.realism import FeatureDistances
 from monai_gen.evaluation.scans import Scan, ScanSet
-from monai_gen.evaluation.segmenter import Segmenter, SegmenterRecipe
-from monai_gen.metrics.distances import frechet_distance
-from monai_gen.metrics.features import SliceFeatures
+from monai_gen.evaluation.segmenter import SegmenterRecipe
+from monai_gen.metrics.distances import frechet_distance, mean_over_planes
 from monai_gen.metrics.fidelity import psnr, ssim
 from monai_gen.metrics.intervals import Estimate, jackknife, mean_of, ratio_of, share_of
 from monai_gen.metrics.lesions import drawn_lesions, lesion_contrasts
-from monai_gen.utils.files import weights_checksum
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class ComparedDice:
         if self.segmenter is None:
             segmenter = self.recipe.train([sets.reference], like=sets.reference, title="segmenter on the teacher's")
         else:
-            segmenter = Segmenter(self.segmenter, window=self.recipe.patch_size, device=self.recipe.device)
+            segmenter = self.recipe.supplied(self.segmenter, sets.reference.spatial_dims)
         scores = {name: segmenter.dice(scans) for name, scans in sets.sides.items()}
         return {
             "Dice with the mask": {name: mean_of(own) for name, own in scores.items()},
@@ -73,31 +72,24 @@ class ComparedLesions:
 class ComparedFeatures:
     """The Fréchet distance from the reference samples, as a mean over planes and channels.
 
-    Args:
-        extractor, options: see ``SliceFeatures``.
-        size: by default 224, or 112 for samples that are no larger.
+    The arguments are those of ``FeatureDistances``.
     """
 
-    def __init__(self, extractor: Any, *, size: int | None = None, **options: Any) -> None:
-        self.extractor, self.size, self.options = extractor, size, options
+    def __init__(self, extractor: Any, **options: Any) -> None:
+        self.distances = FeatureDistances(extractor, **options)
 
     def __call__(self, sets: SampleSets) -> Rows:
-        if self.extractor is None:
-            raise UserError("No extractor is set.")
-        size = self.size or (112 if np.median([max(own.shape) for own in sets.reference.all_facts]) <= 112 else 224)
-        extract = SliceFeatures(self.extractor, size=size, **self.options)
-        protocol = weights_checksum(extract.network), size, extract.slices, extract.precision
+        extract, protocol = self.distances.extractor_for(sets.reference)
 
         def features(scans: ScanSet) -> Tensor:
             return scans.by_channel("features", extract, protocol).transpose(0, 1).flatten(1, 2)
 
-        reference = features(sets.reference)
-        distances = {name: jackknife(_by_view, features(scans), reference) for name, scans in sets.sides.items()}
-        return {"Fréchet distance": dict(distances)}
-
-
-def _by_view(first: Tensor, second: Tensor) -> float:
-    return float(np.mean([frechet_distance(*pair) for pair in zip(first.unbind(1), second.unbind(1), strict=True)]))
+        distance, reference = partial(mean_over_planes, frechet_distance), features(sets.reference)
+        return {
+            "Fréchet distance": {
+                name: jackknife(distance, features(own), reference) for name, own in sets.sides.items()
+            }
+        }
 
 
 class ComparedImages:

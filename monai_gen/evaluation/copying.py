@@ -235,7 +235,8 @@ class CopyGuard:
 
         For any other image the list is empty. None means unchecked: training scans are out of reach, or too few.
         """
-        if not (searches := self.ready()._searches):
+        self.ready()
+        if not (searches := self._searches):
             return None
         training = searches[0].training
         grid, rule = WorkingGrid(spatial_dims=training.spatial_dims), training.intensity

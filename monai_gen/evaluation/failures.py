@@ -34,7 +34,8 @@ def failing_together() -> Iterator[None]:
     except Exception as error:
         distributed.gather(cause(error))
         raise
-    _raise_if_another_failed()
+    if causes := [text for text in distributed.gather(None) if text]:
+        raise FailedElsewhere(causes[0])
 
 
 @contextmanager
@@ -56,8 +57,3 @@ def caught(causes: list[str]) -> Iterator[None]:
     else:
         distributed.enlist(name)
     causes += [text for text in distributed.gather(own) if text][:1]
-
-
-def _raise_if_another_failed() -> None:
-    if causes := [text for text in distributed.gather(None) if text]:
-        raise FailedElsewhere(causes[0])

@@ -33,7 +33,23 @@ class Figure:
 
 @dataclass
 class Finding:
-    """``method`` says how to read the figures. ``protocol`` and ``details`` hold plain values for ``report.json``."""
+    """What one measure found, as the report shows it.
+
+    Args:
+        method: a paragraph that says how to read the figures.
+        figures: each ``Figure`` by its key in ``report.json``.
+        columns: the headings over the figures' two values.
+        protocol: plain values that say how it was measured.
+        details: further plain values for ``report.json``.
+        chart: lines to draw under the figures.
+        pictures: rows of pictures, each with its caption.
+        warnings: sentences for the top of the report.
+
+    Example::
+
+        figure = Figure("Lesions in a scan", value=mean_of([2, 3, 1]), real=mean_of([2, 2, 4]))
+        Finding("The number of connected lesions in each mask.", {"lesions": figure})
+    """
 
     method: str
     figures: dict[str, Figure] = field(default_factory=dict)

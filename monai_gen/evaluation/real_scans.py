@@ -1,10 +1,11 @@
 """Reading the report's scans, and telling held-out scans from training scans."""
 
-import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from nibabel import affines
@@ -50,8 +51,8 @@ class RealScans:
         data: real scans that the model has not seen. Those that ``model`` or ``train_data`` shows to be training scans
             are counted as such. A ``TrainingData`` gives its own split. None is the scans of the run that ``model``
             lies in.
-        cache: the folder for what is derived from each scan. With None, that is the run's own for a run's scans, and
-            otherwise it is kept in memory.
+        cache: the folder for what is derived from each scan. With None, nothing is written, and what the run's
+            own cache lacks is kept in memory.
         group_by: see ``patients_of``.
         image_pattern, label_pattern, aliases: for ``data`` and ``train_data``. See ``read_data_list``.
         spatial_dims: 2 for pictures and stacks of slices. A 2D model or ``TrainingData`` implies it.
@@ -73,7 +74,7 @@ class RealScans:
         label_pattern: str | None = None,
         aliases: Mapping[str, int | str] | None = None,
     ) -> None:
-        self.data, self.train_data, self._cache, self.model = data, train_data, cache and Path(cache), model
+        self.data, self.train_data, self.cache, self.model = data, train_data, cache and Path(cache), model
         self.modality, self.channels, self.seed, self._declared_dims = modality, channels, seed, spatial_dims
         self.group_by, self.aliases = group_by, aliases
         self.image_pattern, self.label_pattern = image_pattern, label_pattern
@@ -85,12 +86,6 @@ class RealScans:
     @cached_property
     def _run_scans(self) -> DataList | None:
         return scans_of_run(self._run) if self._trained_on.hashes else None
-
-    @cached_property
-    def cache(self) -> Path | None:
-        if self._cache or self.are_given or not (self._run_scans and os.access(self._run, os.W_OK)):
-            return self._cache
-        return self._run / "cache" / "report"
 
     @property
     def are_given(self) -> bool:
@@ -124,18 +119,27 @@ class RealScans:
         cases = [replace(case, modality=case.modality or modality) for case in listed.cases if case.images]
         if any(case.modality is None for case in cases):
             raise UserError(f"{source} does not give the modality of its scans. Set --modality, such as ct or mri.")
-        memory = self.cache and self.cache / f"checked-{content_checksum(source)[:12]}.json"
-        facts, problems = survey(cases, rule, memory=memory)
+        facts, problems = self._survey(source, cases, rule)
         if self.spatial_dims == 3:
             flat = [case for case in cases if case.name in facts and 1 in facts[case.name].shape]
             problems += [f"{case.images[0]} is a single slice. For 2D, set --spatial_dims 2." for case in flat]
             cases = [case for case in cases if case not in flat]
         return self._scan_set([case for case in cases if case.name in facts], facts, rule), listed.problems + problems
 
+    def _survey(self, source: Path, cases: list[Case], rule: IntensityRule) -> tuple[dict[str, CaseFacts], list[str]]:
+        if self.cache:
+            return survey(cases, rule, memory=self.cache / f"checked-{content_checksum(source)[:12]}.json")
+        # A survey rewrites its memory, so it gets a copy of the run's.
+        with TemporaryDirectory(prefix="monai_gen-") as scratch:
+            known = self._run / "cache" / "checked.json"
+            memory = shutil.copyfile(known, Path(scratch, known.name)) if self._run_scans and known.is_file() else None
+            return survey(cases, rule, memory=memory)
+
     def _scan_set(self, cases: Sequence[Case], facts: Mapping[str, CaseFacts], rule: IntensityRule) -> ScanSet:
         grid = WorkingGrid(spatial_dims=self.spatial_dims)
         facts = {name: _own(found).on(grid) for name, found in facts.items()}
-        return ScanSet(cases, facts, rule, self.cache, self.spatial_dims)
+        cache = self.cache or (self._run / "cache" / "report" if self.model else None)
+        return ScanSet(cases, facts, rule, cache, self.spatial_dims, read_only=self.cache is None)
 
     def _rule(self, listed: DataList) -> IntensityRule:
         rule = self.manifest.intensity or IntensityRule()

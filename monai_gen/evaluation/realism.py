@@ -1,6 +1,5 @@
 """Does it look real?"""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -19,7 +18,7 @@ from monai_gen.evaluation.page import Chart
 from monai_gen.evaluation.round_trip import reconstruction_on_own_grid
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import Study
-from monai_gen.metrics.distances import frechet_distance, kernel_distance
+from monai_gen.metrics.distances import frechet_distance, kernel_distance, mean_over_planes
 from monai_gen.metrics.features import PLANES, SliceFeatures
 from monai_gen.metrics.intensity import label_medians
 from monai_gen.metrics.intervals import Estimate, difference_of, jackknife
@@ -76,20 +75,24 @@ class FeatureDistances:
         self.extractor, self.size, self.options = extractor, size, options
         self.encoder, self.decoder = encoder, decoder
 
+    def extractor_for(self, scans: ScanSet) -> tuple[SliceFeatures, dict[str, Any]]:
+        """The extractor at a size that suits these scans, and the plain values that its features depend on."""
+        if self.extractor is None:
+            raise UserError("No extractor is set.")
+        shapes = np.array([facts.shape for facts in scans.all_facts])
+        size = self.size or (112 if np.median(shapes[:, : scans.spatial_dims].max(1)) <= 112 else 224)
+        options: dict[str, Any] = {"spatial_dims": scans.spatial_dims}
+        options |= {"slices": 1} if shapes[:, 2].max() == 1 else {}
+        extract = SliceFeatures(self.extractor, size=size, **options | self.options)
+        weights = weights_checksum(extract.network)[:12]
+        return extract, {"weights": weights, "size": size, "slices": extract.slices, "precision": extract.precision}
+
     def __call__(self, study: Study) -> Finding:
         require(2, samples=study.samples, held_out_scans=study.held_out, other_real_scans=study.real)
-        if self.extractor is None:
-            raise LeftOut("No extractor is set.")
-        shapes = np.array([facts.shape for facts in study.held_out.all_facts])
-        size = self.size or (112 if np.median(shapes[:, : study.spatial_dims].max(1)) <= 112 else 224)
-        options: dict[str, Any] = {"spatial_dims": study.spatial_dims}
-        options |= {"slices": 1} if shapes[:, 2].max() == 1 else {}
         try:
-            extract = SliceFeatures(self.extractor, size=size, **options | self.options)
+            extract, protocol = self.extractor_for(study.held_out)
         except UserError as error:
             raise LeftOut(str(error)) from error
-        protocol = {"weights": weights_checksum(extract.network)[:12], "size": size, "slices": extract.slices}
-        protocol["precision"] = extract.precision
         reference, *compared = study.capped(study.held_out), *study.equal_sets()
         held_out, *sets = (scans.by_channel("features", extract, protocol) for scans in (reference, *compared))
         finding = Finding(
@@ -102,7 +105,7 @@ class FeatureDistances:
         views = {"mean": [0, 1, 2], **{plane: [axis] for axis, plane in enumerate(PLANES)}}
         views = views if study.spatial_dims == 3 else {"mean": [0]}
         for contrast, (name, title, distance), key in product(study.contrasts, _DISTANCES, views):
-            statistic = partial(_mean_over, views[key], distance)
+            statistic = partial(mean_over_planes, distance, planes=views[key])
             value, real = (
                 jackknife(statistic, own[contrast.index], held_out[contrast.index], group)
                 for own, group in zip(sets, groups, strict=True)
@@ -116,7 +119,7 @@ class FeatureDistances:
             aucs = (classifier_auc(own[contrast.index], held_out[contrast.index], group) for own, group in pairs)
             finding.figures[contrast.key("classifier_auc")] = Figure(contrast.title("A classifier's AUC"), *aucs)
         if (rebuilt := self._reconstructed(study, compared[1], extract, protocol)) is not None:
-            statistic = partial(_mean_over, views["mean"], frechet_distance)
+            statistic = partial(mean_over_planes, frechet_distance)
             group = compared[1].groups[:_RECONSTRUCTED] + reference.groups
             for contrast in study.contrasts:
                 both = (own[contrast.index][:_RECONSTRUCTED] for own in (rebuilt, sets[1]))
@@ -142,10 +145,6 @@ class FeatureDistances:
         maker = study.model.stored("autoencoder").sha256, getattr(self.decoder, "precision", "fp32"), grid
         found = torch.stack(list(scans.values("reconstructed", features, protocol, maker)), dim=1)
         return found if real.picked is None else found[list(real.picked)]
-
-
-def _mean_over(planes: list[int], distance: Callable[[Tensor, Tensor], float], first: Tensor, second: Tensor) -> float:
-    return float(np.mean([distance(first[:, plane], second[:, plane]) for plane in planes]))
 
 
 def _not_negative(estimate: Estimate) -> Estimate:

@@ -47,9 +47,9 @@ class Scan:
 
 
 class Stored(Sequence):
-    """The tensors derived from each case of a set, read from disk or from ``kept`` when they are asked for."""
+    """The tensors derived from each case of a set, read from ``kept`` or else from disk when they are asked for."""
 
-    def __init__(self, paths: Sequence[Path], key: str | None = None, kept: Mapping[Path, bytes] | None = None) -> None:
+    def __init__(self, paths: Sequence[Path], key: str | None, kept: Mapping[Path, bytes]) -> None:
         self.paths, self.key, self.kept = paths, key, kept
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ class Stored(Sequence):
 
     def __getitem__(self, index: Any) -> Any:
         path = self.paths[index]
-        tensors = load(path.read_bytes() if self.kept is None else self.kept[path])
+        tensors = load(self.kept.get(path) or path.read_bytes())
         if f"{self.key}/layout" in tensors:
             return unpacked(tensors.__getitem__, str(self.key))[0]
         return tensors[self.key] if self.key else tensors
@@ -74,9 +74,10 @@ def compact(key: str, image: Tensor, *, spatial_dims: int = 3) -> Tensors:
 
 @dataclass(frozen=True)
 class ScanSet:
-    """Without a ``cache``, nothing is written. ``picked`` are the channels that are read; by default all.
+    """What is derived is written to ``cache``, or kept in memory if there is none or it is ``read_only``.
 
-    ``patients`` has each case's patient by its name. A case that it lacks is a patient of its own.
+    ``picked`` are the channels that are read; by default all. ``patients`` has each case's patient by its name.
+    A case that it lacks is a patient of its own.
     """
 
     cases: Sequence[Case]
@@ -84,6 +85,7 @@ class ScanSet:
     intensity: IntensityRule
     cache: Path | None
     spatial_dims: int = 3
+    read_only: bool = False
     picked: tuple[int, ...] | None = None
     patients: Mapping[str, str] = field(default_factory=dict)
     kept: MutableMapping[Path, bytes] = field(default_factory=dict, repr=False, compare=False)
@@ -157,17 +159,18 @@ class ScanSet:
         reading = __version__, _LAYOUT, self.intensity.model_dump(), self.spatial_dims, self.picked
         folder = Path(self.cache or "", f"{name}-{content_checksum(*reading, *protocol)[:12]}")
         paths = [folder / f"{facts.digest[:24]}.safetensors" for facts in self.all_facts]
-        has = _is_whole if self.cache else self.kept.__contains__
-        missing = distributed.on_main(lambda: [index for index, path in enumerate(paths) if not has(path)])
+
+        def is_missing(path: Path) -> bool:
+            return path not in self.kept and not (self.cache and _is_whole(path))
+
+        missing = distributed.on_main(lambda: [index for index, path in enumerate(paths) if is_missing(path)])
         made: dict[Path, bytes] = {}
-        write = write_bytes if self.cache else made.__setitem__
+        write = write_bytes if self.cache and not self.read_only else made.__setitem__
         with failing_together():
             share = distributed.shard(missing)
             for index in tqdm(share, name, delay=5, mininterval=5, disable=not distributed.is_main()):
                 tensors = derive(self.read(self.cases[index]))
                 write(paths[index], save({key: value.contiguous() for key, value in tensors.items()}))
-        if self.cache:
-            return Stored(paths, key)
         for part in distributed.gather(made):
             self.kept.update(part)
         return Stored(paths, key, self.kept)

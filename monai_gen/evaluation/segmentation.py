@@ -10,7 +10,8 @@ from monai_gen.evaluation.segmenter import Segmenter, SegmenterRecipe
 from monai_gen.evaluation.study import MASK_SOURCES, Study
 from monai_gen.metrics.intervals import mean_of, ratio_of
 
-_WEAK_DICE = 0.5
+# A segmenter with less on real scans says little of the samples.
+WEAK_DICE = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,11 @@ class MaskAgreement:
 
     def __call__(self, study: Study) -> Finding:
         require(1, labelled_samples=study.samples.labelled, labelled_held_out_scans=study.held_out.labelled)
-        segmenter = self.segmenter
-        if segmenter is None:
+        if self.segmenter is None:
             require(1, labelled_training_scans=study.real.labelled)
             segmenter = self.recipe.train([study.real], like=study.real, title="segmenter on real")
-        elif not isinstance(segmenter, Segmenter):
-            segmenter = Segmenter(segmenter, window=self.recipe.patch_size, device=self.recipe.device)
-            segmenter.window = segmenter.window[: len(segmenter.first_kernel[2:]) or study.spatial_dims]
+        else:
+            segmenter = self.recipe.supplied(self.segmenter, study.spatial_dims)
         real = mean_of(segmenter.dice(study.capped(study.held_out.labelled)))
         finding = Finding(
             "The Dice between a sample's mask and its segmentation, beside the same segmenter's on held-out scans. "
@@ -44,7 +43,7 @@ class MaskAgreement:
             finding.warnings.append(
                 f"The segmenter takes one channel, and sees only {study.contrasts[0].channel.name}."
             )
-        if real is not None and real.value < _WEAK_DICE:
+        if real is not None and real.value < WEAK_DICE:
             finding.warnings.append(
                 f"The segmenter's Dice on real scans is only {real.value:.2f}, so it says little of the samples. "
                 "Raise segmenter_steps, or supply a segmenter."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from monai_gen.data.training.cache import label_points
 from monai_gen.data.training.loaders import TrainingLoader
@@ -85,6 +85,14 @@ class SegmenterRecipe:
                 for key in ("steps", "batch_size", "learning_rate", "patch_size", "precision", "seed")
             },
         }
+
+    def supplied(self, network: Segmenter | nn.Module | Path, spatial_dims: int) -> Segmenter:
+        """A user's own segmenter, which gets windows of this recipe's patch size."""
+        if isinstance(network, Segmenter):
+            return network
+        segmenter = Segmenter(network, window=self.patch_size, device=self.device)
+        segmenter.window = segmenter.window[: len(segmenter.first_kernel[2:]) or spatial_dims]
+        return segmenter
 
     def train(self, sets: Sequence[ScanSet], *, like: ScanSet, title: str = "segmenter") -> Segmenter:
         """On the labelled scans of ``sets``, with the labels and the patch size that suit the real scans ``like``."""

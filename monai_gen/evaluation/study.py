@@ -32,9 +32,17 @@ class Study:
     All three are read with the channels that they share, which ``contrasts`` describes.
 
     Args:
+        real: the real scans, as a ``monai_gen.evaluation.real_scans.RealScans``.
         samples: a folder or data list from any generator; by default, the ``samples`` beside the model.
         max_scans: of each set, for the measures that do not need them all.
+        seed: decides which scans those are.
         strict: refuse samples of which none can be read. Otherwise the report says so.
+
+    Example::
+
+        real = RealScans(Path("held_out"), train_data=Path("training"), cache=Path("report/cache"))
+        study = Study(real, Path("samples"))
+        first = study.samples.read(study.samples.cases[0]).image
     """
 
     def __init__(
@@ -108,7 +116,7 @@ class Study:
                     "unstable."
                 )
             if unused := [case.name for case in scans.drawn(seed=self.seed).cases[self.max_scans :]]:
-                found.append(f"max_scans leaves these {name} out of most measures: {brief(sorted(unused))}.")
+                found.append(f"study::max_scans leaves these {name} out of most measures: {brief(sorted(unused))}.")
             unlabelled = [case.name for case in scans.cases if not any(scans.facts[case.name].labels)]
             if unlabelled and scans.labelled:
                 found.append(

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from monai_gen.evaluation.findings import Figure, Finding
+from monai_gen.evaluation.segmentation import WEAK_DICE
 from monai_gen.evaluation.study import Study
 
 # In dB. A smaller gap in fine detail is hard to see.
 _VISIBLE_DETAIL = 1.0
-_WEAK_DICE = 0.5
 _FEW_SCANS = 20
 
 
@@ -38,7 +38,7 @@ def verdict(findings: Mapping[str, Finding], study: Study) -> list[str]:
     if found := figure("masks", "dice_held_out_masks", "dice_other_masks", "dice_training_masks"):
         sentences.append(
             "The segmenter is too weak to tell whether the samples follow their masks."
-            if found[1] < _WEAK_DICE
+            if found[1] < WEAK_DICE
             else f"A segmenter finds the samples' masks at a Dice of {found[0]:.2f}, and real ones at {found[1]:.2f}."
         )
     if "copies" in findings and (flagged := findings["copies"].figures["flagged"]).value:

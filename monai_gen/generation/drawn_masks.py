@@ -15,7 +15,6 @@ from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, brief
 from monai_gen.generation.mask_library import fit_mask
 from monai_gen.generation.requests import SampleRequest, check_count
-from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.inferers.mask_context import (
     SIZE_LABELS,
     SIZE_LABELS_V2,
@@ -78,14 +77,15 @@ def requests_from_mask_model(
     for index in range(first_index, num_samples):
         context = fixed or _drawn_sizes(manifest, sizes, numpy_generator(seed, "sizes", index))
         draw = partial(sampler, context, seed, "mask", index, **options)
-        released = content_checksum(context, list(anatomy), list(shape), list(spacing), sampler.sampler.num_steps)
+        sizes_digest = content_checksum(context, list(anatomy), list(shape), list(spacing), sampler.sampler.num_steps)
         requests.append(
-            RevisedRequest(
+            SampleRequest(
                 Case("sample"),
                 index,
                 partial(_drawn_mask, draw, shape, spacing, anatomy, regions, drawn_label_names(manifest)),
-                digest=content_checksum(released, seed, networks, sorted(regions), options, sampler.guidance),
-                released_digest=released,
+                digest=content_checksum(sizes_digest, seed, networks, sorted(regions), options, sampler.guidance),
+                first_digest=sizes_digest,
+                from_patient="nothing",
                 notes={"anatomy_sizes": stated or context, **notes},
                 shape=tuple(shape),
             )

@@ -9,7 +9,8 @@ from scipy import ndimage
 
 from monai_gen.data.cases import Case
 from monai_gen.data.intensity import IntensityRule
-from monai_gen.data.io.formats import align_label, read_image, read_label
+from monai_gen.data.io.alignment import align_label
+from monai_gen.data.io.formats import read_image, read_label
 from monai_gen.data.labels.body import BODY_HU, body_mask
 from monai_gen.data.labels.lesions import remove_lesions
 from monai_gen.data.tissue import bright_tissue, filled

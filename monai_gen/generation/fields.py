@@ -38,5 +38,6 @@ def with_fields(
         for reader in readers:
             fields |= reader.fields_of(case)
             reader.read(reader.fields_of(case))
-        steered.append(replace(request, fields=fields, digest=content_checksum(request.digest, fields)))
+        digest, first = (own and content_checksum(own, fields) for own in (request.digest, request.first_digest))
+        steered.append(replace(request, fields=fields, digest=digest, first_digest=first))
     return steered

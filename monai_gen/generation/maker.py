@@ -15,7 +15,7 @@ from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, collected, raise_problems
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.regridding import sampled_on
-from monai_gen.generation.requests import SampleRequest, mask_checksum
+from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics.intensity import intensity_faults
@@ -131,7 +131,7 @@ class SampleMaker:
     def plan_batches(self, requests: Sequence[SampleRequest]) -> list[list[int]]:
         """The requests' positions, in the lists that are sampled together. On a CPU each is alone."""
         batches, filling = list[list[int]](), dict[tuple[int, ...], list[int]]()
-        size_for = getattr(self.synthesizer, "batch_size", lambda _: 1)
+        size_for = self.synthesizer.batch_size
         for index, request in enumerate(requests):
             if request.shape is None or self.manifest.target_spacing or (size := size_for(request.shape)) == 1:
                 batches.append([index])
@@ -264,8 +264,6 @@ class SampleMaker:
         channels = self.manifest.intensity.channels if self.manifest.intensity else ()
         solver, faults = getattr(inferer, "solver", type(inferer)), verdict.faults
         copy_check = "unchecked" if verdict.copies is None else "copy" if verdict.copies else "passed"
-        # The digest of a request that reads a scan would let a holder of that scan recognise it.
-        reads_scan = request.load_scan or request.outlined
         return {
             "modality": loaded.modality,
             "case": request.case.name,
@@ -281,7 +279,6 @@ class SampleMaker:
             "quality": "unchecked" if faults is None else "failed" if faults else "passed",
             "quality_faults": verdict.reasons,
             **({} if loaded.given else {"copy_check": copy_check}),
-            "mask_digest": mask_checksum(loaded.kept) if reads_scan else request.digest,
             **({"fields": request.fields} if request.fields else {}),
             **request.notes,
         }

@@ -19,7 +19,6 @@ from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
 from monai_gen.generation.requests import SampleRequest, check_count, mask_cases, mask_checksum
-from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.utils.files import content_checksum, path_inside, read_json
 from monai_gen.utils.seeding import derive_seed, numpy_generator
 
@@ -146,11 +145,10 @@ def requests_from_library(
         return round(float(misfit), 1), derive_seed(seed, "library", mask.path.name, mask.shape)
 
     @cache
-    def examined(mask: LibraryMask) -> tuple[list[int], str, str]:
-        """Its labels and its checksum on the grid, and its checksum as it is stored."""
-        stored = mask.read()
-        fitted = fit_mask(stored, shape, spacing, anatomy)
-        return present_labels(fitted.array), mask_checksum(fitted), mask_checksum(stored)
+    def examined(mask: LibraryMask) -> tuple[list[int], str]:
+        """Its labels and its checksum, on the requested grid."""
+        fitted = _fitted(mask, shape, spacing, anatomy)
+        return present_labels(fitted.array), mask_checksum(fitted)
 
     check_count(num_samples)
     unwanted = set(tumors) - set(anatomy)
@@ -173,19 +171,19 @@ def requests_from_library(
     requests: list[SampleRequest] = []
     for index in range(first_index, num_samples):
         mask = chosen[index % len(chosen)]
-        labels, content, source = examined(mask)
+        labels, content = examined(mask)
         load = partial(_fitted, mask, shape, spacing, anatomy)
         hosts = {label: among for label, among in (lesions or {}).items() if label in labels}
         requests.append(
-            RevisedRequest(
+            SampleRequest(
                 Case("sample"),
                 index,
                 partial(_augmented, load, hosts, anatomy, seed, "augment", index) if augment else load,
                 labels=labels,
                 digest=content_checksum(content, seed) if augment else content,
-                released_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
-                released_mask=load,
-                notes={"source_mask": source, "mask_reused": index >= len(chosen)},
+                first_digest=content_checksum(mask.path.name, labels, list(shape), list(spacing)),
+                first_mask=load,
+                notes={"mask_reused": index >= len(chosen)},
                 shape=tuple(shape),
                 prefetch=True,
             )

@@ -25,7 +25,6 @@ from monai_gen.generation.mask_library import LibraryMask, read_library, request
 from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, mask_cases, requests_from_masks, requests_without_masks
-from monai_gen.generation.revised_requests import RevisedRequest
 from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
@@ -87,19 +86,38 @@ def plan_samples(
 ) -> list[SampleRequest]:
     """A request for each sample: from mask files, a library, the mask model or real scans, or without a mask.
 
-    The arguments are the settings of ``generate.yaml``, which ``docs/generation.md`` explains. One that the chosen
-    source has no use for is refused.
+    Most arguments are the settings of ``generate.yaml`` of the same name, which ``docs/generation.md`` explains. One
+    that the chosen source has no use for is refused.
 
     Args:
+        model: the model that will sample.
+        num_samples: for each mask or scan, or in all where there are none.
         first_index: leave out the samples with a lower index.
+        masks: a label map, a folder, a data list or cases.
+        mask_split: keep only the masks of the model's ``training`` or ``held_out`` patients.
         data: the data set that ``mask_split`` divides, if ``masks`` is not set.
         layout: ``image_pattern``, ``label_pattern`` and ``aliases``, as for ``read_data_list``. The patterns
             describe ``data`` if that is set, and else ``masks`` or ``scans``.
-        edit_options, degradation: as for ``ScanPlanner``.
-        decoder, device: for the mask model.
+        mask_library: masks to choose from, which are fitted to the output's grid.
+        generate_masks: let the model's mask model draw each mask.
+        output_size, spacing: the grid, where no mask or scan gives it. By default it is the model's usual one.
+        body_region, anatomy: the regions and labels that a chosen or drawn mask must show.
+        anatomy_sizes, demographics: what the mask model is asked for.
+        mask_steps, mask_model_guidance: the mask model's number of steps and its guidance; by default its own.
+        augment_masks: vary each library mask a little; by default only for MAISI's published ControlNet.
+        lesion_scale, lesion_shift_mm: resize each lesion by a factor within this range, and move it up to this far.
+        outline_from_scans: take the body's outline from each mask's own CT, which makes the sample patient data.
+        scans: the real scans for a model that edits, translates or reconstructs them.
+        label, lesion_mask: a single scan's label map, and where to insert a lesion into it.
+        edit_options, degradation, interpolation_steps: as for ``monai_gen.generation.scan_planning.ScanPlanner``.
+        text, covariate_values: the sentence and covariates of every sample; by default each case's own.
+        modality: of the samples that start from scans; by default each scan's own.
+        decoder, device: how and where the mask model runs.
+        seed: decides which masks are chosen, drawn and varied.
 
-    Example:
-        >>> requests = plan_samples(ModelFolder.open("run/model"), masks="my_masks", num_samples=4)
+    Example::
+
+        requests = plan_samples(ModelFolder.open("run/model"), masks="my_masks", num_samples=4)
     """
     model.stored("transformer" if model.has("transformer") else "unet")
     settings = {
@@ -195,10 +213,9 @@ def mask_requests(
             num_steps=settings["mask_steps"],
             guidance=settings["mask_model_guidance"],
         )
-        drawn = requests_from_mask_model(
+        requests = requests_from_mask_model(
             sampler, sizes=sizes or {}, demographics=demographics or {}, library=library, **choice
         )
-        requests = [replace(request, from_patient="nothing") for request in drawn]
     elif library:
         reason = "The masks come from mask_library, and the mask model runs only with generate_masks."
         _refuse_unused(settings, (*_GRID, *_CHOICE, "augment_masks"), reason)
@@ -287,13 +304,13 @@ def with_varied_lesions(
         return mask.from_ras(np.asarray(array)[None])
 
     def revised(request: SampleRequest) -> SampleRequest:
-        if not isinstance(request, RevisedRequest):
-            request = RevisedRequest(**vars(request), released_digest=request.digest, released_mask=request.load)
+        first_mask = request.first_mask if request.first_digest else request.load
         return replace(
             request,
             load=partial(varied, request, request.load),
             digest=content_checksum(request.digest, [float(x) for x in (*(scale or (1, 1)), shift_mm)], seed),
-            released_mask=request.released_mask and partial(varied, request, request.released_mask),
+            first_digest=request.first_digest or request.digest,
+            first_mask=first_mask and partial(varied, request, first_mask),
         )
 
     return [revised(request) for request in requests]

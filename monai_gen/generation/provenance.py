@@ -1,4 +1,4 @@
-"""Which cases samples are made from, and how a folder of samples knows them again."""
+"""Which cases samples are made from, and which list they are from."""
 
 import logging
 from collections.abc import Sequence
@@ -11,19 +11,19 @@ from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.patients import patients_of
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.utils.files import array_checksum, content_checksum
+from monai_gen.utils.files import array_checksum
 from monai_gen.weights import ModelFolder
 
 logger = logging.getLogger(__name__)
 
 # A field of a case. No column's key has a space.
-_LISTING = "listed in"
+LISTING = "listed in"
 
 
 def listed_in(cases: Sequence[Case], source: Path | str) -> list[Case]:
     """The cases, marked as all that this folder or list has."""
     listing = str(Path(source).expanduser().resolve())
-    return [replace(case, fields={**case.fields, _LISTING: listing}) for case in cases]
+    return [replace(case, fields={**case.fields, LISTING: listing}) for case in cases]
 
 
 def cases_of_run(data: TrainingData, split: str = "held_out", *, limit: int | None = None) -> list[Case]:
@@ -31,7 +31,7 @@ def cases_of_run(data: TrainingData, split: str = "held_out", *, limit: int | No
     held_out = data.validation or data.train
     cases = {"training": data.train, "held_out": held_out, "all": data.validation + data.train}[split]
     labelled_first = sorted(cases, key=lambda case: case.label is None)
-    chosen = [replace(case, fields={**case.fields, _LISTING: "the run"}) for case in labelled_first]
+    chosen = [replace(case, fields={**case.fields, LISTING: "the run"}) for case in labelled_first]
     if limit and len(chosen) > limit:
         logger.info("max_masks is %d, so the other %d of these cases get no sample.", limit, len(chosen) - limit)
     return chosen[:limit]
@@ -60,9 +60,3 @@ def cases_of_split(model: ModelFolder, source: Path | str | None, split: str, **
     if unlabelled := [case.name for case in listed.cases if not case.label]:
         logger.info("These cases have no mask, and get no sample: %s.", brief(unlabelled))
     return listed_in(chosen, source)
-
-
-def origin(case: Case) -> dict[str, str]:
-    """Checksums of the case's path and of its list's, by which a sample folder knows it under another name."""
-    source = {"source": content_checksum(case.files[0].resolve())[:16]} if case.files else {}
-    return source | ({"listing": content_checksum(case.fields[_LISTING])[:16]} if _LISTING in case.fields else {})

@@ -38,6 +38,8 @@ class SampleRequest:
             global random generator.
         outlined: gives the mask as the networks should read it. The sample is saved with the mask as it was.
         from_patient: what the mask holds of a real patient: ``nothing``, a ``mask`` or the body's ``outline``.
+        first_digest, first_mask: what version 0.1.0 had as ``digest`` and ``load``, where those have changed since.
+            The samples that it stored are known by them.
     """
 
     case: Case
@@ -54,6 +56,8 @@ class SampleRequest:
     prefetch: bool = False
     outlined: Callable[[Volume], Volume] | None = field(default=None, kw_only=True)
     from_patient: str = field(default="mask", kw_only=True)
+    first_digest: str = field(default="", kw_only=True)
+    first_mask: Callable[[], Volume] | None = field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -93,14 +97,8 @@ def _examined(case: Case) -> dict[str, Any] | UserError:
         mask = case.read_mask()
     except UserError as error:
         return error
-    digest = mask_checksum(mask)
-    return {
-        "labels": present_labels(mask.array),
-        "digest": digest,
-        "notes": {"source_mask": digest},
-        "shape": mask.to_ras().shape,
-        "prefetch": True,
-    }
+    labels, shape = present_labels(mask.array), mask.to_ras().shape
+    return {"labels": labels, "digest": mask_checksum(mask), "shape": shape, "prefetch": True}
 
 
 def requests_from_masks(cases: Sequence[Case], num_samples: int, first_index: int = 0) -> list[SampleRequest]:

@@ -18,26 +18,30 @@ from monai_gen.data.io.dicom.writing import require_dicom_writer, write_dicom
 from monai_gen.data.io.formats import read_volume, write_volume
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, raise_problems
-from monai_gen.generation.sample_index import Record, from_patient_of, index_row, label_table, sample_index
+from monai_gen.generation.sample_index import (
+    PRIVATE,
+    Record,
+    from_patient_of,
+    index_row,
+    label_table,
+    sample_index,
+    shared_part,
+)
 from monai_gen.generation.sheet import sample_sheet
 from monai_gen.utils.files import array_checksum, content_checksum, move_aside, path_inside, read_json, write_json
 from monai_gen.utils.output_folder import BOOKKEEPING, OutputFolder
 
 logger = logging.getLogger(__name__)
 
-# The part of a record that only serves to continue in this folder. It is stored with the folder's bookkeeping.
-PRIVATE = "private"
-# What earlier releases recorded of a sample's patient.
-_IDENTIFYING = ("patient", "split", "library_mask")
 _SHEET_SAMPLES = 12
 _VOLUMES = ("image", "label", "input", "region")
 _SUMMARIZED = ("translation", "restoration")
 _NIFTI_HEADER_BYTES = 348
 
 
-def request_digest(record: Record) -> str:
-    """The digest of the request that the sample was made for."""
-    return record.get(PRIVATE, {}).get("digest", record["mask_digest"])
+def short(checksum: str) -> str:
+    """The first 16 bits of a checksum. That tells a changed input, and is too little to look a patient up by."""
+    return checksum[:4]
 
 
 def write_sample_volume(output: OutputFolder, path: Path | str, volume: Volume, from_patient: str) -> None:
@@ -59,8 +63,11 @@ def _has_our_header(path: Path) -> bool:
     return False
 
 
-def _public(record: Record) -> dict[str, Any]:
-    return {key: value for key, value in record.items() if key != PRIVATE and key not in _IDENTIFYING}
+def _earlier_private_part(record: Record) -> dict[str, Any]:
+    """Earlier releases kept it in the record itself, with whole checksums."""
+    private = {key: value for key, value in record.get(PRIVATE, {}).items() if key != "source"}
+    checksums = {"digest": record.get("mask_digest"), "listing": private.get("listing")}
+    return private | {key: short(str(value)) for key, value in checksums.items() if value}
 
 
 class SampleFolder:
@@ -101,7 +108,7 @@ class SampleFolder:
             stored = read_json(self._records / f"{name}.json")
             # The name is used in paths, and a user's own JSON file is no record.
             if isinstance(stored, dict) and stored.get("name") == name:
-                record = stored
+                record = stored | {PRIVATE: _earlier_private_part(stored)}
                 record[PRIVATE] = read_json(self._private_file(name))
         return record
 
@@ -109,8 +116,8 @@ class SampleFolder:
         return self.path / BOOKKEEPING / "samples" / f"{name}.json"
 
     def _write_record(self, record: Record) -> None:
-        write_json(self._private_file(record["name"]), record.get(PRIVATE, {}))
-        self._output.write_json(f"records/samples/{record['name']}.json", _public(record))
+        write_json(self._private_file(record["name"]), record[PRIVATE])
+        self._output.write_json(f"records/samples/{record['name']}.json", shared_part(record))
 
     def _files(self, record: Record) -> list[Path]:
         files = (file for key, file in record.items() if str(file).startswith((f"./{key}sTr/", f"./{key}/")))
@@ -128,7 +135,7 @@ class SampleFolder:
         return [record["name"] for record in self.records() if not self._is_whole(record)]
 
     def _is_whole(self, record: Record) -> bool:
-        private = record.get(PRIVATE, {})
+        private = record[PRIVATE]
         if "dicom_bytes" in private and private["dicom_bytes"] != self._dicom_bytes(record):
             return False
         files = [file for file in self._files(record) if not file.is_dir()]
@@ -167,12 +174,11 @@ class SampleFolder:
             and index.get("training") in (saved, list(map(index_row, saved)))
         )
 
-    def note_request(self, name: str, origin: Mapping[str, str], from_patient: str) -> None:
-        """A finished sample belongs to the list that last asked for it. An older one learns its ``from_patient``."""
-        if record := self.record(name):
-            noted = {"from_patient": from_patient} | record | {PRIVATE: record.get(PRIVATE, {}) | dict(origin)}
-            if noted != record:
-                self._write_record(noted)
+    def amend(self, record: Record, missing: Record, private: Record) -> None:
+        """Give a finished sample's record the entries of ``missing`` that it lacks, and update its private part."""
+        added = {key: value for key, value in missing.items() if key not in record}
+        if (amended := {**record, **added, PRIVATE: {**record[PRIVATE], **private}}) != record:
+            self._write_record(amended)
 
     def make_room(self, names: Iterable[str]) -> None:
         """Set aside what is left of earlier samples of these names, and refuse if the user's files are in their way."""
@@ -185,6 +191,7 @@ class SampleFolder:
         """Take samples off the list, and keep their files. ``reason`` continues "These samples"."""
         if not names:
             return
+        self.adopt_earlier_release()
         records = {name: self._stored_record(name) for name in names}
         history = self.path / "superseded" / content_checksum(list(records.values()))[:12]
         logger.warning("These samples %s, and move to %s: %s.", reason, history, brief(names))
@@ -250,7 +257,7 @@ class SampleFolder:
     def _is_free(self, name: str, content: str) -> bool:
         """Whether the name is unused, or has this very sample, unchanged."""
         record = self._stored_record(name)
-        is_another = record and record.get(PRIVATE, {}).get("content") != content
+        is_another = record and record[PRIVATE].get("content") != content
         return not is_another and not self._output.foreign([*self._places(name), f"records/samples/{name}.json"])
 
     def _shared_label_names(self, details: Record) -> dict[int, str]:
@@ -271,7 +278,7 @@ class SampleFolder:
         """Write ``dataset.json`` and the contact sheet for every finished sample, and return the first."""
         with self._output.turn():
             self.set_aside(self.damaged(), "are damaged")
-            records = [_public(own) | {"from_patient": from_patient_of(own)} for own in self.records()]
+            records = [shared_part(own) | {"from_patient": from_patient_of(own)} for own in self.records()]
             saved, index = [record for record in records if "image" in record], sample_index(records, label_names)
             if summaries := self._summarize([record for record in saved if record.get("from_scan") in _SUMMARIZED]):
                 index["summaries"] = summaries

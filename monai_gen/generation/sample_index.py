@@ -8,6 +8,9 @@ from monai_gen.data.io.from_patient import most_taken, statement
 
 Record = Mapping[str, Any]
 
+# The part of a record that only serves to continue in its folder. It is stored with the folder's bookkeeping.
+PRIVATE = "private"
+_IDENTIFYING = ("patient", "split", "library_mask", "mask_digest", "source_mask")
 _KINDS = {"ct": "CT", "pet": "PET"}
 
 
@@ -18,6 +21,16 @@ def from_patient_of(record: Record) -> str:
     if "from_scan" in record:
         return "scan"
     return "nothing" if "anatomy_sizes" in record or not any(map(int, record.get("labels", [1]))) else "unrecorded"
+
+
+def shared_part(record: Record) -> dict[str, Any]:
+    """A record without its private part, and without what earlier releases noted of the sample's patient."""
+    shared = {key: value for key, value in record.items() if key != PRIVATE and key not in _IDENTIFYING}
+    if "mask_digest" in record and "anatomy_sizes" in record:
+        # Those releases took the sizes from one patient.
+        del shared["anatomy_sizes"]
+        shared["from_patient"] = "nothing"
+    return shared
 
 
 def label_table(names: Mapping[int, str], records: Sequence[Record]) -> dict[str, str]:

@@ -29,7 +29,7 @@ from monai_gen.weights import ModelFolder
 
 def scan_cases(
     model: ModelFolder,
-    scans: Path | Sequence[Case] | None,
+    scans: Path | str | Sequence[Case],
     *,
     label: Path | None = None,
     modality: str | None = None,
@@ -39,8 +39,6 @@ def scan_cases(
 
     ``layout`` is ``read_data_list``'s ``image_pattern``, ``label_pattern`` and ``aliases``.
     """
-    if scans is None:
-        raise UserError("Set --scans to a scan, a folder or a data list.")
     if isinstance(scans, Path | str):
         listed = read_data_list(scans, label=label, **layout)
         if wanted := _models_channels(model, listed):

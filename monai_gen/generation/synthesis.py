@@ -37,10 +37,22 @@ class Synthesizer:
 
     Args:
         denoiser: a ``Denoiser`` or ``TokenModel``.
+        codec: decodes the latent.
+        inferer: takes noise to a latent, as a ``Sampler`` does.
+        intensity: the rule by which the model's scans were scaled, which is undone.
         guidance: a scale for each conditioner, by name.
         body_label: if the model has one, CT outside the mask is set to air.
+        precision: that of the denoiser's arithmetic, such as ``fp32`` or ``bf16``.
         cast: store the denoiser's weights in ``precision``, in place. That halves their memory and spares casts.
         shared_noise: in 2D, the share of the noise's variance that a stack's slices have in common.
+
+    Example::
+
+        model = ModelFolder.open("run/model")
+        synthesize = Synthesizer(
+            denoiser=model.denoiser(), codec=model.codec(), inferer=Sampler(), intensity=model.manifest.intensity
+        )
+        image = synthesize(read_label(Path("mask.nii.gz")), modality="ct", noise=[0])
     """
 
     _too_many_voxels = math.inf  # In the smallest batch that has run out of memory.
@@ -92,6 +104,8 @@ class Synthesizer:
         """A sample on the grid of ``mask``, which follows the mask if the model can.
 
         Args:
+            mask: the label map.
+            modality: one that the model knows, such as ``ct``.
             noise: the starting latent on the RAS grid, or the key to draw it from.
             covariates: further numeric entries of the batch, such as the body regions.
             fields: the sentence and covariates, by column.
@@ -117,8 +131,6 @@ class Synthesizer:
 
     def together(self, calls: Sequence[Mapping[str, Any]]) -> list[Volume]:
         """A sample for each set of a call's keyword arguments, ``mask`` included, from one batch if memory allows."""
-        if self.spatial_dims == 2:  # Each stack is a batch already.
-            return [self(**call) for call in calls]
         starts = [self._start(**call) for call in calls]
         if (voxels := sum(noise.numel() for _, noise in starts)) < self._too_many_voxels:
             try:

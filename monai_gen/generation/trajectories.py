@@ -81,6 +81,10 @@ class _ImageCache(_RequestCache):
     def _stem(self, key: SampleRequest) -> str:
         return f"{super()._stem(key)}-image"
 
+    def write(self, request: SampleRequest, image: Tensor) -> None:
+        """``image`` is (C, X, Y, Z), as the teacher's decoder gives it."""
+        self._write(request, packed("image", _halved(image, request).numpy()))
+
 
 class TrajectoryCache(_RequestCache):
     """A file for each request, with ``positions``, ``label`` and the rest of its batch. Some are in ``images`` too.
@@ -103,9 +107,6 @@ class TrajectoryCache(_RequestCache):
         super().__init__(folder, _LAYOUT, weights, sampling)
         self.images = _ImageCache(folder, _LAYOUT, weights, sampling)
 
-    def has(self, request: SampleRequest, *, image: bool = False) -> bool:
-        return self.images.has(request) if image else super().has(request)
-
     def facts(self, request: SampleRequest) -> dict[str, Any]:
         """The sample's ``modality``, ``fields``, and the ``shape`` and ``spacing`` that the teacher worked at."""
         with open_tensors(self.path(request)) as file:
@@ -119,10 +120,6 @@ class TrajectoryCache(_RequestCache):
     def latent(self, request: SampleRequest) -> Tensor:
         """(C, x, y, z), normalised: where the trajectory ends."""
         return self.read(request, "positions")[-1].float()
-
-    def write_image(self, request: SampleRequest, image: Tensor) -> None:
-        """``image`` is (C, X, Y, Z), as the teacher's decoder gives it."""
-        self.images._write(request, packed("image", _halved(image, request).numpy()))
 
 
 def _halved(values: Tensor, request: SampleRequest) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from monai_gen import distributed
 from monai_gen.errors import UserError
 from monai_gen.metrics.copies import CommonGrid, CopyDetector, sketch
-from monai_gen.metrics.distances import covered, frechet_distance, kernel_distance
+from monai_gen.metrics.distances import covered, frechet_distance, kernel_distance, mean_over_planes
 from monai_gen.metrics.fidelity import dice, fidelity_by_label
 from monai_gen.metrics.intensity import label_medians
 from monai_gen.metrics.spectrum import fine_detail, radial_spectrum
@@ -75,7 +75,16 @@ class VolumeMetric(Metric):
 
 
 class FrechetDistance(VolumeMetric):
-    """The mean over the three planes. ``features`` is a ``SliceFeatures``."""
+    """The Fréchet distance between the samples' features and the real images', as the mean over the planes.
+
+    Args:
+        features: a ``monai_gen.metrics.features.SliceFeatures``, or a function that gives features as it does.
+        options: ``output_transform`` and ``channel``, as for ``VolumeMetric``.
+
+    Example::
+
+        FrechetDistance(SliceFeatures("facebook/dinov2-small")).attach(evaluator, "frechet")
+    """
 
     least = 2
     distance = staticmethod(frechet_distance)
@@ -88,17 +97,35 @@ class FrechetDistance(VolumeMetric):
         return torch.stack([self.features(pred), self.features(image)])
 
     def score(self, summaries: list[Tensor]) -> float:
-        return float(np.mean([self.distance(*plane) for plane in torch.stack(summaries).permute(2, 1, 0, 3, 4)]))
+        return mean_over_planes(self.distance, *torch.stack(summaries, dim=1))
 
 
 class KernelDistance(FrechetDistance):
-    """The mean over the three planes. ``features`` is a ``SliceFeatures``."""
+    """The kernel distance between the samples' features and the real images', as the mean over the planes.
+
+    Args:
+        features: a ``monai_gen.metrics.features.SliceFeatures``, or a function that gives features as it does.
+        options: ``output_transform`` and ``channel``, as for ``VolumeMetric``.
+
+    Example::
+
+        KernelDistance(SliceFeatures("facebook/dinov2-small")).attach(evaluator, "kernel")
+    """
 
     distance = staticmethod(kernel_distance)
 
 
 class FineDetail(VolumeMetric):
-    """The samples' power above 0.25 cycles per voxel, in dB over the real images'. Blur is negative."""
+    """The samples' power above 0.25 cycles per voxel, in dB over the real images'. Blur is negative.
+
+    Args:
+        output_transform: takes (pred, image, label or None) from the engine's output.
+        channel: the one that is measured.
+
+    Example::
+
+        FineDetail().attach(evaluator, "fine_detail")
+    """
 
     def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> float:
         return float(fine_detail(radial_spectrum(pred) - radial_spectrum(image)))
@@ -108,7 +135,16 @@ class FineDetail(VolumeMetric):
 
 
 class LabelIntensityGap(VolumeMetric):
-    """How far the samples' median inside a label is from the real images', as the mean over labels."""
+    """How far the samples' median inside a label is from the real images', as the mean over labels.
+
+    Args:
+        output_transform: takes (pred, image, label or None) from the engine's output.
+        channel: the one that is measured.
+
+    Example::
+
+        LabelIntensityGap().attach(evaluator, "intensity_gap")
+    """
 
     def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> dict[int, float]:
         own, real = (label_medians(volume.numpy(), self._required(label).numpy()) for volume in (pred, image))
@@ -119,7 +155,16 @@ class LabelIntensityGap(VolumeMetric):
 
 
 class MaskDice(VolumeMetric):
-    """Of each sample's segmentation against its mask. ``segmenter`` maps an (X, Y, Z) image to a label map."""
+    """The Dice of each sample's segmentation with its mask.
+
+    Args:
+        segmenter: maps an (X, Y, Z) image to a label map.
+        options: ``output_transform`` and ``channel``, as for ``VolumeMetric``.
+
+    Example::
+
+        MaskDice(lambda image: network(image[None, None])[0].argmax(0)).attach(evaluator, "mask_dice")
+    """
 
     def __init__(self, segmenter: Callable[[Tensor], Tensor], **options: Any) -> None:
         self.segmenter = segmenter
@@ -133,7 +178,16 @@ class MaskDice(VolumeMetric):
 
 
 class Fidelity(VolumeMetric):
-    """``psnr`` and ``ssim`` of reconstructions, and ``psnr_N`` and ``ssim_N`` inside each label."""
+    """``psnr`` and ``ssim`` of reconstructions, and ``psnr_N`` and ``ssim_N`` inside each label.
+
+    Args:
+        output_transform: takes (pred, image, label or None) from the engine's output.
+        channel: the one that is measured.
+
+    Example::
+
+        Fidelity().attach(evaluator, "fidelity")
+    """
 
     def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> dict[str, float]:
         return fidelity_by_label(pred[None], image[None], label)
@@ -154,7 +208,16 @@ class _OnCommonGrid(VolumeMetric):
 
 
 class PairwiseSSIM(_OnCommonGrid):
-    """Between different samples, laid on a grid of this ``shape``. It is 1 if they are all the same."""
+    """The SSIM between different samples. It is 1 if they are all the same.
+
+    Args:
+        shape: a typical volume's. All are laid on a grid of this size, and their voxels are taken to be alike.
+        options: ``output_transform`` and ``channel``, as for ``VolumeMetric``.
+
+    Example::
+
+        PairwiseSSIM((64, 64, 64)).attach(evaluator, "pairwise_ssim")
+    """
 
     least = 2
 
@@ -166,7 +229,16 @@ class PairwiseSSIM(_OnCommonGrid):
 
 
 class Coverage(_OnCommonGrid):
-    """The share of real images that have a sample among their nearest neighbours, on a grid of this ``shape``."""
+    """The share of real images that have a sample among their nearest neighbours.
+
+    Args:
+        shape: a typical volume's. All are laid on a grid of this size, and their voxels are taken to be alike.
+        options: ``output_transform`` and ``channel``, as for ``VolumeMetric``.
+
+    Example::
+
+        Coverage((64, 64, 64)).attach(evaluator, "coverage")
+    """
 
     least = 2
 
@@ -178,7 +250,16 @@ class Coverage(_OnCommonGrid):
 
 
 class CopyRate(_OnCommonGrid):
-    """The share of samples nearer to one of the (X, Y, Z) ``training`` images than 95% of the real images are."""
+    """The share of samples that are nearer to a training image than 95% of the real images are.
+
+    Args:
+        training: the (X, Y, Z) training images.
+        options: ``output_transform`` and ``channel``, as for ``VolumeMetric``.
+
+    Example::
+
+        CopyRate([item["image"][0] for item in training_set]).attach(evaluator, "copy_rate")
+    """
 
     def __init__(self, training: Sequence[Tensor], **options: Any) -> None:
         super().__init__(training[0].shape, **options)

@@ -22,7 +22,7 @@ _SAME = 0.995
 _DEVIATIONS, _MARGINS, _ENOUGH = 5, (0.25, 0.55), 8
 # A slice with less of its stack's strongest detail, such as the crown of a head, matches others by chance.
 _LEAST_SLICE_DETAIL = 0.5
-# Where a mask explains a whole scan, a copy has this much of the rest. docs/evaluation.md has the measurements.
+# Where a mask explains a whole scan, a copy has this much of the rest. docs/results.md has the measurements.
 _BEYOND_A_MASK = 0.85
 _MOST_LABELS = 32
 

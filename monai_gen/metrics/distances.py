@@ -1,5 +1,8 @@
 """Distances between two sets of scans, each given by its features: (scans, slices, width)."""
 
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
 import torch
 from torch import Tensor
 
@@ -28,6 +31,13 @@ def kernel_distance(first: Tensor, second: Tensor) -> float:
         return (kernel.sum() - kernel.trace()) / (len(kernel) * (len(kernel) - 1))
 
     return float(within(first) + within(second) - 2 * by_scan(first, second).mean())
+
+
+def mean_over_planes(
+    distance: Callable[[Tensor, Tensor], float], first: Tensor, second: Tensor, planes: Sequence[int] = ()
+) -> float:
+    """A distance's mean over ``planes``, by default all, for features that are (scans, planes, slices, width)."""
+    return fmean(distance(first[:, plane], second[:, plane]) for plane in planes or range(first.shape[1]))
 
 
 def covered(real: Tensor, others: Tensor, neighbours: int = 3) -> Tensor:

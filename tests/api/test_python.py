@@ -62,7 +62,7 @@ KINDS = {
         "autoregressive:generate",
         {},
     ),
-    "mask model": ({"config": "mask_model", **UNET}, "generate", {"generate_masks": True, "mask_steps": 2}),
+    "mask model": ({"config": "mask_model", **UNET}, "generate", {"generate_masks": True, "requests::mask_steps": 2}),
 }
 
 

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import re
 import shutil
 
 import nibabel as nib
@@ -18,6 +19,7 @@ from monai_gen.data import read_image
 from monai_gen.generation import Synthesizer, plan_samples
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.teacher_requests import TeacherRequests, plan_teacher_requests
+from monai_gen.utils.files import file_checksum
 from monai_gen.weights import ModelFolder
 from tests.support import ROOT, read_json, run_config, save_nifti
 
@@ -105,6 +107,26 @@ def test_samples_hold_no_id_column_or_path(source, generate, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("source", ["masks", "mask_library"])
+def test_the_only_long_checksums_are_those_of_the_folders_own_files(source, generate, mask, tmp_path):
+    generate(**{source: mask.parent})
+    out = tmp_path / "out"
+    own = {file_checksum(path) for path in out.rglob("*") if path.is_file()}
+    notes = [out / "dataset.json", *out.glob("records/samples/*"), *out.glob(".monai_gen/**/*.json*")]
+    found = {word for path in notes for word in re.findall(r'"([0-9a-f]{5,})"', path.read_text())}
+    assert len(notes) == 4 and found and found <= own
+
+
+def test_a_copy_of_the_folder_without_its_bookkeeping_still_knows_its_masks(generate, mask, tmp_path):
+    generate(masks=mask)
+    before = contents(tmp_path / "out/imagesTr")
+    shutil.rmtree(tmp_path / "out/.monai_gen")
+    with pytest.raises(UserError, match="another mask"):
+        generate(masks=save_nifti(tmp_path / "other/m.nii.gz", organ()[::-1], GRID))
+    assert generate(masks=mask, num_samples=2)["numTraining"] == 2 and not (tmp_path / "out/superseded").exists()
+    assert before.items() < contents(tmp_path / "out/imagesTr").items()
+
+
 @pytest.mark.parametrize("output_format", ["nifti", "dicom"])
 def test_generating_leaves_the_users_series_alone(output_format, generate, mask, tmp_path):
     (mine := tmp_path / "out/dicom/m_000/IM0001.dcm").parent.mkdir(parents=True)
@@ -144,7 +166,8 @@ def test_a_folder_of_an_earlier_release_continues_and_forgets_its_patients(tmp_p
     monai_gen.load(run, **settings).generate(mask, index=1).save(out)
     assert [row["from_patient"] for row in read_json(out / "dataset.json")["training"]] == ["unrecorded", "outline"]
     assert (out / record["image"]).read_bytes() == before and not (out / "superseded").exists()
-    assert not any(b"SECRET" in text for text in contents(out).values())
+    secrets = b"SECRET", record["mask_digest"][:8].encode()
+    assert not any(secret in text for text in contents(out).values() for secret in secrets)
 
 
 def test_saving_a_file_replaces_nothing_of_the_users(model, mask, tmp_path):
@@ -267,7 +290,9 @@ def test_a_model_in_its_run_withholds_a_copy_and_a_moved_one_marks_it_unchecked(
     name = read_json(quick_run / "records/split.json")["training"][0]
     scan, mask = (next(quick_run.glob(f"phantoms/*/{kind}Tr/{name}.nii.gz")) for kind in ("images", "labels"))
     monkeypatch.setattr(Synthesizer, "__call__", lambda *_, **__: read_image(scan))
+    before = contents(quick_run)
     with pytest.raises(UserError, match="rejected in 3 attempt.*training scan"):
         monai_gen.load(quick_run, device="cpu").generate(mask)
+    assert contents(quick_run) == before
     moved = shutil.copytree(quick_run / "model", tmp_path / "shared/model")
     assert monai_gen.load(moved, device="cpu").generate(mask).record["copy_check"] == "unchecked"

@@ -1,6 +1,7 @@
 """Inpainting, translation, concatenation, LoRA, text, covariates and mask models, after a few steps of training."""
 
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -43,14 +44,15 @@ def scan(inpainting, tmp_path):
     return paths
 
 
-def edited(model, folder, **settings):
+def edited(model, folder, margins=None, **settings):
+    settings |= {f"requests::edit_options::{name}": voxels for name, voxels in (margins or {}).items()}
     run_config("inpainting:generate", model_dir=model, output_dir=folder, num_steps=2, precision="fp32", **settings)
     return [nib.load(folder / f"{kind}sTr/scan_000.nii.gz") for kind in ("image", "label", "region")]
 
 
 @pytest.mark.parametrize("edit", ["insert", "remove"])
 def test_an_edit_changes_its_region_and_margin_and_nothing_else(edit, inpainting, scan, tmp_path):
-    files = edited(inpainting, tmp_path / "out", edit=edit, context_voxels=2, blend_voxels=1, **scan)
+    files = edited(inpainting, tmp_path / "out", {"context": 2, "blend": 1}, edit=edit, **scan)
     image, label, region = (file.get_fdata() for file in files)
     before, old = (nib.load(path).get_fdata() for path in scan.values())
     distance = ndimage.distance_transform_edt(region == 0)
@@ -67,7 +69,7 @@ def test_what_is_hidden_cannot_reach_the_result(inpainting, scan, tmp_path):
     first, _, region = edited(inpainting, tmp_path / "a", edit="remove", **scan)
     for name, where in (("inside", region.get_fdata() > 0), ("outside", region.get_fdata() == 0)):
         original = nib.load(scan["scans"])
-        path = save_nifti(tmp_path / name / "scan.nii", original.get_fdata() + 400 * where, original.affine)
+        path = save_nifti(tmp_path / name / "scan.nii", original.get_fdata() + 150 * where, original.affine)
         second = edited(inpainting, tmp_path / f"{name}_out", edit="remove", scans=path, label=scan["label"])[0]
         hidden = region.get_fdata() > 0
         assert np.array_equal(first.get_fdata()[hidden], second.get_fdata()[hidden]) == (name == "inside")
@@ -75,7 +77,7 @@ def test_what_is_hidden_cannot_reach_the_result(inpainting, scan, tmp_path):
 
 def test_an_extension_keeps_the_scan_where_it_was_in_the_world(inpainting, scan, tmp_path):
     image, label, _ = edited(
-        inpainting, tmp_path / "out", edit="extend", extend_voxels=(3, 0, 0, 2, 4, 0), blend_voxels=0, **scan
+        inpainting, tmp_path / "out", {"blend": 0}, edit="extend", extend_voxels=(3, 0, 0, 2, 4, 0), **scan
     )
     assert image.shape == (26, 27, 20)
     for file, path in zip((image, label), scan.values(), strict=True):
@@ -226,8 +228,9 @@ def test_text_and_covariates_each_steer_and_take_guidance(tmp_path):
     for index, row in enumerate(content["training"]):
         row |= {"Report": f"{('small', 'large')[index % 2]} lesion", "age": 30 + 9 * index, "sex": "FM"[index % 2]}
     data.write_text(json.dumps(content))
-    settings = QUICK | {"stages": "autoencoder,diffusion,controlnet", "image_loss_weight": 1, "image_loss_level": 0.9}
-    run_config("pipeline", "overlays/text", data=data, covariates="Age,sex", output_dir=tmp_path / "run", **settings)
+    settings = QUICK | {"stages": "autoencoder,diffusion,controlnet"}
+    overlays = "overlays/text", "overlays/image_loss"
+    run_config("pipeline", *overlays, data=data, covariates="Age,sex", output_dir=tmp_path / "run", **settings)
     given = {"text": "small lesion", "covariate_values": {"age": 40, "sex": "f"}, "text_guidance": 1}
     changes = [{}, {"text": "large lesion"}, {"text_guidance": 3}, {"covariate_guidance": 3}]
     changes += [
@@ -260,13 +263,19 @@ def test_text_and_covariates_each_steer_and_take_guidance(tmp_path):
         run_config("check", data=data, covariates="ages", output_dir=tmp_path / "bad")
 
 
-def test_a_mask_model_joins_an_image_model_and_needs_no_real_mask(quick_run, tmp_path):
+@pytest.fixture(scope="module")
+def mask_model(quick_run, tmp_path_factory):
     settings = {key: value for key, value in QUICK.items() if key != "mask_embedding_channels"}
-    run_config("mask_model", base_model=quick_run, output_dir=tmp_path / "run", size_labels="liver,spine", **settings)
-    model = ModelFolder.open(tmp_path / "run")
-    assert {
-        name: content for name, content in results(tmp_path / "run").items() if "mask_" not in name
-    }.items() <= results(quick_run).items()
+    folder = tmp_path_factory.mktemp("mask_model")
+    run_config("mask_model", base_model=quick_run, output_dir=folder, size_labels="liver,spine", **settings)
+    return folder
+
+
+def test_a_mask_model_joins_an_image_model_and_needs_no_real_mask(mask_model, quick_run, tmp_path):
+    model = ModelFolder.open(mask_model)
+    assert {name: content for name, content in results(mask_model).items() if "mask_" not in name}.items() <= results(
+        quick_run
+    ).items()
     assert model.manifest.mask_model.sizes.absent == [0, 0]
     assert model.training_cases == ModelFolder.open(quick_run).training_cases
     run_config("generate", model_dir=model.path, anatomy_sizes={"liver": 0.8}, num_steps=2, output_dir=tmp_path / "out")
@@ -275,3 +284,27 @@ def test_a_mask_model_joins_an_image_model_and_needs_no_real_mask(quick_run, tmp
     assert float(row["anatomy_sizes"][1]) not in (0.1, 0.3, 0.5, 0.7, 0.9)
     with pytest.raises(UserError, match="It controls: liver, spine"):
         run_config("generate", model_dir=model.path, anatomy_sizes={"lung": 0.8}, output_dir=tmp_path / "bad")
+
+
+def test_samples_of_masks_that_an_earlier_release_drew_are_neither_mixed_nor_lost(mask_model, tmp_path):
+    def generate(**settings):
+        settings |= {"generate_masks": True, "num_steps": 1, "requests::mask_steps": 1, "withhold_copies": False}
+        run_config("generate", model_dir=mask_model, output_dir=tmp_path, **settings)
+
+    def stored(pattern):
+        return {path: path.read_bytes() for path in tmp_path.glob(pattern)}
+
+    generate(num_samples=2)
+    shutil.rmtree(tmp_path / ".monai_gen")
+    for path in tmp_path.glob("records/samples/*"):
+        earlier = {"mask_digest": "0" * 64, "anatomy_sizes": [0.123456, 0.5]}
+        path.write_text(json.dumps({k: v for k, v in read_json(path).items() if k != "from_patient"} | earlier))
+    before = stored("*Tr/*") | stored("records/samples/*")
+    with pytest.raises(UserError, match="from another mask"):
+        generate(num_samples=3)
+    assert stored("*Tr/*") | stored("records/samples/*") == before
+    volumes = sorted(stored("*Tr/*").values())
+    generate(accept_changes=True)
+    assert [row["name"] for row in read_json(tmp_path / "dataset.json")["training"]] == ["sample_000"]
+    assert sorted(stored("superseded/*/*Tr/*").values()) == volumes
+    assert not any(b"0.123456" in text for text in stored("**/*.json").values())

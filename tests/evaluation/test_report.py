@@ -15,6 +15,7 @@ from monai_gen.generation.synthesis import Synthesizer
 from tests.evaluation import faults
 from tests.support import QUICK, random_extractor, read_json, run_config
 
+SIZE = "all_measures::features::size"
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
@@ -32,7 +33,7 @@ def evaluate(phantoms, tmp_path_factory):
 
     def run(pairs, measures, **settings):
         samples = faults.write_set(tmp_path_factory.mktemp("samples"), pairs)
-        settings = real | {"segmenter_steps": 160, "extractor_size": 24} | settings
+        settings = real | {"segmenter_steps": 160, SIZE: 24} | settings
         run_config("evaluate", samples=samples, measures=measures, output_dir=root / "out", **settings)
         return read_json(root / "out/report.json") | {"page": (root / "out/report.html").read_text()}
 
@@ -56,9 +57,7 @@ def overlap(first, second):
     ],
 )
 def test_blur_is_caught_and_fresh_scans_pass(extractor, evaluate, phantoms):
-    settings = (
-        {"extractor": random_extractor()} if extractor == "random" else {"extractor": extractor, "extractor_size": 42}
-    )
+    settings = {"extractor": random_extractor()} if extractor == "random" else {"extractor": extractor, SIZE: 42}
     good, bad = (
         evaluate(pairs, "spectrum,intensity,features", **settings)
         for pairs in (phantoms["fresh"], faults.blurred(phantoms["fresh"]))
@@ -80,7 +79,7 @@ def test_reconstructions_are_as_far_as_their_autoencoder_takes_them(evaluate, ph
 
     untrained, real = distances()
     monkeypatch.setattr(round_trip, "reconstruction", lambda scan, codec: scan.channels)
-    lossless, same = distances(extractor_size=20)
+    lossless, same = distances(**{SIZE: 20})
     assert untrained > 10 * real and lossless == pytest.approx(same)
 
 

@@ -21,6 +21,7 @@ from monai_gen.weights import ModelFolder
 from tests.evaluation import faults
 from tests.support import QUICK, random_extractor, read_json, run_config, save_nifti
 
+SIZE = "all_measures::features::size"
 STACK = np.diag([1.0, 1, 8, 1])
 
 
@@ -89,7 +90,8 @@ def test_the_reports_cache_is_small_and_cases_that_are_not_used_are_named(tmp_pa
             save_nifti(tmp_path / name / row["label"], label * (seed != 7))
         (tmp_path / name / "dataset.json").write_text(json.dumps({"modality": "MRI", "training": rows}))
     sources = {name: tmp_path / name for name in ("data", "train_data", "samples")}
-    report = report_of(tmp_path, "variety,masks", segmenter_steps=1, segmenter_patch_size=16, max_scans=2, **sources)
+    few = {"segmenter_steps": 1, "segmenter_patch_size": 16, "study::max_scans": 2}
+    report = report_of(tmp_path, "variety,masks", **few, **sources)
     cache, files = (sum(path.stat().st_size for path in tmp_path.glob(x)) for x in ("out/cache/report/*/*", "*/*.gz"))
     assert set(report["measures"]) == {"variety", "masks"} and cache < 1.5 * files
     warnings = " ".join(report["warnings"])
@@ -127,7 +129,7 @@ def test_every_contrast_is_measured_by_its_name_and_in_its_own_units(tmp_path):
     real = {"train_data": write_contrasts(tmp_path / "a", training), "data": write_contrasts(tmp_path / "b", held_out)}
     samples = [case | {"PET": ndimage.gaussian_filter(case["PET"], 1) + 2} for case in held_out]
     samples[0]["PET"] = ndimage.gaussian_filter(training[1]["PET"], 0.6) + 2
-    settings = {"extractor": random_extractor(), "extractor_size": 16, "segmenter_steps": 1, **real}
+    settings = {"extractor": random_extractor(), SIZE: 16, "segmenter_steps": 1, **real}
     swapped = write_contrasts(tmp_path / "c", samples, ("PET", "CT"))
     report = report_of(tmp_path, "features,intensity,spectrum,variety,masks,copies", samples=swapped, **settings)
     assert list(report["left_out"]) == ["usefulness", "autoencoder"] and report["protocol"]["channels"] == ["CT", "PET"]
@@ -158,7 +160,7 @@ def test_in_2d_every_measure_works_on_slices(kind, tmp_path):
     if kind != "pictures":
         sets = {key: [(x, label, affine[[2, 0, 1, 3]]) for x, label, affine in own] for key, own in sets.items()}
     sources = {key: faults.write_set(tmp_path / key, own, "MRI") for key, own in sets.items()}
-    settings = {"extractor": random_extractor(), "extractor_size": 16, "segmenter_steps": 40, "spatial_dims": 2}
+    settings = {"extractor": random_extractor(), SIZE: 16, "segmenter_steps": 40, "spatial_dims": 2}
     report = report_of(tmp_path, "features,intensity,spectrum,variety,masks,copies", **sources, **settings)
     assert list(report["left_out"]) == ["usefulness", "autoencoder"]
     assert list(report["measures"]["features"]["figures"]) == ["frechet_mean", "kernel_mean", "classifier_auc"]
@@ -206,6 +208,6 @@ def test_the_classifier_cannot_tell_sets_apart_by_knowing_their_patients(tmp_pat
         return index
 
     sets = {name: visits(name, seed) for name, seed in (("train_data", 0), ("data", 20), ("samples", 40))}
-    report = report_of(tmp_path, "features", **sets, extractor=random_extractor(), extractor_size=16, spatial_dims=2)
+    report = report_of(tmp_path, "features", **sets, extractor=random_extractor(), spatial_dims=2, **{SIZE: 16})
     found = report["measures"]["features"]["figures"]["classifier_auc"]
     assert found["value"]["value"] < 0.7 and found["real"]["value"] < 0.7

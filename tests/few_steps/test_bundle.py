@@ -40,7 +40,8 @@ SHORT = {
     "num_previews": 1,
     "warmup_steps": 0,
     "student_channels": 4,
-    "light_decoder_patch_size": 4,
+    "light_decoder_patches::patch_size": [4] * 3,
+    "light_decoder_validation_patches::patch_size": [4] * 3,
     "segmenter_steps": 1,
     "extractor": "null",
     "precision": "fp32",
@@ -79,7 +80,10 @@ def base(quick_run, tmp_path_factory):
 @pytest.fixture(scope="module")
 def student(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("student")
-    features = {"comparison::measures::features::extractor": random_extractor(), "extractor_size": 8}
+    features = {
+        "comparison::measures::features::extractor": random_extractor(),
+        "comparison::measures::features::size": 8,
+    }
     distil(base, folder, **features, **{"comparison::measures::lesions::max_width": 16})
     return folder
 
@@ -126,8 +130,8 @@ def test_the_comparison_counts_the_early_unets_calls(base, tmp_path):
 def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base, tmp_path):
     few = {"num_teacher_samples": 1, "max_validation_cases": 1, "max_steps": 1, "num_previews": 0}
     parser = distil(base, tmp_path, stages="teach", mask_guidance=5, **few).parser
-    request, cache = parser.get_parsed_content("lessons").train[0], parser.get_parsed_content("taught_cache")
-    assert cache.has(request) and cache.has(request, image=True)
+    request, cache = parser.get_parsed_content("split_requests").train[0], parser.get_parsed_content("trajectory_cache")
+    assert cache.has(request) and cache.images.has(request)
     distil(base, tmp_path / "decoder", stages="light_decoder", mask_guidance=5, **few)
     assert not ModelFolder.open(tmp_path / "decoder").manifest.is_student
     item = parser.get_parsed_content("student_patches")[0]
@@ -152,7 +156,8 @@ def test_the_cache_holds_the_teachers_guided_sample_and_its_whole_decoding(base,
     outside[:, *box] = 0
     beside_a_cut = torch.nn.functional.max_pool3d(outside, 3, stride=1, padding=1)[:, *box]
     assert torch.equal(patch["valid"], 1 - beside_a_cut.contiguous().kron(torch.ones(1, 2, 2, 2)))
-    parser = distil(base, tmp_path, stages="teach", mask_guidance=5, light_decoder_patch_size=99, **few).parser
+    few["light_decoder_patches::patch_size"] = [99] * 3
+    parser = distil(base, tmp_path, stages="teach", mask_guidance=5, **few).parser
     assert parser.get_parsed_content("light_decoder_patches")[0]["valid"].all()
 
 
@@ -200,13 +205,13 @@ def test_wrong_inputs_are_refused_before_the_teacher_samples(student, base, tmp_
     assert len(list(tmp_path.glob("*/cache/teacher/*"))) == 1
 
 
-def test_held_out_lessons_share_no_mask_with_training_and_come_in_pairs(base):
-    lessons = TeacherRequests.of(
+def test_held_out_requests_share_no_mask_with_training_and_come_in_pairs(base):
+    requests = TeacherRequests.of(
         plan_teacher_requests(ModelFolder.open(base), masks=masks_of(base), count=12, held_out=4)
     )
-    trained, held_out = ([own.case.name for own in part] for part in (lessons.train, lessons.held_out))
+    trained, held_out = ([own.case.name for own in part] for part in (requests.train, requests.held_out))
     assert len(set(trained)) == 5 and not set(trained) & set(held_out) and held_out[::2] == held_out[1::2]
-    assert len({own.name for own in lessons.train + lessons.held_out}) == 16
+    assert len({own.name for own in requests.train + requests.held_out}) == 16
 
 
 class Crash:
@@ -253,7 +258,7 @@ def test_other_conditioners_and_autoencoders(overlay, tmp_path, log):
     run_config("pipeline", f"overlays/{overlay}", output_dir=tmp_path / "teacher", **QUICK | stages)
     masks = next(tmp_path.glob("teacher/phantoms/*"))
     source = {"masks": None, "mask_library": masks} if overlay == "vq" else {"masks": masks, "mask_split": "training"}
-    distil(tmp_path / "teacher", tmp_path / "run", student_patch_size=4, max_steps=1, num_compared=2, **source)
+    distil(tmp_path / "teacher", tmp_path / "run", student_patch_size=[4] * 3, max_steps=1, num_compared=2, **source)
     assert read_json(tmp_path / "run/comparison.json")["rows"]["Network calls"]["student"]["value"] == 2
     assert ("VQ autoencoder, so there is no light_decoder stage" in log.text) == (overlay == "vq")
 

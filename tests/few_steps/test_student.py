@@ -17,10 +17,10 @@ from monai_gen.networks import Denoiser, Guided
 from monai_gen.networks.conditioners.masks import MaskConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.mask_embedding import bit_planes
-from monai_gen.runner import resolve
+from monai_gen.runner import plan_recipe
 from monai_gen.weights.families.distillation import new_light_autoencoder
 from monai_gen.weights.maisi.variants import DDPM_SCHEDULE, VARIANTS
-from tests.support import config_path, latent_items, relative_error, small_controlnet, small_denoiser, small_unet
+from tests.support import latent_items, relative_error, small_controlnet, small_denoiser, small_unet
 
 MEAN, DEVIATION = 2.0, 0.5
 PROCESSES = {
@@ -90,7 +90,7 @@ def trained_student(process, positions, **options):
 
 @pytest.mark.parametrize(
     ("name", "calls", "options"),
-    [("flow", 2, {}), ("flow", 4, {"own_starts": False}), ("epsilon", 2, {"variety_weight": 2}), ("v", 1, {})],
+    [("flow", 2, {}), ("flow", 4, {}), ("epsilon", 2, {"variety_weight": 2}), ("v", 1, {})],
 )
 def test_a_student_learns_the_exact_map_which_the_teacher_misses_in_as_few_steps(name, calls, options):
     process, teacher = student_process(PROCESSES[name], calls), Ideal(PROCESSES[name])
@@ -156,7 +156,7 @@ def test_a_student_refuses_what_it_cannot_honour():
 
 def test_the_light_decoder_for_maisi_has_under_a_tenth_of_the_arithmetic():
     architecture = VARIANTS["rflow-ct"].networks["autoencoder"].architecture
-    channels = resolve(config_path("few_steps"), {"preset": "maisi"})["student_channels"]
+    channels = plan_recipe(None, "maisi", family="few_steps").student_channels
 
     def flops(autoencoder):
         with FlopCounterMode(display=False) as counter:

@@ -13,7 +13,8 @@ from monai_gen.data.phantoms import make_phantom
 from monai_gen.metrics import intervals
 from monai_gen.metrics.copies import copy_threshold
 from monai_gen.metrics.distances import frechet_distance, kernel_distance
-from monai_gen.metrics.fidelity import dice, fidelity_by_label
+from monai_gen.metrics.features import SliceFeatures
+from monai_gen.metrics.fidelity import dice, fidelity_by_label, ssim
 from monai_gen.metrics.spectrum import BAND_EDGES, radial_spectrum
 from tests.support import random_extractor
 
@@ -40,7 +41,7 @@ def test_the_kernel_distance_is_unbiased_although_a_scans_slices_are_alike():
 def test_ssim_and_dice_are_monais():
     image = torch.rand(2, 1, 12, 10, 9)
     other = image + 0.2 * torch.randn_like(image)
-    assert torch.allclose(metrics.ssim(other, image), SSIMMetric(3, win_size=7)(other, image)[:, 0], atol=1e-5)
+    assert torch.allclose(ssim(other, image), SSIMMetric(3, win_size=7)(other, image)[:, 0], atol=1e-5)
     found, wanted = torch.randint(3, (2, 1, 1, 8, 8, 8))
     stock = compute_dice(one_hot(found, 3), one_hot(wanted, 3), include_background=False).mean()
     assert dice(found[0, 0], wanted[0, 0], [0, 1, 2, 7]) == pytest.approx(float(stock))
@@ -88,7 +89,7 @@ def test_ignite_metrics_each_catch_their_fault():
     images = torch.stack([torch.from_numpy(image.array / 2000 + 0.5).float() for image, _ in pairs])
     labels = torch.stack([torch.from_numpy(label.array) for _, label in pairs])
     training, real, fresh = images.chunk(3)
-    features = metrics.SliceFeatures(random_extractor(), size=24, precision="fp32", device="cpu")
+    features = SliceFeatures(random_extractor(), size=24, precision="fp32", device="cpu")
     engine = Engine(lambda _, batch: batch)
     for name, metric in {
         "frechet": metrics.FrechetDistance(features),

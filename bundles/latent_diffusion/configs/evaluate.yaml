@@ -120,7 +120,7 @@ segmenter_recipe:
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: "@segmenter_steps"
-  patch_size: [64, 64, 64]
+  patch_size: $monai.utils.ensure_tuple_rep(@segmenter_patch_size, 3)
   transform: "@segmenter_augmentation"
   device: "@device"
   precision: "@precision"
@@ -149,6 +149,8 @@ report:
   chosen: "@measures"
   output_dir: "@output_dir"
   handlers: []
+
+segmenter_patch_size: 64   # in voxels
 
 # === The names that MONAI's tools look for
 bundle_root: .

@@ -72,7 +72,6 @@ package:
   - $import monai_gen
   - $from pathlib import Path
   - $from monai_gen.data.training.loaders import validation_loader
-  - $from monai_gen.evaluation.comparison import Side
   - $from monai_gen.generation.teacher_requests import TeacherRequests
   - $from monai_gen.networks.conditioners.fields import TextEncoder
 
@@ -267,7 +266,6 @@ student_trainer:
   _target_: monai_gen.engines.StudentTrainer
   denoiser: "@student_trained"
   loss_function: l1
-  own_starts: true
   variety_weight: 2   # against regression to the mean; 0 is off, and a quarter faster
   roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
   train_data_loader: "@student_loader"
@@ -445,9 +443,9 @@ segmenter_recipe:
 comparison:
   _target_: monai_gen.evaluation.comparison.Comparison
   sides:
-    teacher: $Side(@teacher_synthesizer, @model.teacher)
-    student: $Side(@student_synthesizer, @model)
-    cut_teacher: $Side(@cut_synthesizer, @model.teacher)
+    teacher: {_target_: monai_gen.evaluation.comparison.ComparedModel, synthesizer: "@teacher_synthesizer", model: $@model.teacher}
+    student: {_target_: monai_gen.evaluation.comparison.ComparedModel, synthesizer: "@student_synthesizer", model: "@model"}
+    cut_teacher: {_target_: monai_gen.evaluation.comparison.ComparedModel, synthesizer: "@cut_synthesizer", model: $@model.teacher}
   measures:
     dice: {_target_: monai_gen.evaluation.comparison_measures.ComparedDice, recipe: "@segmenter_recipe", segmenter: "@segmenter"}
     lesions: {_target_: monai_gen.evaluation.comparison_measures.ComparedLesions, labels: "@roi_ids", max_width: 5}
@@ -457,7 +455,7 @@ comparison:
       device: "@device"
       precision: "@precision"
     images: {_target_: monai_gen.evaluation.comparison_measures.ComparedImages}
-  lessons: "@split_requests"
+  requests: "@split_requests"
   output_dir: "@output_dir"
   modality: "@modality"
   seed: "@seed"

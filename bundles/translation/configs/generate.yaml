@@ -181,7 +181,7 @@ real_scans:
   image_pattern: "@image_pattern"
   label_pattern: "@label_pattern"
   aliases: "@aliases"
-  cache: null   # a run's scans use that run's own cache, and any others stay in memory
+  cache: null   # nothing is written; the run's own cache is read if it is there
 
 copy_guard: {_target_: monai_gen.evaluation.copying.CopyGuard, _disabled_: $not @withhold_copies, real: "@real_scans", false_alarms: 0.05}
 samples_dir: "@output_dir"

@@ -171,6 +171,44 @@ def test_only_what_plainly_names_a_patient_joins_cases():
     assert groups(*"abc", patient=[1, 2, 3], mrn=[2, 3, 1]) == [*"012"]
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("MRN77#/a", "MRN77#/b"),
+        ("train/P0#/pre/ct", "train/P0#/post/ct"),
+        ("P0#_pre", "P0#_post"),
+        ("Mouse#_week1", "Mouse#_week2"),
+        ("case#_ED", "case#_ES"),
+        ("MRN77#_20200101", "MRN77#_20210304"),
+    ],
+)
+def test_visits_are_joined_by_their_folder_or_name(first, second):
+    paths = [f"/d/{own.replace('#', patient)}.nii" for patient in "123" for own in (first, second)]
+    assert groups(*paths) == ["01", "23", "45"]
+
+
+def test_the_folders_of_sites_and_large_studies_join_nobody():
+    assert len(groups(*(f"/d/site{site}/{n}.nii" for site in range(3) for n in range(2)))) == 6
+    cases = [Case(f"{task}_{n}", (Path(f"/d/Task{task}/{n}.nii"),)) for task in range(3) for n in range(20)]
+    assert len(set(patients_of(cases).values())) == 60
+
+
+@pytest.mark.parametrize("column", ["patient_no.", "patient_#", "src_subject_id", "nhs_number", "rid", "accession"])
+def test_an_id_column_has_many_spellings(column):
+    assert groups(*"abc", **{column: [7, 7, 8]}) == ["01", "2"]
+    assert groups(*"abc", patient_age=[7, 7, 8], pt=["T1", "T1", "T2"]) == [*"012"]
+
+
+@pytest.mark.parametrize(
+    ("keyword", "values"),
+    [("PatientID", ["000", "000", "001"]), ("PatientID", ["AnonA", "AnonA", "AnonB"]), ("PatientName", "AAB")],
+)
+def test_dicom_tags_that_look_anonymous_may_still_tell_patients_apart(keyword, values, tmp_path):
+    for number, value in enumerate(values):
+        series(tmp_path / "abc"[number], scan(0, number), **{"PatientID": "", keyword: value})
+    assert groups(*(tmp_path / name for name in "abc")) == ["01", "2"]
+
+
 def test_an_anonymisers_constant_id_joins_only_the_series_of_a_study(tmp_path, log):
     for name, study in zip("abc", "112", strict=True):
         series(tmp_path / name, scan(0, ord(name)), PatientID="HOSPITAL", StudyInstanceUID=f"2.25.{study}")
@@ -233,7 +271,9 @@ def test_a_run_shows_its_split_and_keeps_it_when_a_visit_is_added(tmp_path):
     (held,) = split["validation"]
     assert sorted([*split["training"], held]) == [f"p{n}_scan" for n in range(4)]
     cohort.put(5, patient=f"patient {held[1]}")
-    shutil.copy(cohort.list, cohort.run / "records/split.json")
+    for name in ("split", "scans"):
+        shutil.copy(cohort.list, cohort.run / f"records/{name}.json")
     cohort.train(stages="autoencoder", accept_changes=True, val_fraction=0.75)
     assert read_json(cohort.run / "records/split.json") == split | {"validation": [held, "p5_scan"]}
+    assert (cohort.run / "superseded/edited/records/scans.json").read_bytes() == cohort.list.read_bytes()
     assert (cohort.run / "superseded/edited/records/split.json").read_bytes() == cohort.list.read_bytes()

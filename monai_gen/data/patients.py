@@ -12,26 +12,42 @@ from scipy.cluster.hierarchy import DisjointSet
 from monai_gen.data.cases import Case
 from monai_gen.data.io.columns import column_key
 from monai_gen.data.io.dicom.files import first_dicom, tags_of
+from monai_gen.data.io.fitting import could_be_patient
 from monai_gen.errors import UserError, brief
 
 logger = logging.getLogger(__name__)
 
 GroupRule = str | Callable[[Case], object] | None
 
+# A heading without its separators and signs. `pt` alone is a tumour's stage.
 _COLUMN = re.compile(
-    r"(patient|subject|subj|participant|person)_?(id|uid|no|nr|number|code|name)?|(pat|pt|sub|p)_?id|mrn|ptid"
-    r"|medical_?record_?(number|no)"
+    r"(anon|anonymi[sz]ed|pseudo|hashed|original|unique|study|source|src|bcr)?"
+    r"((patient|subject|subj|sub|pat|participant|person|individual|donor|animal)s?"
+    r"(id|uid|identifier|no|nr|num|number|code|barcode|key|name|mrn)?|pt?id|[er]id|mrn|pseudonym"
+    r"|(medicalrecord|hospital|nhs)(number|no))(anon|anonymi[sz]ed|hash|hashed)?"
 )
-_PLACEHOLDER = re.compile(r"(anon[a-z]*|unknown|none|null|nan|n/?a|removed|de-?identified|patient_?(id)?|x+)?[\W_]*")
+# Rows with one value here are of one examination, though another value need not mean another patient.
+_EXAMINATION_COLUMNS = ("id", "case", "case_id", "accession", "accession_number", "studyinstanceuid")
+_PLACEHOLDER = re.compile(
+    r"(anon(ym[a-z]*)?|unknown|none|null|nan|n/?a|removed|de-?identified|patient_?(id)?|x+)?[\W_]*"
+)
 _IN_A_NAME = (
     re.compile(r"(?<![a-z])(sub-[a-z]*\d[a-z\d]*|sub-[a-z]+(?=[_/]ses-))"),
     re.compile(r"(?<![a-z])((?:patient|subject|subj|sub|participant|pat)[ _-]?\d+)"),
     re.compile(r"([^/]*?\d[^/]*?)[_/-](?:(?:ses|session|visit|timepoint|frame|slice)[_-]?\d|baseline|follow[_-]?up)"),
 )
-# A long number and then a short one, as in BraTS-GLI-00005-001, are a patient and a visit.
-_NUMBERED_VISIT = re.compile(r"([^/]*?(?<!\d)(?:\d{5,}|0\d{3}))[_-](?:mr|ct)?\d{1,3}(?!\d)")
-# With more cases than this, the long number is a study's or a site's.
+# What may be a patient and then a visit, as in BraTS-GLI-00005-001, P07_post or MRN770_20200101.
+_BEFORE_A_VISIT = (
+    re.compile(r"([^/]*?(?<!\d)(?:\d{5,}|0\d{3}))[_-](?:mr|ct)?\d{1,3}(?!\d)"),
+    re.compile(
+        r"([^/]*?\d[^/]*?)[_-](?:(?:tp|v|scan|study|exam|week|month|day)[_-]?\d|(?:pre|post|ed|es)(?![a-z])"
+        r"|(?:19|20)\d\d-?[01]\d-?[0-3]\d(?!\d))"
+    ),
+)
+# What only suggests a patient, and is shared by more cases than this, is a study's or a site's.
 _MOST_VISITS = 12
+# With this many numbered folders they are patients', however many slices or scans each holds.
+_MANY_FOLDERS = 10
 # More cases than this with one label file share a template or an empty mask, and not a patient.
 _MOST_CASES_OF_A_LABEL = 8
 # An id that spans more of group_by's groups than this is an anonymiser's constant.
@@ -45,7 +61,7 @@ def patients_of(
 
     Two cases are one patient's if anything joins them, directly or through other cases: ``group_by``, a column such
     as ``patient`` or ``mrn`` (which a patient's folder also fills), DICOM's ids, a scan's file or equal voxels. Without
-    ``group_by``, so do a shared label file and names such as ``sub-01_ses-2`` or ``BraTS-GLI-00005-001``.
+    ``group_by``, so do a shared label file, a numbered folder, and names such as ``sub-01_ses-2`` or ``P07_post``.
 
     Args:
         group_by: a column of the data list, a regular expression on the case's name, or a function of the case.
@@ -60,12 +76,7 @@ def patients_of(
         *_dicom_ties(cases, ids if group_by else {}),
     ]
     if not group_by:
-        paths = _paths_below_their_root(cases)
-        ties += _sharing(cases, lambda case: [_id_in_name(paths[case.name])])
-        visits = _sharing(cases, lambda case: _NUMBERED_VISIT.findall(paths[case.name]))
-        labels = _sharing(cases, lambda case: [case.label])
-        for groups, most in ((visits, _MOST_VISITS), (labels, _MOST_CASES_OF_A_LABEL)):
-            ties += [names for names in groups if len(names) <= min(most, len(cases) - 1)]
+        ties += _suggested_ties(cases)
     joined = DisjointSet(ids)
     for first, *others in ties:
         for other in others:
@@ -83,7 +94,7 @@ def cases_by_patient(patients: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def is_patient_column(column: str) -> bool:
-    return bool(_COLUMN.fullmatch(column))
+    return bool(_COLUMN.fullmatch(re.sub(r"[\W_]", "", column)))
 
 
 def _sharing(cases: Sequence[Case], keys: Callable[[Case], Iterable[Hashable]]) -> list[list[str]]:
@@ -128,6 +139,36 @@ def _stated_id(case: Case, group_by: GroupRule) -> str:
     return match[1] if match.groups() else match[0]
 
 
+def _suggested_ties(cases: Sequence[Case]) -> list[list[str]]:
+    """Cases that their paths, their label files or an examination's id join. A doubtful sign joins only a few."""
+    paths = _paths_below_their_root(cases)
+    folders = {case.name: None if _id_columns(case) else _numbered_folder(paths[case.name]) for case in cases}
+    num_folders = len(set(folders.values()) - {None})
+
+    def few(keys: Callable[[Case], Iterable[Hashable]], most: int) -> list[list[str]]:
+        return [names for names in _sharing(cases, keys) if len(names) <= min(most, len(cases) - 1)]
+
+    def examinations(case: Case) -> list[tuple[str, str]]:
+        values = ((column, _plain(case.fields.get(column, ""))) for column in _EXAMINATION_COLUMNS)
+        return [(column, value) for column, value in values if not _PLACEHOLDER.fullmatch(value)]
+
+    most_in_folder = len(cases) if num_folders >= _MANY_FOLDERS else _MOST_VISITS if num_folders > 2 else 0
+    return [
+        *_sharing(cases, lambda case: [_id_in_name(paths[case.name])]),
+        *few(lambda case: [own for form in _BEFORE_A_VISIT for own in form.findall(paths[case.name])], _MOST_VISITS),
+        *few(lambda case: [folders[case.name]], most_in_folder),
+        *few(examinations, _MOST_VISITS),
+        *few(lambda case: [case.label], _MOST_CASES_OF_A_LABEL),
+    ]
+
+
+def _numbered_folder(path: str) -> tuple[str, ...] | None:
+    """The path to the highest folder that has a digit in its name, and is not named after what it holds."""
+    names = path.split("/")[:-1]
+    depths = (depth for depth, name in enumerate(names, 1) if re.search(r"\d", name) and could_be_patient(name))
+    return tuple(names[: next(depths, 0)]) or None
+
+
 def _paths_below_their_root(cases: Sequence[Case]) -> dict[str, str]:
     """A folder that holds all the cases says nothing of any one, whatever it is called."""
     parts = {case.name: case.files[0].parts if case.images or case.latent else (case.name,) for case in cases}
@@ -143,13 +184,13 @@ def _dicom_tags(case: Case) -> dict[str, str]:
     """From the scan's first file. The data check names a file that cannot be read."""
     with suppress(UserError):
         if file := case.images and first_dicom(case.images[0]):
-            tags = {key: _plain(tag) for key, tag in tags_of(file, "PatientID", "StudyInstanceUID").items()}
-            return {key: tag for key, tag in tags.items() if tag != "0" and not _PLACEHOLDER.fullmatch(tag)}
+            tags = tags_of(file, "PatientID", "PatientName", "StudyInstanceUID")
+            return {key: _plain(tag) for key, tag in tags.items() if not _PLACEHOLDER.fullmatch(_plain(tag))}
     return {}
 
 
 def _dicom_ties(cases: Sequence[Case], groups: Mapping[str, str]) -> list[list[str]]:
-    """Cases of one PatientID or one study, unless an anonymiser gave that id to different people."""
+    """Cases of one PatientID or study, or without an id of one name, unless an anonymiser gave that to everyone."""
     tags = {case.name: _dicom_tags(case) for case in cases}
 
     def is_constant(names: Sequence[str]) -> bool:
@@ -157,9 +198,13 @@ def _dicom_ties(cases: Sequence[Case], groups: Mapping[str, str]) -> list[list[s
 
     ids = _sharing(cases, lambda case: [tags[case.name].get("PatientID")])
     studies = _sharing(cases, lambda case: [tags[case.name].get("StudyInstanceUID")])
-    if not groups and any(map(is_constant, ids)):
+    constant = {name for names in ids if is_constant(names) for name in names}
+    without_id = [case for case in cases if case.name in constant or "PatientID" not in tags[case.name]]
+    namesakes = _sharing(without_id, lambda case: [tags[case.name].get("PatientName")])
+    if not groups and constant:
         logger.warning(
             "All the scans have one DICOM PatientID, as after anonymising, so it does not tell patients apart. If a "
             "patient has several studies, add a patient column or set group_by."
         )
-    return [names for names in (*ids, *studies) if not is_constant(names)]
+    namesakes = [names for names in namesakes if len(names) <= _MOST_VISITS]
+    return [names for names in (*ids, *studies, *namesakes) if not is_constant(names)]

@@ -110,7 +110,8 @@ def crop_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def present_labels(array: np.ndarray) -> list[int]:
-    counts = sum(np.bincount(plane.ravel(), minlength=int(array.max()) + 1) for plane in np.array_split(array, 8, 1))
+    length = int(array.max()) + 1
+    counts = sum(np.bincount(plane.ravel(), minlength=length) for plane in np.array_split(array, 8, 1))
     return np.flatnonzero(counts).tolist()
 
 

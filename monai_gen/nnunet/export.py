@@ -15,6 +15,7 @@ from nibabel import affines, orientations
 from tqdm import tqdm
 
 from monai_gen import __version__, distributed
+from monai_gen.data.patients import cases_by_patient
 from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume
 from monai_gen.errors import brief
@@ -114,14 +115,16 @@ def _description(entries: Sequence[_Entry], labels: LabelTable, channels: Channe
 
 
 def _provenance(samples: CaseSet, patients: Patients, folds: Sequence[Fold], labels: LabelTable) -> dict[str, Any]:
+    """A patient goes by the name of their first case, since an id may be a record number."""
+    first_case = {patient: names[0] for patient, names in cases_by_patient(patients.of_case).items()}
     return {
-        "patients": patients.of_case,
+        "patients": {name: first_case[patient] for name, patient in patients.of_case.items()},
         "samples": {
             lineage.name: {"sample": name, "sources": lineage.sources, "traced": lineage.traced}
             for name, lineage in patients.lineages.items()
         },
         "left_out": samples.left_out,
-        "seen_by_generator": [fold.seen for fold in folds],
+        "seen_by_generator": [sorted(first_case[patient] for patient in fold.seen) for fold in folds],
         "new_label_ids": {"data": labels.real, "samples": labels.synthetic},
     }
 

@@ -101,6 +101,7 @@ PUBLIC = {
 NOT_UNDERSTOOD = {
     **{name: PUBLIC[name] for name in ("BraTS under `HGG/` and `LGG/`", "BIDS", "BIDS with sessions", "ACDC")},
     "a folder for each contrast": ([(each("@/p#.nii.gz", "T1 T2"), "seg/p#.nii.gz")], []),
+    "a folder for each phase": ([(f"P#/{own}/ct.nii", f"P#/{own}/seg.nii") for own in ("pre", "post")], []),
     "masks beside pictures": ([(f"{own} (#).png", f"{own} (#)_mask.png") for own in ("benign", "cyst")], []),
     "masks by another name": ([("volume-#.nii", "drawn-#.nii")], []),
     "numbered scans and labels": ([("image_#.nii", "label_#.nii")], []),

@@ -234,7 +234,9 @@ def test_inpainting_changes_only_its_region(stacks, flat_run, tmp_path):
 )
 def test_other_families_refuse_2d_before_anything_runs(flat_run, tmp_path, config, name):
     for cause in ({"spatial_dims": 2}, {"base_model": flat_run}):
-        with pytest.raises(UserError, match=f"{name}.* 2D.*spatial_dims"):
+        is_setting = config != "mask_model" or "base_model" in cause
+        said = f"{name}.* 2D.*spatial_dims" if is_setting else "'spatial_dims' is not a setting"
+        with pytest.raises(UserError, match=said):
             run_config(config, output_dir=tmp_path / "run", **cause)
     assert not (tmp_path / "run").exists()
 

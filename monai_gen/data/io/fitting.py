@@ -194,7 +194,8 @@ def _patterns_of(tree: FolderTree, path: Path, siblings: Counter[Path], part: st
     for patient in dict.fromkeys([max(ranked)[-1] if ranked else "", ""]):
         own = [_replaced(name, patient, "{patient}") for name in names]
         visit = next((name for name in own[:-1] if re.search(r"\d", name) and could_be_patient(name)), "")
-        for case in dict.fromkeys([visit if patient else "", ""]):
+        phase = next((name for name in own[:-1] if "{" not in name and could_be_patient(name)), "")
+        for case in dict.fromkeys([visit, "", visit or phase] if patient else [""]):
             *above, last = (_replaced(name, case, "{case}") for name in own)
             spelt = [f"{{{part}}}" if part == "contrast" and known_modality(name) else name for name in above]
             starred = [name if "{" in name or has_mask_word(name) else "*" for name in spelt]

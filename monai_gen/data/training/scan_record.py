@@ -12,7 +12,8 @@ from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.patients import is_patient_column
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError
-from monai_gen.utils.files import read_json, write_bytes
+from monai_gen.utils.files import read_json
+from monai_gen.utils.output_folder import OutputFolder
 
 _LIST = TypeAdapter(DataList)
 
@@ -24,7 +25,7 @@ def write_scan_record(data: TrainingData, output_dir: Path) -> None:
         cases.append(replace(case, fields={"patient": data.patients[case.name], **ids}))
     if distributed.is_main():
         listed = DataList(cases, data.label_names, channels=data.intensity.channels)
-        write_bytes(output_dir / "records" / "scans.json", _LIST.dump_json(listed, indent=2))
+        OutputFolder(output_dir, keep_aside=True).write_bytes("records/scans.json", _LIST.dump_json(listed, indent=2))
 
 
 def scans_of_run(output_dir: Path) -> DataList | None:

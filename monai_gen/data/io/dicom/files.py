@@ -34,7 +34,7 @@ class Role(Enum):
 def visible(folder: Path) -> list[Path]:
     """A folder's entries, without hidden ones and what macOS adds to archives."""
     with damage_named(folder):
-        return [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "__MACOSX"))]
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__MACOSX"))]
 
 
 def folders_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

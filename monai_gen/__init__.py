@@ -33,7 +33,12 @@ _SUBPACKAGES = (
 
 
 def bundles_dir() -> Path:
-    """The folder of the shipped bundles."""
+    """The folder of the shipped bundles.
+
+    Example::
+
+        config = bundles_dir() / "latent_diffusion/configs/pipeline.yaml"
+    """
     package = Path(__file__).parent
     # A wheel has them inside the package, and a checkout beside it.
     return package / "bundles" if (package / "bundles").is_dir() else package.parent / "bundles"

@@ -6,7 +6,12 @@ from contextlib import contextmanager
 
 
 class UserError(ValueError):
-    """Bad input or settings. The bundle runner prints the message without a traceback."""
+    """Bad input or settings. The bundle runner prints the message without a traceback.
+
+    Example::
+
+        raise UserError("site is 'east', which the model has not seen. Use north or south.")
+    """
 
 
 def raise_problems(heading: str, problems: Sequence[str]) -> None:

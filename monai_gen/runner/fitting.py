@@ -29,6 +29,8 @@ _SMALL_SIDE, _MORE_STEPS, _LABEL_WEIGHT = 0.6, 2.5, 5
 # Its layout is settled in nearly pure noise, so that is where the ControlNet must read the mask.
 _CONTROLNET_SHIFT = 3.0
 _EARLY_SHARE = 0.15
+# An early U-Net is not measured to help these families, whose U-Net reads a scan or a code.
+_READ_A_VOLUME = ("inpainting", "translation", "diffusion_autoencoder")
 # Guidance overshoots contrast, and in CT the values themselves matter.
 _CT_GUIDANCE = 1.4
 # An autoguided flow model of small volumes keeps its Dice and feature distance at this many steps.
@@ -147,7 +149,7 @@ def plan_recipe(
         factors = np.array(survey.factor or fit.autoencoder(survey))[: survey.dims]
         fit.denoiser(survey, factors, small_patches="latent_patch_size" not in given and (batch_size or 1) == 1)
         fit.choose("add_body", survey.wants_body)
-        fit.autoguidance(survey, allowed=not lora_rank)
+        fit.autoguidance(survey, allowed=not lora_rank and family not in _READ_A_VOLUME)
     return Recipe(given=frozenset(given), **fit.values)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a config. Give it `key: value` lines.")
     refuse_endless(content, str(path))
     return content
+
+
+@cache
+def shipped_pipeline() -> Mapping[str, Any]:
+    return read_config(config_file("latent_diffusion/pipeline"))
 
 
 def refuse_endless(content: Mapping[str, Any], name: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser, ReferenceResolver
 
 from monai_gen.errors import UserError, collected, raise_problems, suggestion
+from monai_gen.runner.merging import shipped_pipeline
 from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.references import REFERENCE, dependencies, recipe_reads, referenced_ids, without_handlers
 from monai_gen.runner.run import Run
@@ -24,10 +25,12 @@ def check_stages(run: Run, stages: Sequence[Stage]) -> None:
     parser.get_parsed_content("stages")  # This also imports what the config imports.
     keys = dependencies(config, engines)
     problems = [f"{place}: {fault}" for key in keys for place, fault in _faults(parser, key, config[key])]
+    shipped = shipped_pipeline()
     problems += [
         f"{key} has no _target_. To change one argument, write `{key}::ARGUMENT: value`."
-        for key in engines
+        for key in keys
         if isinstance(config[key], dict) and "_target_" not in config[key]
+        if key in engines or "..." in config[key] or ConfigComponent.is_instantiable(shipped.get(key))
     ]
     problems += [
         f"The recipe has no value '{name}'.{suggestion(name, RECIPE_VALUES)}"

@@ -64,15 +64,15 @@ def resolve(
     given = {*(overrides or ()), *(flags or ())}
     _follow_dataset_dir(config, given)
     adapt_tracking(config)
+    _read_settings(config, given)
     _declare_referenced(config)
     _refuse_unknown_keys(config, run_ids)
-    _read_settings(config, given)
     config["_meta_"]["given"] = sorted({*config["_meta_"].get("given", ()), *given & SETTINGS.keys()})
     return config
 
 
 def setting_named(name: str) -> Setting | None:
-    return SETTINGS.get(name) or RECIPE_VALUES.get(name.removeprefix("recipe::"))
+    return SETTINGS.get(name) or RECIPE_VALUES.get(name)
 
 
 def _is_import(text: str) -> bool:
@@ -93,7 +93,7 @@ def _import_modules(config: Mapping[str, Any]) -> None:
 
 def _typed_value(key: str, text: str) -> Any:
     """A text setting's flag stays text, unless it spells a list, table or number that the setting takes."""
-    value, setting = flag_value(text), setting_named(key.removeprefix("+"))
+    value, setting = flag_value(text), setting_named("data" if key == "dataset_dir" else key.removeprefix("+"))
     if setting and key.startswith("+") and not isinstance(value, list | dict):
         return setting.read(value, literal=setting.text)
     if setting is None or not setting.text or text in ("null", "None"):

@@ -48,6 +48,14 @@ def _check_denoising(parser: "ConfigParser") -> None:
         raise UserError("An adapter cannot hold an early U-Net. Unset early_share or lora_rank.")
 
 
+def _check_mask_model(parser: "ConfigParser") -> None:
+    """No stage of a pipeline trains one, so it can only come from the base model."""
+    wanted = [key for key in ("generate_masks", "anatomy_sizes", "demographics") if parser.get(key)]
+    base = getattr(parser.get_parsed_content("model"), "base_manifest", None) if wanted else None
+    if base is not None and base.mask_model is None:
+        raise UserError(f"{wanted[0]} needs a mask model. Unset it, or run mask_model.yaml and then generate.yaml.")
+
+
 def _check_labels(parser: "ConfigParser") -> None:
     if not any(parser.get_parsed_content("dataset").labels):
         raise UserError(
@@ -104,7 +112,7 @@ _add_trainer(
     "controlnet", "Trains the ControlNet.", builds_on=["autoencoder", "unet"], skip=_why_no_controlnet, **_ON_LATENTS
 )
 _add_trainer("transformer", "Trains the token model.", builds_on=["autoencoder"], **_ON_LATENTS)
-_add("generate", "sample_generator", "Writes samples.", results="samples")
+_add("generate", "sample_generator", "Writes samples.", results="samples", check=_check_mask_model)
 _add_trainer("segmenter", "Trains the segmenter that is stored.", check=_check_labels)
 _add_trainer("rival", "Trains it again the other way, with or without pairs.", check=_check_labels, skip=_why_no_rival)
 _add("score", "scorer", "Reports whether the pairs helped.", results="fresh")

@@ -21,7 +21,7 @@ def kept_values(output_dir: Path, preset: str) -> dict[str, Any]:
     stored = Record(output_dir, "recipe").read()
     if "given" not in stored:
         stored = _from_stage_records(output_dir, stored, preset)
-    chosen = stored["settings"].keys() & RECIPE_VALUES.keys() - set(stored["given"])
+    chosen = stored.get("settings", {}).keys() & RECIPE_VALUES.keys() - set(stored["given"])
     # Reading each in its type also shows that a record holds a value, and nothing that MONAI would evaluate.
     values = {name: RECIPE_VALUES[name].read(stored["settings"][name], literal=True) for name in chosen}
     return values if stored.get("preset") == preset else {}
@@ -32,7 +32,9 @@ def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -
     values, given = {"planned_recipe": bool(fitted)}, set[str]()
     for name in STAGES:
         if record := Record(output_dir, name).read():
-            own = {key: value for key, value in record["settings"].items() if not str(value).startswith(("$", "@"))}
+            own = {
+                key: value for key, value in record.get("settings", {}).items() if not str(value).startswith(("$", "@"))
+            }
             values |= {"maisi_autoencoder": False} | own if name == "autoencoder" else own
             given |= own.keys() - set(record.get("from_preset", own))
             preset = record.get("preset") or preset

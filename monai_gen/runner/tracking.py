@@ -25,7 +25,7 @@ def adapt_tracking(config: dict[str, Any]) -> None:
         return
     if isinstance(config["tracking_uri"], str):
         config["tracking_uri"] = config["tracking_uri"].replace("@output_dir +", "str(@output_dir) +")
-    config["save_execute_config"] = "$f'{@output_dir}/records/config.json'"
+    config["save_execute_config"] = "$str(@output_dir) + '/records/config.json'"
     for handler in (*tracking_handlers(config, for_trainer=True), *tracking_handlers(config, for_trainer=False)):
         if isinstance(handler, dict) and handler.get("_target_") == "MLFlowHandler":
             handler["_target_"] = "monai_gen.handlers.tracking.MLflowRun"

@@ -1,5 +1,6 @@
 """Builds every stage on untrained networks, in a scratch folder, to find now what it would refuse hours later."""
 
+import os
 from collections.abc import Sequence
 
 from monai.bundle import ConfigParser
@@ -31,6 +32,8 @@ def _first_problem(run: Run, stages: Sequence[Stage]) -> str | None:
                     if not ((stage.skip is not None and stage.skip(parser)) or _stand_in(parser, stage)):
                         return None
             except (ValueError, TypeError) as error:
+                if os.environ.get("MONAI_GEN_TRACEBACK"):
+                    raise
                 cause = str(error).replace(str(trial.output_dir), str(run.output_dir))
                 return f"The {stage.name} stage would stop, so nothing was run. {cause}"
     return None

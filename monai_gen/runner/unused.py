@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-from monai_gen import bundles_dir
 from monai_gen.diffusion.process import process_for
 from monai_gen.errors import UserError, brief
-from monai_gen.runner.merging import read_config
+from monai_gen.runner.merging import shipped_pipeline
 from monai_gen.runner.references import dependencies, recipe_reads, references
 from monai_gen.runner.resolution import READ_BY_NAME, RUN_SETTINGS
 from monai_gen.runner.run import Run
@@ -44,8 +43,7 @@ def check_settings_are_used(run: Run, stages: Sequence[Stage]) -> None:
 def _refuse_another_scheduler(run: Run, model: RunModel, given: set[str]) -> None:
     if (trained_with := model.base_manifest.process) is None or "diffusion_trainer" not in run.config:
         return
-    shipped = read_config(bundles_dir() / "latent_diffusion/configs/diffusion.yaml")["scheduler"]
-    is_chosen = run.config["scheduler"] != shipped or given & _names_in(run, ["scheduler"])
+    is_chosen = run.config["scheduler"] != shipped_pipeline()["scheduler"] or given & _names_in(run, ["scheduler"])
     if is_chosen and (process := process_for(run.value("scheduler"))) != trained_with:
         raise UserError(
             f"base_model keeps what it was trained with. scheduler is {process!r:.200}, and base_model's is "

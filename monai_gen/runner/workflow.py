@@ -14,10 +14,15 @@ from monai_gen.runner.listing import settings_text
 from monai_gen.runner.merging import apply_overlay, read_config
 from monai_gen.runner.messages import install_messages, show_messages, unwrapped_errors
 from monai_gen.runner.references import map_leaves, quoted
-from monai_gen.runner.resolution import Source, require_files, resolve, setting_named
+from monai_gen.runner.resolution import Source, require_files, resolve
 from monai_gen.runner.run import Run
 from monai_gen.runner.settings import SETTINGS
 from monai_gen.utils.internals import callers, mark_uninitialized
+
+_OF_THE_RUNNER = {
+    *("config_file", "meta_file", "logging_file", "args_file", "init_id", "run_id", "final_id", "tracking"),
+    *("workflow_name", "workflow_type", "properties_path"),
+}
 
 
 class Workflow(ConfigWorkflow):
@@ -61,6 +66,7 @@ class Workflow(ConfigWorkflow):
         config["_meta_"] |= ConfigParser.load_config_files(meta_file or {})
         self.parser = ConfigParser(config)
         if tracking is not None:
+            self.parser["save_execute_config"] = False
             named = DEFAULT_EXP_MGMT_SETTINGS.get(tracking) if isinstance(tracking, str) else None
             self.patch_bundle_tracking(self.parser, named or ConfigParser.load_config_files(tracking))
         mark_uninitialized(self)
@@ -134,6 +140,6 @@ def _is_command_line() -> bool:
 
 
 def _typed_flags() -> dict[str, str]:
-    """Those that set or add to something of the config, and not those for MONAI's runner itself."""
+    """Those for the config, and not those for MONAI's runner itself."""
     flags = flag_texts(sys.argv[1:]) if _is_command_line() else {}
-    return {key: text for key, text in flags.items() if setting_named(key) or "::" in key or key.startswith("+")}
+    return {key: text for key, text in flags.items() if key not in _OF_THE_RUNNER}

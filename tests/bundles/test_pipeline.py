@@ -89,7 +89,7 @@ OVERLAYS = {
 def test_an_overlay_changes_the_run(swapped, quick_run, tmp_path):
     (tmp_path / "overlay.yaml").write_text(OVERLAYS[swapped])
     run = tmp_path / "run"
-    run_config("pipeline", tmp_path / "overlay.yaml", output_dir=run, **QUICK)
+    run_config("pipeline", tmp_path / "overlay.yaml", output_dir=run, measures="intensity", **QUICK)
     changed = {
         name.split("/")[1].split("-")[0]
         for name, content in results(run).items()
@@ -136,9 +136,9 @@ def test_shipped_overlays_and_training_options(overlay, quick_run, tmp_path):
         "optimizer": "adamw",
         "base_model": quick_run if overlay.stem == "lora" else None,
     }
-    if overlay.stem != "vq":  # Once is enough for the segmenter in bf16, which many CPUs only emulate.
-        options["measures"] = "intensity,autoencoder"
-    run_config("pipeline", overlay, output_dir=tmp_path, **QUICK | options | {"precision": "bf16"})
+    # Many CPUs only emulate bf16, so two overlays stand for all.
+    options |= {"measures": "intensity,autoencoder", "precision": "bf16" if overlay.stem in ("vq", "ddpm") else "fp32"}
+    run_config("pipeline", overlay, output_dir=tmp_path, **QUICK | options)
     assert overlays_that_show(tmp_path) == {overlay.stem}
 
 
@@ -157,6 +157,7 @@ def test_running_again_changes_nothing(finished, quick_run):
 
 def test_more_steps_continue_and_set_later_results_aside(finished, quick_run, log):
     settings = QUICK | {"max_steps": None, "autoencoder_steps": 4, "diffusion_steps": 6, "controlnet_steps": 4}
+    settings |= {"measures": "intensity"}
     run_config("pipeline", output_dir=finished, **settings)
     assert "Resuming at step 4 of 6" in log.text and "so controlnet starts again" in log.text
     kept = {path.read_bytes() for path in (finished / "superseded").rglob("*") if path.is_file()}

@@ -33,7 +33,8 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log, mo
     assert read_image(next(tmp_path.glob("run/samples/imagesTr/*"))).shape == (48, 40, 8)
     thin = write_cts(tmp_path, (48, 40, 8), spacing=(4, 4, 4))
     run_config(config, data=thin, accept_changes=True, **settings | {"stages": "autoencoder"})
-    assert read_json(tmp_path / "run/records/recipe.json")["settings"] == plan
+    chosen = {name: value for name, value in plan.items() if name not in settings}
+    assert chosen.items() <= read_json(tmp_path / "run/records/recipe.json")["settings"].items()
     if config == "pipeline":
         assert model.manifest.sampling.guidance == {"early": 1.4, "mask": 1} and model.manifest.labels.body == 255
         assert model.manifest.sampling.num_steps == 8

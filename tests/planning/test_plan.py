@@ -29,7 +29,7 @@ def test_a_plan_knows_the_work_and_the_disk_and_leaves_nothing_to_resume(quick_r
     assert all(stage["seconds"] > 0 and stage["host_bytes"] > 2**27 for stage in plan["stages"])
     real = size_of(*(quick_run / name for name in ("cache", "checkpoints", "model", "samples")))
     assert plan["total"]["disk_bytes"] == pytest.approx(real, rel=0.2) and "The run fits." in log.text
-    assert {path.name for path in tmp_path.iterdir()} == {"phantoms", "cache", "plan.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {"phantoms", "cache", "plan.json", ".monai_gen"}
 
 
 class Greedy(DiffusionTrainer):

@@ -126,11 +126,12 @@ def test_a_case_keeps_its_name_and_no_orphan_is_listed(generate, tmp_path):
 
 def test_accepted_changes_replace_samples(generate, tmp_path):
     cohort = Cohort(tmp_path, 2)
-    before = generate(cohort.list, num_samples=2)
+    generate(cohort.list, num_samples=2)
+    before = (saved := tmp_path / "out/labelsTr/p1_mask_000.nii.gz").read_bytes()
     cohort.put(1, version=1)
     after = generate(cohort.list, accept_changes=True)
     assert list(after) == ["p0_mask_000", "p0_mask_001", "p1_mask_000"]
-    assert after["p1_mask_000"]["mask_digest"] != before["p1_mask_000"]["mask_digest"]
+    assert saved.read_bytes() != before
     assert {row["seed"] for row in generate(cohort.list, seed=5, accept_changes=True).values()} == {5}
 
 

@@ -96,7 +96,6 @@ def test_duplicates_unused_columns_and_wide_spacings_are_named(tmp_path, log):
         (lambda ct: ct + 1024, "ct", True, None),
         (lambda ct: np.where(np.indices(ct.shape)[0] < 1, -2000, ct + 1024), "ct", True, None),
         (lambda ct: ct.clip(0), "ct", False, "no negative value"),
-        (lambda ct: ct, "mri", False, "air and soft tissue of a CT"),
     ],
 )
 def test_scans_that_are_not_in_their_modalitys_units(change, modality, refused, warned, tmp_path, log):

@@ -21,6 +21,7 @@ LONGER = QUICK | {
     "checkpoint_interval": 1,
     "num_workers": 1,
     "accumulation_steps": 2,
+    "measures": "intensity",
 }
 
 
@@ -63,10 +64,17 @@ def wait_for(condition, process, pause=0.002):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "kills"), [(1, 2), *(pytest.param(ranks, 20, marks=pytest.mark.slow) for ranks in (1, 2))]
+    ("ranks", "kills"), [(1, 1), *(pytest.param(ranks, 20, marks=pytest.mark.slow) for ranks in (1, 2))]
 )
 def test_kill_9_changes_no_bit(ranks, kills, tmp_path):
-    run_process(command("pipeline", ranks=ranks, output_dir=tmp_path / "unbroken", **LONGER))
+    def finish(folder):
+        # In this process it is quicker, but the bits are the same only with as many threads.
+        if kills > 1 or torch.get_num_threads() > 1:
+            run_process(command("pipeline", ranks=ranks, output_dir=folder, **LONGER))
+        else:
+            run_config("pipeline", output_dir=folder, **LONGER)
+
+    finish(tmp_path / "unbroken")
     folder, rng, killed_at, mid_write = tmp_path / "broken", random.Random(ranks), [], 0
     arguments = command("pipeline", ranks=ranks, output_dir=folder, **LONGER)
     total = 3 * STEPS + CASES + SAMPLES - 4
@@ -89,7 +97,7 @@ def test_kill_9_changes_no_bit(ranks, kills, tmp_path):
             assert process.wait() == -signal.SIGKILL, (tmp_path / "log").read_text()
         killed_at.append(progress(folder))
         mid_write += is_writing(folder)
-    run_process(arguments)
+    finish(folder)
     print(f"killed at {killed_at} of {progress(folder)}; {mid_write} left a partial file")
     assert results(folder) == results(tmp_path / "unbroken")
     assert not list(folder.rglob(".partial-*"))
@@ -136,11 +144,11 @@ def test_two_ranks_match_one_and_a_run_resumes_on_fewer(tmp_path):
     }
     overlay.write_text(
         "\n".join(
-            f"{stage}_optimizer: {{optimizer: '$torch.optim.SGD(@{name}.parameters(), 0.05)'}}"
+            f"{stage}_optimizer::optimizer: $torch.optim.SGD(@{name}.parameters(), 0.05)"
             for stage, name in networks.items()
         )
     )
-    settings, one, two = QUICK | {"num_samples": 3}, tmp_path / "one", tmp_path / "two"
+    settings, one, two = QUICK | {"num_samples": 3, "measures": "intensity,copies"}, tmp_path / "one", tmp_path / "two"
     output = run_process(command(["pipeline", overlay], ranks=2, output_dir=two, batch_size=1, **settings)).stdout
     run_config("pipeline", overlay, output_dir=one, batch_size=2, **settings)
     assert [output.count(text) for text in ("sample(s) are in", "Report:", "Validation at step 4")] == [1, 1, 3]

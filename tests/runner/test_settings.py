@@ -1,17 +1,20 @@
 import errno
+from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
+from monai.bundle import ConfigParser
 
 from monai_gen.errors import UserError
-from monai_gen.runner import pipeline
+from monai_gen.runner import pipeline, resolve
+from monai_gen.runner.flags import flag_texts
 from monai_gen.runner.merging import read_config
 from monai_gen.runner.messages import short_message
 from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.references import recipe_reads
 from monai_gen.runner.settings import SETTINGS
-from tests.support import QUICK, ROOT, command, read_json, run_config, run_process
+from tests.support import QUICK, ROOT, command, config_path, run_config, run_process
 
 
 def test_a_mistyped_flag_ends_in_a_short_message_before_any_work(tmp_path):
@@ -20,20 +23,13 @@ def test_a_mistyped_flag_ends_in_a_short_message_before_any_work(tmp_path):
     assert result.stdout.splitlines()[-1].endswith("Did you mean 'learning_rate'?")
 
 
-def test_flags_arrive_as_they_were_typed(tmp_path):
-    flags = {
-        "scratch_dir": "a#b",
-        "compile": "false",
-        "max_grad_norm": "None",
-        "fold": "null",
-        "autoencoder_patch_size": "8,8,16",
-    }
-    run_process(
-        command("autoencoder", output_dir="2024_01", max_steps=1, num_phantoms=2, phantom_size=16, **flags),
-        cwd=tmp_path,
-    )
-    config = read_json(tmp_path / "2024_01/records/config.json")
-    assert [(config | config["recipe"])[key] for key in flags] == ["a#b", False, None, None, [8, 8, 16]]
+def test_flags_arrive_as_they_were_typed():
+    flags = {"output_dir": "2024_01", "scratch_dir": "a#b", "compile": "false", "max_grad_norm": "None", "fold": "null"}
+    flags |= {"autoencoder_patch_size": "8,8,16", "image_pattern": "{patient}", "augmentation::lazy": "false"}
+    words = [word for name, text in flags.items() for word in (f"--{name}", text)]
+    parser = ConfigParser(resolve(config_path("pipeline"), flags=flag_texts(words)))
+    found = [parser.get_parsed_content(f"recipe::{name}" if name in RECIPE_VALUES else name) for name in flags]
+    assert found == [Path("2024_01"), Path("a#b"), False, None, None, [8, 8, 16], "{patient}", False]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_labels_by_name_in_a_flag(flag, wanted):
 @pytest.mark.parametrize(
     ("runner", "folder"),
     [
-        (["run"], "$6*7 @seed #2"),
+        pytest.param(["run"], "$6*7 @seed #2", marks=pytest.mark.slow),
         pytest.param(["run_workflow", "monai_gen.runner.Workflow"], "%50 #2", marks=pytest.mark.slow),
     ],
 )

@@ -201,6 +201,7 @@ dataset:
   covariates: "@covariates"
   categorical: "@categorical"
   base_columns: $@model.base_columns
+  base_scans: $@model.base and @model.base.training_cases
   val_fraction: 0
   fold: "@fold"
   group_by: "@group_by"

@@ -79,7 +79,7 @@ def test_a_key_that_an_override_orphans_is_no_typo_but_one_in_a_copied_config_is
         resolve(mine)
     for config, name in (("generate", "time_budget"), ("generate", "unet_channels"), ("exchange", "output_dir")):
         with pytest.raises(UserError, match=f"'{name}' is not a setting"):
-            resolve(config_path(config), {name: 1})
+            resolve(config_path(config), {name: "1"})
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def why_not_hu(values: np.ndarray) -> str | None:
         return "It seems to be windowed to 8 bits. Use the scan as it was before"
     if offset := _offset(share):
         return f"Its water seems to lie near {offset} and not at 0. Subtract the offset that it was stored with"
+    if _is_stretched(share):
+        return "Its values are spread more widely than HU are. Undo the scaling that it was stored with"
     if _lacks_soft_tissue(share):
         return "It has too few of the values of soft tissue. Undo the offset or the scaling that it was stored with"
     return None
@@ -46,7 +48,8 @@ def _is_bytes(share: _Shares) -> bool:
     """A window piles values up at its ends, where those of a crop of soft tissue thin out."""
     low, high = share.values[[0, -1]]
     if low < 0 or high > 255:
-        return False
+        # Resampling overshoots both ends a little.
+        return bool(low > -15 and 215 < high < 275 and share(low, 5) > 0.2)
     has_air_and_tissue = high - low > 140 and min(share(low, low + 20), share(low + 130, high)) > 0.2
     return bool(share(0, 5) > 0.01 or share(0, 12) > 0.05 or high == 255 or has_air_and_tissue)
 
@@ -65,6 +68,13 @@ def _offset(share: _Shares) -> int:
     is_higher = has_no_air & is_peak & (share(np.maximum(water - 150, 250), water + 250) > soft / 2)
     fits &= np.where(water > 0, is_higher, is_lower)
     return int(np.median(water[fits]).round(-2)) if fits.any() else 0
+
+
+def _is_stretched(share: _Shares) -> bool:
+    """Whether air lies far below any padding, or near zero with most tissue above dense bone."""
+    low = share.values[0]
+    dense = share(1500, np.inf)
+    return bool(share(np.nextafter(low, np.inf), -4000) > 0.05 or (low > -100 and dense > max(0.1, share(300, 1500))))
 
 
 def _lacks_soft_tissue(share: _Shares) -> bool:

@@ -195,6 +195,11 @@ def test_ct_that_is_not_in_hu_is_told_from_ct_that_is():
         IntensityRule().normalize(CT[None] + 2048, "ct")
 
 
+def test_rescaled_ct_is_refused():
+    ct = np.where(BRAIN, 100, -1000) + noise(8)
+    assert why_not_hu(ct) is None and all(map(why_not_hu, [ct * 10, (ct + 1024) * 3, (ct + 1000) / 5]))
+
+
 @pytest.mark.slow
 def test_real_ct_is_in_hu_until_it_is_changed(real_data):
     for path in [*real_data.glob("sarcoma/*/CT_image.nii.gz"), real_data / "abdomen/ct.nii.gz"]:

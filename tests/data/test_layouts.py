@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 
 from monai_gen.data import check_data, read_data_list, read_image
 from monai_gen.data.labels.mapping import LabelMapper, map_masks
@@ -210,6 +211,14 @@ def test_pictures_of_slices_are_named_and_never_taken_for_organs(tmp_path, log):
     assert read_data_list(tmp_path).cases[0].label is None and "p1/Ground/" in log.text
     (problem,) = read_data_list(listed(tmp_path, [{"image": "p1/ct", "label": "p1/Ground"}])).problems
     assert "pictures of slices" in problem
+
+
+def test_a_mask_with_soft_edges_is_not_taken_for_a_scan(tmp_path):
+    for number in range(3):
+        nifti(tmp_path / f"{number}.nii", ct(number))
+        nifti(tmp_path / f"{number}_mask.nii", ndimage.gaussian_filter(organs()["liver"].astype(np.float32), 1))
+    with pytest.raises(UserError, match="_mask.nii, among its scans"):
+        read_data_list(tmp_path)
 
 
 def test_one_stray_volume_does_not_stand_for_a_cohort(tmp_path):

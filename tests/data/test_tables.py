@@ -159,3 +159,11 @@ def test_a_loose_name_is_found_unless_it_is_ambiguous_or_has_another_sign():
     for name, cause in (("HER2+ tumour", "no label's name"), ("a node", "could be any of")):
         with pytest.raises(UserError, match=cause):
             label_ids([name], names, setting="roi_labels")
+
+
+@pytest.mark.parametrize(
+    "text", ["a: &a [*a]", "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))]
+)
+def test_endless_yaml_is_refused(text, tmp_path):
+    with pytest.raises(UserError, match="list.yaml (has over|is not valid)"):
+        listed(tmp_path, text, name="list.yaml")

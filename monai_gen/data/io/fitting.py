@@ -48,6 +48,8 @@ def _holds_labels(path: Path) -> bool:
         return has_mask_word(f"{path.parent.name}/{path.name}")
     with suppress(UserError):
         array = read_volume(path).array
+        if has_mask_word(path.name) and array.min() >= 0 and array.max() <= 1:  # A mask with soft edges.
+            return True
         inside = array[:, 1:] != 0
         flat = np.count_nonzero(inside & (array[:, 1:] == array[:, :-1]))
         values = np.unique(array[:, 1:][inside])

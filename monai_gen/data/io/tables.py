@@ -6,7 +6,8 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 NESTED_SUFFIXES = (".json", ".yaml", ".yml")
 TABLE_SUFFIXES = (*NESTED_SUFFIXES, ".csv", ".tsv", ".txt")
 DELIMITERS = ",;\t|"
+_MOST_VALUES = 2_000_000
 _ADVICE = "Add one with an 'image' column, and 'label' if there are labels."
 
 
@@ -97,6 +99,17 @@ class _TextLoader(yaml.SafeLoader):
     def __init__(self, stream: str, source: Path) -> None:
         super().__init__(stream)
         self.source = source
+
+    def construct_document(self, node: Any) -> Any:
+        @cache
+        def count(own: yaml.Node) -> int:
+            if isinstance(own, yaml.ScalarNode):
+                return 1
+            return 1 + sum(map(count, chain(*own.value) if isinstance(own, yaml.MappingNode) else own.value))
+
+        if count(node) > _MOST_VALUES:
+            raise UserError(f"{self.source} has over {_MOST_VALUES:,} values. Check its YAML anchors and aliases.")
+        return super().construct_document(node)
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         kind = node.tag.rpartition(":")[2]

@@ -8,7 +8,6 @@ import nibabel as nib
 import numpy as np
 from nibabel.filename_parser import splitext_addext
 
-from monai_gen.data.io.alignment import align_label
 from monai_gen.data.io.bitmaps import is_bitmap, read_bitmap
 from monai_gen.data.io.dicom.files import is_dicom_file
 from monai_gen.data.io.dicom.series import read_series
@@ -16,9 +15,7 @@ from monai_gen.data.io.from_patient import header_text
 from monai_gen.data.io.itk_files import METAIMAGE_SUFFIXES, read_with_itk
 from monai_gen.data.io.listing import (
     FORMAT_ADVICE,
-    VOLUME_SUFFIXES,
     is_volume_file,
-    volume_stem,
 )
 from monai_gen.data.io.nifti import read_nifti
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, merged_layers, read_nrrd
@@ -26,8 +23,6 @@ from monai_gen.data.io.stored import Stored
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
 from monai_gen.utils.files import atomic_path
-
-__all__ = ["VOLUME_SUFFIXES", "align_label", "volume_stem"]
 
 MAX_LABEL = 2**15 - 1
 _NIBABEL_EXTENSIONS = {extension for kind in nib.all_image_classes for extension in kind.valid_exts}

@@ -10,6 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gen.data.intensity import Channel
+from monai_gen.data.io.bitmaps import BITMAP_SUFFIXES
 from monai_gen.data.io.listing import VOLUME_SUFFIXES, volume_stem
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
@@ -18,7 +19,7 @@ from monai_gen.generation.sample_folder import SampleFolder, write_sample_volume
 from monai_gen.generation.sheet import sample_sheet
 from monai_gen.utils.output_folder import OutputFolder
 
-_OTHER_SUFFIXES = (".dcm", ".img", ".npy", ".npz", ".pt", ".h5", ".gz", ".zip")
+_OTHER_SUFFIXES = (".dcm", ".img", ".npy", ".npz", ".pt", ".h5", ".gz", ".zip", ".json", *BITMAP_SUFFIXES)
 
 
 class Sample:

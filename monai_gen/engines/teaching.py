@@ -63,7 +63,7 @@ class TeacherSampler(JobEngine):
             mask = Volume(mask.array, np.diag([*mask.spacing, 1]))
         noise = self.seed, request.case.name, request.index
         batch, positions = self.recorder.record(
-            mask, modality=loaded.modality, noise=noise, covariates=loaded.entries, fields=request.fields
+            mask, modality=loaded.modality, noise=noise, covariates=loaded.regions, fields=request.fields
         )
         grid_facts = {"shape": list(mask.shape), "spacing": list(map(float, mask.spacing))}
         self.cache.write(request, batch, positions, modality=loaded.modality, **grid_facts)

@@ -51,7 +51,7 @@ class LoadedRequest:
     mask: Volume
     given: GivenScan | None
     modality: str
-    entries: dict[str, Any]
+    regions: dict[str, Any]
     kept: Volume
     labels: Sequence[int]
 
@@ -72,7 +72,7 @@ class CopyCheck(Protocol):
     """What a ``SampleMaker`` needs of ``monai_gen.evaluation.copying.CopyGuard``."""
 
     def ready(self) -> object:
-        """Read the training scans. Every rank calls it."""
+        """Read the training scans, once. Every rank calls it."""
 
     def __call__(self, image: Volume, modality: str, mask: Volume | None) -> list[str] | None:
         """The reasons to take the image for a copy, or None if that cannot be checked."""
@@ -112,7 +112,7 @@ class SampleMaker:
     ) -> None:
         self.synthesizer, self.manifest = synthesizer, manifest
         self.seed, self.max_attempts, self.withhold = seed, max_attempts, withhold
-        self.copy_guard, self._guard_is_ready = copy_guard, False
+        self.copy_guard = copy_guard
         self.modality = modality and modality_name(modality)
         self.known_modalities = manifest.scans.modalities if manifest.scans else ["unknown"]
         self.quality_check = quality_check or ("reject" if manifest.labels.intensity_limits else "skip")
@@ -131,9 +131,9 @@ class SampleMaker:
     def plan_batches(self, requests: Sequence[SampleRequest]) -> list[list[int]]:
         """The requests' positions, in the lists that are sampled together. On a CPU each is alone."""
         batches, filling = list[list[int]](), dict[tuple[int, ...], list[int]]()
-        size_for = self.synthesizer.batch_size
         for index, request in enumerate(requests):
-            if request.shape is None or self.manifest.target_spacing or (size := size_for(request.shape)) == 1:
+            size = self.synthesizer.batch_size(request.shape) if request.shape else 1
+            if request.shape is None or self.manifest.target_spacing or size == 1:
                 batches.append([index])
                 continue
             shape = self.synthesizer.latent_shape(request.shape)
@@ -148,12 +148,12 @@ class SampleMaker:
         mask = given.mask if given else request.load()
         self._check_grid(request, mask.to_ras())
         kept, labels = mask, present_labels(mask.array)
-        entries = self._regions(request, labels)
+        regions = self._regions(request, labels)
         if self.save_labels is not None:
             kept = Volume(mask.array * np.isin(mask.array, self.save_labels), mask.affine)
             labels = present_labels(kept.array)
         mask = request.outlined(mask) if request.outlined else mask
-        return LoadedRequest(request, mask, given, self.modality_of(request), entries, kept, labels)
+        return LoadedRequest(request, mask, given, self.modality_of(request), regions, kept, labels)
 
     def modality_of(self, request: SampleRequest) -> str:
         known = self.known_modalities
@@ -178,9 +178,8 @@ class SampleMaker:
                     f"{self.manifest.spatial_dims}D model needs at least 2 voxels along each of its axes."
                 )
         raise_problems("These samples cannot be made:", problems)
-        if self.copy_guard and not self._guard_is_ready and not all(request.load_scan for request in requests):
+        if self.copy_guard and not all(request.load_scan for request in requests):
             self.copy_guard.ready()
-            self._guard_is_ready = True
 
     def _regions(self, request: SampleRequest, labels: Sequence[int]) -> dict[str, Any]:
         if "region" not in self.synthesizer.denoiser.conditioners:
@@ -207,7 +206,7 @@ class SampleMaker:
         return {
             "modality": loaded.modality,
             "noise": (self.seed, request.case.name, index, attempt),
-            "covariates": loaded.entries,
+            "covariates": loaded.regions,
             "fields": request.fields,
             "given": loaded.given,
         }
@@ -229,7 +228,7 @@ class SampleMaker:
             faults = intensity_faults(image.array[0], loaded.mask.array[0], self.manifest.labels.intensity_limits)
         rejected = bool(faults) and self.quality_check == "reject"
         if self.withhold is not None:
-            reasons = self.withhold(image, loaded.modality) or []
+            reasons = self.withhold(image, loaded.modality)
             faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
         copies = None
         if self.copy_guard and self._checks_for_copies(loaded):

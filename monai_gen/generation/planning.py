@@ -25,7 +25,7 @@ from monai_gen.generation.mask_library import LibraryMask, read_library, request
 from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, mask_cases, requests_from_masks, requests_without_masks
-from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
+from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.utils.files import content_checksum
@@ -145,10 +145,9 @@ def plan_samples(
         reason = f"The model in {model.path} is for {task}. Give it scans, and no masks."
         _refuse_unused(settings | of_masks, ["spacing"], reason)
     if task or scans:
-        if task and isinstance(scans, Path | str):
-            scans = scan_cases(model, scans, label=label, modality=modality, **layout_of(scans, data, layout))
         planner = ScanPlanner(model, edit_options, spacing, degradation, interpolation_steps, modality, seed)
-        requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask)
+        patterns = layout_of(scans, data, layout) if isinstance(scans, Path | str) else {}
+        requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask, **patterns)
         requests = [request for request in requests if request.index >= first_index]
     else:
         masks = mask_cases(masks, **layout_of(masks, data, layout)) if isinstance(masks, Path | str) else masks

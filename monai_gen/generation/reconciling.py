@@ -12,7 +12,7 @@ from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 from monai_gen.generation.provenance import LISTING
 from monai_gen.generation.requests import SampleRequest
-from monai_gen.generation.sample_folder import short
+from monai_gen.generation.sample_folder import short_checksum
 from monai_gen.generation.sample_index import PRIVATE, Record
 from monai_gen.utils.files import content_checksum, path_inside
 
@@ -21,7 +21,10 @@ def marks_of(request: SampleRequest) -> dict[str, str | None]:
     """Short checksums of a request and of the list that its case is from. A single file is no list."""
     listing = request.case.fields.get(LISTING)
     is_listed = listing is not None and Path(listing) not in (file.resolve() for file in request.case.files)
-    return {"digest": short(request.digest), "listing": short(content_checksum(listing)) if is_listed else None}
+    return {
+        "digest": short_checksum(request.digest),
+        "listing": short_checksum(content_checksum(listing)) if is_listed else None,
+    }
 
 
 def is_made_for(request: SampleRequest, record: Record, folder: Path, save_labels: Collection[int] | None) -> bool:
@@ -42,9 +45,9 @@ def is_made_for(request: SampleRequest, record: Record, folder: Path, save_label
         # The folder was copied without its hidden bookkeeping, so only the saved mask can tell.
         same_kind = record.get("from_patient") == request.taken_from_patient and not request.load_scan
         return same_kind and record.get("fields", {}) == request.fields and has_saved(request.load)
-    if digest == short(request.digest):
+    if digest == short_checksum(request.digest):
         return True
-    is_of_first_release = bool(request.first_digest) and digest == short(request.first_digest)
+    is_of_first_release = bool(request.first_digest) and digest == short_checksum(request.first_digest)
     return is_of_first_release and (request.first_mask is None or has_saved(request.first_mask))
 
 
@@ -55,7 +58,7 @@ def earlier_names(requests: Sequence[SampleRequest], records: Sequence[Record]) 
     case is known again by its content and by the part of its name that stays.
     """
     made = {record["case"]: record[PRIVATE].get("digest") for record in records if "case" in record}
-    asked = {request.case.name: short(request.digest) for request in requests if request.case.files}
+    asked = {request.case.name: short_checksum(request.digest) for request in requests if request.case.files}
     settled = {name for name, digest in asked.items() if made.get(name) == digest}
     by_digest = defaultdict(list)
     for name in sorted(made.keys() - settled):

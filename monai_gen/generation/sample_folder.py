@@ -39,7 +39,7 @@ _SUMMARIZED = ("translation", "restoration")
 _NIFTI_HEADER_BYTES = 348
 
 
-def short(checksum: str) -> str:
+def short_checksum(checksum: str) -> str:
     """The first 16 bits of a checksum. That tells a changed input, and is too little to look a patient up by."""
     return checksum[:4]
 
@@ -67,7 +67,7 @@ def _earlier_private_part(record: Record) -> dict[str, Any]:
     """Earlier releases kept it in the record itself, with whole checksums."""
     private = {key: value for key, value in record.get(PRIVATE, {}).items() if key != "source"}
     checksums = {"digest": record.get("mask_digest"), "listing": private.get("listing")}
-    return private | {key: short(str(value)) for key, value in checksums.items() if value}
+    return private | {key: short_checksum(str(value)) for key, value in checksums.items() if value}
 
 
 class SampleFolder:

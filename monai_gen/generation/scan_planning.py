@@ -96,15 +96,14 @@ class ScanPlanner:
         num_samples: int = 1,
         label: Path | None = None,
         lesion_mask: Path | None = None,
+        **layout: Any,
     ) -> list[SampleRequest]:
-        """Every scan is read first, so that all faults are named at once. A model that takes no scan has none."""
+        """Every scan is read first, so that all faults are named at once. ``layout`` is as for ``scan_cases``."""
         task = self.model.manifest.scan_task
         if task is None or not scans:
-            if task or scans:
-                fix = f"is for {task}, so it needs --scans" if task else "takes no scans. Unset scans"
-                raise UserError(f"The model in {self.model.path} {fix}.")
-            return []
-        cases = scan_cases(self.model, scans, label=label, modality=self.modality)
+            fix = f"is for {task}, so it needs --scans" if task else "takes no scans. Unset scans"
+            raise UserError(f"The model in {self.model.path} {fix}.")
+        cases = scan_cases(self.model, scans, label=label, modality=self.modality, **layout)
         check_count(len(cases) * (self.interpolation_steps or num_samples))
         if lesion_mask is not None:
             cases = [replace(case, fields={**case.fields, "lesion_mask": str(lesion_mask)}) for case in cases]

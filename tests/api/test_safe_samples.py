@@ -175,8 +175,9 @@ def test_saving_a_file_replaces_nothing_of_the_users(model, mask, tmp_path):
     before = mine.read_bytes()
     with pytest.raises(UserError, match="case1_label.nii.gz"):
         sample.save(tmp_path / "work/case1.nii.gz")
-    with pytest.raises(UserError, match="ends in .nii.gz"):
-        sample.save(tmp_path / "work/x.nrrd")
+    for name in ("x.nrrd", "x.png", "x.json"):
+        with pytest.raises(UserError, match="ends in .nii.gz"):
+            sample.save(tmp_path / "work" / name)
     assert mine.read_bytes() == before and list(mine.parent.glob("[!.]*")) == [mine]
     sample.save(tmp_path / "work/case2.nii.gz")
     model.generate().save(tmp_path / "work/case2.nii.gz")

@@ -150,7 +150,10 @@ def plan_samples(
         requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask, **patterns)
         requests = [request for request in requests if request.index >= first_index]
     else:
-        masks = mask_cases(masks, **layout_of(masks, data, layout)) if isinstance(masks, Path | str) else masks
+        if isinstance(masks, Path | str):
+            if not model.manifest.follows_masks:
+                model.stored("controlnet")
+            masks = mask_cases(masks, **layout_of(masks, data, layout))
         indices, aliases = range(first_index, num_samples), (layout or {}).get("aliases")
         requests = mask_requests(
             model, masks, settings, indices, decoder=decoder, device=device, seed=seed, aliases=aliases
@@ -195,6 +198,7 @@ def mask_requests(
     anatomy = label_ids(settings["anatomy"] or (), drawn_label_names(manifest), setting="anatomy")
     regions = [ct_labels.region_index(name) for name in settings["body_region"] or ()]
     choice: dict[str, Any] = grid | {"anatomy": anatomy, "regions": regions, "seed": seed}
+    # A pipeline passes its held-out cases even to a model that follows no masks.
     cases = mask_cases(masks) if isinstance(masks, Path | str) or masks and manifest.follows_masks else []
     library, sizes, demographics = settings["mask_library"], settings["anatomy_sizes"], settings["demographics"]
     draws_masks = settings["generate_masks"] or sizes or demographics

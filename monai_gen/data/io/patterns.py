@@ -89,12 +89,12 @@ class FolderTree:
         self.paths = {path: path.relative_to(folder).as_posix() for path in below}
         self.as_scan, self.as_label = cache(self._as_scan), cache(self._as_label)
         self._is_series = cache(is_dicom_folder)
-        self._matches: dict[tuple[str, str], dict[Path, list[Match]]] = {}
+        self.matches: dict[tuple[str, str], dict[Path, list[Match]]] = {}
 
     def only(self, paths: Sequence[Path]) -> "FolderTree":
         """The same tree with fewer paths."""
         smaller = copy(self)
-        smaller.paths, smaller._matches = {path: self.paths[path] for path in paths}, {}
+        smaller.paths, smaller.matches = {path: self.paths[path] for path in paths}, {}
         return smaller
 
     def _as_scan(self, path: Path) -> Path | None:
@@ -111,15 +111,15 @@ class FolderTree:
         return path if path.is_dir() or contour_kind(path) else self.as_scan(path)
 
     def _found(self, pattern: Pattern) -> dict[Path, list[Match]]:
-        if (key := (pattern.setting, pattern.text)) not in self._matches:
-            found = self._matches[key] = {}
+        if (key := (pattern.setting, pattern.text)) not in self.matches:
+            found = self.matches[key] = {}
             stands_for = self.as_scan if pattern.part == "contrast" else self.as_label
             for path, relative in self.paths.items():
                 if (fits := pattern.fits(relative)) and (own := stands_for(path)):
                     found.setdefault(own, [Match(own, *fit) for fit in fits])
-        if not self._matches[key]:
+        if not self.matches[key]:
             raise UserError(f"{pattern.setting} is '{pattern.text}', which fits no volume in {self.folder}.")
-        return self._matches[key]
+        return self.matches[key]
 
     def rows(self, image: Pattern | None, label: Pattern | None) -> list[Cells]:
         """A row for each scan, with the label that has its ``{patient}`` and ``{case}``. Without scans, each label."""

@@ -91,11 +91,13 @@ def test_foreign_files_at_the_very_names_of_the_results_survive(name, site, fold
 
 
 @every_writer
-def test_edited_results_and_files_beside_them_survive_other_settings(name, site, folder, log):
+@pytest.mark.parametrize("settings", ["changed", pytest.param("same", marks=pytest.mark.slow)])
+def test_edited_results_and_files_beside_them_survive(name, settings, site, folder, log):
     shutil.copytree(site.output(name), folder)
     results = results_in(folder)
     # Weights are named after their checksum, so an edited file is refused before anything is written.
     edited = [edit(path, number) for number, path in enumerate(results) if path.suffix != ".safetensors"]
     mine = edited + plant_beside([path for path in folder.rglob("*") if path.is_file()])
-    finished = run_and_lose_nothing(site, name, folder, mine, log, **COMMANDS[name].changed)
+    changes = COMMANDS[name].changed if settings == "changed" else {}
+    finished = run_and_lose_nothing(site, name, folder, mine, log, **changes)
     assert finished or COMMANDS[name].output != "output_dir"

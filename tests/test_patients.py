@@ -163,6 +163,7 @@ def test_only_what_plainly_names_a_patient_joins_cases():
     assert groups("/d/sub-1/ses-a/T1.nii", "/d/sub-1/ses-b/T1.nii", "/d/sub-10/ses-a/T1.nii") == ["01", "2"]
     assert groups("/d/k7_visit1.nii", "/d/k7_followup.nii", "/d/k8_visit1.nii") == ["01", "2"]
     assert groups("/d/OAS1_0061_MR1.nii", "/d/OAS1_0061_MR2.nii", "/d/OAS1_0062_MR1.nii") == ["01", "2"]
+    assert groups("/d/CT_20190001_3.nii", "/d/CT_20190001_6.nii", "/d/b.nii", patient=["K3", "K6", "K7"]) == [*"012"]
     assert groups("/d/2023_001.nii", "/d/2023_002.nii", "/d/2024_001.nii") == [*"012"]
     assert groups("/d/study48213_001.nii", "/d/study48213_002.nii") == ["0", "1"]
     assert groups("/patient1/liver_1.nii", "/patient1/liver_2.nii") == ["0", "1"]

@@ -148,6 +148,12 @@ def _suggested_ties(cases: Sequence[Case]) -> list[list[str]]:
     def few(keys: Callable[[Case], Iterable[Hashable]], most: int) -> list[list[str]]:
         return [names for names in _sharing(cases, keys) if len(names) <= min(most, len(cases) - 1)]
 
+    def before_visits(case: Case) -> list[str]:
+        """A stated id settles who the patient is, unless it only repeats the name of a visit's folder."""
+        path = paths[case.name]
+        is_open = all(own.lower() in path.split("/")[:-1] for own in _id_columns(case).values())
+        return [own for form in _BEFORE_A_VISIT for own in form.findall(path)] if is_open else []
+
     def examinations(case: Case) -> list[tuple[str, str]]:
         values = ((column, _plain(case.fields.get(column, ""))) for column in _EXAMINATION_COLUMNS)
         return [(column, value) for column, value in values if not _PLACEHOLDER.fullmatch(value)]
@@ -155,7 +161,7 @@ def _suggested_ties(cases: Sequence[Case]) -> list[list[str]]:
     most_in_folder = len(cases) if num_folders >= _MANY_FOLDERS else _MOST_VISITS if num_folders > 2 else 0
     return [
         *_sharing(cases, lambda case: [_id_in_name(paths[case.name])]),
-        *few(lambda case: [own for form in _BEFORE_A_VISIT for own in form.findall(paths[case.name])], _MOST_VISITS),
+        *few(before_visits, _MOST_VISITS),
         *few(lambda case: [folders[case.name]], most_in_folder),
         *few(examinations, _MOST_VISITS),
         *few(lambda case: [case.label], _MOST_CASES_OF_A_LABEL),

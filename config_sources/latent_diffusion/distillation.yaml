@@ -12,16 +12,16 @@ recipe::family: distillation
 # === The distillation stage
 # Given a width for each of the teacher's levels, the encoder is distilled too.
 student_encoder_channels: null
-autoencoder: $@model.start_student(@recipe.student_channels, @student_encoder_channels)
+autoencoder: $@model.start_light_autoencoder(@recipe.student_channels, @student_encoder_channels)
 
 #: use parts/scan_patches.yaml STAGE=distillation
 
-distillation_export: $monai_gen.handlers.ModelExport(@model.save_student, @autoencoder, @dataset)
+distillation_export: $monai_gen.handlers.ModelExport(@model.save_light_autoencoder, @autoencoder, @dataset)
 
 distillation_trainer:
   _target_: monai_gen.engines.DistillationTrainer
   student: "@autoencoder"
-  teacher: $@model.teacher()
+  teacher: $@model.base_autoencoder()
   train_encoder: $@student_encoder_channels is not None
   teacher_weight: 0.5   # of matching the teacher's images, beside 1 for L1
   latent_weight: 1   # of matching its latents

@@ -30,19 +30,19 @@ class StudentCalls(nn.Module):
             raise UserError("A student's denoiser needs a StudentProcess as its scheduler.")
         self.denoiser, self.process = denoiser, denoiser.process
 
-    def forward(self, positions: Tensor, inputs: dict[str, Any], own_starts: bool = True) -> Tensor:
-        """Where each call ends, from the teacher's ``positions`` where each starts. Both are (B, calls, C, ...).
+    def forward(self, position: Tensor, inputs: dict[str, Any]) -> Tensor:
+        """Where each call ends, as (B, calls, C, ...), when the first starts at ``position``.
 
-        With ``own_starts`` only the first of those is used, as in sampling. No gradient passes from call to call.
+        Each starts where the last one ended, so it learns to mend that one's error. No gradient passes between them.
         """
         process, inputs, ends = self.process, self.denoiser.embedded(inputs), list[Tensor]()
         times = torch.tensor(process.call_timesteps)
-        norms, times = sum(process.mixture(times)).tolist(), send(times, positions.device)  # type: ignore[union-attr]
+        norms, times = sum(process.mixture(times)).tolist(), send(times, position.device)  # type: ignore[union-attr]
         for index, (tau, following) in enumerate(pairwise(process.taus)):
-            position = ends[-1].detach() if own_starts and ends else positions[:, index]
             noisy, timesteps = position * norms[index], times[index].expand(len(position))
             clean, noise = process.split(self.denoiser(noisy, timesteps, inputs), noisy, timesteps)
             ends.append(position + (following - tau) * (noise - clean))
+            position = ends[-1].detach()
         return torch.stack(ends, dim=1)
 
 
@@ -60,8 +60,6 @@ class StudentTrainer(BaseTrainer):
     Args:
         denoiser: one with a ``StudentProcess``. It learns fastest from its teacher's weights.
         loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
-        own_starts: start each call where the student's last one ended, so that it learns to mend that one's error.
-            Otherwise each starts where the teacher was.
         variety_weight: a regression gives up the share of the teacher's variety that it cannot predict. So each target
             moves away from the student's sample from other noise, by this weight times the ratio of two squared
             distances from the teacher's latent: the student's, and that other sample's. To first order, 1 restores
@@ -82,20 +80,19 @@ class StudentTrainer(BaseTrainer):
         *,
         denoiser: Denoiser,
         loss_function: str | ElementwiseLoss = "l1",
-        own_starts: bool = True,
         variety_weight: float = 0.0,
         roi: RoiWeights | None = None,
         **options: Any,
     ) -> None:
         calls = StudentCalls(denoiser)
         self.denoiser, self.lengths = denoiser, [tau - following for tau, following in pairwise(calls.process.taus)]
-        self.loss_function, self.own_starts, self.roi = elementwise_loss(loss_function), own_starts, roi
+        self.loss_function, self.roi = elementwise_loss(loss_function), roi
         self.variety_weight, self.process = variety_weight, calls.process
         super().__init__(network=calls, **options)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         starts, latent, inputs = _starts(batch), batch["image"], self.denoiser.inputs(batch)
-        ends = self.model(starts, inputs, self.own_starts)
+        ends = self.model(starts[:, 0], inputs)
         target = torch.cat([starts[:, 1:], latent[:, None]], dim=1)
         if self.variety_weight:
             push = self._push(batch, inputs, ends[:, -1])
@@ -108,7 +105,7 @@ class StudentTrainer(BaseTrainer):
         """What ``variety_weight`` adds to the teacher's latent."""
         latent, valid = batch["image"], batch.get("valid")
         norm = float(sum(self.process.mixture(torch.tensor(self.process.call_timesteps[0]))))
-        away = latent - self.network(self.random_like("variety", latent)[:, None] / norm, inputs)[:, -1]
+        away = latent - self.network(self.random_like("variety", latent) / norm, inputs)[:, -1]
         error, distance = (masked_mean(gap.square(), valid) for gap in (latent - predicted, away))
         share = (self.variety_weight * error / distance.clamp_min(1e-12)).clamp_max(_MAX_PUSH)
         return share.view(-1, *[1] * (latent.ndim - 1)) * away
@@ -124,7 +121,7 @@ class StudentTrainer(BaseTrainer):
     def sample(self, batch: Batch) -> Tensor:
         """The student's latent from the batch's noise."""
         with self.autocast():
-            return self.network(_starts(batch), self.denoiser.inputs(batch))[:, -1]
+            return self.network(_starts(batch)[:, 0], self.denoiser.inputs(batch))[:, -1]
 
 
 class StudentEvaluator(BaseEvaluator):
@@ -137,6 +134,6 @@ class StudentEvaluator(BaseEvaluator):
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
         latent = batch["image"]
         with autocast(self.precision, latent.device):
-            sample = self.network(_starts(batch), self.denoiser.inputs(batch))[:, -1]
+            sample = self.network(_starts(batch)[:, 0], self.denoiser.inputs(batch))[:, -1]
         loss = masked_mean((sample - latent).square(), batch.get("valid")).sqrt() / latent.flatten(1).std(1)
         return {"image": latent, "label": batch.get("label", latent), "pred": sample}, {"loss": loss}

@@ -41,6 +41,7 @@ INFERENCE_CONFIG: dict[str, Any] = {
     "run": ["$@evaluator.run()"],
 }
 _NOT_SETTINGS = {"_meta_", "bundle_root", "evaluator", "run"}
+_PATHS = {"output_dir", "masks", "scans", "dataset_dir"}
 _TRACKING_KEYS = set(cast(dict, DEFAULT_MLFLOW_SETTINGS["configs"])) - {"output_dir"}
 
 
@@ -49,6 +50,11 @@ def generation_config(manifest: Manifest) -> Path:
     by_task = {"inpainting": "inpainting", "translation": "translation", "restoration": "translation"}
     bundle = "autoregressive" if "transformer" in manifest.networks else by_task.get(manifest.scan_task or "")
     return bundles_dir() / (bundle or "latent_diffusion") / "configs" / "generate.yaml"
+
+
+def _with_hashes(path: Any) -> Any:
+    """MONAI rewrites every ``#`` in a config's text as ``::``."""
+    return path.replace("::", "#") if isinstance(path, str) else path
 
 
 class PackagedModel:
@@ -70,10 +76,10 @@ class PackagedModel:
             raise UserError("A PackagedModel is declared in a bundle's config. From Python, use monai_gen.load.")
         if running is not None and Path(bundle_root) == Path():
             bundle_root = running.config_root_path.absolute().parent
-        self.model = ModelFolder.open(Path(bundle_root).absolute())
+        self.model = ModelFolder.open(Path(_with_hashes(bundle_root)).absolute())
         tracking = _TRACKING_KEYS if val_handlers else set()
         self.settings = {
-            key: value
+            key: _with_hashes(value) if key in _PATHS else value
             for key, value in parser.get().items()
             if key not in _NOT_SETTINGS | tracking and (key not in INFERENCE_CONFIG or value != INFERENCE_CONFIG[key])
         }

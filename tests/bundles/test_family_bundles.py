@@ -51,15 +51,16 @@ class Interrupt:
 
 
 def family(name, base):
+    quick = QUICK | {"num_phantoms": 4, "measures": "intensity"}
     return {
-        "inpainting": (["inpainting:pipeline"], QUICK | {"roi_labels": "spine"}, "DiffusionTrainer"),
-        "translation": (["translation:pipeline", "translation:overlays/thick_slices"], QUICK, "DiffusionTrainer"),
+        "inpainting": (["inpainting:pipeline"], quick | {"roi_labels": "spine"}, "DiffusionTrainer"),
+        "translation": (["translation:pipeline", "translation:overlays/thick_slices"], quick, "DiffusionTrainer"),
         "lora": (
             ["pipeline", "overlays/concatenate", "overlays/lora"],
-            QUICK | {"base_model": base},
+            quick | {"base_model": base},
             "DiffusionTrainer",
         ),
-        "code": (["diffusion_autoencoder"], QUICK, "DiffusionTrainer"),
+        "code": (["diffusion_autoencoder"], quick, "DiffusionTrainer"),
         "vq": (["autoregressive:pipeline"], TOKENS | {"encoder_freeze_step": 3}, "AutoencoderTrainer"),
         "tokens": (["autoregressive:pipeline"], TOKENS | {"covariates": "lesion_radius"}, "TokenTrainer"),
         "student": (

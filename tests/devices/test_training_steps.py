@@ -136,8 +136,8 @@ def test_patches_reach_a_spawned_worker_without_their_network(family, tmp_path):
     kept, settings = [], {"stages": "autoencoder,diffusion", "max_steps": 1}
     record.train(ROOT / "bundles", family, tmp_path, tmp_path / "run", diffusion_handlers=[Keep()], **settings)
     (patches,) = kept
-    patches.reader.conditioners["radius"] = ReadsItsColumn()
+    patches.conditions.reader.conditioners["radius"] = ReadsItsColumn()
     sent = pickle.loads(pickle.dumps(patches))
     there, here = sent[1, 0], patches[1, 0]
-    assert sent.reader is None and there.keys() == here.keys() and "radius" in there
+    assert sent.conditions.reader is None and there.keys() == here.keys() and "radius" in there
     assert all(torch.equal(there[key], value) for key, value in here.items() if torch.is_tensor(value))

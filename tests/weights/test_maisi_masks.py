@@ -1,6 +1,7 @@
 """Masks for MAISI's weights: the clean-up of drawn ones, a library's, and the settings that choose among them."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -85,12 +86,15 @@ def test_an_edited_library_mask_does_not_keep_its_sample(quick_run, tmp_path):
 
     save_nifti(library / "a.nii.gz", mask)
     generate()
-    released = read_json(record) | {"mask_digest": content_checksum("a.nii.gz", [0, 1], [16] * 3, [1.0] * 3)}
-    for stored in (read_json(record), released):
-        record.write_text(json.dumps(stored))
+    original = read_json(record)
+    released = original | {"mask_digest": content_checksum("a.nii.gz", [0, 1], [16] * 3, [1.0] * 3)}
+    for is_released in (False, True):
+        if is_released:
+            record.write_text(json.dumps(released))
+            shutil.rmtree(tmp_path / "out/.monai_gen")
         save_nifti(library / "a.nii.gz", mask)
         generate()
-        assert read_json(record) == stored
+        assert read_json(record) == original
         save_nifti(library / "a.nii.gz", np.roll(mask, 1, axis=0))
         with pytest.raises(UserError, match="from another mask"):
             generate()

@@ -52,15 +52,18 @@ def new_light_autoencoder(
     return student
 
 
-def teacher(model: RunModel) -> nn.Module:
+def base_autoencoder(model: RunModel) -> nn.Module:
+    """The autoencoder that is distilled."""
     if model.base is None:
         raise UserError("Distillation needs a teacher. Set --base_model to its model folder.")
     return model.base.network("autoencoder")
 
 
-def start_student(model: RunModel, channels: Sequence[int], encoder_channels: Sequence[int] | None) -> nn.Module:
-    return new_light_autoencoder(teacher(model), channels, encoder_channels, model.seed)
+def start_light_autoencoder(
+    model: RunModel, channels: Sequence[int], encoder_channels: Sequence[int] | None
+) -> nn.Module:
+    return new_light_autoencoder(base_autoencoder(model), channels, encoder_channels, model.seed)
 
 
-def save_student(model: RunModel, student: nn.Module, data: TrainingData) -> None:
+def save_light_autoencoder(model: RunModel, student: nn.Module, data: TrainingData) -> None:
     model.store({"autoencoder": student}, data, stands_for=model.base_manifest.networks["autoencoder"].identity)

@@ -11,9 +11,9 @@ class ModelInTraining(RunModel):
     save_autoencoder = autoencoder.save_autoencoder
     save_latent_statistics = autoencoder.save_latent_statistics
 
-    teacher = distillation.teacher
-    start_student = distillation.start_student
-    save_student = distillation.save_student
+    base_autoencoder = distillation.base_autoencoder
+    start_light_autoencoder = distillation.start_light_autoencoder
+    save_light_autoencoder = distillation.save_light_autoencoder
 
     start_unet = diffusion.start_unet
     start_process = diffusion.start_process

@@ -53,7 +53,7 @@ class LatentEncoder(JobEngine):
         """The network's input, or the latent that the case brings, and the label map."""
         if case.latent is not None:
             scan, shape = read_latent(case.latent)
-            if (self.codec.factor, self.codec.autoencoder.latent_channels) != (MAISI_LATENT_FACTOR, len(scan.array)):  # type: ignore[union-attr]
+            if (self.codec.factor, self.codec.autoencoder.latent_channels) != (MAISI_LATENT_FACTOR, len(scan.array)):
                 raise UserError(
                     f"{case.latent} does not fit this autoencoder. Set base_model to the model that made it."
                 )

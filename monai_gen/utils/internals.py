@@ -81,8 +81,8 @@ def mark_uninitialized(workflow: Any) -> None:
     workflow._is_initialized = False
 
 
-def callers(kind: type[T]) -> Iterator[T]:
-    """The objects of this class whose methods are running, innermost first. A config has no name for its parser."""
+def callers(kind: type[T] | tuple[type[T], ...]) -> Iterator[T]:
+    """The objects of these classes whose methods are running, innermost first. A config has no name for its parser."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(caller := frame.f_locals.get("self"), kind):

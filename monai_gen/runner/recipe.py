@@ -22,8 +22,12 @@ def _row(*values: Any, **columns: Any) -> dict[str, Any]:
     return dict(zip(PRESETS, values * len(PRESETS) if len(values) == 1 else values, strict=True)) | columns
 
 
+def _field(help: str, row: dict[str, Any], change: Change = "refused") -> Any:
+    return Field(description=help, json_schema_extra={"change": change, "presets": row})
+
+
 def _value(help: str, *values: Any, change: Change = "refused", **columns: Any) -> Any:
-    return Field(description=help, json_schema_extra={"change": change, "presets": _row(*values, **columns)})
+    return _field(help, _row(*values, **columns), change)
 
 
 def _steps(network: str, *values: int, **columns: int) -> Any:
@@ -73,24 +77,29 @@ class Recipe(BaseModel):
     autoencoder_steps: PositiveInt = _steps("autoencoder", 500, 2500, 30_000, 200_000, tiny_2d=800, small_2d=5000)
     autoencoder_batch_size: PositiveInt = _batch_size("autoencoder", 1, 1, 2, 1, **_BATCHES_IN_2D)
     autoencoder_learning_rate: Positive = _learning_rate("autoencoder", 3e-3, 3e-3, 1e-3, 1e-4)
-    autoencoder_patch_size: Size | None = _value(
+    autoencoder_patch_size: Size | None = _field(
         "The autoencoder's training patch in voxels; null trains on whole scans.",
-        *(24, 24, 64, 64),
-        **{"tiny_large": 32, "small_large": 32, "tiny_2d": 32, "small_2d": 64, "medium_2d": 128},
+        _row(24, 24, 64, 64, tiny_large=32, small_large=32, tiny_2d=32, small_2d=64, medium_2d=128),
     )
-    autoencoder_channels: Widths = _value(
+    autoencoder_channels: Widths = _field(
         "Width of each level of the autoencoder. Each level after the first halves the size.",
-        *([16, 16], [16, 16], [32, 64, 128], [64, 128, 256]),
-        **{"tiny_large": [16, 16, 32], "small_large": [16, 16, 32], "small_2d": [32, 32]},
-        small_2d_large=[16, 32, 32],
+        _row(
+            [16, 16],
+            [16, 16],
+            [32, 64, 128],
+            [64, 128, 256],
+            tiny_large=[16, 16, 32],
+            small_large=[16, 16, 32],
+            small_2d=[32, 32],
+            small_2d_large=[16, 32, 32],
+        ),
     )
     compression: Size | None = _value("The autoencoder's factor for each axis; null is the same for all.", None)
     autoencoder_res_blocks: PositiveInt = _value("Residual blocks in each level of the autoencoder.", 1, 1, 2, 2)
     autoencoder_norm_groups: PositiveInt = _value("Groups of the autoencoder's GroupNorm.", 1, 1, 8, 32)
-    autoencoder_norm_eps: Positive = _value(
+    autoencoder_norm_eps: Positive = _field(
         "Epsilon of the autoencoder's GroupNorm. A large one makes it depend less on the patch.",
-        *(1.0, 1.0, 1.0, 1e-6),
-        **{"tiny_large": 1e4, "small_large": 1e4},
+        _row(1.0, 1.0, 1.0, 1e-6, tiny_large=1e4, small_large=1e4),
     )
     maisi_autoencoder: bool = _value(
         "Whether the autoencoder is of the class that NVIDIA's configs load.", False, False, False, True, maisi_2d=False
@@ -110,29 +119,26 @@ class Recipe(BaseModel):
     diffusion_batch_size: PositiveInt = _batch_size("U-Net", 1, 2, 1, 1, **_BATCHES_IN_2D)
     diffusion_learning_rate: Positive = _learning_rate("U-Net", 3e-3, 2e-3, 1e-3, 1e-4)
     diffusion_loss: Loss = _value("The U-Net's loss: l1 or l2.", "l2", "l2", "l2", "l1")
-    diffusion_time_shift: Positive = _value(
+    diffusion_time_shift: Positive = _field(
         "Above 1, the U-Net trains more at high noise.",
-        *(2, 2, 1, 1),
-        **{"tiny_large": 1.5, "small_large": 1.5, "tiny_2d": 1, "small_2d": 1},
+        _row(2, 2, 1, 1, tiny_large=1.5, small_large=1.5, tiny_2d=1, small_2d=1),
     )
     latent_patch_size: Size | None = _value(
         "The training patch in latent voxels; null trains on whole volumes.", 40, 40, 80, None, tiny_2d=32, small_2d=48
     )
     small_patch_size: Size | None = _value("A cheaper patch that nine samples in ten have instead.", None)
-    flow_base_voxels: PositiveInt | None = _value(
+    flow_base_voxels: PositiveInt | None = _field(
         "Latents with more voxels than this train and sample more at high noise.",
-        *(None, None, 4096, 32_768),
-        **{"tiny_large": 512, "small_large": 512, "tiny_2d": 1024, "small_2d": 1024, "medium_2d": 1024},
+        _row(None, None, 4096, 32_768, tiny_large=512, small_large=512, tiny_2d=1024, small_2d=1024, medium_2d=1024),
     )
     flow_sample_method: Literal["logit-normal", "uniform"] = _value(
         "How noise levels are drawn: logit-normal, or uniform to train on nearly pure noise too.", "logit-normal"
     )
     conditions: Conditions = _value("What a new U-Net is told about each scan.", ["spacing", "modality"])
     condition_scale: Positive = _value("The factor on spacings and regions at the U-Net's input.", 1, 1, 1, 100)
-    unet_channels: Widths = _value(
+    unet_channels: Widths = _field(
         "Width of each level of the U-Net and the ControlNet.",
-        *([16, 32, 32], [32, 64, 64], [64, 128, 192, 256], [64, 128, 256, 512]),
-        small_2d=[32, 48, 64, 96],
+        _row([16, 32, 32], [32, 64, 64], [64, 128, 192, 256], [64, 128, 256, 512], small_2d=[32, 48, 64, 96]),
     )
     unet_res_blocks: PositiveInt = _value("Residual blocks in each level of the U-Net.", 1, 1, 1, 2)
     unet_norm_groups: PositiveInt = _value("Groups of the U-Net's GroupNorm.", 4, 8, 32, 32)
@@ -146,10 +152,9 @@ class Recipe(BaseModel):
     controlnet_batch_size: PositiveInt = _batch_size("ControlNet", 1, 2, 1, 1, **_BATCHES_IN_2D)
     controlnet_learning_rate: Positive = _learning_rate("ControlNet", 3e-3, 2e-3, 5e-4, 1e-5)
     controlnet_loss: Loss = _value("The ControlNet's loss: l1 or l2.", "l1", "l2", "l2", "l1", tiny_2d="l2")
-    controlnet_time_shift: Positive = _value(
+    controlnet_time_shift: Positive = _field(
         "Above 1, the ControlNet trains more at high noise, where the mask matters most.",
-        *(3, 3, 1, 1),
-        **{"tiny_large": 1, "small_large": 1, "tiny_2d": 1.5, "small_2d": 1.5},
+        _row(3, 3, 1, 1, tiny_large=1, small_large=1, tiny_2d=1.5, small_2d=1.5),
     )
     label_weight: Weight = _value("Weight of labelled voxels in the ControlNet's loss.", 1, tiny_2d=5, small_2d=5)
     mask_embedding_channels: Widths = _value(
@@ -194,10 +199,15 @@ class Recipe(BaseModel):
     segmenter_window: Size = _value(
         "The patch of the few_labels segmenter, in voxels.", 24, 64, 128, 128, tiny_2d=48, small_2d=96, medium_2d=256
     )
-    segmenter_channels: Widths = _value(
+    segmenter_channels: Widths = _field(
         "Width of each level of the few_labels segmenter.",
-        *([8, 16, 32], [16, 32, 64, 64], [32, 64, 128, 256, 320], [32, 64, 128, 256, 320]),
-        small_2d=[24, 48, 64, 96, 96],
+        _row(
+            [8, 16, 32],
+            [16, 32, 64, 64],
+            [32, 64, 128, 256, 320],
+            [32, 64, 128, 256, 320],
+            small_2d=[24, 48, 64, 96, 96],
+        ),
     )
     controlnet_patch_size: Size | None = _value(
         "The few_labels ControlNet's patch, if it has its own.", None, small_2d=32

@@ -61,7 +61,7 @@ def register_stage(stage: Stage) -> Stage:
     STAGES.update({item.name: item for item in order})
     for suffix, kind, change, text in _TRAINER_SETTINGS if stage.trains else ():
         if (name := f"{stage.name}_{suffix}") not in RECIPE_VALUES:
-            default = {"handlers": {"default": []}, "loss_terms": {"default": {}}}.get(suffix, {})
+            default: Any = {"handlers": {"default": []}, "loss_terms": {"default": {}}}.get(suffix, {})
             described: dict[str, Any] = {"help": text.format(stage.name), "section": "Your own additions", **default}
             register_setting(Setting(name=name, type=kind, change=change, **described))
     return stage

@@ -85,10 +85,10 @@ class Workflow(ConfigWorkflow):
 def current_run() -> Run:
     """The run of the config that MONAI is evaluating. That config and its parser are left as they are."""
     (install_messages if _is_command_line() else show_messages)()
-    running = list(callers((ConfigParser, ConfigWorkflow)))
+    running: list[Any] = list(callers((ConfigParser, ConfigWorkflow)))
     if not running:
         raise RuntimeError("This must be called from a config. From Python, use monai_gen.train or a Workflow.")
-    workflow: Any = next((item for item in running if isinstance(item, ConfigWorkflow)), None)
+    workflow = next((item for item in running if isinstance(item, ConfigWorkflow)), None)
     config = map_leaves(getattr(workflow, "parser", running[0]).get())
     flags = {} if isinstance(workflow, Workflow) else _undo_parsing(config)
     ids = (workflow.init_id, workflow.run_id, workflow.final_id) if workflow else ()

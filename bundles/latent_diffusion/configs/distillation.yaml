@@ -137,7 +137,7 @@ inferer:
 # === The distillation stage
 # Given a width for each of the teacher's levels, the encoder is distilled too.
 student_encoder_channels: null
-autoencoder: $@model.start_student(@recipe.student_channels, @student_encoder_channels)
+autoencoder: $@model.start_light_autoencoder(@recipe.student_channels, @student_encoder_channels)
 
 scan_cache: $ScanCache(Path(@output_dir, 'cache/scans'), @dataset)
 
@@ -216,12 +216,12 @@ distillation_checkpointer:
   every_seconds: $@recipe.checkpoint_seconds
   keep: $@recipe.keep_checkpoints
 
-distillation_export: $monai_gen.handlers.ModelExport(@model.save_student, @autoencoder, @dataset)
+distillation_export: $monai_gen.handlers.ModelExport(@model.save_light_autoencoder, @autoencoder, @dataset)
 
 distillation_trainer:
   _target_: monai_gen.engines.DistillationTrainer
   student: "@autoencoder"
-  teacher: $@model.teacher()
+  teacher: $@model.base_autoencoder()
   train_encoder: $@student_encoder_channels is not None
   teacher_weight: 0.5   # of matching the teacher's images, beside 1 for L1
   latent_weight: 1   # of matching its latents

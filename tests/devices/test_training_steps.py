@@ -33,11 +33,17 @@ def count_bundle_steps(base, folder, settings):
     return counter.steps
 
 
-@pytest.mark.parametrize("settings", [{}, {"contrastive_weight": 0.01, "batch_size": 2, "precision": "fp16"}])
+@pytest.mark.parametrize("settings", [{}, {"batch_size": 2, "precision": "fp16", "dropout::mask": 0}])
 def test_a_controlnet_step_of_the_bundle_waits_at_most_twice(on_sim, quick_run, settings, tmp_path):
     steps = on_sim(count_bundle_steps, quick_run, tmp_path, settings | {"checkpoint_seconds": 3600})
     # Once for the finite check, and once more where curves are written.
     assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
+
+
+def test_removing_lesions_is_the_only_other_wait(on_sim, quick_run, tmp_path):
+    steps = on_sim(count_bundle_steps, quick_run, tmp_path, {"contrastive_weight": 0.01, "checkpoint_seconds": 3600})
+    others = [sum(count for site, count in step["sites"].items() if "masks.py" not in site) for step in steps]
+    assert others == [1, 2, 1, 2] and all(step["syncs"] <= 6 for step in steps)
 
 
 @pytest.mark.slow

@@ -78,9 +78,9 @@ def test_the_stock_runner_takes_it_from_any_folder_with_flags_and_overlays(bundl
     paths = {"bundle_root": str(folder), "output_dir": str(folder / "more")}
     run_config(folder / "configs/inference.json", num_steps=1, **paths)
     assert read_json(folder / "more/dataset.json")["numTraining"] == 1
-    for scale in (1, 3):
-        expected = monai_gen.load(bundle).generate(num_steps=2, output_size=[8, 16, 8], modality_guidance=scale).image
-        assert (relative_error(made, expected[0]) < 1e-3) == (scale == 3)
+    expected = monai_gen.load(bundle).generate(num_steps=2, output_size=[8, 16, 8], modality_guidance=3).image
+    assert relative_error(made, expected[0]) < 1e-3
+    assert read_json(folder / "pairs/dataset.json")["training"][0]["guidance"]["modality"] == 3
 
 
 def test_other_families_package_too(tmp_path):

@@ -194,7 +194,9 @@ def test_the_folders_of_sites_and_large_studies_join_nobody():
     assert len(set(patients_of(cases).values())) == 60
 
 
-@pytest.mark.parametrize("column", ["patient_no.", "patient_#", "src_subject_id", "nhs_number", "rid", "accession"])
+@pytest.mark.parametrize(
+    "column", ["patient_no.", "patient_#", "src_subject_id", "mr_number", "(0010,0020)", "rid", "accession"]
+)
 def test_an_id_column_has_many_spellings(column):
     assert groups(*"abc", **{column: [7, 7, 8]}) == ["01", "2"]
     assert groups(*"abc", patient_age=[7, 7, 8], pt=["T1", "T1", "T2"]) == [*"012"]

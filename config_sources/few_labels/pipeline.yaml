@@ -5,7 +5,7 @@ preset: tiny
 spatial_dims: 3
 max_labelled: $None if @data else 2
 rounds: $2 if @preset == 'small' and @spatial_dims == 2 else 1
-use_pairs: $@spatial_dims == 2   # Store the segmenter that trained on pairs. On real 3D scans they have not helped.
+use_pairs: $@spatial_dims == 2 and @preset != 'maisi'   # Store the segmenter that trained on pairs. In 3D they do not help.
 self_training: true
 
 stages: [autoencoder, encode, diffusion, teacher, pseudo_label, encode_labels, controlnet, generate, segmenter, rival, score]

@@ -24,7 +24,7 @@ _COLUMN = re.compile(
     r"(anon|anonymi[sz]ed|pseudo|hashed|original|unique|study|source|src|bcr)?"
     r"((patient|subject|subj|sub|pat|participant|person|individual|donor|animal)s?"
     r"(id|uid|identifier|no|nr|num|number|code|barcode|key|name|mrn)?|pt?id|[er]id|mrn|pseudonym"
-    r"|(medicalrecord|hospital|nhs)(number|no))(anon|anonymi[sz]ed|hash|hashed)?"
+    r"|(mr|medicalrecord|hospital|nhs)(number|no)|00100020)(anon|anonymi[sz]ed|hash|hashed)?"
 )
 # Rows with one value here are of one examination, though another value need not mean another patient.
 _EXAMINATION_COLUMNS = ("id", "case", "case_id", "accession", "accession_number", "studyinstanceuid")

@@ -242,7 +242,7 @@ _ROWS = {name: field.json_schema_extra["presets"] for name, field in _FIELDS.ite
 # The rows in which a family of models differs from latent diffusion.
 FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
     "latent_diffusion": {},
-    "inpainting": _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000, tiny_2d=800, small_2d=10_000)},
+    "inpainting": _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000, small_2d=10_000)},
     "translation": _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000), "max_masks": _row(4, 32, 16, 16)},
     "mask_model": _UNFITTED | {"latent_patch_size": _row(None), "adversarial_weight": _row(0), "conditions": _row([])},
     "diffusion_autoencoder": _UNFITTED | {"latent_patch_size": _row(None)},

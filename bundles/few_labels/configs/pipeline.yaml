@@ -8,7 +8,7 @@ spatial_dims: 3             # 3 for volumes, or 2 for pictures and the slices of
 max_labelled: $None if @data else 2  # Let only this many training cases keep their labels.
 # Number of times to label, generate and train a segmenter.
 rounds: $2 if @preset == 'small' and @spatial_dims == 2 else 1
-use_pairs: $@spatial_dims == 2   # Store the segmenter that trained on pairs. On real 3D scans they have not helped.
+use_pairs: $@spatial_dims == 2 and @preset != 'maisi'   # Store the segmenter that trained on pairs. In 3D they do not help.
 self_training: true         # Let the segmenter also learn from the unlabelled scans.
 
 # === Further settings: the run

@@ -16,6 +16,7 @@ def finished(quick_run, tmp_path):
     return shutil.copytree(quick_run, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_image_follows_a_moved_lesion(tmp_path):
     lengths = {"autoencoder_steps": 150, "diffusion_steps": 150, "controlnet_steps": 250}
     run_config(

@@ -181,6 +181,13 @@ def test_only_what_plainly_names_a_patient_joins_cases():
         ("Mouse#_week1", "Mouse#_week2"),
         ("case#_ED", "case#_ES"),
         ("MRN77#_20200101", "MRN77#_20210304"),
+        ("IXI00#-Guys-T1", "IXI00#-Guys-T2"),
+        ("T1/p#", "FLAIR/p#"),
+        ("visit1/p#", "visit2/p#"),
+        ("#_left", "#_right"),
+        ("p#/T2/slice1", "p#/T2/slice2"),
+        ("p#/scan1_slice1", "p#/scan2_slice1"),
+        ("covid19_baseline_#", "covid19_followup_#"),
     ],
 )
 def test_visits_are_joined_by_their_folder_or_name(first, second):
@@ -188,8 +195,14 @@ def test_visits_are_joined_by_their_folder_or_name(first, second):
     assert groups(*paths) == ["01", "23", "45"]
 
 
-def test_the_folders_of_sites_and_large_studies_join_nobody():
-    assert len(groups(*(f"/d/site{site}/{n}.nii" for site in range(3) for n in range(2)))) == 6
+def test_stated_ids_overrule_names_unless_they_repeat_the_path():
+    assert groups("/d/a/sub-01.nii", "/d/b/sub-01.nii", patient=["K1", "K2"]) == ["0", "1"]
+    assert groups("/d/sub-01_a.nii", "/d/sub-01_b.nii", patient=["sub-01_a", "sub-01_b"]) == ["01"]
+
+
+@pytest.mark.parametrize("start", ["site#/", "hospital#/", "class_#/", "Task0#_Liver/"])
+def test_the_folders_of_sites_and_large_studies_join_nobody(start):
+    assert len(groups(*(f"/d/{start.replace('#', str(n % 3))}{n}.nii" for n in range(6)))) == 6
     cases = [Case(f"{task}_{n}", (Path(f"/d/Task{task}/{n}.nii"),)) for task in range(3) for n in range(20)]
     assert len(set(patients_of(cases).values())) == 60
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from scipy.cluster.hierarchy import DisjointSet
 
 from monai_gen.data.cases import Case
-from monai_gen.data.io.columns import column_key
+from monai_gen.data.io.columns import column_key, known_modality
 from monai_gen.data.io.dicom.files import first_dicom, tags_of
 from monai_gen.data.io.fitting import could_be_patient
 from monai_gen.errors import UserError, brief
@@ -34,8 +34,10 @@ _PLACEHOLDER = re.compile(
 _IN_A_NAME = (
     re.compile(r"(?<![a-z])(sub-[a-z]*\d[a-z\d]*|sub-[a-z]+(?=[_/]ses-))"),
     re.compile(r"(?<![a-z])((?:patient|subject|subj|sub|participant|pat)[ _-]?\d+)"),
-    re.compile(r"([^/]*?\d[^/]*?)[_/-](?:(?:ses|session|visit|timepoint|frame|slice)[_-]?\d|baseline|follow[_-]?up)"),
 )
+_PART = r"(?:ses|session|visit|timepoint|frame|slice)[_-]?\d+|baseline|follow[_-]?up"
+_BEFORE_A_PART = re.compile(rf"([^/]*?\d[^/]*?)[_/-](?:{_PART})")
+_PART_OR_SIDE = re.compile(rf"(?<![a-z])({_PART}|left|right|arterial|venous|portal|delayed)(?![a-z])")
 # What may be a patient and then a visit, as in BraTS-GLI-00005-001, P07_post or MRN770_20200101.
 _BEFORE_A_VISIT = (
     re.compile(r"([^/]*?(?<!\d)(?:\d{5,}|0\d{3}))[_-](?:mr|ct)?\d{1,3}(?!\d)"),
@@ -61,7 +63,7 @@ def patients_of(
 
     Two cases are one patient's if anything joins them, directly or through other cases: ``group_by``, a column such
     as ``patient`` or ``mrn`` (which a patient's folder also fills), DICOM's ids, a scan's file or equal voxels. Without
-    ``group_by``, so do a shared label file, a numbered folder, and names such as ``sub-01_ses-2`` or ``P07_post``.
+    ``group_by``, so do a shared label file, a numbered folder, and names such as ``sub-01_ses-2`` or ``P07_t2``.
 
     Args:
         group_by: a column of the data list, a regular expression on the case's name, or a function of the case.
@@ -152,7 +154,7 @@ def _suggested_ties(cases: Sequence[Case]) -> list[list[str]]:
         """A stated id settles who the patient is, unless it only repeats the name of a visit's folder."""
         path = paths[case.name]
         is_open = all(own.lower() in path.split("/")[:-1] for own in _id_columns(case).values())
-        return [own for form in _BEFORE_A_VISIT for own in form.findall(path)] if is_open else []
+        return [own for form in _BEFORE_A_VISIT for own in form.findall(path) if is_open and could_be_patient(own)]
 
     def examinations(case: Case) -> list[tuple[str, str]]:
         values = ((column, _plain(case.fields.get(column, ""))) for column in _EXAMINATION_COLUMNS)
@@ -160,12 +162,40 @@ def _suggested_ties(cases: Sequence[Case]) -> list[list[str]]:
 
     most_in_folder = len(cases) if num_folders >= _MANY_FOLDERS else _MOST_VISITS if num_folders > 2 else 0
     return [
-        *_sharing(cases, lambda case: [_id_in_name(paths[case.name])]),
+        *_name_ties(cases, paths),
+        *_sharing(cases, lambda case: [None if _id_columns(case) else _without_parts(paths[case.name])]),
         *few(before_visits, _MOST_VISITS),
         *few(lambda case: [folders[case.name]], most_in_folder),
         *few(examinations, _MOST_VISITS),
         *few(lambda case: [case.label], _MOST_CASES_OF_A_LABEL),
     ]
+
+
+def _name_ties(cases: Sequence[Case], paths: Mapping[str, str]) -> list[list[str]]:
+    """Cases with one id in their paths, unless it is a study's or a series', or their stated ids overrule it."""
+    spelt = {name: _id_in_name(path) for name, path in paths.items()}
+    ids = {name: spelt[name] or ((own := _BEFORE_A_PART.search(path)) and own[1]) or "" for name, path in paths.items()}
+    stated = {case.name: [own.lower() for own in _id_columns(case).values()] for case in cases}
+    num_ids = len(set(ids.values()))
+
+    def is_settled(name: str) -> bool:
+        """A stated id that only repeats a folder's name, or the path around the id, may be a visit's."""
+        repeats = (own in paths[name].split("/")[:-1] or ids[name] in own in paths[name] for own in stated[name])
+        return bool(stated[name]) and not any(repeats)
+
+    def is_patient(names: Sequence[str]) -> bool:
+        folders = {_numbered_folder(paths[name].partition(ids[name])[0]) for name in names}
+        is_believable = spelt[names[0]] or (len(names) < len(cases) and len(folders) <= num_ids)
+        return bool(is_believable) and not all(map(is_settled, names))
+
+    return list(filter(is_patient, _sharing(cases, lambda case: [ids[case.name] or None])))
+
+
+def _without_parts(path: str) -> tuple[str, ...] | None:
+    """The words of a path, less those for a visit, a slice, a side or an MR contrast. None if no number is left."""
+    words = re.findall(r"[^\W_]+", _PART_OR_SIDE.sub("", path))
+    kept = tuple(word for word in words if not (known_modality(word) or "").startswith("mri_"))
+    return kept if re.search(r"\d", "".join(kept)) else None
 
 
 def _numbered_folder(path: str) -> tuple[str, ...] | None:

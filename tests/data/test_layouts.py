@@ -12,6 +12,7 @@ from scipy import ndimage
 
 from monai_gen.data import check_data, read_data_list, read_image
 from monai_gen.data.labels.mapping import LabelMapper, map_masks
+from monai_gen.data.patients import patients_of
 from monai_gen.errors import UserError
 from tests.data.label_files import ct, in_ras, label_of, listed, nifti, organs, painted, rtstruct, series
 
@@ -137,6 +138,34 @@ def test_a_refusal_gives_patterns_that_work(name, tmp_path):
     assert found_in(data_list) == expected
     if name in PUBLIC:
         assert len({case.fields["patient"] for case in data_list.cases}) == len(PATIENTS)
+
+
+@pytest.mark.parametrize(
+    ("scan", "label"),
+    [
+        ("ISIC2018_Input/ISIC_#.png", "ISIC2018_GroundTruth/ISIC_#_segmentation.png"),
+        ("PANCREAS_#/1-1/", "TCIA_labels/label#.nii.gz"),
+    ],
+)
+def test_suggested_patterns_do_not_make_a_cohort_one_patient(scan, label, tmp_path):
+    build(tmp_path, ([(scan, label)], []))
+    with pytest.raises(UserError, match="3 case.s., 3 with a label") as refusal:
+        read_data_list(tmp_path)
+    cases = read_data_list(tmp_path, modality="ct", **settings_in(str(refusal.value).splitlines()[-1])).cases
+    assert len(set(patients_of(cases).values())) == 3
+    assert all(re.findall(r"\d+", case.label.name) == [case.name[-2:]] for case in cases)
+
+
+def test_jpeg_masks_are_known_by_their_pixels(tmp_path):
+    for number in range(3):
+        scan = np.random.default_rng(number).integers(0, 256, (32, 32), np.uint8)
+        Image.fromarray(scan).save(tmp_path / f"{number}.jpg")
+        Image.fromarray(scan.T).save(tmp_path / f"{number}_x.jpg")
+    assert len(read_data_list(tmp_path, modality="unknown").cases) == 6
+    for number in range(3):
+        Image.fromarray(np.pad(np.full((10, 10), 255, np.uint8), 11)).save(tmp_path / f"{number}_x.jpg")
+    with pytest.raises(UserError, match="_x.jpg, among its scans"):
+        read_data_list(tmp_path, modality="unknown")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ _MASK_WORD = re.compile(
 )
 _COMMON_FOLDER = re.compile(
     rf"((images?|imgs?|scans?|volumes?|slices|dicoms?|dcm|nifti|nii|raw|data(set)?|anat|derivatives|all|{LABEL_WORDS}"
-    r"|train(ing)?|test(ing)?|val(id|idation)?|hgg|lgg)(tr|ts)?[\W_]*)+|(site|cent(er|re)|fold|batch|part)[\W_]*\w{1,2}",
+    r"|train(ing)?|test(ing)?|val(id|idation)?|hgg|lgg|benign|malignant|normal)(tr|ts)?[\W_]*)+"
+    r"|(site|cent(er|re)|hospital|scanner|vendor|cohort|group|class|grade|subset|split|fold|batch|part|visit|timepoint)"
+    r"[\W_]*\w{1,2}|(task|dataset)\d+_[a-z]+|.*(train(ing)?|test|validation)[\W_]*(input|data|set)",
     re.I,
 )
 _MOST_READ = 4
@@ -44,10 +46,11 @@ def has_mask_word(text: str) -> bool:
 
 def _holds_labels(path: Path) -> bool:
     """Whether a file has whole numbers in flat regions, which noise denies to a scan."""
-    if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression has blurred them.
-        return has_mask_word(f"{path.parent.name}/{path.name}")
     with suppress(UserError):
         array = read_volume(path).array
+        if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression has blurred them, but leaves black and white apart.
+            is_binary = np.count_nonzero(array > 215) > 0.85 * np.count_nonzero(array > 48) and (array < 8).any()
+            return bool(is_binary) or has_mask_word(f"{path.parent.name}/{path.name}")
         if has_mask_word(path.name) and array.min() >= 0 and array.max() <= 1:  # A mask with soft edges.
             return True
         inside = array[:, 1:] != 0
@@ -146,6 +149,8 @@ def _sound_rows(tree: FolderTree, image: str | None, label: str | None, is_mask:
     faults = (
         any(map(is_mask, files_of(rows, "image"))) or not all(map(is_mask, files_of(rows, "label"))),
         len(contrasts) > 1,  # A case that lacks a contrast would be refused.
+        len(rows) > 1 and len({row.get("patient", number) for number, row in enumerate(rows)}) == 1,  # No split.
+        len(rows) == 1 and any(all(re.search(r"\d", name) for name in own) for own in organs),  # Several cases' masks.
         len(rows) == 1
         and any(re.search(r"\d", name) and not known_modality(name) for own in contrasts for name in own),
         # CT_mask is the label of one contrast, and no organ.
@@ -205,6 +210,9 @@ def _patterns_of(tree: FolderTree, path: Path, siblings: Counter[Path], part: st
                 (spelt, starred[:-1] + spelt[-1:], starred), _names_like(last, part, "{case}" in above)
             ):
                 yield "/".join([*start, end + path.name[len(stem) :]])
+    if ranked and path.is_dir():  # A series whose label has only the number of its patient's folder.
+        *above, last = names[: names.index(max(ranked)[-1]) + 1]
+        yield "/".join([*above, re.sub(r"\d+(?=\D*$)", "{case}", last)])
 
 
 def _replaced(name: str, word: str, placeholder: str) -> str:

@@ -44,6 +44,14 @@ class Volume:
         # Headers store float32, so the same grid can differ in its last digits between files.
         return tuple(round(float(size), 5) for size in affines.voxel_sizes(self.affine))
 
+    @property
+    def ras_shape(self) -> tuple[int, ...]:
+        """The shape after ``to_ras``, which is far slower."""
+        _, axes = np.nonzero(self.affine[:3, :3])
+        if sorted(axes) != [0, 1, 2]:  # The grid is oblique.
+            axes = orientations.io_orientation(self.affine)[:, 0].argsort()
+        return tuple(self.shape[axis] for axis in axes)
+
     def to_ras(self) -> Volume:
         """Flip and swap axes to the nearest RAS order. No voxel is interpolated."""
         change = orientations.io_orientation(self.affine)
@@ -111,7 +119,9 @@ def crop_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 def present_labels(array: np.ndarray) -> list[int]:
     length = int(array.max()) + 1
-    counts = sum(np.bincount(plane.ravel(), minlength=length) for plane in np.array_split(array, 8, 1))
+    # Counting widens each value to 8 bytes, so a large array is counted in parts.
+    parts = np.array_split(array, 8, 1) if array.size > 2**20 else [array]
+    counts = sum(np.bincount(part.ravel(), minlength=length) for part in parts)
     return np.flatnonzero(counts).tolist()
 
 

@@ -18,8 +18,9 @@ from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.utils.files import array_checksum, content_checksum
 from monai_gen.utils.limits import MAX_SAMPLES
 
-# Unpacking and hashing a mask leave the interpreter free.
+# Unpacking and hashing a mask leave the interpreter free. With tiny files, threads only wait for each other.
 _READERS = 4
+_TINY_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,12 @@ def _examined(case: Case) -> dict[str, Any] | UserError:
         mask = case.read_mask()
     except UserError as error:
         return error
-    labels, shape = present_labels(mask.array), mask.to_ras().shape
+    labels, shape = present_labels(mask.array), mask.ras_shape
     return {"labels": labels, "digest": mask_checksum(mask), "shape": shape, "prefetch": True}
+
+
+def _is_tiny(case: Case) -> bool:
+    return bool(case.label and case.label.is_file() and case.label.stat().st_size < _TINY_BYTES)
 
 
 def requests_from_masks(cases: Sequence[Case], num_samples: int, first_index: int = 0) -> list[SampleRequest]:
@@ -106,7 +111,8 @@ def requests_from_masks(cases: Sequence[Case], num_samples: int, first_index: in
     check_count(len(cases) * num_samples)
     requests, problems = list[SampleRequest](), list[str]()
     with ThreadPoolExecutor(_READERS) as readers:
-        found = tqdm(readers.map(_examined, cases), "reading masks", len(cases), unit="mask", delay=2)
+        examined = map(_examined, cases) if all(map(_is_tiny, cases)) else readers.map(_examined, cases)
+        found = tqdm(examined, "reading masks", len(cases), unit="mask", delay=2)
         for case, facts in zip(cases, found, strict=True):
             if isinstance(facts, UserError):
                 problems.append(str(facts))

@@ -9,6 +9,7 @@ from PIL import Image
 
 from monai_gen.data import read_image, read_label
 from monai_gen.data.cases import Case
+from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 from tests.data.dicom_files import AXIAL, TO_LPS, assert_same_in_the_world, series, voxels
 
@@ -196,3 +197,11 @@ def test_a_label_of_another_size_is_refused_where_no_header_places_it(tmp_path):
     scan, label = nifti(tmp_path / "a.nii", voxels(), np.eye(4)), nifti(tmp_path / "b.nii", MASK[::2, ::2], np.eye(4))
     with pytest.raises(UserError, match="blank headers that cannot align"):
         Case("a", (scan,), label).read_label(MASK.shape, np.eye(4))
+
+
+@pytest.mark.parametrize("angle", [0, 0.3, 1.2])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 1, 0)])
+def test_the_shape_in_ras_is_known_without_turning_the_voxels(order, angle):
+    affine = nib.affines.from_matvec(nib.eulerangles.euler2mat(angle)[:, order] * [1, -2, 3])
+    volume = Volume(np.zeros((1, 2, 3, 4)), affine)
+    assert volume.ras_shape == volume.to_ras().shape

@@ -65,8 +65,10 @@ def file_names(value: object) -> list[str]:
 
 def absolute(path: Path | str) -> Path:
     """The path without ``..``, which leads out of a link's target as it does for the system. Other links stay."""
-    result = Path()
-    for part in Path(path).absolute().parts:
+    result = Path(path).absolute()
+    if ".." not in (parts := result.parts):
+        return result
+    for part in parts:
         result = result / part if part != ".." else (result.resolve() if os.path.islink(result) else result).parent
     return result
 
@@ -75,5 +77,5 @@ def listed_path(value: object, root: Path) -> Path:
     """The file that a cell names: as it is written if that exists, and else with ``~`` and backslashes read."""
     if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
         raise UserError(f"has {value!r} where a file's path belongs.")
-    texts = str(value), os.path.expanduser(str(value).replace("\\", "/"))
-    return absolute(root / texts[not os.path.exists(root / texts[0])])
+    text, meant = str(value), os.path.expanduser(str(value).replace("\\", "/"))
+    return absolute(root / (text if text == meant or os.path.exists(root / text) else meant))

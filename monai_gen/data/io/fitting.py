@@ -49,8 +49,9 @@ def _holds_labels(path: Path) -> bool:
     with suppress(UserError):
         array = read_volume(path).array
         if path.suffix.lower() in (".jpg", ".jpeg"):  # Compression has blurred them, but leaves black and white apart.
-            is_binary = np.count_nonzero(array > 215) > 0.85 * np.count_nonzero(array > 48) and (array < 8).any()
-            return bool(is_binary) or has_mask_word(f"{path.parent.name}/{path.name}")
+            is_binary = (array > 215).sum() > 0.85 * (array > 48).sum() and (array < 8).mean() > 0.1
+            is_flat = (array[:, 1:] == array[:, :-1]).mean() > 0.6
+            return bool(is_binary or has_mask_word(path.name) or (is_flat and has_mask_word(path.parent.name)))
         if has_mask_word(path.name) and array.min() >= 0 and array.max() <= 1:  # A mask with soft edges.
             return True
         inside = array[:, 1:] != 0

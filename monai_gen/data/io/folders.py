@@ -284,7 +284,7 @@ def _unused(folder: Path, used: Collection[Path]) -> Iterator[Path]:
     known = {folder / "dataset.json", *used}
     headers = (path for path in used if path.suffix.lower() in (".hdr", ".mhd", ".nhdr"))
     known |= {path.parent / (volume_stem(path) + suffix) for path in headers for suffix in _DETACHED_VOXELS}
-    parents = {parent for path in used for parent in path.parents}
+    parents = {parent for own in {path.parent for path in used} for parent in (own, *own.parents)}
 
     def within(above: Path) -> Iterator[Path]:
         for path in visible(above):

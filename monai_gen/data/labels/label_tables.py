@@ -9,9 +9,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 import nibabel as nib
-from nibabel.openers import ImageOpener
 
 from monai_gen.data.io.columns import column_key
+from monai_gen.data.io.nifti import nifti_stream
 from monai_gen.data.io.tables import DELIMITERS, NESTED_SUFFIXES, csv_rows, read_lines, read_table
 from monai_gen.errors import UserError, brief
 
@@ -151,7 +151,7 @@ def embedded_label_names(path: Path) -> dict[int, str]:
     """The label table that TotalSegmentator writes into a NIfTI extension, or an empty one."""
     if not path.name.lower().endswith((".nii", ".nii.gz")):
         return {}
-    with ImageOpener(str(path)) as stream:
+    with nifti_stream(path) as stream:
         start = stream.read(nib.Nifti1Header.sizeof_hdr + 1)
     # The byte after the header says if extensions follow, and is far quicker to read than the header is to parse.
     if start[-5:] == b"n+1\0\0":

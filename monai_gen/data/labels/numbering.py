@@ -103,6 +103,8 @@ def _is_fit_id(file: MaskFile, segment: Segment, extend: bool) -> bool:
 def _apply(all_masks: Sequence[Masks], table: _Table, against: str) -> list[Masks]:
     """Files with the same change share a warning."""
     new = {key: table.numbered(file) for key, file in table.files.items()}
+    if not any(new.values()):  # No file names a label.
+        return list(all_masks)
     notices = {key: list(table.changes(file, new[key], against)) for key, file in table.files.items()}
     result, affected = [], defaultdict[str, list[Path]](list)
     for masks in all_masks:

@@ -18,6 +18,7 @@ _NOT_OPENED = (".gz", ".nii", ".nrrd", ".mha", ".png", ".json", ".npy", ".safete
 _SPECTRA, _CAPTURE = "1.2.840.10008.5.1.4.1.1.4.2", "1.2.840.10008.5.1.4.1.1.7"
 _SLICE_CLASSES = ("CT Image", "MR Image", "Positron Emission Tomography Image")
 _MOST_CAPTURES = 7
+_HIDDEN = (".", "__MACOSX")
 
 
 class Role(Enum):
@@ -34,23 +35,25 @@ class Role(Enum):
 def visible(folder: Path) -> list[Path]:
     """A folder's entries, without hidden ones and what macOS adds to archives."""
     with damage_named(folder):
-        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__MACOSX"))]
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(_HIDDEN)]
 
 
 def folders_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The folder and all its visible, readable subfolders. Links are followed, but not in circles."""
     if (real := folder.resolve()) not in above and os.access(folder, os.R_OK | os.X_OK):
         yield folder
-        for path in visible(folder):
-            if path.is_dir():
-                yield from folders_below(path, (*above, real))
+        with damage_named(folder), os.scandir(folder) as entries:  # It tells files from folders without opening them.
+            names = sorted(entry.name for entry in entries if entry.is_symlink() or entry.is_dir())
+        for name in names:
+            if not name.startswith(_HIDDEN) and (folder / name).is_dir():
+                yield from folders_below(folder / name, (*above, real))
 
 
 def is_dicom_file(path: Path) -> bool:
     """By its suffix, its ``DICM`` mark, or else the tags with which a file without a preamble starts."""
-    if path.is_dir() or path.suffix.lower() in DICOM_SUFFIXES:
+    if (suffix := path.suffix.lower()) in DICOM_SUFFIXES:
         return not path.is_dir()
-    if not path.is_file() or path.suffix.lower() in _NOT_OPENED:
+    if suffix in _NOT_OPENED or not path.is_file():
         return False
     with damage_named(path), path.open("rb") as stream:
         start = stream.read(512)

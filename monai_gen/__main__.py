@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -18,9 +19,12 @@ from monai_gen.runner.resolution import flat_config, resolve
 def _write_resolved(files: Sequence[Path], words: Sequence[str], destination: Path | None) -> None:
     if destination is not None and destination.exists():
         raise UserError(f"{destination} already exists. Name a new file.")
+    for before, word in pairwise(words):
+        if not word.startswith("--") and (not before.startswith("--") or "=" in before):
+            raise UserError(f"'{word}' belongs to no flag. Name overlays before the flags.")
     config = flat_config(resolve(files, flags=flag_texts(words)))
     as_json = destination is not None and destination.suffix == ".json"
-    text = json.dumps(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, width=1000)
+    text = json.dumps(config, indent=2, default=str) if as_json else yaml.safe_dump(config, sort_keys=False, width=1000)
     print(text) if destination is None else destination.write_text(text)
 
 
@@ -50,9 +54,10 @@ def _parser(bundles: Sequence[str]) -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace, flags: Sequence[str], bundles: Sequence[str]) -> None:
     if options.command in ("settings", "resolve"):
         files = [config := config_file(options.config), *(overlay_file(name, config) for name in options.overlays)]
-        print(settings_text(resolve(files))) if options.command == "settings" else _write_resolved(
-            files, flags, options.to
-        )
+        if options.command == "settings":
+            print(settings_text(resolve(files)))
+        else:
+            _write_resolved(files, flags, options.to)
     elif options.command == "upgrade":
         from monai_gen.sharing.bundle import upgrade_bundle
 
@@ -76,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
         _run(options, flags, bundles)
-    except UserError as error:
+    except (UserError, OSError) as error:
         raise SystemExit(f"Error: {error}") from None
 
 

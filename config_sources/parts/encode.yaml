@@ -4,11 +4,6 @@
 latent_augmentation:
   _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
-  mirror: true
-  max_degrees: 8
-  max_zoom: 0.1
-  max_shift: 2
-  max_gamma: 0.2
   seed: "@seed"
 
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None

@@ -6,7 +6,6 @@ STAGE_preview:
   datasets: ["@STAGE_validation_patches", "@STAGE_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  scales: [1, 2, 4]
   interval: $@recipe.preview_interval
   count: "@num_previews"
 

@@ -31,6 +31,14 @@ def _data_settings(model: RunModel, dataset: TrainingData) -> dict[str, Any]:
     return as_json({"base_model": base, "categorical": dataset.categorical, **dataset.intensity.model_dump()})
 
 
+def earlier_record(model: RunModel, record: Record) -> dict[str, Any]:
+    """What the folder's results were made from. It is empty if there are no results yet."""
+    before = record.read()
+    if model.exists and not before:
+        raise UserError(f"{model.path} is not from this run. Pass it as base_model, with a new output_dir.")
+    return before if model.exists or has_begun(record.folder) else {}
+
+
 def check_continuation(
     model: RunModel, dataset: TrainingData, output_dir: Path, accept: bool, *, anew: bool = False
 ) -> bool:
@@ -38,10 +46,7 @@ def check_continuation(
 
     ``anew`` says that the run trains a new autoencoder, and so everything else.
     """
-    record = Record(output_dir, "data")
-    if model.exists and not record.read():
-        raise UserError(f"{model.path} is not from this run. Pass it as base_model, with a new output_dir.")
-    if not record.read() or not (model.exists or has_begun(output_dir)):
+    if not earlier_record(model, record := Record(output_dir, "data")):
         return False
     settings, manifest = _data_settings(model, dataset), model.manifest
     fixed = {"base_model": (record.read()["settings"]["base_model"], settings["base_model"])}

@@ -11,6 +11,7 @@ import yaml
 
 from monai_gen import bundles_dir
 from monai_gen.errors import UserError, suggestion
+from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.references import map_leaves
 
 _MOST_VALUES, _MOST_LEVELS = 1_000_000, 50
@@ -50,6 +51,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 @cache
+def shipped_configs() -> list[Mapping[str, Any]]:
+    return [read_config(path) for path in bundles_dir().glob("*/configs/*.yaml")]
+
+
+@cache
 def shipped_pipeline() -> Mapping[str, Any]:
     return read_config(config_file("latent_diffusion/pipeline"))
 
@@ -83,6 +89,10 @@ def apply_overlay(config: dict[str, Any], overlay: Mapping[str, Any]) -> None:
         except (KeyError, IndexError, ValueError, TypeError):
             raise UserError(f"'{key}' is no place in this config. Look its name up in the config's file.") from None
         value = map_leaves(value)
+        if str(key).startswith("+") and before is None and (last in RECIPE_VALUES or last in owner):
+            raise UserError(
+                f"'{key}' has no list to add to, since {key[1:]} is not set. Drop the +, and give it whole."
+            )
         if str(key).startswith("+") and before is not None:
             if type(before) not in (list, dict) or type(before) is not type(value):
                 raise UserError(f"'{key}' adds to a list or a table, but {key[1:]} is {before!r}. Drop the +.")

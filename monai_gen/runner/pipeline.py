@@ -21,12 +21,13 @@ from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner.continuation import StageResults, begin_training, check_continuation
 from monai_gen.runner.planning.budget import with_budgeted_steps
 from monai_gen.runner.preflight import check_stages
+from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.records import has_begun, parameter_counts, recorded_settings
 from monai_gen.runner.references import HANDLER_ARGUMENTS, dependencies, recipe_reads, references
 from monai_gen.runner.resolution import setting_named
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import STAGES, Stage, known_stage
-from monai_gen.runner.stored_recipe import kept_values, store_recipe
+from monai_gen.runner.stored_recipe import kept_values, show_recipe, store_recipe
 from monai_gen.runner.tracking import tracking_handlers
 from monai_gen.runner.trial import try_stages
 from monai_gen.runner.two_d import check_spatial_dims
@@ -125,6 +126,7 @@ class Pipeline:
                 anew = self.stages[0].name == "autoencoder" and not any(output_dir.glob("checkpoints/autoencoder/*.pt"))
                 begin = partial(begin_training, run.value("model"), dataset, output_dir, run.value("accept_changes"))
                 distributed.on_main(partial(begin, anew=anew))
+            self._show_recipe(run)
             self._store_recipe(run)
             self.parser = run.parser()
             for stage in self.stages:
@@ -134,6 +136,7 @@ class Pipeline:
                     raise UserError(f"{reason}, so the {stage.name} stage cannot run.")
                 else:
                     logger.info("%s, so there is no %s stage.", reason, stage.name)
+            self._store_recipe(run, accepted=any(stage.trains for stage in self.stages))
             if {"generate", "evaluate"} <= set(self.named):
                 samples = SampleFolder(run.value("samples_dir"))
                 logger.info("Samples: %s\nContact sheet: %s", samples.path, samples.contact_sheet)
@@ -154,17 +157,30 @@ class Pipeline:
             except UserError as error:
                 logger.warning("Training in this output_dir would stop. %s", error)
             else:
-                distributed.on_main(partial(write_split, dataset, output_dir))
-                self._store_recipe(run)
+                if not distributed.on_main(partial(has_begun, output_dir)):
+                    distributed.on_main(partial(write_split, dataset, output_dir))
+                    self._store_recipe(run)
+            self._show_recipe(run)
             self.parser = run.parser()
         logger.info("The check found no fault.")
         return self
 
-    def _store_recipe(self, run: Run) -> None:
+    def _recipe_values(self, run: Run) -> dict[str, Any]:
+        """Those that these stages read."""
+        used = dependencies(run.config, [stage.engine for stage in self.stages])
+        read = {"planned_recipe", *recipe_reads([run.config[key] for key in used])}
+        return {name: getattr(run.shared["recipe"], name) for name in RECIPE_VALUES if name in read}
+
+    def _show_recipe(self, run: Run) -> None:
         if "recipe" in run.shared:
-            used = dependencies(run.config, [stage.engine for stage in self.stages])
-            read = recipe_reads([run.config[key] for key in used])
-            distributed.on_main(partial(store_recipe, run.output_dir, run.value("preset"), run.shared["recipe"], read))
+            show_recipe(run.value("preset"), self._recipe_values(run))
+
+    def _store_recipe(self, run: Run, *, accepted: bool = False) -> None:
+        if "recipe" in run.shared:
+            values, given = self._recipe_values(run), run.shared["recipe"].given
+            distributed.on_main(
+                lambda: store_recipe(run.output_dir, run.value("preset"), values, given, accepted=accepted)
+            )
 
     def _is_worth_a_trial(self, run: Run) -> bool:
         """At a run's first start, if its later stages are far off."""

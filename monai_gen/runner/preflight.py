@@ -12,7 +12,14 @@ from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser, Refere
 from monai_gen.errors import UserError, collected, raise_problems, suggestion
 from monai_gen.runner.merging import shipped_pipeline
 from monai_gen.runner.recipe import RECIPE_VALUES
-from monai_gen.runner.references import REFERENCE, dependencies, recipe_reads, referenced_ids, without_handlers
+from monai_gen.runner.references import (
+    REFERENCE,
+    dependencies,
+    recipe_reads,
+    referenced_ids,
+    references,
+    without_handlers,
+)
 from monai_gen.runner.run import Run
 from monai_gen.runner.signatures import argument_faults
 from monai_gen.runner.stages import Stage
@@ -35,6 +42,11 @@ def check_stages(run: Run, stages: Sequence[Stage]) -> None:
     problems += [
         f"The recipe has no value '{name}'.{suggestion(name, RECIPE_VALUES)}"
         for name in recipe_reads([config[key] for key in keys]) - RECIPE_VALUES.keys()
+    ]
+    problems += [
+        f"initialize uses @{name}, but each stage builds its own. Change `{name}::ARGUMENT`, or add a handler."
+        for name in sorted(set(references(config.get("initialize"))) & set(keys))
+        if ConfigComponent.is_instantiable(config[name])
     ]
     # An engine's handlers are attached after it is built, so they may refer to it.
     problems += _cycles({key: without_handlers(config[key]) if key in engines else config[key] for key in keys})

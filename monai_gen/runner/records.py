@@ -102,7 +102,7 @@ class Record:
             _Content.model_validate(content := read_json(self.path))
         except ValidationError:
             raise UserError(f"{self.path} is no record of a run. Move it, or choose a new output_dir.") from None
-        return content
+        return content if content.keys() & {"versions", "_meta_"} else {}  # Any other is a file of the user's.
 
     def refuse_changes(self, settings: Mapping[str, Any], others: list[str], *, accept: bool) -> bool:
         """Raise if a setting that shapes the results differs from the record, or if ``others`` lists any change.

@@ -3,15 +3,23 @@
 import ast
 import importlib
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_gen.errors import collected, raise_problems, suggestion
+from monai_gen.errors import UserError, brief, collected, raise_problems, suggestion
 from monai_gen.runner.flags import flag_value
 from monai_gen.runner.merging import apply_overlay, read_config, refuse_endless
 from monai_gen.runner.recipe import RECIPE_VALUES
-from monai_gen.runner.references import map_leaves, python_literal, quoted, recipe_reads, references, strings
+from monai_gen.runner.references import (
+    dependencies,
+    map_leaves,
+    python_literal,
+    quoted,
+    recipe_reads,
+    references,
+    strings,
+)
 from monai_gen.runner.settings import SETTINGS, Setting
 from monai_gen.runner.stages import STAGES
 from monai_gen.runner.tracking import TRACKING_KEYS, adapt_tracking
@@ -59,15 +67,17 @@ def resolve(
         if isinstance(layer, Mapping):
             refuse_endless(dict(layer), "An overlay")
         apply_overlay(config, layer if isinstance(layer, Mapping) else read_config(Path(layer)))
-    _import_modules(config)
-    apply_overlay(config, {key: _typed_value(key, text) for key, text in (flags or {}).items()})
-    given = {*(overrides or ()), *(flags or ())}
+    flags = flags or {}
+    _import_modules([config.get("imports"), *(flag_value(flags.get(key, "null")) for key in ("imports", "+imports"))])
+    apply_overlay(config, {key: _typed_value(key, text) for key, text in flags.items()})
+    given = {*(overrides or ()), *flags}
     _follow_dataset_dir(config, given)
     adapt_tracking(config)
+    _move_into_recipe(config, given)
     _read_settings(config, given)
     _declare_referenced(config)
+    _refuse_circular_values(config)
     _refuse_unknown_keys(config, run_ids)
-    config["_meta_"]["given"] = sorted({*config["_meta_"].get("given", ()), *given & SETTINGS.keys()})
     return config
 
 
@@ -79,16 +89,17 @@ def _is_import(text: str) -> bool:
     return text.startswith(("$import ", "$from "))
 
 
-def _import_modules(config: Mapping[str, Any]) -> None:
+def _import_modules(imports: list[Any]) -> None:
     """They may register stages and settings, which are checked next."""
     load_extensions()
-    for text in filter(_is_import, strings(config.get("imports"))):
-        statement: Any = ast.parse(text[1:]).body[0]
-        name = getattr(statement, "module", None) or statement.names[0].name
+    for text in filter(_is_import, strings(imports)):
         try:
-            importlib.import_module(name)
+            statement: Any = ast.parse(text[1:]).body[0]
+            importlib.import_module(getattr(statement, "module", None) or statement.names[0].name)
+        except SyntaxError as error:
+            raise UserError(f"`{text}` in imports fails: {error}.") from None
         except ImportError as error:
-            logger.warning("The config imports %s, which fails: %s", name, error)
+            logger.warning("`%s` in imports fails: %s", text, error)
 
 
 def _typed_value(key: str, text: str) -> Any:
@@ -137,24 +148,54 @@ def _refuse_unknown_keys(config: Mapping[str, Any], run_ids: Collection[str]) ->
         shared = {name for name, setting in SETTINGS.items() if setting.section in ("The run", "Training")}
         known |= {*RECIPE_VALUES, *shared - RUN_SETTINGS, "num_steps", "solver", "text_encoder", "train_handlers"}
     candidates = sorted(known & {*keys, *recipe_reads(config)})
+
+    def hint(key: str) -> str:
+        places = [place for place in _arguments(config) if place.replace("::", "_").endswith(f"_{key}")]
+        return f" To set the argument of that name, use {brief(places, 4)}." if places else suggestion(key, candidates)
+
     raise_problems(
         "Unknown settings. `monai-gen settings` lists a config's own, and CHANGELOG.md those that are gone:",
-        [f"'{key}' is not a setting of this config.{suggestion(key, candidates)}" for key in keys if key not in known],
+        [f"'{key}' is not a setting of this config.{hint(key)}" for key in keys if key not in known],
     )
+
+
+def _arguments(owner: Mapping[str, Any], place: str = "") -> Iterator[str]:
+    """Every ``name::argument`` of a config."""
+    for key, value in owner.items():
+        yield from [f"{place}{key}"] if place else []
+        yield from _arguments(value, f"{place}{key}::") if isinstance(value, dict) else []
 
 
 def _is_plain(value: Any) -> bool:
     return not isinstance(value, dict | list) and value is not None and not str(value).startswith(("$", "@"))
 
 
-def _read_settings(config: dict[str, Any], given: Collection[str]) -> None:
-    """A value of the recipe that stands at the top moves into ``recipe``, so that what depends on it follows."""
+def _move_into_recipe(config: dict[str, Any], given: Collection[str]) -> None:
+    """A value of the recipe that stands at the top becomes its argument, so that what depends on it follows."""
+    if not isinstance(recipe := config.get("recipe"), dict):
+        return
+    referenced = set(references(config))
+    for key in [key for key in config if key in RECIPE_VALUES]:
+        if config[key] == f"$@recipe.{key}" or (key in SETTINGS and config[key] is None):
+            continue
+        if f"recipe::{key}" in given:
+            config[key] = f"$@recipe.{key}"
+        else:
+            recipe[key] = f"@{key}" if key in referenced else config.pop(key)
+
+
+def _refuse_circular_values(config: Mapping[str, Any]) -> None:
     recipe = config["recipe"] if isinstance(config.get("recipe"), dict) else {}
-    referenced, problems = set(references(config)), list[str]()
-    for key in [key for key in config if recipe and key in RECIPE_VALUES and key not in SETTINGS]:
-        if key not in recipe_reads(config[key]):
-            recipe[key] = config.pop(key)
-            config |= {key: f"$@recipe.{key}"} if key in referenced else {}
+    for key in recipe:
+        if key in RECIPE_VALUES and "recipe" in dependencies(config, references(recipe[key])):
+            raise UserError(
+                f"{key} is worked out from the recipe that it is a value of. Give the values that it reads."
+            )
+
+
+def _read_settings(config: dict[str, Any], given: Collection[str]) -> None:
+    recipe = config["recipe"] if isinstance(config.get("recipe"), dict) else {}
+    problems: list[str] = []
     for owner in (config, recipe):
         for key in sorted(owner):
             if setting := setting_named(key):
@@ -172,6 +213,23 @@ def _read(setting: Setting, value: Any, *, is_given: bool) -> Any:
         return value
     value = setting.read(value, literal=literal)
     return quoted(value) if literal else value
+
+
+def evaluated_settings(config: Mapping[str, Any], evaluate: Callable[[str], Any]) -> dict[str, Any]:
+    """The checked value of each setting that is an expression, unless it is made from components.
+
+    Each stage would otherwise evaluate it anew, and an ``output_dir`` with the time in it would differ between them.
+    """
+    values = {}
+    for key in (key for key in config if key in SETTINGS and str(config[key]).startswith(("$", "@"))):
+        setting, sources = SETTINGS[key], dependencies(config, [key])
+        if setting.type is Any or setting.component or any(isinstance(config[name], dict) for name in sources):
+            continue
+        if not set(CURRENT) & set(sources):
+            value = evaluate(key)
+            is_data = isinstance(value, str | int | float) or setting.takes(value)
+            values[key] = _read(setting, value, is_given=True) if is_data else config[key]
+    return values
 
 
 def require_files(config: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from monai_gen import distributed
 from monai_gen.runner.messages import quiet
 from monai_gen.runner.records import Record
 from monai_gen.runner.references import dependencies, map_leaves, strings, without_handlers
+from monai_gen.runner.resolution import evaluated_settings
 from monai_gen.runner.stages import STAGES, Stage
 from monai_gen.utils.device_memory import default_device_memory_gb, free_device_memory_gb
 from monai_gen.utils.devices import choose_device, free_memory_gb, resolve_device
@@ -36,10 +37,12 @@ class Run:
 
     Args:
         shared: objects that are built once, and take the place of their definitions in every parser.
+        given: the settings that the user has changed.
     """
 
     config: Mapping[str, Any]
     shared: Mapping[str, Any] = field(default_factory=dict)
+    given: Collection[str] = ()
     started: float = field(default_factory=time.monotonic)
 
     def parser(self, **replaced: Any) -> ConfigParser:
@@ -67,16 +70,20 @@ class Run:
         return replace(self, shared={**self.shared, **built, **objects})
 
     def on_this_machine(self) -> "Run":
-        """Settle the device, precision and memory limits, and join the other ranks."""
+        """Join the other ranks, and settle the device, precision, memory limits and settings that are expressions."""
         if "device" not in self.config:
-            return self
+            return self._evaluated()
         device, precision = choose_device(self.value("device"), self.value("precision") or "auto")
         distributed.start(device)
         if not distributed.is_main():
             for name in ("monai_gen", "monai.bundle.scripts"):
                 logging.getLogger(name).setLevel(logging.ERROR)
-        run = self.changed(device=str(device), precision=precision)
+        run = self.changed(device=str(device), precision=precision)._evaluated()
         return run.changed(**distributed.on_main(lambda: _memory_limits(run)))
+
+    def _evaluated(self) -> "Run":
+        evaluate = self.parser().get_parsed_content
+        return self.changed(**distributed.on_main(lambda: evaluated_settings(self.config, evaluate)))
 
     @contextmanager
     def in_scratch(self, stages: Sequence[Stage], **replaced: Any) -> Iterator["Run"]:

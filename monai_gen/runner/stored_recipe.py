@@ -2,12 +2,12 @@
 
 import logging
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from monai_gen.runner.listing import shown
-from monai_gen.runner.recipe import RECIPE_VALUES, Recipe
+from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.records import Record, has_begun
 from monai_gen.runner.stages import STAGES
 
@@ -16,15 +16,21 @@ logger = logging.getLogger(__name__)
 
 def kept_values(output_dir: Path, preset: str) -> dict[str, Any]:
     """The values that were chosen for this run, and not given by its user. Another preset keeps none."""
-    if not has_begun(output_dir):
-        return {}
-    stored = Record(output_dir, "recipe").read()
-    if "given" not in stored:
-        stored = _from_stage_records(output_dir, stored, preset)
-    chosen = stored.get("settings", {}).keys() & RECIPE_VALUES.keys() - set(stored["given"])
+    stored = _stored(output_dir, preset)
+    chosen = stored["settings"].keys() - set(stored["given"])
     # Reading each in its type also shows that a record holds a value, and nothing that MONAI would evaluate.
     values = {name: RECIPE_VALUES[name].read(stored["settings"][name], literal=True) for name in chosen}
     return values if stored.get("preset") == preset else {}
+
+
+def _stored(output_dir: Path, preset: str) -> dict[str, Any]:
+    """The record of a run that has begun, and else an empty one."""
+    if not has_begun(output_dir):
+        return {"preset": preset, "settings": {}, "given": []}
+    stored = Record(output_dir, "recipe").read()
+    if "given" not in stored:
+        stored = _from_stage_records(output_dir, stored, preset)
+    return stored | {"settings": {key: x for key, x in stored.get("settings", {}).items() if key in RECIPE_VALUES}}
 
 
 def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -> dict[str, Any]:
@@ -42,11 +48,23 @@ def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -
     return {"preset": preset, "settings": values | planned, "given": given - planned.keys()}
 
 
-def store_recipe(output_dir: Path, preset: str, recipe: Recipe, read: Collection[str]) -> None:
-    """Print the values that this run's stages ``read``, and add them to the record."""
-    values = {name: getattr(recipe, name) for name in RECIPE_VALUES if name in read or name == "planned_recipe"}
+def show_recipe(preset: str, values: Mapping[str, Any]) -> None:
     flags = (f"{name}={shown(value).replace(' ', '') or 'null'}" for name, value in values.items())
     lines = textwrap.fill("  ".join(flags), 118, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
     logger.info("The recipe, from the preset %s:\n%s", preset, lines)
-    settings = kept_values(output_dir, preset) | values
-    Record(output_dir, "recipe").write(preset=preset, given=sorted(recipe.given & values.keys()), settings=settings)
+
+
+def store_recipe(
+    output_dir: Path, preset: str, values: Mapping[str, Any], given: Collection[str], *, accepted: bool
+) -> None:
+    """Add values to the record. Until the stages have ``accepted`` them, they replace none that a run began with."""
+    stored = _stored(output_dir, preset)
+    if stored.get("preset") != preset:
+        if accepted:
+            stored = {"preset": preset, "settings": {}, "given": []}
+        else:
+            values = {}
+    new = {name: value for name, value in values.items() if accepted or name not in stored["settings"]}
+    settings = stored["settings"] | new
+    own = [name for name in sorted(settings) if name in (given if name in new else stored["given"])]
+    Record(output_dir, "recipe").write(preset=stored.get("preset"), given=own, settings=settings)

@@ -9,7 +9,8 @@ from monai.bundle import ConfigParser
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.runner.records import Record, data_changes, has_begun, recorded_settings
+from monai_gen.runner.continuation import earlier_record
+from monai_gen.runner.records import Record, data_changes, recorded_settings
 
 logger = logging.getLogger(__name__)
 
@@ -21,20 +22,10 @@ def check_teaching(parser: ConfigParser) -> None:
     """Refuse another teacher, other masks or other sampling before the teacher spends its time, and record these."""
     model, requests = parser.get_parsed_content("model"), parser.get_parsed_content("teacher_requests")
     masks = {request.case.name: request.digest for request in requests if request.index == 0 and request.case.label}
-    # Every rank refuses, so that none is left waiting for another.
-    if problem := distributed.on_main(partial(_problem, parser, model, masks)):
-        raise UserError(problem)
+    distributed.on_main(partial(_check_and_record, parser, model, masks))
     weights = model.teacher.path / model.teacher.stored("unet").file
     if parser["preset"] in ("tiny", "small") and weights.stat().st_size > _LARGE_FILE:
         logger.warning("The preset %s is for far smaller networks. Use --preset maisi or medium.", parser["preset"])
-
-
-def _problem(parser: ConfigParser, model: Any, masks: dict[str, str]) -> str | None:
-    try:
-        _check_and_record(parser, model, masks)
-    except UserError as error:
-        return str(error)
-    return None
 
 
 def _check_and_record(parser: ConfigParser, model: Any, masks: dict[str, str]) -> None:
@@ -42,10 +33,7 @@ def _check_and_record(parser: ConfigParser, model: Any, masks: dict[str, str]) -
     record, settings = Record(output_dir, "teacher"), recorded_settings(parser.get(), "trajectory_cache")
     settings |= recorded_settings(parser.get(), "teacher_requests")
     teacher = {part: stored.sha256[:12] for part, stored in model.base_manifest.networks.items()}
-    before = record.read()
-    if model.exists and not before:
-        raise UserError(f"{model.path} is not from this run. Pass it as base_model, with a new output_dir.")
-    if before and (model.exists or has_begun(output_dir)):
+    if before := earlier_record(model, record):
         if before["teacher"] != teacher:
             raise UserError(f"{output_dir} holds a student of another base_model. Choose a new output_dir.")
         if record.refuse_changes(settings, data_changes(before["masks"], masks), accept=parser["accept_changes"]):

@@ -25,7 +25,7 @@ def _names_in(run: Run, keys: Iterable[str]) -> set[str]:
 
 
 def check_settings_are_used(run: Run, stages: Sequence[Stage]) -> None:
-    given = {*run.config["_meta_"]["given"], *getattr(run.shared.get("recipe"), "given", ())}
+    given = {*run.given, *getattr(run.shared.get("recipe"), "given", ())}
     used = _names_in(run, dependencies(run.config, ["run", "dataset", *(stage.engine for stage in stages)]))
     if stages and (idle := given - used - READ_BY_NAME - RUN_SETTINGS - {"planned_recipe"}):
         logger.warning(

@@ -1,7 +1,7 @@
 """The way from MONAI's bundle runner to a run."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,23 @@ from monai.bundle import BundleWorkflow, ConfigParser, ConfigWorkflow
 from monai.bundle.utils import DEFAULT_EXP_MGMT_SETTINGS
 from monai.utils import ensure_tuple
 
-from monai_gen.runner.flags import flag_texts, flag_value
+from monai_gen.errors import UserError
+from monai_gen.runner.flags import flag_texts, flag_value, is_command_line, typed_flags
 from monai_gen.runner.listing import settings_text
-from monai_gen.runner.merging import apply_overlay, read_config
+from monai_gen.runner.merging import apply_overlay, read_config, shipped_configs
 from monai_gen.runner.messages import install_messages, show_messages, unwrapped_errors
 from monai_gen.runner.references import map_leaves, quoted
 from monai_gen.runner.resolution import Source, require_files, resolve
 from monai_gen.runner.run import Run
-from monai_gen.runner.settings import SETTINGS
+from monai_gen.runner.settings import SETTINGS, Setting
 from monai_gen.utils.internals import callers, mark_uninitialized
-
-_OF_THE_RUNNER = {
-    *("config_file", "meta_file", "logging_file", "args_file", "init_id", "run_id", "final_id", "tracking"),
-    *("workflow_name", "workflow_type", "properties_path"),
-}
 
 
 class Workflow(ConfigWorkflow):
     """A ``ConfigWorkflow`` for Python. Overlays may be dictionaries, text stays text, and errors are not wrapped.
 
-    It takes the stock arguments, and applies no ``logging.conf`` unless one is named.
+    It takes the stock arguments, and applies no ``logging.conf`` unless one is named. ``flags`` are overrides as
+    they were typed: by default those of the command line, unless another config is running and they are its.
 
     Example::
 
@@ -48,9 +45,10 @@ class Workflow(ConfigWorkflow):
         tracking: str | dict | None = None,
         workflow_type: str | None = "train",
         properties_path: Path | str | None = None,
+        flags: Mapping[str, str] | None = None,
         **override: Any,
     ) -> None:
-        if _is_command_line():
+        if is_command_line():
             install_messages()
         files = [config_file] if isinstance(config_file, dict) else ensure_tuple(config_file)
         folder = next((Path(file).parent for file in files if not isinstance(file, dict)), Path())
@@ -60,7 +58,8 @@ class Workflow(ConfigWorkflow):
         )
         self.config_root_path, self.init_id, self.run_id, self.final_id = folder, init_id, run_id, final_id
         sys.path.insert(1, str(_bundle_root(folder)))  # For the bundle's own scripts, which `imports` may name.
-        flags = _typed_flags()
+        if flags is None:
+            flags = {} if list(callers(ConfigParser)) else typed_flags()
         override = {key: value for key, value in override.items() if not {key, f"+{key}"} & flags.keys()}
         config = resolve(files, override, flags=flags, run_ids=(init_id, run_id, final_id, "help"))
         config["_meta_"] |= ConfigParser.load_config_files(meta_file or {})
@@ -84,7 +83,7 @@ class Workflow(ConfigWorkflow):
 
 def current_run() -> Run:
     """The run of the config that MONAI is evaluating. That config and its parser are left as they are."""
-    (install_messages if _is_command_line() else show_messages)()
+    (install_messages if is_command_line() else show_messages)()
     running: list[Any] = list(callers((ConfigParser, ConfigWorkflow)))
     if not running:
         raise RuntimeError("This must be called from a config. From Python, use monai_gen.train or a Workflow.")
@@ -99,7 +98,7 @@ def current_run() -> Run:
     if workflow and config.get("bundle_root", ".") == ".":
         config["bundle_root"] = quoted(str(_bundle_root(workflow.config_root_path)))
     require_files(config)
-    return Run(config).on_this_machine()
+    return Run(config, given=_changed_settings(config)).on_this_machine()
 
 
 def build(name: str) -> Any:
@@ -116,10 +115,15 @@ def _undo_parsing(config: dict[str, Any]) -> dict[str, str]:
     """Restore what the stock runner has changed before any of our code ran. Returns the flags to apply again."""
     for key in (key for key in config.keys() & SETTINGS.keys() if SETTINGS[key].text):
         config[key] = map_leaves(config[key], _with_hashes)
-    flags = _typed_flags()
+    flags = typed_flags()
     if added := [key[1:] for key in flags if key.startswith("+")]:
         # It has taken `--+stages` for `--stages`.
-        files, before = flag_value(flag_texts(sys.argv[1:])["config_file"]), dict[str, Any]()
+        typed, before = flag_texts(sys.argv[1:]), dict[str, Any]()
+        if "config_file" not in typed or "args_file" in typed:
+            raise UserError(
+                f"--+{added[0]} needs --config_file, and no --args_file. Or give the list whole, without +."
+            )
+        files = flag_value(typed["config_file"])
         for file in files.split(",") if isinstance(files, str) and not Path(files).is_file() else ensure_tuple(files):
             apply_overlay(before, read_config(Path(file)))
         apply_overlay(config, {key: ConfigParser(before).get(key) for key in added})
@@ -135,11 +139,11 @@ def _bundle_root(folder: Path) -> Path:
     return folder.parent if folder.name == "configs" else folder
 
 
-def _is_command_line() -> bool:
-    return sys.argv[0].endswith(str(Path("monai", "bundle", "__main__.py")))
+def _changed_settings(config: dict[str, Any]) -> set[str]:
+    """Those with a value that no shipped config has. MONAI has merged the overlays, so only the value can tell."""
 
+    def is_shipped(setting: Setting) -> bool:
+        values = [setting.default, *(other[setting.name] for other in shipped_configs() if setting.name in other)]
+        return config[setting.name] in values or str(config[setting.name]) in values
 
-def _typed_flags() -> dict[str, str]:
-    """Those for the config, and not those for MONAI's runner itself."""
-    flags = flag_texts(sys.argv[1:]) if _is_command_line() else {}
-    return {key: text for key, text in flags.items() if key not in _OF_THE_RUNNER}
+    return {key for key in config.keys() & SETTINGS.keys() if not is_shipped(SETTINGS[key])}

@@ -15,6 +15,8 @@ from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 from monai_gen import bundles_dir
 from monai_gen.errors import UserError
 from monai_gen.exchange.networks import Networks
+from monai_gen.runner.flags import is_command_line, typed_flags
+from monai_gen.runner.messages import install_messages
 from monai_gen.runner.workflow import Workflow
 from monai_gen.utils.internals import callers
 from monai_gen.weights import ModelFolder
@@ -71,6 +73,8 @@ class PackagedModel:
     """
 
     def __init__(self, bundle_root: Path | str = ".", val_handlers: Sequence[Any] = ()) -> None:
+        if is_command_line():
+            install_messages()
         running, parser = next(callers(ConfigWorkflow), None), next(callers(ConfigParser), None)
         if parser is None:
             raise UserError("A PackagedModel is declared in a bundle's config. From Python, use monai_gen.load.")
@@ -95,7 +99,8 @@ class PackagedModel:
     def workflow(self) -> Workflow:
         """The run of ``generate.yaml``, which has the bundle's ``dataset`` and ``inferer``."""
         settings = {"model_dir": self.model.path, **self.settings}
-        workflow = Workflow([generation_config(self.model.manifest)], workflow_type="inference", **settings)
+        config = generation_config(self.model.manifest)
+        workflow = Workflow([config], workflow_type="inference", flags=typed_flags(), **settings)
         workflow.initialize()
         return workflow
 

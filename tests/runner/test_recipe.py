@@ -97,10 +97,11 @@ def test_every_preset_and_family_has_a_whole_recipe_in_2d_and_3d():
     assert plan_recipe(scans[3], "small", planned_recipe=False).autoencoder_channels == [16, 32, 32]
 
 
-def test_a_begun_run_keeps_what_was_chosen_for_it_but_not_what_was_given(tmp_path, log):
+def test_a_begun_run_keeps_what_was_chosen_for_it_but_not_what_was_given(tmp_path):
     first = plan_recipe(FINE, "small", controlnet_steps=7)
-    store_recipe(tmp_path, "small", first, {"unet_channels", "diffusion_steps", "controlnet_steps"})
-    assert "controlnet_steps=7" in log.text and kept_values(tmp_path, "small") == {}
+    values = first.model_dump(include={"unet_channels", "diffusion_steps", "controlnet_steps"})
+    store_recipe(tmp_path, "small", values, first.given, accepted=True)
+    assert kept_values(tmp_path, "small") == {}
     (tmp_path / "checkpoints/diffusion").mkdir(parents=True)
     (tmp_path / "checkpoints/diffusion/step_1.pt").touch()
     later = plan_recipe(SMALL, "small", kept=kept_values(tmp_path, "small"))

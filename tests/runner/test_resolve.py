@@ -66,7 +66,7 @@ def test_resolving_is_pure_and_its_result_resolves_to_itself(tmp_path, monkeypat
     config = resolve([config_path("pipeline"), overlay], overrides)
     assert [overlay, overrides] == before and not list(tmp_path.iterdir())
     assert config["dropout"]["mask"] == 0 and config["device"] == "auto" and resolve(config) == config
-    assert config["recipe"]["unet_channels"] == [4, 8] and config["unet_res_blocks"] == "$@recipe.unet_res_blocks"
+    assert config["recipe"]["unet_channels"] == [4, 8] and config["unet_res_blocks"] == 2
     for wrong, message in (({"decodr::precision": 1}, "no place"), ({"+seed": [1]}, r"Drop the \+")):
         with pytest.raises(UserError, match=message):
             resolve(config, wrong)
@@ -148,6 +148,7 @@ FAULTS = {
     ),
     "generate_masks": (True, "generate_masks needs a mask model"),
     "diffusion_optimizer": ({"ema_decay": 0}, "write `diffusion_optimizer::ARGUMENT"),
+    "initialize": (["$setattr(@encoder, 'precision', 'fp32')"], "initialize uses @encoder"),
     "measures": ("intensty", "Did you mean 'intensity'"),
     "stages": ("autoencoder,difusion", "Did you mean 'diffusion'"),
     "train::trainer::max_epochs": (3, "stages count steps"),

@@ -242,7 +242,6 @@ transformer_preview:
   datasets: ["@transformer_validation_patches", "@transformer_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  scales: [1, 2, 4]
   interval: $@recipe.preview_interval
   count: "@num_previews"
 

@@ -436,7 +436,6 @@ diffusion_preview:
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  scales: [1, 2, 4]
   interval: $@recipe.preview_interval
   count: "@num_previews"
 

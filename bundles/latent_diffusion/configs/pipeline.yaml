@@ -357,11 +357,6 @@ autoencoder_trainer:
 latent_augmentation:
   _target_: monai_gen.data.training.augmentation.AugmentedCopies
   count: "@augmented_copies"
-  mirror: true
-  max_degrees: 8
-  max_zoom: 0.1
-  max_shift: 2
-  max_gamma: 0.2
   seed: "@seed"
 
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
@@ -496,7 +491,6 @@ diffusion_preview:
   datasets: ["@diffusion_validation_patches", "@diffusion_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  scales: [1, 2, 4]
   interval: $@recipe.preview_interval
   count: "@num_previews"
 
@@ -640,7 +634,6 @@ controlnet_preview:
   datasets: ["@controlnet_validation_patches", "@controlnet_patches"]
   inferer: "@inferer"
   codec: "@codec"
-  scales: [1, 2, 4]
   interval: $@recipe.preview_interval
   count: "@num_previews"
 

@@ -29,7 +29,7 @@ class _Timings(BaseModel):
     steps: Mapping[str, int] = {}
 
 
-def with_budgeted_steps(run: Run, stages: Sequence[Stage]) -> Run:
+def with_budgeted_steps(run: Run, stages: Sequence[Stage], *, only_planning: bool = False) -> Run:
     """The run with the recipe's step counts scaled by one factor, so that all the stages take ``time_budget``.
 
     The timings and the counts are recorded. A run that has begun keeps them, on any machine.
@@ -44,7 +44,8 @@ def with_budgeted_steps(run: Run, stages: Sequence[Stage]) -> Run:
     steps = _steps(timings, minutes)
     if begun:
         steps |= {key: value for key, value in timings.steps.items() if not key.endswith("_steps")}
-    distributed.on_main(lambda: record.write(**timings.model_dump() | {"minutes": minutes, "steps": steps}))
+    if not (begun and only_planning):
+        distributed.on_main(lambda: record.write(**timings.model_dump() | {"minutes": minutes, "steps": steps}))
     # A count that the user has set since then stays theirs.
     own = {key: value for key, value in steps.items() if key in RECIPE_VALUES.keys() - recipe.given}
     logger.info("For %g minutes: %s.", minutes, ", ".join(f"{key} {value:,}" for key, value in own.items()))

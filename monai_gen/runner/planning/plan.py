@@ -46,7 +46,7 @@ def plan_run() -> dict[str, Any]:
     room = {"host": free_memory_gb() * GIB + resident_bytes(), "disk": shutil.disk_usage(output_dir).free}
     gpu_memory_gb, gpu_precision = run.value("gpu_memory_gb"), run.value("gpu_precision")
     if gpu_memory_gb is None:
-        run = with_budgeted_steps(run, stages)
+        run = with_budgeted_steps(run, stages, only_planning=True)
         logger.info("Timing a few steps of each stage.")
         costs = [checking, *rehearsed_costs(run, stages)]
         basis = (

@@ -72,16 +72,17 @@ class Run:
     def on_this_machine(self) -> "Run":
         """Join the other ranks, and settle the device, precision, memory limits and settings that are expressions."""
         if "device" not in self.config:
-            return self._evaluated()
+            return self.evaluated()
         device, precision = choose_device(self.value("device"), self.value("precision") or "auto")
         distributed.start(device)
         if not distributed.is_main():
             for name in ("monai_gen", "monai.bundle.scripts"):
                 logging.getLogger(name).setLevel(logging.ERROR)
-        run = self.changed(device=str(device), precision=precision)._evaluated()
+        run = self.changed(device=str(device), precision=precision).evaluated()
         return run.changed(**distributed.on_main(lambda: _memory_limits(run)))
 
-    def _evaluated(self) -> "Run":
+    def evaluated(self) -> "Run":
+        """The run with the first rank's value for each setting that is an expression."""
         evaluate = self.parser().get_parsed_content
         return self.changed(**distributed.on_main(lambda: evaluated_settings(self.config, evaluate)))
 

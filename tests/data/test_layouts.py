@@ -314,3 +314,9 @@ def test_mapping_masks_replaces_no_file_of_the_users(name, is_edit, tmp_path):
     with pytest.raises(UserError, match="in the way"):
         map_masks(*arguments, add_body=False)
     assert mine.read_text() == "mine"
+
+
+def test_a_patients_id_may_be_a_whole_file_name(tmp_path, log):
+    write(tmp_path, "p0.nii.gz", "image")
+    (case,) = read_data_list(tmp_path, image_pattern="{patient}", modality="ct").cases
+    assert case.fields["patient"] == "p0.nii.gz" and "left out" not in log.text

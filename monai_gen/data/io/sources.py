@@ -180,7 +180,7 @@ def _name_left_out(source: Path, header: Mapping[str, Any], cases: Sequence[Case
             message = "The section '%s' of %s%s is left out. Only training and validation are read."
             logger.warning(message, key, source, count)
     unread = {key for case in cases for key, value in case.fields.items() if file_names(value)} - set(FILE_COLUMNS)
-    if unread:
+    if unread := unread - {"patient"}:  # A pattern may take a whole file name for the id.
         message = (
             "The files in the column(s) %s of %s are left out. Scans are read from image, or else from columns such "
             "as t1 or image_NAME; labels from label, or else from columns such as label_NAME."

@@ -107,9 +107,7 @@ class Pipeline:
             run = run.sharing("dataset")
         if isinstance(run.config.get("recipe"), dict):
             kept = distributed.on_main(partial(kept_values, run.output_dir, run.value("preset")))
-            run = run.sharing(
-                recipe=run.parser(recipe=run.config["recipe"] | {"kept": kept}).get_parsed_content("recipe")
-            )
+            run = run.sharing(recipe=run.changed(recipe=run.config["recipe"] | {"kept": kept}).value("recipe"))
         check_settings_are_used(run, self.stages)
         return run
 

@@ -4,6 +4,7 @@ import json
 import logging
 import platform
 from collections.abc import Mapping
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,11 @@ _BY_CONTENT = {
     "held_out_cases",
     "connections",
 }
+
+
+@cache
+def _package_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("torch", "monai", "pytorch-ignite", "numpy", "nibabel")}
 
 
 def has_begun(output_dir: Path) -> bool:
@@ -135,8 +141,7 @@ class Record:
             self.store(before | content)
 
     def write(self, **content: Any) -> None:
-        packages = {name: version(name) for name in ("torch", "monai", "pytorch-ignite", "numpy", "nibabel")}
-        versions = {"monai_gen": __version__, "python": platform.python_version(), **packages}
+        versions = {"monai_gen": __version__, "python": platform.python_version(), **_package_versions()}
         self.store({**content, "ranks": distributed.world_size(), "versions": versions})
 
     def store(self, content: Mapping[str, Any]) -> None:

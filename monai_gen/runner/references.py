@@ -24,6 +24,10 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(item)
 
 
+def is_import(text: str) -> bool:
+    return text.startswith(("$import ", "$from "))
+
+
 def referenced_ids(value: Any) -> Iterator[str]:
     for text in (text.replace("#", "::") for text in strings(value)):
         if text.startswith("$") or REFERENCE.fullmatch(text):

@@ -13,6 +13,7 @@ from monai_gen.runner.merging import apply_overlay, read_config, refuse_endless
 from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.references import (
     dependencies,
+    is_import,
     map_leaves,
     python_literal,
     quoted,
@@ -85,14 +86,10 @@ def setting_named(name: str) -> Setting | None:
     return SETTINGS.get(name) or RECIPE_VALUES.get(name)
 
 
-def _is_import(text: str) -> bool:
-    return text.startswith(("$import ", "$from "))
-
-
 def _import_modules(imports: list[Any]) -> None:
     """They may register stages and settings, which are checked next."""
     load_extensions()
-    for text in filter(_is_import, strings(imports)):
+    for text in filter(is_import, strings(imports)):
         try:
             statement: Any = ast.parse(text[1:]).body[0]
             importlib.import_module(getattr(statement, "module", None) or statement.names[0].name)
@@ -142,7 +139,7 @@ def _refuse_unknown_keys(config: Mapping[str, Any], run_ids: Collection[str]) ->
     own = keys[: keys.index("run")] if "run" in config else []
     known = {*READ_BY_NAME, *TRACKING_KEYS, *run_ids, *references(config), *(s.engine for s in STAGES.values())}
     known |= {key for key in own if key in SETTINGS or not _is_plain(config[key])}
-    known |= {key for key in keys if any(map(_is_import, strings(config[key])))}
+    known |= {key for key in keys if any(map(is_import, strings(config[key])))}
     if isinstance(config.get("recipe"), dict):
         # One set of flags serves each stage's config in turn. The run names those that it does not read.
         shared = {name for name, setting in SETTINGS.items() if setting.section in ("The run", "Training")}

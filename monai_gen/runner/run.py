@@ -14,7 +14,7 @@ from monai.bundle import ComponentLocator, ConfigParser
 from monai_gen import distributed
 from monai_gen.runner.messages import quiet
 from monai_gen.runner.records import Record
-from monai_gen.runner.references import dependencies, map_leaves, strings, without_handlers
+from monai_gen.runner.references import dependencies, is_import, map_leaves, strings, without_handlers
 from monai_gen.runner.resolution import evaluated_settings
 from monai_gen.runner.stages import STAGES, Stage
 from monai_gen.utils.device_memory import default_device_memory_gb, free_device_memory_gb
@@ -48,13 +48,20 @@ class Run:
     def parser(self, **replaced: Any) -> ConfigParser:
         return new_parser({**self.config, **self.shared, **replaced})
 
+    def _parser_for(self, *names: str) -> ConfigParser:
+        """One with only what these need, since MONAI goes through a whole config for each item that it resolves."""
+        config = {**self.config, **self.shared}
+        imports = [key for key, value in config.items() if any(map(is_import, strings(value)))]
+        needed = set(dependencies(config, [*imports, *names]))
+        return new_parser({key: value for key, value in config.items() if key in needed})
+
     def value(self, name: str) -> Any:
         """A setting, a component or a value of the recipe. None if the config has none of that name."""
         if name in self.shared or name not in self.config:
             return self.shared.get(name, getattr(self.shared.get("recipe"), name, None))
         value = self.config[name]
         is_plain = not isinstance(value, dict) and not any(text.startswith(("$", "@", "%")) for text in strings(value))
-        return value if is_plain else self.parser().get_parsed_content(name)
+        return value if is_plain else self._parser_for(name).get_parsed_content(name)
 
     @property
     def output_dir(self) -> Path:
@@ -65,7 +72,7 @@ class Run:
 
     def sharing(self, *names: str, **objects: Any) -> "Run":
         """The run with these objects, and with the components of these names built."""
-        parser = self.parser()
+        parser = self._parser_for(*names)
         built = {name: parser.get_parsed_content(name) for name in names if name in self.config}
         return replace(self, shared={**self.shared, **built, **objects})
 

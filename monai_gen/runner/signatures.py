@@ -4,6 +4,7 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 from monai_gen.errors import suggestion
@@ -44,6 +45,7 @@ def _accepted(target: Any) -> set[str] | None:
     return None
 
 
+@cache
 def _only_passes_on(constructor: Any, name: str) -> bool:
     nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(constructor)))))
     uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]

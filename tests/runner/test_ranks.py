@@ -28,9 +28,10 @@ def uneven(tmp_path_factory):
 @pytest.mark.slow
 def test_a_slow_rank_keeps_only_the_jobs_that_it_holds(uneven):
     samples = read_json(uneven / "run/samples/dataset.json")["numTraining"]
-    for engine, total, most in (("LatentEncoder", 10, 3), ("SampleGenerator", samples, 2)):
+    # A rank holds its current job and two more. In generation, the check for copies is what draws the second.
+    for engine, total in (("LatentEncoder", 10), ("SampleGenerator", samples)):
         quick, slow = (list(map(int, (uneven / f"{engine}_{rank}").read_text().split())) for rank in (0, 1))
-        assert quick[0] + slow[0] == slow[1] == total and 1 <= slow[0] <= most
+        assert quick[0] + slow[0] == slow[1] == total and 1 <= slow[0] <= 3
     assert samples >= 8  # Equal shares would then be larger.
     assert len(list(uneven.glob("run/cache/latents/*/*"))) == 10
 
@@ -39,7 +40,7 @@ def test_a_slow_rank_keeps_only_the_jobs_that_it_holds(uneven):
 def test_ranks_divide_a_preview_and_draw_the_picture_that_one_would(uneven):
     decoded = {path.name: len(path.read_text()) for path in uneven.glob("[as]*_[01]")}
     assert decoded == {"alone_0": 8, "shared_0": 4, "shared_1": 4}
-    (shared,), (alone,) = (list((uneven / name).iterdir()) for name in ("shared", "alone"))
+    (shared,), (alone,) = (list((uneven / name).glob("*.png")) for name in ("shared", "alone"))
     assert shared.read_bytes() == alone.read_bytes()
 
 

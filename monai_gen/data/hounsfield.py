@@ -60,7 +60,7 @@ def _offset(share: _Shares) -> int:
     air, soft = share(water - 1050, water - 940), share(water - 150, water + 250)
     between, below_air = share(water - 800, water - 250), share(above_padding, water - 1070)
     fits = (air > 0.02) & (soft > np.maximum(between, 0.05)) & (below_air < air / 20)
-    # In HU, padding lies 1000 below air, and soft tissue 1000 below dense bone.
+    # In HU, padding lies 1000 below air, and soft tissue as far below dense bone.
     has_no_air = share(-1050, -940) < air / 5
     has_fat_below_air = share(-1300, -1070) > share(-150, 250)
     is_lower = (soft > share(-150, 250)) & (has_no_air | has_fat_below_air)

@@ -95,7 +95,9 @@ def loaded_denoiser(device, layout=None, process=FLOW):
 
 def stock_decoder(shape, device, precision, windows=True):
     half = device.type == "cuda" and precision == "auto"
-    autoencoder = network("autoencoder", device, num_splits=4 if windows else 1, dim_split=1, norm_float16=half).eval()
+    # In a smaller latent, MAISI's splits would be thinner than its kernels.
+    splits = 4 if windows and min(shape) >= 16 else 1
+    autoencoder = network("autoencoder", device, num_splits=splits, dim_split=1, norm_float16=half).eval()
     # MAISI's setting for 16 GB; at half scale for a 32**3 latent.
     size, overlap = (24, 24, 32) if max(shape) <= 32 else (48, 48, 64), 0.6666
     if max(shape) > 64:

@@ -74,7 +74,9 @@ def family(name, base):
 FAMILIES = ["inpainting", "translation", "lora", "code", "vq", "tokens", "student"]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("translation", "code"))) for name in FAMILIES]
+)
 def test_every_family_has_previews_and_resumes_exactly(name, quick_run, tmp_path, log):
     configs, settings, trainer = family(name, quick_run)
     run_config(*configs, output_dir=tmp_path / "whole", **settings)

@@ -74,6 +74,7 @@ def test_pairs_come_from_the_surest_training_masks_and_go_to_nnunet(run, tmp_pat
     assert first["val"] == sorted(held_out) == second["train"] and len(first["train"]) == 4 + 6
 
 
+@pytest.mark.slow
 def test_no_label_but_the_kept_one_trains_and_a_new_teacher_starts_what_follows_again(run, tmp_path, log):
     data, report = shutil.copytree(data_of(run), tmp_path / "data"), read_json(run / "report.json")
     (kept,) = {

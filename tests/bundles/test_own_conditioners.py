@@ -53,7 +53,7 @@ def listed(folder, scanners):
     return path
 
 
-@pytest.mark.parametrize("key", ["concat", "tokens"])
+@pytest.mark.parametrize("key", ["concat", pytest.param("tokens", marks=pytest.mark.slow)])
 def test_learned_conditioners_of_the_controlnet(key, quick_run, tmp_path):
     data = listed(tmp_path, "ababab")
     own = {"control_conditioners": [Scanner(key)], "mask_conditioner": LabelTable()}

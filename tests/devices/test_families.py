@@ -57,6 +57,7 @@ def test_the_main_pipeline_and_its_report(stored):
     assert_images(folder / "masks/whole/samples")
 
 
+@pytest.mark.slow
 def test_reduced_precision(on_sim, tmp_path):
     assert not on_sim(watched, pipeline, tmp_path, precision="bf16", measures="intensity", num_phantoms=4)
     assert_images(tmp_path / "samples")

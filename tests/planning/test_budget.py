@@ -60,6 +60,7 @@ def test_a_budget_that_cannot_hold_is_refused(settings, message, tmp_path, monke
         run_config("pipeline", output_dir=tmp_path, **SETTINGS | settings)
 
 
+@pytest.mark.slow
 def test_the_plan_records_the_steps_for_ranks_to_use(tmp_path, monkeypatch):
     plant(monkeypatch)
     with monkeypatch.context() as ranks:

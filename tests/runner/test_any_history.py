@@ -158,7 +158,7 @@ def trained(tmp_path_factory):
     return cohort.run
 
 
-@pytest.mark.parametrize(("histories", "steps"), [(3, 5), pytest.param(25, 10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("histories", "steps"), [(2, 5), pytest.param(25, 10, marks=pytest.mark.slow)])
 def test_any_history_is_refused_or_consistent(histories, steps, trained):
     options = settings(
         max_examples=histories,

@@ -9,6 +9,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_gen.errors import UserError, brief
+from monai_gen.utils.host_copies import uploaded
 
 Batch = dict[str, Any]
 
@@ -35,7 +36,7 @@ def batch_to_device(batchdata: Any, device: torch.device, non_blocking: bool = F
             value = value.float()
         return value.to(device=device, non_blocking=non_blocking, **kwargs)
 
-    return {key: moved(value) if isinstance(value, Tensor) else value for key, value in plain.items()}
+    return {key: uploaded(value, moved) if isinstance(value, Tensor) else value for key, value in plain.items()}
 
 
 def prepared_batch(engine: Any, batchdata: Any) -> Batch:

@@ -16,6 +16,7 @@ from monai_gen.losses.image_space import ImageSpaceLoss
 from monai_gen.losses.masked import masked_mean
 from monai_gen.networks import Codec, Denoiser
 from monai_gen.utils.devices import send
+from monai_gen.utils.host_copies import on_host, uploaded
 
 ElementwiseLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -97,7 +98,7 @@ class DiffusionTrainer(BaseTrainer):
     def forward(self, batch: Batch) -> dict[str, Any]:
         clean = self.codec.normalize(batch["image"])
         noise = self.sample_noise(clean)
-        timesteps = send(self.sample_timesteps(clean), clean.device)
+        timesteps = uploaded(self.sample_timesteps(clean), lambda drawn: send(drawn, clean.device))
         target, noisy = self.process.target(clean, noise, timesteps), self.process.add_noise(clean, noise, timesteps)
         return {
             "image": batch["image"],
@@ -123,6 +124,7 @@ class DiffusionTrainer(BaseTrainer):
         if self.image_loss is not None:
             timesteps, clean = output["timesteps"], self.codec.normalize(batch["image"])
             predicted = self.process.split(output["pred"], output["noisy"], timesteps)[0]
+            levels = self.process.levels(on_host(timesteps))
             with self.autocast():
-                terms["image"] = self.image_loss(predicted, clean, self.process.levels(timesteps), batch.get("valid"))
+                terms["image"] = self.image_loss(predicted, clean, levels, batch.get("valid"))
         return terms

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monai_gen.losses.masked import masked_mean
+from monai_gen.utils.devices import send
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class ImageSpaceLoss:
     max_level: float = 0.3
 
     def __call__(self, predicted: Tensor, clean: Tensor, levels: Tensor, valid: Tensor | None = None) -> Tensor:
-        values, rows = torch.zeros(len(clean), device=clean.device), levels <= self.max_level
-        if rows.any():
+        """``levels`` on the host spare a wait for the device."""
+        values = torch.zeros(len(clean), device=clean.device)
+        rows = send((levels <= self.max_level).nonzero()[:, 0], clean.device)
+        if len(rows):
             with torch.no_grad():
                 target = self.decode(clean[rows])
             inside = None if valid is None else F.interpolate(valid[rows], target.shape[2:])

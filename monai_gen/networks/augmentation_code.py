@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monai_gen.utils.internals import forward_hook
+
 # About half of what MONAI's class embedding starts with, for a typical code.
 _STRENGTH = 0.5
 
@@ -23,4 +25,4 @@ def with_augmentation_code(network: Any, code: Tensor | None) -> AbstractContext
         waves = torch.cos(torch.pi * torch.outer(parts + 1.0, places + 0.5) / len(places))
         return embedding + _STRENGTH * (code[:, :, None] * waves).sum(1).to(embedding.dtype)
 
-    return network.time_embed.register_forward_hook(add)
+    return forward_hook(network.time_embed, add)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from monai_gen.data.cases import Case
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.utils.devices import send
+from monai_gen.utils.host_copies import derived
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
 _SHARED_KEYS = ("concat", "tokens")
@@ -68,6 +69,9 @@ class Conditioned(nn.Module):
     def check_batch(self, batch: Batch) -> None:
         """Refuse a batch with a condition that the network would lose."""
 
+    def check_inputs(self, own: Inputs) -> None:
+        """Refuse one conditioner's inputs if the network would misread them."""
+
     def keyed(self, name: str, own: Inputs) -> Inputs:
         """One conditioner's inputs on the network's device, under keys that no other conditioner has."""
         device = next(self.parameters()).device
@@ -79,11 +83,9 @@ class Conditioned(nn.Module):
         inputs: Inputs = {}
         for name, conditioner in self.conditioners.items():
             own = conditioner(batch)
+            self.check_inputs(own)
             if rows := [row for row, drop in enumerate((dropped or {}).get(name, ())) if drop]:
-                own = {key: value.clone() for key, value in own.items()}
-                chosen = {key: send(torch.tensor(rows), value.device) for key, value in own.items()}
-                for key, null in conditioner.null({key: own[key][chosen[key]] for key in own}).items():
-                    own[key][chosen[key]] = null
+                own = _with_null_rows(conditioner, own, torch.tensor(rows))
             inputs |= self.keyed(name, own)
         return inputs
 
@@ -95,6 +97,14 @@ class Conditioned(nn.Module):
     def embedded(self, inputs: Inputs) -> Inputs:
         """Embed the mask once, so that each sampling step can reuse it."""
         return inputs
+
+
+def _with_null_rows(conditioner: Conditioner, own: Inputs, rows: Tensor) -> Inputs:
+    chosen = {key: derived(value, lambda x: x[send(rows, x.device)]) for key, value in own.items()}
+    own = {key: value.clone() for key, value in own.items()}
+    for key, null in conditioner.null(chosen).items():
+        own[key][send(rows, own[key].device)] = null
+    return own
 
 
 def cannot_guide(name: str, scale: float, *, model: str = "this model") -> str:

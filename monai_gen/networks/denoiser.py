@@ -17,7 +17,7 @@ from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
 from monai_gen.networks.protocols import SWITCHES, declared, required
 from monai_gen.networks.tuning.fast import freeze, tuned
-from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, bit_planes
+from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, MaskEmbedding, bit_planes, check_label_range
 from monai_gen.utils.internals import add_residuals_out_of_place, frozen_twin_of
 
 _CONTROLNET_INPUTS = ("context", "class_labels")
@@ -125,6 +125,11 @@ class Denoiser(Conditioned):
                 "class an attribute `accepts` with the inputs that it reads, such as frozenset({'spacing_tensor', "
                 "'class_labels'}), or an empty set to train without them."
             )
+
+    def check_inputs(self, own: Inputs) -> None:
+        embedding = getattr(self.controlnet, "controlnet_cond_embedding", None)
+        if "control" in own and isinstance(embedding, MaskEmbedding) and not own["control"].is_floating_point():
+            check_label_range(own["control"], embedding.conv_in.in_channels)
 
     def keyed(self, name: str, own: Inputs) -> Inputs:
         if "control" in own and self.controlnet is None:

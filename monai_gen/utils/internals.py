@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,8 +26,22 @@ def multiply_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
-def lerp_all(tensors: Sequence[Tensor], towards: Sequence[Tensor], weight: float) -> None:
-    torch._foreach_lerp_(list(tensors), list(towards), weight)
+def add_all(tensors: Sequence[Tensor], others: Sequence[Tensor], factor: float = 1.0) -> None:
+    torch._foreach_add_(list(tensors), list(others), alpha=factor)
+
+
+def copy_all(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(tensors), list(sources))
+
+
+def lerp_all(tensors: Sequence[Tensor], towards: Sequence[Tensor], weight: float | Tensor) -> None:
+    if not isinstance(weight, Tensor):
+        torch._foreach_lerp_(list(tensors), list(towards), weight)
+        return
+    # With a weight that is a tensor, PyTorch's own would launch a kernel for each of the tensors.
+    moves = torch._foreach_sub(list(towards), list(tensors))
+    multiply_all(moves, weight)
+    add_all(tensors, moves)
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
@@ -55,6 +70,17 @@ def frozen_twin_of(module: Module) -> Module:
     }
     twin._buffers, twin.training = dict(module._buffers), False
     return twin
+
+
+@contextmanager
+def forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Iterator[None]:
+    """``register_forward_hook`` for a block. That one counts its hooks in a global, which splits a compiled graph."""
+    hooks: Any = module._forward_hooks
+    hooks[-1] = hook
+    try:
+        yield
+    finally:
+        del hooks[-1]
 
 
 def add_residuals_out_of_place(unet: Any) -> None:

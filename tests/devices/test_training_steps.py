@@ -9,6 +9,7 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 
+from monai_gen.errors import UserError
 from monai_gen.handlers import TensorBoardCurves, progress
 from monai_gen.inferers import StreamingEncoder
 from monai_gen.losses.pooling import dilated, max_pooled, mean_pooled
@@ -18,7 +19,8 @@ from monai_gen.weights import ModelFolder
 from tests import families as record
 from tests.benchmarks import step_counts
 from tests.devices.checks import controlnet_trainer
-from tests.support import QUICK, ROOT, relative_error, run_config
+from tests.engines.test_trainers import make
+from tests.support import QUICK, ROOT, latent_items, relative_error, run_config
 
 DATA = {key: QUICK[key] for key in ("num_phantoms", "phantom_size", "warmup_steps", "roi_labels", "precision")}
 
@@ -40,10 +42,27 @@ def test_a_controlnet_step_of_the_bundle_waits_at_most_twice(on_sim, quick_run, 
     assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
 
 
-def test_removing_lesions_is_the_only_other_wait(on_sim, quick_run, tmp_path):
+def test_removing_lesions_adds_no_wait(on_sim, quick_run, tmp_path):
     steps = on_sim(count_bundle_steps, quick_run, tmp_path, {"contrastive_weight": 0.01, "checkpoint_seconds": 3600})
-    others = [sum(count for site, count in step["sites"].items() if "masks.py" not in site) for step in steps]
-    assert others == [1, 2, 1, 2] and all(step["syncs"] <= 6 for step in steps)
+    assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
+
+
+def train_on_wide_labels(dtype, highest):
+    from tests.devices import simdevice
+
+    items = latent_items(1)
+    items[0]["label"] = torch.full((1, 16, 16, 16), highest, dtype=dtype)
+    trainer = make("controlnet", steps=1, items=items, device="sim", dropout={"mask": 1})
+    simdevice.sync_sites.clear()
+    trainer.run()
+    return [site for site in simdevice.sync_sites if site.startswith(("networks", "utils/host_copies"))]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_labels_of_any_type_are_checked_and_dropped_without_a_wait(on_sim, dtype):
+    assert on_sim(train_on_wide_labels, dtype, 255) == []
+    with pytest.raises(UserError, match="reads 0-255"):
+        on_sim(train_on_wide_labels, dtype, 256)
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.utils.devices import send
+from monai_gen.utils.host_copies import derived, on_host
 
 
 @register_network
@@ -37,14 +39,14 @@ class MaskConditioner(Conditioner):
         label = self._take(batch, "label")
         if label.shape[1] != 1:
             raise UserError(f"The batch's label has {label.shape[1]} channels. Give one, with a label in each voxel.")
-        return {"control": label.round().to(torch.int16) if label.is_floating_point() else label}
+        return {"control": derived(label, lambda x: x.round().to(torch.int16)) if label.is_floating_point() else label}
 
     def null(self, inputs: Inputs) -> Inputs:
         if not self.lesions:
             return super().null(inputs)
         label = inputs["control"]
-        healthy = [remove_lesions(np.atleast_3d(item[0]), self.lesions) for item in label.cpu().numpy()]
-        return {"control": torch.from_numpy(np.stack(healthy)).reshape(label.shape).to(label.device)}
+        healthy = [remove_lesions(np.atleast_3d(item[0]), self.lesions) for item in on_host(label).numpy()]
+        return {"control": send(torch.from_numpy(np.stack(healthy)).reshape(label.shape), label.device)}
 
 
 @register_network

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from monai_gen.errors import UserError
+from monai_gen.utils.host_copies import on_host
 
 _SLAB_VOXELS = 2**22
 
@@ -23,14 +24,16 @@ class EmbeddedControl:
 
 def bit_planes(label: Tensor, bits: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """(B, 1, X, Y, Z) whole numbers as (B, bits, X, Y, Z) zeros and ones, least significant first."""
-    _check_range(label, bits)
+    check_label_range(label, bits)
     return _planes(label, bits, dtype)
 
 
-def _check_range(label: Tensor, bits: int) -> None:
+def check_label_range(label: Tensor, bits: int) -> None:
+    """Refuse a label map whose values do not fit in ``bits`` planes."""
     if label.dtype == torch.uint8 and bits >= 8:
         return
-    low, high = torch.stack([label.min(), label.max()]).tolist()
+    values = on_host(label)
+    low, high = int(values.min()), int(values.max())
     if low < 0 or high >= 2**bits:
         raise UserError(
             f"A mask has labels from {int(low)} to {int(high)}, but the ControlNet reads 0-{2**bits - 1}. "
@@ -62,7 +65,9 @@ class MaskEmbedding(ControlNetConditioningEmbedding):
             return conditioning.features
         if conditioning.is_floating_point():
             return super().forward(conditioning)
-        _check_range(conditioning, self.conv_in.in_channels)
+        # Elsewhere the check would wait for the device or split the graph, and ``Denoiser.inputs`` has made it.
+        if conditioning.is_cpu and not torch.compiler.is_compiling():
+            check_label_range(conditioning, self.conv_in.in_channels)
         training = torch.is_grad_enabled()
         if training and not self.checkpointing:
             return self._embed(conditioning)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from monai_gen.errors import UserError
 
 if TYPE_CHECKING:
-    from monai_gen.api import Model, Sample, SyntheticDataset, load, train
+    from monai_gen.api import Model, Sample, SyntheticDataset, load, network, train
 
-__all__ = ["load", "train", "Model", "Sample", "SyntheticDataset", "UserError", "bundles_dir"]
+__all__ = ["load", "train", "network", "Model", "Sample", "SyntheticDataset", "UserError", "bundles_dir"]
 __version__ = "0.3.0"
 
 _SUBPACKAGES = (

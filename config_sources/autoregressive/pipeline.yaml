@@ -7,6 +7,7 @@ num_samples: 4
 
 stages: [autoencoder, encode, transformer, generate, likelihood]
 #: use parts/data.yaml
+model::latent_space: null
 #: use parts/autoencoder.yaml
 #: use ../bundles/latent_diffusion/configs/overlays/vq.yaml
 #: use parts/transformer.yaml

@@ -7,5 +7,6 @@ max_steps: null
 
 stages: [transformer]
 #: use parts/data.yaml
+model::latent_space: null
 #: use parts/transformer.yaml
 #: use parts/end_of_training.yaml

@@ -7,6 +7,7 @@ max_steps: null
 
 stages: [distillation]
 #: use parts/data.yaml
+model::latent_space: null
 recipe::family: distillation
 
 # === The distillation stage

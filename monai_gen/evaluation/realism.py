@@ -15,7 +15,7 @@ from monai_gen.errors import UserError
 from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
 from monai_gen.evaluation.page import Chart
-from monai_gen.evaluation.round_trip import reconstruction_on_own_grid
+from monai_gen.evaluation.round_trip import reconstruction_on_own_grid, weights_of
 from monai_gen.evaluation.scans import Scan, ScanSet
 from monai_gen.evaluation.study import Study
 from monai_gen.metrics.distances import frechet_distance, kernel_distance, mean_over_planes
@@ -26,6 +26,7 @@ from monai_gen.metrics.spectrum import BAND_EDGES, fine_detail, radial_spectrum
 from monai_gen.metrics.two_sample import classifier_auc
 from monai_gen.utils.files import weights_checksum
 from monai_gen.utils.modalities import is_ct
+from monai_gen.weights.manifest import VOXELS
 
 _QUESTION = "Does it look real?"
 _EXAMPLES = 4
@@ -130,7 +131,7 @@ class FeatureDistances:
 
     def _reconstructed(self, study: Study, real: ScanSet, extract: SliceFeatures, protocol: object) -> Tensor | None:
         """(channels, scans, ...): the features of the first real scans' reconstructions."""
-        if study.model is None or not study.model.has("autoencoder"):
+        if study.model is None or not study.model.has("autoencoder") or study.model.manifest.latent_space == VOXELS:
             return None
         codec, grid = (
             study.model.codec(extract.device, encoder=self.encoder, decoder=self.decoder),
@@ -142,7 +143,7 @@ class FeatureDistances:
 
         # The autoencoder needs every channel, also those that the samples lack.
         scans = replace(real, cases=real.cases[:_RECONSTRUCTED], picked=None)
-        maker = study.model.stored("autoencoder").sha256, getattr(self.decoder, "precision", "fp32"), grid
+        maker = weights_of(study.model), getattr(self.decoder, "precision", "fp32"), grid
         found = torch.stack(list(scans.values("reconstructed", features, protocol, maker)), dim=1)
         return found if real.picked is None else found[list(real.picked)]
 

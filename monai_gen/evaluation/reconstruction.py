@@ -9,12 +9,13 @@ import torch
 from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
 from monai_gen.evaluation.realism import strip_of
-from monai_gen.evaluation.round_trip import on_working_grid, reconstruction
+from monai_gen.evaluation.round_trip import on_working_grid, reconstruction, weights_of
 from monai_gen.evaluation.scans import Scan
 from monai_gen.evaluation.study import Study
 from monai_gen.metrics.fidelity import fidelity_by_label
 from monai_gen.metrics.intervals import mean_of
 from monai_gen.metrics.spectrum import fine_detail, radial_spectrum
+from monai_gen.weights.manifest import VOXELS
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class ReconstructionFidelity:
     def __call__(self, study: Study) -> Finding:
         if study.model is None:
             raise LeftOut("It needs the model, as model_dir.")
+        if study.model.manifest.latent_space == VOXELS:
+            raise LeftOut("The model works on voxels, so no autoencoder loses anything.")
         require(1, held_out_scans=study.held_out)
         codec = study.model.codec(self.device, encoder=self.encoder, decoder=self.decoder)
         grid, dims = study.model.manifest.grid, study.spatial_dims
@@ -51,7 +54,7 @@ class ReconstructionFidelity:
                 scores |= {contrast.key(key): value for key, value in found.items()}
             return scores
 
-        protocol = study.model.stored("autoencoder").sha256, getattr(self.decoder, "precision", "fp32"), grid, channels
+        protocol = weights_of(study.model), getattr(self.decoder, "precision", "fp32"), grid, channels
         rows = [scans.scores("reconstruction", score, protocol) for scans in sets]
         finding = Finding(
             f"Up to {count} real scans of each set against their reconstructions, for a range of 1. Samples pass "

@@ -8,6 +8,13 @@ from monai_gen.data.volume import Volume, crop_to
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.evaluation.scans import Scan
 from monai_gen.networks import Codec
+from monai_gen.weights import ModelFolder
+
+
+def weights_of(model: ModelFolder) -> str:
+    """A checksum of all that decides a reconstruction. A distilled decoder has its teacher's ``identity``."""
+    stored = model.stored("autoencoder")
+    return stored.identity if model.manifest.pretrained_autoencoder else stored.sha256
 
 
 def on_working_grid(scan: Scan, grid: WorkingGrid) -> Scan:

@@ -1,12 +1,13 @@
 """All of a model's networks as one module."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from monai_gen.networks.architecture import compression
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.networks.latent_spaces import beside, image_channels, image_dims
 from monai_gen.weights import ModelFolder
 
 
@@ -28,8 +29,7 @@ class Networks(nn.ModuleDict):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """MONAI's diffusion networks cannot be scripted, so TorchScript gets a trace of the call alone."""
-        autoencoder = self["autoencoder"]
-        first = next(layer for layer in autoencoder.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
-        channels = first.in_channels // math.prod(getattr(autoencoder, "fold", ()))
-        image = first.weight.new_zeros(1, channels, *[4 * compression(autoencoder)] * len(first.stride))
+        autoencoder: Any = self["autoencoder"]
+        size = [4 * compression(autoencoder)] * (image_dims(autoencoder) or 3)
+        image = beside(torch.zeros(1, image_channels(autoencoder.architecture), *size), autoencoder)
         return nn.Sequential(torch.jit.trace(Networks(autoencoder=autoencoder).eval(), image))

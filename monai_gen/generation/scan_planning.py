@@ -21,6 +21,7 @@ from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.provenance import listed_in
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.networks.latent_spaces import image_channels
 from monai_gen.utils.files import array_checksum, content_checksum
 from monai_gen.utils.modalities import is_ct
 from monai_gen.utils.seeding import numpy_generator
@@ -64,7 +65,7 @@ def _models_channels(model: ModelFolder, listed: DataList) -> list[str]:
     own = manifest.intensity.channels if manifest.intensity else ()
     if not listed.channels or [c.modality for c in own] == [c.modality for c in listed.channels]:
         return []
-    if own or model.stored("autoencoder").architecture.arguments.get("in_channels", 1) > 1:
+    if own or image_channels(model.stored("autoencoder").architecture) > 1:
         return [channel.name for channel in own]
     source = getattr(manifest.with_role("scan"), "source_modality", None)
     return [source or (manifest.scans.modalities[0] if manifest.scans else "unknown")]

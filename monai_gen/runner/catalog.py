@@ -108,6 +108,8 @@ add("categorical", _WORDS, [], "Covariates whose numbers are only names, such as
 add = _section("Training")
 add("preset", Annotated[str, AfterValidator(_preset)], "tiny", "The size of the recipe: tiny, small, medium or maisi.")
 add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
+_LATENT_SPACE = "learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned."
+add("latent_space", str | Path, None, f"What diffusion works on: {_LATENT_SPACE}", _TEXT, _FREE, _COMPONENT)
 add("time_budget", Positive, None, "Minutes for the whole run, which then decide the steps.", _FREE)
 add("max_steps", _COUNT, None, "Number of steps of every stage; null is the recipe's.", _NOTED)
 add("batch_size", _COUNT, None, "Batch size of every stage, on each rank; null is the recipe's.", _NOTED)

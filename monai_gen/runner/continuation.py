@@ -92,7 +92,7 @@ def begin_training(
     )
     write_split(dataset, output_dir)
     write_scan_record(dataset, output_dir)
-    model.begin()
+    model.begin(dataset)
     labels = model.manifest.labels
     names = labels.names | {label: name for label, name in dataset.label_names.items() if label in labels.seen}
     if names != labels.names:

@@ -35,6 +35,8 @@ _READ_A_VOLUME = ("inpainting", "translation", "diffusion_autoencoder")
 _CT_GUIDANCE = 1.4
 # An autoguided flow model of small volumes keeps its Dice and feature distance at this many steps.
 _FEWER_STEPS = 8
+# The side of MAISI's whole latents. A volume that is compressed less trains on patches of it.
+_MAISI_SIDE = 128
 
 
 def halved(spacing: Sequence[float], times: int) -> list[int]:
@@ -63,6 +65,7 @@ class Survey:
         large: whether the median scan has over 64**3 voxels, or in 2D over 96**2 pixels.
         wants_body: whether there is labelled CT whose masks can be given a body label.
         factor: the compression of an autoencoder that is trained already.
+        is_frozen: whether that is the identity or a pretrained one, which no preset is made for.
         keeps_generator: whether a base model's U-Net decides the architecture.
         has_early_unet: whether the trained U-Net, if there is one, has an early copy.
         trains_unet: whether this run trains the U-Net.
@@ -78,6 +81,7 @@ class Survey:
     has_ct: bool = False
     wants_body: bool = False
     factor: Sequence[int] | None = None
+    is_frozen: bool = False
     keeps_generator: bool = False
     has_early_unet: bool = False
     trains_unet: bool = True
@@ -87,6 +91,8 @@ class Survey:
         dims, base = data.spatial_dims, model.base_manifest
         trained = model if model.exists else model.base or model
         is_fixed = "autoencoder" in base.networks or ("autoencoder" not in stages and trained.has("autoencoder"))
+        frozen = model.frozen_autoencoder(data)
+        factor = frozen.factor if frozen else trained.factor() if is_fixed else None
         wants_body = False
         # A base model's ControlNet keeps to the masks that it knows.
         if "controlnet" not in base.networks or base.labels.body_is_optional:
@@ -98,7 +104,8 @@ class Survey:
             large=data.has_large_scans,
             has_ct=any(map(is_ct, data.modalities)),
             wants_body=wants_body,
-            factor=along_axes(trained.factor(), dims) if is_fixed else None,
+            factor=along_axes(factor, dims) if factor else None,
+            is_frozen=frozen is not None,
             keeps_generator=model.base_has_generator,
             has_early_unet=trained.has("early_unet"),
             trains_unet="diffusion" in stages or not model.has("unet"),
@@ -145,17 +152,20 @@ def plan_recipe(
     fixed = {name: RECIPE_VALUES[name].read(value) for name, value in {**(kept or {}), **given}.items()}
     kind = {"flat": survey.dims == 2, "large": survey.large} if survey else {}
     fit = _Fit(preset_values(preset, family, **kind), fixed)
-    if survey and fit.values["planned_recipe"]:
+    if survey and survey.is_frozen and survey.dims == 3 and "latent_patch_size" not in FAMILIES[family]:
+        fit.side = fit.side or _MAISI_SIDE
+    if survey and (fit.values["planned_recipe"] or (survey.is_frozen and "planned_recipe" not in given)):
         factors = np.array(survey.factor or fit.autoencoder(survey))[: survey.dims]
         fit.denoiser(survey, factors, small_patches="latent_patch_size" not in given and (batch_size or 1) == 1)
+    if survey and fit.values["planned_recipe"]:
         fit.choose("add_body", survey.wants_body)
         fit.autoguidance(survey, allowed=not lora_rank and family not in _READ_A_VOLUME)
     return Recipe(given=frozenset(given), **fit.values)
 
 
 def _is_fine(survey: Survey, factors: Sequence[int] | np.ndarray) -> bool:
-    """Whether large volumes are halved once, where the presets expect twice."""
-    return bool(survey.dims == 3 and survey.large and max(factors) == 2)
+    """Whether volumes are not compressed, or large ones are halved once, where the presets expect twice."""
+    return bool(survey.dims == 3 and (max(factors) == 1 or (survey.large and max(factors) == 2)))
 
 
 class _Fit:

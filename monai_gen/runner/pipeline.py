@@ -105,11 +105,22 @@ class Pipeline:
         run = run.sharing("model")
         if isinstance(run.value("model"), RunModel):
             run = run.sharing("dataset")
+            self._leave_out_a_frozen_autoencoder(run)
         if isinstance(run.config.get("recipe"), dict):
             kept = distributed.on_main(partial(kept_values, run.output_dir, run.value("preset")))
             run = run.sharing(recipe=run.changed(recipe=run.config["recipe"] | {"kept": kept}).value("recipe"))
         check_settings_are_used(run, self.stages)
         return run
+
+    def _leave_out_a_frozen_autoencoder(self, run: Run) -> None:
+        others = [stage for stage in self.stages if stage.name != "autoencoder"]
+        if (data := run.value("dataset")) is None or not run.value("model").frozen_autoencoder(data):
+            return
+        if self.stages and not others:
+            raise UserError("This latent_space has no autoencoder to train. Run diffusion.yaml with it instead.")
+        if others != self.stages:
+            logger.info("The latent space is not learned, so there is no autoencoder stage.")
+        self.stages = others
 
     def run(self) -> "Pipeline":
         """Check every stage, and then build and run each one's engine."""

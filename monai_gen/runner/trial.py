@@ -24,7 +24,7 @@ def _first_problem(run: Run, stages: Sequence[Stage]) -> str | None:
         model, real = trial.value("model"), run.value("model")
         if stages and real.exists and stages[0].name != "autoencoder":
             real.copy_to(model.path)
-        model.begin()
+        model.begin(trial.value("dataset"))
         for stage in stages:
             parser = trial.parser()
             try:

@@ -16,6 +16,7 @@ from monai_gen import __version__
 from monai_gen.errors import UserError
 from monai_gen.evaluation.page import written
 from monai_gen.metrics.intervals import Estimate
+from monai_gen.networks.latent_spaces import image_channels
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.licences import Terms
 from monai_gen.weights.safe_load import read_document
@@ -112,6 +113,7 @@ class Description:
                 "channel_def": {str(index): "normalised intensity" for index in range(channels)},
             }
 
+        channels = image_channels(autoencoder)
         measures = self.report["measures"] if self.report else {}
         return {
             "schema": _SCHEMA,
@@ -137,7 +139,7 @@ class Description:
             },
             "intended_use": "Research. Not for diagnosis.",
             "network_data_format": {
-                "inputs": {"image": volume(autoencoder.encoder.arguments["in_channels"])},
-                "outputs": {"pred": volume(autoencoder.encoder.arguments["out_channels"])},
+                "inputs": {"image": volume(channels)},
+                "outputs": {"pred": volume(autoencoder.encoder.arguments.get("out_channels", channels))},
             },
         }

@@ -27,10 +27,12 @@ from monai_gen.networks import Architecture
 from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.base import Role
 from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.latent_spaces import Voxels, image_dims
 from monai_gen.utils.files import content_checksum
 from monai_gen.weights.organ_sizes import SizeDistribution
 
 MODEL_FORMAT_VERSION = 4
+LEARNED, VOXELS = "learned", "voxels"
 
 AnyProcess = Annotated[FlowProcess | DiscreteProcess, Field(discriminator="kind")]
 ImageProcess = Annotated[FlowProcess | DiscreteProcess | StudentProcess, Field(discriminator="kind")]
@@ -57,8 +59,9 @@ class _Section(BaseModel):
 class StoredNetwork(_Section):
     """``trained_on`` is the checksum of the network before it in the chain, when this one was trained.
 
-    An autoencoder that keeps an earlier one's latents has that one's checksum as ``stands_for``. In a packaged bundle
-    all networks share one PyTorch file, whose checksum is ``shared_sha256``.
+    An autoencoder that keeps an earlier one's latents has that one's checksum as ``stands_for``, and one that came
+    from ``latent_space`` has a checksum that covers its arguments too. In a packaged bundle all networks share one
+    PyTorch file, whose checksum is ``shared_sha256``.
     """
 
     architecture: Architecture
@@ -215,6 +218,7 @@ class Manifest(_Section):
 
     ``unet_reads_augmentation`` says that the U-Net was trained with the codes of augmented copies. ``licence``
     names the terms that these weights and all that derives from them are under, and ``licence_text`` has their wording.
+    ``pretrained_autoencoder`` is the Hugging Face name, or else the class, of an autoencoder that is never trained.
     """
 
     format_version: Literal[4] = 4
@@ -236,6 +240,7 @@ class Manifest(_Section):
     token_grid: tuple[int, int, int] | None = None
     target_spacing: list[PositiveFloat] | None = None
     unet_reads_augmentation: bool = False
+    pretrained_autoencoder: str | None = None
 
     @property
     def trained_here(self) -> bool:
@@ -249,8 +254,18 @@ class Manifest(_Section):
 
     @property
     def spatial_dims(self) -> int:
+        if (stored := self.networks.get("autoencoder")) is None:
+            return 3
+        own = stored.architecture.encoder
+        dims = own.arguments.get("spatial_dims") or getattr(own.network_class, "spatial_dims", None)
+        return dims or image_dims(own.skeleton()) or 3
+
+    @property
+    def latent_space(self) -> str:
+        """``learned``, ``voxels``, or the name of its pretrained autoencoder."""
         stored = self.networks.get("autoencoder")
-        return stored.architecture.encoder.arguments.get("spatial_dims", 3) if stored else 3
+        is_identity = stored is not None and stored.architecture.name == Voxels.__name__
+        return VOXELS if is_identity else self.pretrained_autoencoder or LEARNED
 
     @property
     def grid(self) -> WorkingGrid:

@@ -34,7 +34,7 @@ from monai_gen.utils.files import (
     write_json,
 )
 from monai_gen.weights.maisi.variants import has_published_controlnet
-from monai_gen.weights.manifest import CaseHashes, LatentStatistics, Manifest, StoredNetwork
+from monai_gen.weights.manifest import LEARNED, CaseHashes, LatentStatistics, Manifest, StoredNetwork
 from monai_gen.weights.migrations import current_manifest, embedded_cases, is_outdated
 from monai_gen.weights.safe_load import load_torch_file, read_document, validated
 from monai_gen.weights.training_cases import read_cases, write_cases
@@ -211,7 +211,8 @@ class ModelFolder:
     def whole_codec(self, device: torch.device | str = "cpu", *, large_encoder: Any = None) -> Codec:
         """A tuned codec that runs a training step's patches whole. Large scans go to any ``large_encoder``."""
         codec = self.codec(device, encoder=large_encoder and WholeIfSmall(large_encoder))
-        freeze(accelerate(codec.autoencoder))
+        if self.manifest.latent_space == LEARNED:
+            freeze(accelerate(codec.autoencoder))
         return codec
 
     def codec(self, device: torch.device | str = "cpu", *, encoder: Any = None, decoder: Any = None) -> Codec:

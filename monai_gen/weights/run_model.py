@@ -11,9 +11,11 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import starting_rule
 from monai_gen.errors import UserError, brief
+from monai_gen.networks import Architecture
 from monai_gen.utils.files import file_checksum, read_json, write_bytes
 from monai_gen.utils.output_folder import OutputFolder
-from monai_gen.weights.manifest import CaseHashes, Manifest
+from monai_gen.weights.latent_space import FrozenAutoencoder, is_choice_of
+from monai_gen.weights.manifest import LEARNED, CaseHashes, Manifest
 from monai_gen.weights.model_folder import ModelFolder, serialized
 
 logger = logging.getLogger(__name__)
@@ -21,11 +23,14 @@ logger = logging.getLogger(__name__)
 
 class RunModel(ModelFolder):
     """``OUTPUT_DIR/model``. It starts as a copy of ``base_model``, whose networks, process, intensity rule and latent
-    scale then take the place of the declared ones."""
+    scale then take the place of the declared ones. ``latent_space`` is the setting of that name."""
 
-    def __init__(self, output_dir: Path, *, base_model: Path | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, output_dir: Path, *, base_model: Path | None = None, seed: int = 0, latent_space: Any = None
+    ) -> None:
         super().__init__(Path(output_dir) / "model")
-        self.seed = seed
+        self.seed, self.latent_space = seed, str(latent_space) if isinstance(latent_space, Path) else latent_space
+        self._new_autoencoder: FrozenAutoencoder | None = None
         self._output = OutputFolder(output_dir)
         self.history = Path(output_dir) / "superseded"
         self.base = None if base_model is None else ModelFolder.open(base_model)
@@ -33,8 +38,27 @@ class RunModel(ModelFolder):
         if self.base is not None and self.base.path.resolve() == self.path.resolve():
             raise UserError(f"base_model is this run's own model, {self.path}. Choose a new output_dir.")
 
-    def begin(self) -> None:
-        """Copy the base model in, unless that is done, and bring a model of an earlier format up to date."""
+    def frozen_autoencoder(self, data: TrainingData) -> Architecture | None:
+        """That of a run that learns none, stored or not. Another ``latent_space`` than the model's is refused."""
+        manifest, choice = self.manifest if self.exists else self.base_manifest, self.latent_space
+        stored = manifest.networks.get("autoencoder")
+        if stored is None and not any(self.path.parent.glob("checkpoints/autoencoder/*.pt")):
+            if choice in (None, LEARNED):
+                return None
+            self._new_autoencoder = self._new_autoencoder or FrozenAutoencoder.of(choice, data)
+            return self._new_autoencoder.network.architecture
+        if choice is not None and not is_choice_of(manifest, choice, data):
+            owner, fix = (
+                ("base_model", "train without base_model")
+                if "autoencoder" in self.base_manifest.networks
+                else (f"The model in {self.path.parent}", "choose a new output_dir")
+            )
+            raise UserError(f"{owner} has another latent_space, {manifest.latent_space}. Unset it, or {fix}.")
+        self.latent_space = None  # It is the model's own, so its source need not be read again.
+        return stored.architecture if stored and manifest.latent_space != LEARNED else None
+
+    def begin(self, data: TrainingData | None = None) -> None:
+        """Copy in the base model, or the frozen autoencoder for this data, and bring an earlier format up to date."""
         if self.base is not None and not self.exists:
             self.base.copy_to(self.path, with_records=True)
             self._output.adopt(self._manifest_file)
@@ -45,6 +69,11 @@ class RunModel(ModelFolder):
                 )
         elif self.is_outdated:
             self.save()
+        if data is not None and not self.has("autoencoder") and self.frozen_autoencoder(data):
+            new, self._new_autoencoder = self._new_autoencoder, None
+            assert new is not None
+            scaling = {"intensity": data.intensity, "target_spacing": data.grid.spacing}
+            self.save({"autoencoder": new.network}, stands_for=new.identity, **scaling, **new.sections)
 
     @property
     def _manifest_file(self) -> Path:

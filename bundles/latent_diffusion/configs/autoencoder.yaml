@@ -43,6 +43,8 @@ covariates: []              # Columns with a number or a category to steer by.
 categorical: []             # Covariates whose numbers are only names, such as site ids.
 
 # === Further settings: training
+# What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
+latent_space: null
 time_budget: null           # Minutes for the whole run, which then decide the steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
@@ -79,7 +81,12 @@ imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model:
+  _target_: monai_gen.weights.families.model_in_training.ModelInTraining
+  output_dir: "@output_dir"
+  base_model: "@base_model"
+  latent_space: "@latent_space"
+  seed: "@seed"
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 

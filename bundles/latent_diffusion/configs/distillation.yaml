@@ -75,7 +75,12 @@ imports: []   # your own
 
 # === Data
 # OUTPUT_DIR/model, which each stage adds to. It starts as a copy of base_model.
-model: {_target_: monai_gen.weights.families.model_in_training.ModelInTraining, output_dir: "@output_dir", base_model: "@base_model", seed: "@seed"}
+model:
+  _target_: monai_gen.weights.families.model_in_training.ModelInTraining
+  output_dir: "@output_dir"
+  base_model: "@base_model"
+  latent_space: null
+  seed: "@seed"
 
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, described=bool(@text_column or @covariates))
 

@@ -114,6 +114,8 @@ class LatentCache(_CaseCache):
         squares = (flat.square() + deviation.double().flatten(1).square()).sum(1)
         moments = torch.stack([torch.full_like(squares, flat.shape[1]), flat.sum(1), squares])
         tensors = {"mean": mean, "deviation": deviation, "moments": moments}
+        if self.factor == 1 and not deviation.any():  # Its zeros would be as large as the scan.
+            tensors |= packed("deviation", tensors.pop("deviation").numpy(), spatial_dims=self.data.spatial_dims)
         if label is not None:
             tensors |= {"label": torch.from_numpy(label), "points": label_points(label[0], case.name)}
         self._write(case, tensors)

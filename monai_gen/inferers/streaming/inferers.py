@@ -22,8 +22,8 @@ from monai_gen.inferers.streaming.geometry import Geometry
 from monai_gen.inferers.streaming.layers import Layer, NotStreamableError, decoder_layers, encoder_layers
 from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
-from monai_gen.networks.architecture import spatial_dims_of
 from monai_gen.networks.by_axis import FoldedAutoencoder
+from monai_gen.networks.latent_spaces import SlicewiseAutoencoder, Voxels, beside, image_dims
 from monai_gen.utils.device_memory import default_device_memory_gb, is_out_of_host_memory, is_out_of_memory
 from monai_gen.utils.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
 from monai_gen.utils.tf32 import without_tf32
@@ -38,8 +38,8 @@ def _device_of(network: Any) -> torch.device:
 
 
 def _can_stream(inputs: Tensor, network: Any, flatten: Callable[[Any], list[Layer]]) -> bool:
-    if spatial_dims_of(network) == 2:
-        return False  # The codec hands it a few slices at a time.
+    if isinstance(network, Voxels | SlicewiseAutoencoder) or image_dims(network) == 2:
+        return False  # It has no layers, or they get a few slices at a time.
     try:
         channels = flatten(network)[0].conv.in_channels
     except NotStreamableError as reason:
@@ -164,9 +164,9 @@ class _StreamingInferer(Inferer):
         return (volumes[0][None] if len(volumes) == 1 else torch.stack(volumes)).movedim(-1, 1)
 
     def _whole(self, method: Callable[[Tensor], Any], inputs: Tensor, network: Any) -> Any:
-        device = _device_of(network)
-        with autocast(self.precision, device), reusing_freed_memory(device):
-            return method(inputs.to(device))
+        inputs = beside(inputs, network)
+        with autocast(self.precision, inputs.device), reusing_freed_memory(inputs.device):
+            return method(inputs)
 
 
 class StreamingDecoder(_StreamingInferer):

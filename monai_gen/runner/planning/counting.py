@@ -44,8 +44,9 @@ class GpuCount:
         if self.data.spatial_dims == 2:
             raise UserError("gpu_memory_gb counts 3D networks only, and spatial_dims is 2. Unset it to time 2D here.")
         self.stored = self.setting("model").base_manifest.networks
-        self.autoencoder = self._architecture("autoencoder")
-        if "autoencoder" not in self.stored and (factors := self.setting("compression")):
+        frozen = self.setting("model").frozen_autoencoder(self.data)
+        self.autoencoder = frozen or self._architecture("autoencoder")
+        if not frozen and "autoencoder" not in self.stored and (factors := self.setting("compression")):
             self.autoencoder = with_compression(self.autoencoder, factors)
         self.factors = np.array(along_axes(self.autoencoder.factor, 3))
         self.largest = max(self.data.shapes.tolist(), key=math.prod)

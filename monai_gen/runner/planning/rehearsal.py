@@ -73,7 +73,7 @@ class _Rehearsal:
     def cost_of(self, stage: Stage) -> StageCost | None:
         """None for a stage that the run would leave out."""
         self.parser = self.run.parser()
-        self.parser.get_parsed_content("model").begin()
+        self.parser.get_parsed_content("model").begin(self.data)
         gc.collect()
         if stage.skip is not None and stage.skip(self.parser):
             return None

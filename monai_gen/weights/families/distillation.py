@@ -21,7 +21,7 @@ def new_light_autoencoder(
     """A ``LightAutoencoder`` for this teacher. Without ``encoder_channels`` it has the teacher's encoder, frozen."""
     encoder: Architecture = teacher.architecture.encoder
     if not isinstance(teacher, AutoencoderKL):
-        raise UserError("Distillation needs a KL autoencoder as its teacher, and base_model has a VQ one.")
+        raise UserError(f"Distillation needs a KL autoencoder of MONAI's, and base_model has a {encoder.name}.")
     fold = {"fold": list(teacher.fold)} if isinstance(teacher, FoldedAutoencoder) else {}
     # A large epsilon keeps a norm from depending on the patch that it sees.
     arguments: dict[str, Any] = {

@@ -29,8 +29,8 @@ class MaskModelInTraining(ModelInTraining):
         ):
             raise UserError(f"{self.result.path} was made from another base_model. Choose a new output_dir.")
 
-    def begin(self) -> None:
-        super().begin()
+    def begin(self, data: Any = None) -> None:
+        super().begin(data)
         if self.result.is_outdated:
             self.result.save()
 

@@ -99,7 +99,7 @@ class StudentModel(RunModel):
     def why_no_light_decoder(self) -> str | None:
         kind = self.teacher.stored("autoencoder").architecture.network_class
         if not issubclass(kind, AutoencoderKL):
-            return "base_model has a VQ autoencoder"
+            return f"base_model's autoencoder is a {kind.__name__}, not a KL one of MONAI's"
         if issubclass(kind, FoldedAutoencoder) or self.teacher.factor() == 1:
             return "base_model's decoder has no layer at the image's resolution to spare"
         return None

@@ -37,7 +37,7 @@ class Volume:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(int(size) for size in self.array.shape[1:])
+        return tuple(map(int, self.array.shape[1:]))
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -47,10 +47,10 @@ class Volume:
     @property
     def ras_shape(self) -> tuple[int, ...]:
         """The shape after ``to_ras``, which is far slower."""
-        _, axes = np.nonzero(self.affine[:3, :3])
+        axes = self.affine[:3, :3].nonzero()[1].tolist()
         if sorted(axes) != [0, 1, 2]:  # The grid is oblique.
             axes = orientations.io_orientation(self.affine)[:, 0].argsort()
-        return tuple(self.shape[axis] for axis in axes)
+        return tuple(map(self.shape.__getitem__, axes))
 
     def to_ras(self) -> Volume:
         """Flip and swap axes to the nearest RAS order. No voxel is interpolated."""
@@ -118,11 +118,10 @@ def crop_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def present_labels(array: np.ndarray) -> list[int]:
-    length = int(array.max()) + 1
-    # Counting widens each value to 8 bytes, so a large array is counted in parts.
-    parts = np.array_split(array, 8, 1) if array.size > 2**20 else [array]
-    counts = sum(np.bincount(part.ravel(), minlength=length) for part in parts)
-    return np.flatnonzero(counts).tolist()
+    # Labels come in long runs, so only the start of each is counted.
+    values = array.ravel("K")
+    starts = np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+    return np.bincount(starts).nonzero()[0].tolist()
 
 
 def centred_affine(shape: Sequence[int], spacing: Sequence[float]) -> np.ndarray:

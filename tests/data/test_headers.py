@@ -1,5 +1,7 @@
 """Units, forms and storage in headers, and labels whose headers disagree with those of their scans."""
 
+import gzip
+
 import nibabel as nib
 import nrrd
 import numpy as np
@@ -9,7 +11,9 @@ from PIL import Image
 
 from monai_gen.data import read_image, read_label
 from monai_gen.data.cases import Case
-from monai_gen.data.volume import Volume
+from monai_gen.data.io.nifti import read_nifti
+from monai_gen.data.io.plain_nifti import read_plain_nifti
+from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError
 from tests.data.dicom_files import AXIAL, TO_LPS, assert_same_in_the_world, series, voxels
 
@@ -205,3 +209,28 @@ def test_the_shape_in_ras_is_known_without_turning_the_voxels(order, angle):
     affine = nib.affines.from_matvec(nib.eulerangles.euler2mat(angle)[:, order] * [1, -2, 3])
     volume = Volume(np.zeros((1, 2, 3, 4)), affine)
     assert volume.ras_shape == volume.to_ras().shape
+
+
+@pytest.mark.parametrize("affine", [GRID * [-1, -1, 1, 1], from_matvec(nib.eulerangles.euler2mat(2, 1) * [1, -2, 3])])
+def test_the_short_way_to_a_small_nifti_passes_only_what_nibabel_reads_alike_and_in_silence(affine, tmp_path, log):
+    content = nifti(tmp_path / "a.nii", MASK[:4, :3, :2], affine, qform=affine).read_bytes()
+    places = (*range(4), *range(40, 124), *range(252, 328), *range(344, 352))
+    changed = [content[:n] + bytes([content[n] ^ bit]) + content[n + 1 :] for n in places for bit in (1, 4, 64, 128)]
+    packed, path, taken = gzip.compress(content), tmp_path / "b.nii.gz", []
+    for own in (packed, packed[:-4], packed[:-8] + bytes(8), *map(gzip.compress, (content[:-1], *changed))):
+        path.write_bytes(own)
+        if quick := read_plain_nifti(path):
+            full = read_nifti(path)
+            assert quick.array.dtype == full.array.dtype and quick.array.flags.writeable and full.scaling is None
+            assert np.array_equal(quick.array, full.array) and quick.affine.tobytes() == full.affine.tobytes()
+        taken.append(bool(quick))
+    assert taken[:4] == [True, False, False, False] and 100 < sum(taken) < len(taken) - 100
+    assert not log.text
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_label_of_one_voxel_is_found_wherever_it_lies(order):
+    for place in np.ndindex(1, 2, 3, 2):
+        array = np.full((1, 2, 3, 2), 4, np.int16, order)
+        array[place] = 300
+        assert present_labels(array) == present_labels(array[:, ::-1]) == [4, 300]

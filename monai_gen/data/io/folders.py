@@ -1,6 +1,7 @@
 """Folders as data lists: a row for each scan, with the labels that lie where their tools put them."""
 
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -28,7 +29,7 @@ from monai_gen.data.io.fitting import (
     masks_among,
     refusal,
 )
-from monai_gen.data.io.listing import is_dicom_folder, is_volume_file, list_volumes, volume_stem
+from monai_gen.data.io.listing import VOLUME_SUFFIXES, is_dicom_folder, is_volume_file, list_volumes, volume_stem
 from monai_gen.data.io.patterns import Cells, FolderTree, Pattern, files_of
 from monai_gen.data.io.tables import Row
 from monai_gen.data.labels.masks import without_prefix
@@ -201,8 +202,8 @@ def _with_contours(folder: Path, rows: list[Cells]) -> list[Cells]:
     """An RTSTRUCT or SEG goes with the series that it refers to, or else with its patient's only series."""
     patients = defaultdict(list)
     for row in rows:
-        if (scan := Path(row["image"])).is_dir() and "label" not in row:
-            patients[folder.joinpath(*scan.relative_to(folder).parts[:1])].append(row)
+        if os.path.isdir(row["image"]) and "label" not in row:
+            patients[folder.joinpath(*Path(row["image"]).relative_to(folder).parts[:1])].append(row)
     for patient, own in patients.items():
         uids = [_series_uids(Path(row["image"])) if len(own) > 1 else set() for row in own]
         for path in contours_below(patient):
@@ -263,7 +264,8 @@ def _row_of_patient(folder: Path) -> Cells:
 
 def _with_patients(folder: Path, rows: list[Cells]) -> list[Cells]:
     """A DICOM series' patient is the highest folder above it that holds one PatientID, and not every series."""
-    scans = [(row, Path(row["image"])) for row in rows if isinstance(row.get("image"), str)]
+    named = [(row, row["image"]) for row in rows if isinstance(row.get("image"), str)]
+    scans = [(row, Path(name)) for row, name in named if not name.endswith(VOLUME_SUFFIXES) or os.path.isdir(name)]
     series = [(row, file) for row, path in scans if folder in path.parents and (file := first_dicom(path))]
     ids = defaultdict[Path, list[str]](list)
     for _, file in series:

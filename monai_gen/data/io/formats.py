@@ -19,6 +19,7 @@ from monai_gen.data.io.listing import (
 )
 from monai_gen.data.io.nifti import read_nifti
 from monai_gen.data.io.nrrd_files import NRRD_SUFFIXES, merged_layers, read_nrrd
+from monai_gen.data.io.plain_nifti import read_plain_nifti
 from monai_gen.data.io.stored import Stored
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
@@ -28,29 +29,34 @@ MAX_LABEL = 2**15 - 1
 _NIBABEL_EXTENSIONS = {extension for kind in nib.all_image_classes for extension in kind.valid_exts}
 
 
-def _read(path: Path, label: bool = False) -> Stored:
-    """With the array as (channels, X, Y, Z)."""
+def _stored(path: Path, label: bool) -> Stored:
+    if path.name.lower().endswith((".nii", ".nii.gz")) and (plain := read_plain_nifti(path)):
+        return plain
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     if path.is_dir() or (not is_volume_file(path) and is_dicom_file(path)):
-        stored = read_series(path)
-    elif is_bitmap(path):
-        stored = read_bitmap(path, label=label)
-    elif path.suffix.lower() in NRRD_SUFFIXES:
-        stored = read_nrrd(path)
-    elif path.suffix.lower() in METAIMAGE_SUFFIXES:
-        stored = read_with_itk(path)
-    elif splitext_addext(path.name)[1].lower() in _NIBABEL_EXTENSIONS:
-        stored = read_nifti(path)
-    else:
-        raise UserError(f"{path} is in a format that is not read. {FORMAT_ADVICE}")
+        return read_series(path)
+    if is_bitmap(path):
+        return read_bitmap(path, label=label)
+    if path.suffix.lower() in NRRD_SUFFIXES:
+        return read_nrrd(path)
+    if path.suffix.lower() in METAIMAGE_SUFFIXES:
+        return read_with_itk(path)
+    if splitext_addext(path.name)[1].lower() in _NIBABEL_EXTENSIONS:
+        return read_nifti(path)
+    raise UserError(f"{path} is in a format that is not read. {FORMAT_ADVICE}")
+
+
+def _read(path: Path, label: bool = False) -> Stored:
+    """With the array as (channels, X, Y, Z)."""
+    stored = _stored(path, label)
     array, affine = stored.array, np.asarray(stored.affine, dtype=np.float64)
     if array.dtype.kind not in "biuf":
         raise UserError(f"{path} holds colour or complex values. Save one real value for each voxel.")
     if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-12:
         raise UserError(f"{path} has no usable affine or voxel spacing. Correct its header.")
     array = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(*(*array.shape, 1)[:3], -1)
-    return replace(stored, array=np.moveaxis(array, -1, 0), affine=affine)
+    return Stored(array.transpose(3, 0, 1, 2), affine, stored.scaling, stored.channels_are)
 
 
 def read_volume(path: Path) -> Volume:
@@ -103,7 +109,7 @@ def read_label(path: Path | str) -> Volume:
         label = read_label("p1/mask.nii.gz")
         np.unique(label.array)
     """
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)
     stored = _read(path, label=True)
     array = stored.array
     if len(array) > 1:
@@ -133,10 +139,12 @@ def whole_labels(path: Path, array: np.ndarray, scaling: tuple[float, float] | N
                 "save them as integers."
             )
         array = rounded
-    for value in (array.min(), array.max()):
+    if array.dtype == np.uint8:
+        return array.copy("K")
+    for value in (array.min(), highest := array.max()):
         if not 0 <= value <= MAX_LABEL:
             raise UserError(f"{path} has the label {int(value)}.{scaled} Renumber the labels within 0-{MAX_LABEL}.")
-    return array.astype(np.uint8 if array.max() < 256 else np.int16)
+    return array.astype(np.uint8 if highest < 256 else np.int16)
 
 
 def write_volume(path: Path, volume: Volume, *, from_patient: str | None = None) -> None:

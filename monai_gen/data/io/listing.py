@@ -26,9 +26,9 @@ FORMAT_ADVICE = "Convert to NIfTI, with the voxel spacing. NRRD, MHA, DICOM and 
 
 def volume_stem(path: Path) -> str:
     """The file's name without its volume suffix."""
-    known = (*VOLUME_SUFFIXES, ".img", *(() if path.is_dir() else (*BITMAP_SUFFIXES, *DICOM_SUFFIXES)))
-    suffix = next((suffix for suffix in known if path.name.lower().endswith(suffix)), "")
-    return path.name[: len(path.name) - len(suffix)]
+    name, of_files = path.name, (*BITMAP_SUFFIXES, *DICOM_SUFFIXES)
+    suffix = next(filter(name.lower().endswith, (*VOLUME_SUFFIXES, ".img", *of_files)), "")
+    return name if suffix in of_files and path.is_dir() else name[: len(name) - len(suffix)]
 
 
 def is_volume_file(path: Path) -> bool:
@@ -80,7 +80,7 @@ def list_volumes(folder: Path, *, contours: bool = False) -> list[Path]:
     found |= {path for path in entries if is_volume_file(path) or (contours and _holds_contours(path, counts))}
     if not found and not any(is_volume_file(path) for below in folders_below(folder) for path in visible(below)):
         found = {path for path in entries if is_bitmap(path)}
-    return sorted(found)
+    return sorted(found, key=lambda path: path.parts)
 
 
 def _holds_contours(path: Path, with_scans: Mapping[Path, int]) -> bool:

@@ -82,17 +82,12 @@ def nifti_forms(path: Path) -> Forms | None:
         return Forms((*image.voxels.shape, 1)[:3], *forms)
 
 
-def nifti_stream(path: Path) -> Any:
-    """The bytes of a ``.nii`` or ``.nii.gz`` file."""
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[_Image]:
     with damage_named(path, ImageFileError, HeaderDataError):
         if path.name.lower().endswith((".nii", ".nii.gz")):
             # nib.load would open the file three times, and looks for `a.nii.gz` when it is given `a.Nii.gz`.
-            with nifti_stream(path) as stream:
+            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
                 start = stream.read(nib.Nifti2Header.sizeof_hdr)
                 stream.seek(0)
                 for kind in (nib.Nifti1Header, nib.Nifti2Header):

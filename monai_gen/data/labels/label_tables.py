@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import nibabel as nib
 
 from monai_gen.data.io.columns import column_key
-from monai_gen.data.io.nifti import nifti_stream
+from monai_gen.data.io.plain_nifti import lacks_extensions
 from monai_gen.data.io.tables import DELIMITERS, NESTED_SUFFIXES, csv_rows, read_lines, read_table
 from monai_gen.errors import UserError, brief
 
@@ -149,12 +149,7 @@ def _text_table(path: Path) -> list[Any]:
 
 def embedded_label_names(path: Path) -> dict[int, str]:
     """The label table that TotalSegmentator writes into a NIfTI extension, or an empty one."""
-    if not path.name.lower().endswith((".nii", ".nii.gz")):
-        return {}
-    with nifti_stream(path) as stream:
-        start = stream.read(nib.Nifti1Header.sizeof_hdr + 1)
-    # The byte after the header says if extensions follow, and is far quicker to read than the header is to parse.
-    if start[-5:] == b"n+1\0\0":
+    if not path.name.lower().endswith((".nii", ".nii.gz")) or lacks_extensions(path):
         return {}
     header: Any = nib.load(path).header
     for extension in header.extensions:

@@ -180,7 +180,7 @@ def find_masks(given: Path | Sequence[Path] | Mapping[str, Path], scans: Sequenc
     if not scans and any(file.kind == "RTSTRUCT" for file in files):
         near = (path, path.parent) if path.is_dir() else (path.parent, path.parent.parent)
         scans = [folder for folder in near[: 1 + (len(visible(near[0])) < 3)] if is_dicom_folder(folder)][:1]
-    is_folder = isinstance(given, Path) and given.is_dir() and len(files) > 1
+    is_folder = len(files) > 1 and isinstance(given, Path)
     return Masks(path, tuple(files), tuple(scans), by_size=is_folder or all(file.is_dicom for file in files))
 
 

@@ -179,10 +179,10 @@ def _with_table(all_masks: Sequence[Masks], names: Mapping[int, str]) -> list[Ma
         dropped = {own.number: own for own in file.segments if own.dropped}
         return replace(file, segments=tuple(dropped.get(own.number, own) for own in segments) if dropped else segments)
 
-    return [
-        replace(masks, files=(named(masks.files[0]),)) if masks.files[0].kind == "plain" else masks
-        for masks in all_masks
-    ]
+    def differs(file: MaskFile) -> bool:
+        return file.kind == "plain" and file.segments != segments
+
+    return [replace(masks, files=(named(masks.files[0]),)) if differs(masks.files[0]) else masks for masks in all_masks]
 
 
 def in_models_table(all_masks: Sequence[Masks], names: Mapping[int, str]) -> list[Masks]:

@@ -32,10 +32,11 @@ class Role(Enum):
     OTHER = "other"
 
 
-def visible(folder: Path) -> list[Path]:
-    """A folder's entries, without hidden ones and what macOS adds to archives."""
+def visible(folder: Path, but: tuple[str, ...] = ()) -> list[Path]:
+    """A folder's entries, without hidden ones, what macOS adds to archives, and those with a suffix in ``but``."""
     with damage_named(folder):
-        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(_HIDDEN)]
+        names = sorted(os.listdir(folder))
+    return [folder / name for name in names if not (name.startswith(_HIDDEN) or name.endswith(but))]
 
 
 def folders_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -61,7 +62,7 @@ def is_dicom_file(path: Path) -> bool:
 
 
 def dicom_files(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if is_dicom_file(path)]
+    return [path for path in visible(folder, _NOT_OPENED) if is_dicom_file(path)]
 
 
 def dicom_damage_named(path: Path) -> AbstractContextManager[None]:
@@ -133,7 +134,7 @@ def roles_in(folder: Path) -> Iterator[tuple[Path, Role, str]]:
 
     A damaged file counts as a scan, so that its folder is listed and then refused by name.
     """
-    for path in visible(folder):
+    for path in visible(folder, _NOT_OPENED):
         try:
             if is_dicom_file(path):
                 item = read_dicom(path, pixels=False)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +69,7 @@ def barrier() -> None:
 def stop() -> None:
     if is_active():
         dist.barrier()
+        _host_group.cache_clear()
         dist.destroy_process_group()
         # A gloo thread that frees its last tensors while Python is exiting aborts the process. Let it finish first.
         gc.collect()
@@ -94,13 +96,25 @@ def on_main(action: Callable[[], T]) -> T:
     return results[0]
 
 
-def highest(value: int, device: torch.device) -> int:
-    """The maximum of ``value`` over the ranks: a cheap way to agree on a flag."""
+@cache
+def _host_group(world: Any) -> Any:
+    """The group for the hosts' own values. Through NCCL, each of those would wait for all that the GPU has queued."""
+    return world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+
+def highest(value: int) -> int:
+    """The maximum of ``value`` over the ranks: a cheap way to agree on a flag. It does not involve the device."""
     if not is_active():
         return value
-    tensor = torch.tensor(value, device=device)
-    dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
+    tensor = torch.tensor(value)
+    dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
     return int(tensor)
+
+
+def keep_highest(tensor: torch.Tensor) -> None:
+    """Set a tensor on the device to its maximum over the ranks. On a GPU the host does not wait for it."""
+    if is_active():
+        dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
 
 
 class Counters:

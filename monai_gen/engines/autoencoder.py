@@ -1,6 +1,6 @@
 """Training of a KL or VQ autoencoder, with an optional discriminator."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -96,6 +96,7 @@ class AutoencoderTrainer(BaseTrainer):
             self._critic, self.discriminator_step = self.add_network(
                 "discriminator", self.discriminator, discriminator_optimizer
             )
+            self._judge = self.compiled(self.discriminator)  # For the autoencoder's terms, so ranks exchange nothing.
             self.discriminator_step.accumulation_steps = self.optimizer_step.accumulation_steps
         self._attach(None, None, train_handlers)
 
@@ -141,10 +142,10 @@ class AutoencoderTrainer(BaseTrainer):
     def _adversarial_terms(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         assert self.discriminator is not None
         self.discriminator.requires_grad_(False)
-        *features, scores = self._layers(self.discriminator, prediction)
+        *features, scores = self._layers(self._judge, prediction)
         terms = {"adversarial": self.adversarial_weight * self._least_squares(scores, real=True)}
         if self.feature_matching_weight:
-            pairs = zip(features, self._layers(self.discriminator, target)[:-1], strict=True)
+            pairs = zip(features, self._layers(self._judge, target)[:-1], strict=True)
             distances = torch.stack([masked_mean((own - real).abs()) for own, real in pairs])
             terms["feature_matching"] = self.feature_matching_weight * distances.mean(0)
         self.discriminator.requires_grad_(True)
@@ -167,7 +168,7 @@ class AutoencoderTrainer(BaseTrainer):
         """The prediction with the target's own values in the padding, so that no term sees an error there."""
         return output["pred"] if valid is None else torch.where(valid > 0, output["pred"], output["label"])
 
-    def _layers(self, discriminator: nn.Module, images: Tensor) -> list[Tensor]:
+    def _layers(self, discriminator: Callable, images: Tensor) -> list[Tensor]:
         """Each layer's output. The last is the scores."""
         with self.autocast():
             return [features.float() for features in discriminator(images)]

@@ -21,8 +21,15 @@ class _Decoding(nn.Module):
         super().__init__()
         self.autoencoder, self.codec = autoencoder, codec or Codec()
 
+    def compile_parts(self, compiled: Callable[[Callable], Callable]) -> None:
+        """The codec uploads its statistics, which must stay outside a graph."""
+        vars(self)["_decode"] = compiled(self._decode)
+
+    def _decode(self, latent: Tensor) -> Tensor:
+        return self.autoencoder.decode(latent).float()
+
     def forward(self, latent: Tensor) -> Tensor:
-        return self.autoencoder.decode(self.codec.denormalize(latent)).float()
+        return self._decode(self.codec.denormalize(latent))
 
 
 class _EncodingAndDecoding(nn.Module):
@@ -32,12 +39,10 @@ class _EncodingAndDecoding(nn.Module):
         super().__init__()
         self.autoencoder = autoencoder
 
-    def forward(
-        self, image: Tensor, teacher_latent: Tensor, draw: Callable[[Tensor, Tensor], Tensor]
-    ) -> dict[str, Tensor]:
+    def forward(self, image: Tensor, teacher_latent: Tensor, noise: Tensor) -> dict[str, Tensor]:
         crossed = self.autoencoder.decode(teacher_latent).float()
         mean, deviation = (value.float() for value in self.autoencoder.encode(image))
-        latent = draw(mean, deviation)
+        latent = mean + deviation * noise
         own = {"mean": mean, "deviation": deviation, "latent": latent}
         return {"pred": self.autoencoder.decode(latent).float(), "student_of_teacher": crossed, **own}
 
@@ -87,9 +92,7 @@ class DistillationTrainer(BaseTrainer):
         super().__init__(network=_EncodingAndDecoding(student) if self.train_encoder else decoding, **options)
         if self.teacher is not None:
             freeze(to_device(self.teacher, self.state.device))
-
-    def _draw(self, mean: Tensor, deviation: Tensor) -> Tensor:
-        return mean + deviation * self.random_like("posterior", mean)
+            self._teacher_encode, self._teacher_decode = map(self.compiled, (self.teacher.encode, self.teacher.decode))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         image = batch["image"].float()
@@ -97,14 +100,15 @@ class DistillationTrainer(BaseTrainer):
         if self.teacher is None:
             return output | {"pred": self.model(batch["latent"])}
         with torch.no_grad():
-            mean, deviation = (value.float() for value in self.teacher.encode(image))
-            latent = self._draw(mean, deviation)
-            decoded = self.teacher.decode(latent).float()
+            mean, deviation = (value.float() for value in self._teacher_encode(image))
+            noise = self.random_like("posterior", mean)
+            latent = mean + deviation * noise
+            decoded = self._teacher_decode(latent).float()
         output |= {"teacher_mean": mean, "teacher_deviation": deviation, "teacher": decoded}
         if not self.train_encoder:
             return output | dict.fromkeys(("pred", "student_of_teacher"), self.model(latent))
-        output |= self.model(image, latent, self._draw)
-        return output | {"teacher_of_student": self.teacher.decode(output["latent"]).float()}
+        output |= self.model(image, latent, noise)
+        return output | {"teacher_of_student": self._teacher_decode(output["latent"]).float()}
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> dict[str, Tensor]:
         image, valid = output["image"], batch.get("valid")

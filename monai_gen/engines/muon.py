@@ -1,40 +1,82 @@
 """Muon for convolutional networks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from monai_gen.errors import UserError
+from monai_gen.utils.internals import add_all, copy_all, lerp_all, multiply_all
 
 _SMALLEST_SIDE = 4
 # Keller Jordan's quintic, which pushes every singular value towards 1 in five rounds.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+_ROUNDS = 5
+# The root mean square of an update at a rate of 1, which is about AdamW's.
+_UPDATE_SIZE = 0.2
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """For each of (count, rows, columns), roughly the ``U @ V.T`` of its SVD, by Newton-Schulz iteration."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.mT if tall else matrices
-    wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+def _inverse_roots(grams: Tensor) -> Tensor:
+    """For each ``X @ X.T``, the matrix that turns ``X`` into roughly the ``U @ V.T`` of its SVD, by Newton-Schulz."""
     linear, cubic, quintic = _QUINTIC
-    # Each round multiplies by a polynomial in the small Gram matrix, so the long side is touched only twice.
-    identity = torch.eye(wide.shape[1], device=wide.device)
+    squared_norms = grams.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-24)[:, None, None]
+    identity = torch.eye(grams.shape[1], device=grams.device)
     # Rounding could leave a negative eigenvalue, which the rounds would blow up.
-    gram, product = wide @ wide.mT + 1e-6 * identity, identity
-    for _ in range(5):
-        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic) + linear * identity
-        product, gram = factor @ product, factor @ gram @ factor
-    wide = product @ wide
-    return wide.mT if tall else wide
+    grams = (grams / squared_norms).add_(identity, alpha=1e-6)
+    product = squared_norms.rsqrt() * identity
+    for index in range(_ROUNDS):
+        factor = torch.baddbmm(grams, grams, grams, beta=cubic, alpha=quintic).add_(identity, alpha=linear)
+        product = factor.bmm(product)
+        if index < _ROUNDS - 1:
+            grams = factor.bmm(grams).bmm(factor)
+    return product
+
+
+def _wide(matrices: Tensor) -> Tensor:
+    return matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
+
+
+def orthogonalize(stacks: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Write each matrix of the (count, rows, columns) stacks into ``results``, with all singular values about equal.
+
+    The iteration runs on Gram matrices, so all matrices with the same shorter side share its products.
+    """
+    by_side = defaultdict(list)
+    for stack, result in zip(stacks, results, strict=True):
+        by_side[min(stack.shape[1:])].append((_wide(stack), _wide(result)))
+    for pairs in by_side.values():
+        roots = _inverse_roots(torch.cat([wide.bmm(wide.mT) for wide, _ in pairs]))
+        for root, (wide, result) in zip(roots.split([len(wide) for wide, _ in pairs]), pairs, strict=True):
+            result.baddbmm_(root, wide, beta=0, alpha=_UPDATE_SIZE * wide.shape[2] ** 0.5)
+
+
+class _Packed:
+    """Room for a value of each parameter in one buffer, so that one operator serves them all.
+
+    Attributes:
+        parts: a view in the shape and layout of each parameter.
+        stacks: a (count, rows, columns) view of each group. Columns are in the order of memory, which does not matter.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[Tensor]]) -> None:
+        sizes = [len(group) * group[0].numel() for group in groups]
+        self.buffer = groups[0][0].new_empty(sum(sizes))
+        self.parts, self.stacks = list[Tensor](), list[Tensor]()
+        for block, (first, *others) in zip(self.buffer.split(sizes), groups, strict=True):
+            self.stacks.append(block.view(1 + len(others), len(first), -1))
+            parts = block.view(-1, *first.shape)
+            if first.stride(0) * len(first) == first.numel():  # A row is in one piece, as in a channels-last kernel.
+                parts = parts.as_strided(parts.shape, (first.numel(), *first.stride()))
+            self.parts += parts.unbind()
 
 
 class Muon(torch.optim.AdamW):
     """Orthogonalised momentum for convolution kernels and weight matrices, and fused AdamW for the other parameters.
 
     ``torch.optim.Muon`` takes 2D parameters only. Updates are scaled to AdamW's usual size, so one rate serves both.
+    Like PyTorch's fused optimisers, it takes a rate that is a tensor, and changes nothing while ``found_inf`` is 1.
     """
 
     def __init__(self, params: Iterable[Tensor], lr: float = 2e-3, *, momentum: float = 0.9) -> None:
@@ -45,32 +87,41 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         gradients: dict[Tensor, Tensor] = {}
         for group in self.param_groups:
-            by_shape = defaultdict(list)
+            alike = defaultdict(list)
             for parameter in group["params"]:
-                matrix_like = parameter.ndim > 1 and min(len(parameter), parameter[0].numel()) >= _SMALLEST_SIDE
-                if matrix_like and parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
+                rows = len(parameter) if parameter.ndim > 1 else 1
+                if min(rows, parameter.numel() // rows) >= _SMALLEST_SIDE and parameter.grad is not None:
+                    alike[parameter.shape].append(parameter)
                     # AdamW passes over a parameter without a gradient.
                     gradients[parameter], parameter.grad = parameter.grad, None
-            for parameters in by_shape.values():
-                self._update(parameters, [gradients[p] for p in parameters], group["lr"], group["betas"][0])
+            if alike:
+                self._update(list(alike.values()), gradients, group["lr"], group["betas"][0])
         loss = super().step(closure)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         return loss
 
-    def _update(self, parameters: list[Tensor], gradients: list[Tensor], rate: float, momentum: float) -> None:
-        """Parameters of one shape share their matrix products."""
-        directions = []
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            state = self.state[parameter]
-            if not state:
+    def _update(
+        self, groups: list[list[Tensor]], gradients: dict[Tensor, Tensor], rate: float | Tensor, momentum: float
+    ) -> None:
+        parameters = [parameter for group in groups for parameter in group]
+        for parameter in parameters:
+            if not (state := self.state[parameter]):
                 state.update(step=torch.zeros((), device=parameter.device), momentum=torch.zeros_like(parameter))
-            ahead = gradient.lerp(state["momentum"].lerp_(gradient, 1 - momentum), momentum)
-            directions.append(ahead.movedim(1, -1).flatten(1))  # A view, for channels-last kernels.
-        for parameter, matrix in zip(parameters, orthogonalized(torch.stack(directions)), strict=True):
-            target = parameter.movedim(1, -1)
-            target.add_(matrix.reshape(target.shape), alpha=-rate * 0.2 * max(matrix.shape) ** 0.5)
+        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        directions, updates = _Packed(groups), _Packed(groups)
+        copy_all(directions.parts, [gradients[parameter] for parameter in parameters])
+        kept: float | Tensor = momentum
+        if (found_inf := getattr(self, "found_inf", None)) is not None:
+            skipped = found_inf > 0
+            directions.buffer.masked_fill_(skipped, 0)
+            kept, rate = torch.where(skipped, 1.0, momentum), rate * ~skipped
+        multiply_all(momenta, kept)
+        add_all(momenta, directions.parts, 1 - momentum)
+        lerp_all(directions.parts, momenta, momentum)
+        orthogonalize(directions.stacks, updates.stacks)
+        updates.buffer.mul_(rate)
+        add_all(parameters, updates.parts, -1)
 
 
 def make_optimizer(name: str, params: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:

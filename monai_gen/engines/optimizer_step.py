@@ -1,25 +1,20 @@
 """From losses to a weight update: accumulation, loss scaling, the finite check, clipping, the schedule and the EMA."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from monai_gen import distributed
+from monai_gen.engines.attempts import READ_INTERVAL, Attempt, Outcome, read_attempts
+from monai_gen.engines.muon import Muon
 from monai_gen.errors import UserError
-from monai_gen.utils.internals import lerp_all, multiply_all
-
-
-class Outcome(Enum):
-    UPDATED = "updated"
-    OVERFLOW = "overflow"  # Routine in fp16: the update is skipped and the loss scale lowered.
-    NOT_FINITE = "not finite"
+from monai_gen.utils.devices import send
+from monai_gen.utils.internals import copy_all, lerp_all, multiply_all
 
 
 @dataclass(frozen=True)
@@ -50,6 +45,9 @@ class WarmupDecay:
 
 class OptimizerStep:
     """An optimiser with all that surrounds its step, under one ``state_dict``.
+
+    With an optimiser from ``make_optimizer``, or Adam or AdamW with ``fused=True``, the device itself skips an update
+    that is not finite. With any other, and on Apple's GPUs, the host waits in each step to decide that.
 
     Args:
         optimizer: any PyTorch optimiser.
@@ -82,13 +80,13 @@ class OptimizerStep:
         ]
         self.scaler = torch.amp.GradScaler("cpu", enabled=False)
         self.average: list[Tensor] = []
-        self.updates = 0
-        self.grad_norm = 0.0
-        self.loss: float | None = None  # The last step's mean, which handlers can read without waiting for the device.
         self.set_to_none = True
         self._first_rates = [group["lr"] for group in optimizer.param_groups]
         self._samples = self._expected_samples = 0
         self._loss_sum = torch.zeros(())
+        self._updates, self._grad_norm = 0, 0.0
+        self._loss: float | None = None
+        self._unread: list[Attempt] = []
 
     def bind(self, device: torch.device, *, loss_scaling: bool) -> None:
         """Called by the trainer once the parameters are on ``device``."""
@@ -99,6 +97,34 @@ class OptimizerStep:
     def has_gradients(self) -> bool:
         return self._samples > 0
 
+    @property
+    def updates(self) -> int:
+        """The number of steps that changed the weights. Reading it waits for the device."""
+        self._catch_up()
+        return self._updates
+
+    @property
+    def grad_norm(self) -> float:
+        """The gradient's norm in the last update, before clipping. Reading it waits for the device."""
+        self._catch_up()
+        return self._grad_norm
+
+    @property
+    def loss(self) -> float | None:
+        """The mean loss of the latest step that the host has read, up to ten steps ago. It never waits."""
+        return next((own.loss for own in reversed(self._unread) if own.outcome is not None), self._loss)
+
+    def _catch_up(self) -> None:
+        """Learn from the device what became of the steps so far."""
+        read_attempts(self._unread)
+        for attempt in self._unread:
+            self._loss = attempt.loss
+            if attempt.outcome is Outcome.UPDATED:
+                self._updates, self._grad_norm = self._updates + 1, attempt.grad_norm
+        if any(attempt.outcome is not Outcome.UPDATED for attempt in self._unread):
+            self._set_rates(self._weights_of_update(max(self._updates - 1, 0))[1:])  # They were shown too far on.
+        self._unread = []
+
     def backward(self, loss: Tensor, samples: int) -> None:
         """Add the gradient of a batch's mean loss."""
         if not self._samples:
@@ -108,36 +134,79 @@ class OptimizerStep:
         self._loss_sum = self._loss_sum + loss.detach()
         self.scaler.scale(loss * (samples / self._expected_samples)).backward()
 
-    def step(self) -> Outcome:
-        """Update, unless any rank's loss or gradient is not finite. It waits for the device once."""
+    def step(self) -> Attempt:
+        """Update, unless any rank's loss or gradient is not finite."""
+        if self._unread and (self._unread[-1].outcome is not None or len(self._unread) >= READ_INTERVAL):
+            self._catch_up()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if self._samples != self._expected_samples:
             multiply_all(gradients, self._expected_samples / self._samples)
         batches, self._samples = self.accumulation_steps * self._samples / max(self._expected_samples, 1), 0
         self.scaler.unscale_(self.optimizer)
-        total = torch.nn.utils.get_total_norm(gradients)
-        norm, loss_sum = torch.stack([total, self._loss_sum.to(total.device).reshape(())]).tolist()
-        self.loss = loss_sum / (batches or 1)
-        fault = distributed.highest(int(not math.isfinite(norm)) if math.isfinite(loss_sum) else 2, total.device)
-        if fault:
-            overflow = fault == 1 and self.scaler.is_enabled() and self.scaler.get_scale() > 1
-            self.scaler.update(None if overflow else self.scaler.get_scale())
-            self.optimizer.zero_grad()
-            return Outcome.OVERFLOW if overflow else Outcome.NOT_FINITE
-        self.grad_norm = norm
-        if self.max_grad_norm and self.grad_norm > self.max_grad_norm:
-            multiply_all(gradients, self.max_grad_norm / self.grad_norm)
-        if self.schedule is not None:
-            for group, rate in zip(self.optimizer.param_groups, self._first_rates, strict=True):
-                group["lr"] = rate * self.schedule(self.updates)
+        norm = torch.nn.utils.get_total_norm(gradients).float()
+        loss = self._loss_sum.to(norm).reshape(()) / (batches or 1)
+        outcome = self._judge(loss, norm)
+        if self.max_grad_norm and (not norm.is_cpu or norm > self.max_grad_norm):  # Only a CPU can look for free.
+            multiply_all(gradients, (self.max_grad_norm / norm).clamp(max=1))
+        attempt = Attempt(torch.stack([outcome, norm, loss]))
+        if self._skips_by_itself and norm.device.type != "mps":
+            self._update_on_device((outcome != Outcome.UPDATED).float())
+        else:
+            read_attempts([attempt])
+            if attempt.outcome is Outcome.UPDATED:
+                ema_weight, *rates = self._weights_of_update(self.updates)
+                self._update(ema_weight, rates)
+        self._unread.append(attempt)
+        return attempt
+
+    @property
+    def _skips_by_itself(self) -> bool:
+        """A subclass may have a step of its own that ignores ``found_inf``."""
+        return type(self.optimizer) in (Adam, AdamW, Muon) and all(own["fused"] for own in self.optimizer.param_groups)
+
+    def _judge(self, loss: Tensor, norm: Tensor) -> Tensor:
+        """The ``Outcome`` that all ranks agree on, as a float on the device. It also moves the loss scale."""
+        outcome = torch.where(loss.isfinite(), (~norm.isfinite()).float(), float(Outcome.NOT_FINITE))
+        distributed.keep_highest(outcome)
+        scale = self.scaler.scale(torch.ones_like(norm))
+        # An overflow is routine only while there is a loss scale to lower.
+        outcome = outcome.masked_fill((outcome > 0) & (scale <= 1), Outcome.NOT_FINITE)
+        if self.scaler.is_enabled():
+            self.scaler.update()
+            following = self.scaler.scale(torch.ones_like(norm))
+            self.scaler.update(torch.where(outcome == Outcome.NOT_FINITE, scale, following))
+        return outcome
+
+    def _weights_of_update(self, number: int) -> list[float]:
+        """The new weights' share of the EMA, and then each group's learning rate if there is a schedule."""
+        ema_weight = 1 - min(self.ema_decay or 0, (number + 1) / (number + 10))
+        return [ema_weight, *(rate * self.schedule(number) for rate in self._first_rates if self.schedule is not None)]
+
+    def _update_on_device(self, skipped: Tensor) -> None:
+        """Only the device knows how many of the unread steps were updates. It picks its row among all that may hold."""
+        rows = [self._weights_of_update(self._updates + made) for made in range(len(self._unread) + 1)]
+        table = send(torch.tensor(rows), skipped.device)
+        if self._unread:
+            made = torch.stack([attempt.figures for attempt in self._unread])[:, 0] == Outcome.UPDATED
+            table = table.index_select(0, made.sum(0, keepdim=True))
+        ema_weight, *rates = table[0]
+        vars(self.optimizer)["found_inf"] = skipped  # As ``GradScaler`` tells a fused optimiser.
+        try:
+            self._update(ema_weight * (1 - skipped), rates)
+        finally:
+            del vars(self.optimizer)["found_inf"]
+            self._set_rates(rows[-1][1:])  # Handlers and checkpoints expect numbers.
+
+    def _update(self, ema_weight: float | Tensor, rates: Iterable[float | Tensor]) -> None:
+        self._set_rates(rates)
         self.optimizer.step()
-        self.scaler.update()
-        self.updates += 1
-        if self.average and self.ema_decay:
+        if self.average:
             with torch.no_grad():
-                decay = min(self.ema_decay, self.updates / (self.updates + 9))
-                lerp_all(self.average, self.parameters, 1 - decay)
-        return Outcome.UPDATED
+                lerp_all(self.average, self.parameters, ema_weight)
+
+    def _set_rates(self, rates: Iterable[float | Tensor]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -152,9 +221,8 @@ class OptimizerStep:
     def adopt_average(self, parameters: Iterable[Tensor]) -> None:
         """Set these parameters to their EMA for good."""
         chosen = set(parameters)
-        for parameter, average in zip(self.parameters, self.average, strict=False):
-            if parameter in chosen:
-                parameter.copy_(average)
+        if pairs := [pair for pair in zip(self.parameters, self.average, strict=False) if pair[0] in chosen]:
+            copy_all(*zip(*pairs, strict=True))
 
     def _swap(self) -> None:
         for parameter, average in zip(self.parameters, self.average, strict=False):
@@ -169,6 +237,7 @@ class OptimizerStep:
                     moments[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
         state = {
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
@@ -188,7 +257,7 @@ class OptimizerStep:
             self.scaler.load_state_dict(state["scaler"])
         for average, saved in zip(self.average, state["average"], strict=True):
             average.copy_(saved)
-        self.updates, self._samples = state["updates"], 0
+        self._updates, self._samples, self._unread = state["updates"], 0, []
         if "pending" in state:
             self._samples, self._expected_samples, loss_sum, gradients = state["pending"]
             self._loss_sum = loss_sum.cpu()

@@ -15,7 +15,7 @@ from monai_gen.errors import UserError
 from monai_gen.losses import RoiWeights
 from monai_gen.losses.masked import masked_mean
 from monai_gen.networks import Denoiser
-from monai_gen.utils.devices import autocast, send
+from monai_gen.utils.devices import autocast
 
 # Moving a target adds to the error that moves it. The limit keeps a student that is still far off from running away.
 _MAX_PUSH = 0.3
@@ -29,19 +29,25 @@ class StudentCalls(nn.Module):
         if not isinstance(denoiser.process, StudentProcess):
             raise UserError("A student's denoiser needs a StudentProcess as its scheduler.")
         self.denoiser, self.process = denoiser, denoiser.process
+        self._times = self.process.call_timesteps
+        times = torch.tensor(self._times)
+        self._norms, self._taus = sum(self.process.mixture(times)).tolist(), self.process.taus  # type: ignore[union-attr]
+        # A call's mean velocity, ``eps - x0``, is linear in its prediction and its input.
+        basis = torch.eye(2).expand(len(times), 2, 2)
+        clean, noise = self.process.split(basis[:, 0], basis[:, 1], times)
+        self._slopes = (noise - clean).tolist()
 
     def forward(self, position: Tensor, inputs: dict[str, Any]) -> Tensor:
         """Where each call ends, as (B, calls, C, ...), when the first starts at ``position``.
 
         Each starts where the last one ended, so it learns to mend that one's error. No gradient passes between them.
         """
-        process, inputs, ends = self.process, self.denoiser.embedded(inputs), list[Tensor]()
-        times = torch.tensor(process.call_timesteps)
-        norms, times = sum(process.mixture(times)).tolist(), send(times, position.device)  # type: ignore[union-attr]
-        for index, (tau, following) in enumerate(pairwise(process.taus)):
-            noisy, timesteps = position * norms[index], times[index].expand(len(position))
-            clean, noise = process.split(self.denoiser(noisy, timesteps, inputs), noisy, timesteps)
-            ends.append(position + (following - tau) * (noise - clean))
+        inputs, ends = self.denoiser.embedded(inputs), []
+        for index, (of_prediction, of_input) in enumerate(self._slopes):
+            noisy = position * self._norms[index]
+            timesteps = torch.full((len(position),), self._times[index], device=position.device)
+            velocity = of_prediction * self.denoiser(noisy, timesteps, inputs) + of_input * noisy
+            ends.append(position + (self._taus[index + 1] - self._taus[index]) * velocity)
             position = ends[-1].detach()
         return torch.stack(ends, dim=1)
 
@@ -89,6 +95,7 @@ class StudentTrainer(BaseTrainer):
         self.loss_function, self.roi = elementwise_loss(loss_function), roi
         self.variety_weight, self.process = variety_weight, calls.process
         super().__init__(network=calls, **options)
+        self._other_sample = self.compiled(calls)  # It has no gradients for the ranks to exchange.
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         starts, latent, inputs = _starts(batch), batch["image"], self.denoiser.inputs(batch)
@@ -105,7 +112,7 @@ class StudentTrainer(BaseTrainer):
         """What ``variety_weight`` adds to the teacher's latent."""
         latent, valid = batch["image"], batch.get("valid")
         norm = float(sum(self.process.mixture(torch.tensor(self.process.call_timesteps[0]))))
-        away = latent - self.network(self.random_like("variety", latent) / norm, inputs)[:, -1]
+        away = latent - self._other_sample(self.random_like("variety", latent) / norm, inputs)[:, -1]
         error, distance = (masked_mean(gap.square(), valid) for gap in (latent - predicted, away))
         share = (self.variety_weight * error / distance.clamp_min(1e-12)).clamp_max(_MAX_PUSH)
         return share.view(-1, *[1] * (latent.ndim - 1)) * away

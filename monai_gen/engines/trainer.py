@@ -17,6 +17,7 @@ from monai_gen import distributed
 from monai_gen.engines.amp import precision_with_amp
 from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
 from monai_gen.engines.faults import FaultLog
+from monai_gen.engines.noise import NoiseAhead
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.errors import UserError
@@ -38,6 +39,8 @@ from monai_gen.utils.tf32 import without_tf32
 logger = logging.getLogger(__name__)
 
 _PROGRESS = ("step", "samples_seen", "samples_in_step", "batches_in_step")
+# PyTorch stops compiling a function after 8, and the stages of a pipeline share theirs.
+_MOST_GRAPHS = 32
 
 
 class BaseTrainer(HandlerFriendly, Trainer):
@@ -56,7 +59,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
         amp, amp_kwargs: MONAI's way to choose ``precision``. Of ``amp_kwargs``, only ``dtype`` is taken.
         seed: the seed of the noise. None leaves it to PyTorch's global generator, and resuming is then not exact.
         max_bad_steps: this many steps in a row with a loss or gradient that is not finite end the run.
-        compile: run the networks through ``torch.compile``.
+        compile, compile_kwargs: run the networks through ``torch.compile``, with these arguments. Each shape of
+            batch gets a graph of its own. ``{"mode": "reduce-overhead"}`` asks for CUDA graphs.
         non_blocking: upload batches in the background; by default wherever that is safe.
         loss_terms: more terms by name, each a function of (batch, output) that gives what ``losses`` gives for one.
         prepare_batch, key_train_metric, additional_metrics, train_handlers: as in MONAI's trainers. Lists of handlers
@@ -91,6 +95,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         seed: int | None = 0,
         max_bad_steps: int = 10,
         compile: bool = False,
+        compile_kwargs: Mapping[str, Any] | None = None,
         loss_terms: Mapping[str, Callable[[Batch, dict[str, Any]], Tensor]] | None = None,
         non_blocking: bool | None = None,
         prepare_batch: Callable = batch_to_device,
@@ -115,6 +120,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         if (max_steps is None) == (max_epochs is None) or not self.state.epoch_length:
             raise UserError("A trainer needs one of max_steps and max_epochs, and a loader with a length above zero.")
         self.precision, self.seed, self.compile = resolve_precision(precision, device), seed, compile
+        self.compile_kwargs = {"dynamic": False, **(compile_kwargs or {})}
         self.components: dict[str, Any] = {}
         self.loss_terms = dict(loss_terms or {})
         nn.ModuleList(term for term in self.loss_terms.values() if isinstance(term, nn.Module)).to(device)
@@ -125,7 +131,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         self.network = network
         self.model, self.optimizer_step = self.add_network("network", network, optimizer)
         self.optimizer = self.optimizer_step.optimizer
-        self.faults = FaultLog(max_bad_steps)
+        self.faults, self._noise, self._stop_asked = FaultLog(max_bad_steps), NoiseAhead(), 0
         self.max_steps = (max_epochs or 0) * self._steps_per_epoch if max_steps is None else max_steps
         self.state.max_epochs = max(math.ceil(self.max_steps / self._steps_per_epoch), 1)
         self.state.step = self.state.samples_seen = self.state.samples_in_step = self.state.batches_in_step = 0
@@ -140,14 +146,21 @@ class BaseTrainer(HandlerFriendly, Trainer):
         """Move a network to the device and have it saved with its optimiser. Returns what to call, and its step."""
         device = self.state.device
         model: Any = to_device(network, device)
+        if compiles_its_parts := self.compile and hasattr(network, "compile_parts"):
+            model.compile_parts(self.compiled)
         step = optimizer if isinstance(optimizer, OptimizerStep) else OptimizerStep(optimizer)
         step.bind(device, loss_scaling=self.precision == "fp16")
         self.components |= {name: network, f"{name}_optimizer": step}
         self.optimizer_steps.append(step)
         if distributed.world_size() > 1:
-            model = DistributedDataParallel(model, [device] if device.type == "cuda" else None, broadcast_buffers=False)
+            devices = [device] if device.type == "cuda" else None
+            model = DistributedDataParallel(model, devices, broadcast_buffers=False, gradient_as_bucket_view=True)
             self._parallel.append(model)
-        return torch.compile(model) if self.compile else model, step
+        return model if compiles_its_parts else self.compiled(model), step
+
+    def compiled(self, function: Callable) -> Callable:
+        """A network or function through ``torch.compile`` if ``compile`` is set, and otherwise as it is."""
+        return torch.compile(function, **self.compile_kwargs) if self.compile else function
 
     def keep_state(self, name: str, holder: Any) -> None:
         """Have a handler's ``state_dict`` saved with the trainer's. A checkpoint without it still loads."""
@@ -186,13 +199,21 @@ class BaseTrainer(HandlerFriendly, Trainer):
         """A generator for each sample of the batch, keyed by the seed, the step and its place in the global batch."""
         if self.seed is None:
             return [None] * count
-        first = self.state.samples_in_step + distributed.rank() * count
-        return [torch_generator(self.seed, purpose, self.state.step, first + index) for index in range(count)]
+        return [torch_generator(*key) for key in self._keys(purpose, count)]
+
+    def _keys(self, purpose: str, count: int, *, following: bool = False) -> list[tuple]:
+        """The key of each sample of this batch, or of the following one."""
+        step, first = self.state.step, self.state.samples_in_step
+        if following:
+            step, first = (step + 1, 0) if self._ends_step() else (step, first + count * distributed.world_size())
+        return [(self.seed, purpose, step, first + distributed.rank() * count + index) for index in range(count)]
 
     def random_like(self, purpose: str, tensor: Tensor) -> Tensor:
         """Standard normal float32 noise that does not depend on the batch size, the device or the number of ranks."""
-        draws = [torch.randn(tensor.shape[1:], generator=item) for item in self.generators(purpose, len(tensor))]
-        return send(torch.stack(draws), tensor.device)
+        if self.seed is None:
+            return send(torch.stack([torch.randn(tensor.shape[1:]) for _ in tensor]), tensor.device)
+        keys, following = (self._keys(purpose, len(tensor), following=is_next) for is_next in (False, True))
+        return self._noise.draw(purpose, tensor, keys, following=following)
 
     def uniform(self, purpose: str, count: int) -> Tensor:
         """A number in 0-1 for each sample, on the CPU."""
@@ -223,6 +244,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
         batch = prepared_batch(engine, batchdata)
         ends_step = self._ends_step()
         self.network.train()
+        if self.compile:
+            torch.compiler.cudagraph_mark_step_begin()
         with self._iteration_context(ends_step):
             with self.autocast():
                 state.output = self.forward(batch)
@@ -238,6 +261,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
         engine.fire_event(IterationEvents.BACKWARD_COMPLETED)
         if ends_step:
             self.faults.conclude(state.step + 1, [step.step() for step in self.optimizer_steps if step.has_gradients])
+            if state.step + 1 >= self.max_steps:
+                self.faults.review()
         state.output = {
             key: value.detach() if isinstance(value, Tensor) else value for key, value in state.output.items()
         }
@@ -306,16 +331,24 @@ class BaseTrainer(HandlerFriendly, Trainer):
         # Added last, so that every handler sees the final iteration before the epoch is cut short.
         stop = self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_finished)
         agree = self.add_event_handler(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, self._agree_on_stopping)
-        with stop, agree, reusing_freed_memory(self.state.device), without_cudnn_attention():
+        room = torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS) if self.compile else nullcontext()  # type: ignore[attr-defined]
+        with stop, agree, room, reusing_freed_memory(self.state.device), without_cudnn_attention():
             try:
                 Workflow.run(self)  # Trainer.run would replace the scaler.
             finally:
+                self._noise.close()
                 getattr(self.data_loader, "close", lambda: None)()
 
     def _agree_on_stopping(self) -> None:
         """A handler on one rank stops them all in the same way, since handlers of ``COMPLETED`` wait for every rank."""
         ways: tuple = (False, True, "skip_completed")
-        self.should_terminate = ways[distributed.highest(ways.index(self.should_terminate), self.state.device)]
+        self._stop_asked = max(self._stop_asked, ways.index(self.should_terminate))
+        if distributed.is_active() and not self.between_steps:
+            self.should_terminate = False  # Until the step ends, each rank has gradients that no checkpoint would hold.
+            return
+        self.should_terminate, self._stop_asked = ways[distributed.highest(self._stop_asked)], 0
+        if self.should_terminate:
+            self.faults.review()
 
     def _stop_if_finished(self) -> None:
         if self.finished and self.state.iteration % self.state.epoch_length:
@@ -333,7 +366,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         progress = {key: getattr(self.state, key) for key in (*_PROGRESS, *self.state_dict_user_keys)}
         parts = {name: component.state_dict() for name, component in self.components.items()}
         kept = {name: holder.state_dict() for name, holder in self._kept_states.items()}
-        return {"progress": progress, "bad_steps": self.faults.in_a_row, **parts, **kept}
+        return {"progress": progress, "bad_steps": self.faults.in_a_row(), **parts, **kept}
 
     def load_state_dict(self, state_dict: Mapping) -> None:
         for name, component in self.components.items():
@@ -342,5 +375,5 @@ class BaseTrainer(HandlerFriendly, Trainer):
             self._kept_states[name].load_state_dict(state_dict[name])
         for key, value in state_dict["progress"].items():
             setattr(self.state, key, value)
-        self.faults.in_a_row = state_dict["bad_steps"]
+        self.faults.restart(state_dict["bad_steps"])
         self._move_to_step()

@@ -108,7 +108,8 @@ class Checkpointer:
         by_steps = self.every_steps and step % self.every_steps == 0
         by_time = self.every_seconds and time.monotonic() - self._saved_at >= self.every_seconds
         due = _SAVE if by_steps or by_time or trainer.finished else _CONTINUE
-        if decision := distributed.highest(max(self._request, due), trainer.state.device):
+        if decision := distributed.highest(max(self._request, due)):
+            trainer.faults.review()
             asked = self._request
             self._request = _CONTINUE if asked == _SAVE else asked
             path = distributed.on_main(lambda: self._save(trainer))

@@ -48,9 +48,10 @@ class ProgressBar:
         output = engine.state.output
         if time.monotonic() - self._shown_at > 1 and hasattr(output, "keys") and "loss" in output:
             self._shown_at = time.monotonic()
-            # A step has already read its loss. Reading the output's would wait for the device again.
-            loss = getattr(getattr(engine, "optimizer_step", None), "loss", None)
-            self._bar.set_postfix(loss=f"{float(output['loss'] if loss is None else loss):.4f}", refresh=False)
+            # Reading the output's loss would wait for the device. A trainer reads one every few steps anyway.
+            is_on_device = hasattr(engine, "optimizer_step") and not getattr(output["loss"], "is_cpu", True)
+            if (loss := engine.optimizer_step.loss if is_on_device else output["loss"]) is not None:
+                self._bar.set_postfix(loss=f"{float(loss):.4f}", refresh=False)
         done = getattr(engine.state, "jobs_done", engine.state.iteration)
         self._bar.update(getattr(engine.state, "step", done) - self._bar.n)
 

@@ -35,10 +35,10 @@ def copy_all(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def lerp_all(tensors: Sequence[Tensor], towards: Sequence[Tensor], weight: float | Tensor) -> None:
-    if not isinstance(weight, Tensor):
-        torch._foreach_lerp_(list(tensors), list(towards), weight)
+    if not isinstance(weight, Tensor) or weight.is_cpu:
+        torch._foreach_lerp_(list(tensors), list(towards), float(weight))
         return
-    # With a weight that is a tensor, PyTorch's own would launch a kernel for each of the tensors.
+    # With a weight that is on the device, PyTorch's own would launch a kernel for each of the tensors.
     moves = torch._foreach_sub(list(towards), list(tensors))
     multiply_all(moves, weight)
     add_all(tensors, moves)

@@ -97,10 +97,9 @@ def test_the_generator_of_an_apple_gpu_is_seeded_and_restored(monkeypatch):
     assert generator.initial_seed() == 5
 
 
-def test_a_compiled_step_equals_the_plain_one(monkeypatch):
-    graphs, real = [], torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=lambda g, _: graphs.append(g) or g.forward))
-    assert step_error(compile=True) < 2e-3
+def test_a_compiled_step_equals_the_plain_one():
+    graphs = []
+    assert step_error(compile=True, compile_kwargs={"backend": lambda g, _: graphs.append(g) or g.forward}) < 2e-3
     assert len(graphs) == 1
 
 

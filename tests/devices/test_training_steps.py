@@ -36,15 +36,15 @@ def count_bundle_steps(base, folder, settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"batch_size": 2, "precision": "fp16", "dropout::mask": 0}])
-def test_a_controlnet_step_of_the_bundle_waits_at_most_twice(on_sim, quick_run, settings, tmp_path):
+def test_a_controlnet_step_of_the_bundle_waits_only_for_curves(on_sim, quick_run, settings, tmp_path):
     steps = on_sim(count_bundle_steps, quick_run, tmp_path, settings | {"checkpoint_seconds": 3600})
-    # Once for the finite check, and once more where curves are written.
-    assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
+    # Curves are written at every second step here.
+    assert [step["syncs"] for step in steps] == [0, 2, 0, 2], [step["sites"] for step in steps]
 
 
 def test_removing_lesions_adds_no_wait(on_sim, quick_run, tmp_path):
     steps = on_sim(count_bundle_steps, quick_run, tmp_path, {"contrastive_weight": 0.01, "checkpoint_seconds": 3600})
-    assert [step["syncs"] for step in steps] == [1, 2, 1, 2], [step["sites"] for step in steps]
+    assert [step["syncs"] for step in steps] == [0, 2, 0, 2], [step["sites"] for step in steps]
 
 
 def train_on_wide_labels(dtype, highest):

@@ -25,8 +25,9 @@ from monai_gen.engines import (
     DiffusionTrainer,
     OptimizerStep,
     WarmupDecay,
+    make_optimizer,
 )
-from monai_gen.engines.muon import Muon, orthogonalized
+from monai_gen.engines.muon import Muon
 from monai_gen.errors import UserError
 from monai_gen.losses import RoiWeights
 from tests.support import latent_items, relative_error, small_autoencoder, small_denoiser
@@ -171,8 +172,70 @@ def test_muon_follows_pytorchs_on_matrices(shape):
         for optimizer in optimizers:
             optimizer.step()
     assert relative_error(ours, theirs) < 0.05  # PyTorch's iterates in bf16.
-    rank_one = torch.randn(1, shape[0], 1) @ torch.randn(1, 1, shape[1])
-    assert torch.linalg.svdvals(orthogonalized(rank_one)).max() < 1.3
+    fresh = torch.nn.Parameter(torch.zeros(shape))
+    fresh.grad = torch.randn(shape[0], 1) @ torch.randn(1, shape[1])
+    Muon([fresh], 1 / (0.2 * max(shape) ** 0.5)).step()
+    assert 0.6 < torch.linalg.svdvals(fresh).max() < 1.3
+
+
+def test_muon_updates_kernels_together_as_pytorchs_does_each_as_a_matrix():
+    shapes = [(8, 4, 3, 3, 3), (8, 20), (8, 4, 3, 3, 3), (12, 8, 1, 1, 1), (8, 4, 3, 3, 3), (6, 2, 3, 3), (9, 16)]
+    values = [torch.zeros(shape) for shape in shapes]
+    values[0], values[-1] = values[0].contiguous(memory_format=torch.channels_last_3d), torch.zeros(16, 9).T
+    ours, theirs = ([torch.nn.Parameter(x) for x in own] for own in (values, [x.flatten(1).clone() for x in values]))
+    reference = torch.optim.Muon(theirs, 0.1, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    optimizers = Muon(ours, 0.1), reference
+    for _ in range(3):
+        for index, (own, other) in enumerate(zip(ours, theirs, strict=True)):
+            own.grad = torch.randn_like(own) * 10.0**-index
+            other.grad = own.grad.flatten(1).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert max(relative_error(own.flatten(1), other) for own, other in zip(ours, theirs, strict=True)) < 0.05
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_a_step_that_the_device_skips_leaves_no_trace_in_the_rate_the_moments_or_the_average(name):
+    gradients, results = torch.randn(14, 6, 5), []
+    for faults in ([], [0, 3, 4, 9]):
+        weight, bias = torch.nn.Parameter(torch.ones(6, 5)), torch.nn.Parameter(torch.ones(5))
+        optimizer = make_optimizer(name, [weight, bias], 0.1)
+        step = OptimizerStep(optimizer, schedule=WarmupDecay(14, 5), max_grad_norm=9, ema_decay=0.9)
+        step.bind(torch.device("cpu"), loss_scaling=False)
+        for index, gradient in enumerate(gradients):
+            for factor in [torch.nan] * (index in faults) + [1.0]:
+                step.backward(((weight + bias) * gradient * factor).sum(), 1)
+                step.step()
+        assert step.updates == 14 and optimizer.param_groups[0]["lr"] == pytest.approx(0.1 / 8.4)
+        results.append(torch.cat([x.flatten() for x in (weight, bias, *step.average)]))
+    assert torch.equal(*results)
+
+
+def test_the_device_and_the_host_make_the_same_update():
+    results = []
+    for fused in (True, False):
+        weight = torch.nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.AdamW([weight], 0.1, fused=fused)
+        step = OptimizerStep(optimizer, schedule=WarmupDecay(13, 4), max_grad_norm=3, ema_decay=0.5)
+        step.bind(torch.device("cpu"), loss_scaling=False)
+        for index in range(13):
+            step.backward((weight * torch.arange(4.0)).square().sum() / (index % 5 != 2), 1)
+            step.step()
+        results.append([*weight.tolist(), *step.average[0].tolist(), step.updates, step.grad_norm])
+    assert results[0] == pytest.approx(results[1], rel=1e-4) and results[0][-2] == 10
+
+
+def test_a_run_of_bad_steps_ends_at_its_limit_across_a_checkpoint(log):
+    items = latent_items(9)
+    for item in items[2:]:
+        item["image"][0, 0, 0, 0] = torch.nan
+    first, resumed = (make("diffusion", steps=9, items=items, max_bad_steps=5) for _ in range(2))
+    first.add_event_handler(Events.ITERATION_COMPLETED(once=4), lambda: resumed.load_state_dict(first.state_dict()))
+    first.add_event_handler(Events.ITERATION_COMPLETED(once=4), lambda: first.terminate())
+    first.run()
+    assert "Step 4 is skipped: the denoising loss is not finite for case3." in log.text
+    with pytest.raises(UserError, match="at step 7, after 5 steps in a row.*case6"):
+        resumed.run()
 
 
 def test_the_roi_loss_matches_a_computation_by_hand():

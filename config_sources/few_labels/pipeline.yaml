@@ -33,6 +33,7 @@ dataset::run_dir: "@split_dir"
 split_dir: $run_of_split(Path(@output_dir), @teacher_dir)
 #: use parts/autoencoder.yaml
 #: use parts/diffusion.yaml
+#: use parts/concatenated_mask.yaml
 
 # === What the three segmenters share
 segmenter_seed: "@seed"

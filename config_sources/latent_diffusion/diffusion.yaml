@@ -8,4 +8,5 @@ max_steps: null
 stages: [diffusion]
 #: use parts/data.yaml
 #: use parts/diffusion.yaml
+#: use parts/concatenated_mask.yaml
 #: use parts/end_of_training.yaml

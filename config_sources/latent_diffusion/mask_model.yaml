@@ -41,4 +41,5 @@ latent_augmentation: null
 added_body_label: null
 unet_network::with_conditioning: true
 unet_network::cross_attention_dim: $len(@dataset.size_labels)
+required_conditions: [context]
 diffusion_snapshot: null

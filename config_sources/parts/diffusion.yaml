@@ -13,8 +13,9 @@ scheduler:
   use_timestep_transform: $@recipe.flow_base_voxels is not None
   base_img_size_numel: $@recipe.flow_base_voxels
 
+# Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
+  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -34,23 +35,29 @@ unet_network:
 # The U-Net gets input channels or cross-attention for each of these conditioners.
 position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
 stack_conditioners: $conditioners_for_stacks(@dataset)
-volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
-extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+volume_conditioners: []   # such as another scan; the other bundles declare some
+concatenated_mask: []
+augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
+extra_conditioners: $[*@augmentation_code, *@position_conditioners, *@stack_conditioners, *@concatenated_mask, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
 
-unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
+unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank, pretrained=@pretrained_backbone)
+# A backbone that does not accept one of these is refused. It does without the recipe's other conditions.
+required_conditions: $@conditions or ['modality'] * ('modality' in @recipe.conditions and len(@dataset.modalities) > 1)
 
 diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
   scheduler: $@model.start_process(@scheduler)
-  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, **@connections)
+  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, wanted=@recipe.conditions, required=@required_conditions, **@connections)
   activation_checkpointing: "@activation_checkpointing"
   unet_reads_augmentation: $bool(@latent_cache.copies)
 
 #: use parts/latent_patches.yaml STAGE=diffusion
 diffusion_patches::labelled: $'mask' in @diffusion_denoiser.conditioners
 diffusion_validation_patches::labelled: $'mask' in @diffusion_denoiser.conditioners
+diffusion_patches::body_dropout: 0.25   # the share of masks that are shown without an added body label
+diffusion_validation_patches::body_dropout: 0
 
 # Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.
 diffusion_snapshot:

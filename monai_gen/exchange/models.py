@@ -12,9 +12,10 @@ from monai_gen.errors import UserError
 from monai_gen.exchange.arrays import load_arrays, save_arrays
 from monai_gen.exchange.c_source import save_c_source
 from monai_gen.exchange.onnx_graphs import save_model_as_onnx
-from monai_gen.exchange.probes import PROBED, output_error, probe_output
+from monai_gen.exchange.probes import PROBED, has_known_inputs, latent_shape, output_error, probe_output, stored_inputs
 from monai_gen.exchange.tensors import named_arrays
 from monai_gen.utils.files import atomic_folder, path_inside, write_bytes, write_json
+from monai_gen.utils.seeding import seeded
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.model_folder import read_manifest, serialized
 
@@ -23,15 +24,26 @@ logger = logging.getLogger(__name__)
 _DESCRIPTION = "model.json"
 
 
-def _has_probe(model: ModelFolder, part: str) -> bool:
-    """Whether the network's inputs are known, which those of a user's own class are not."""
+def _is_known(model: ModelFolder, part: str) -> bool:
     return issubclass(model.stored(part).architecture.network_class, PROBED)
 
 
+def _has_probe(model: ModelFolder, part: str) -> bool:
+    """Whether the network's inputs are known. Of a user's own classes, only a backbone's are."""
+    return _is_known(model, part) or (part in ("unet", "early_unet") and has_known_inputs(model))
+
+
+@torch.no_grad()
 def _int8_error(model: ModelFolder, part: str) -> float:
     network = model.network(part)
     state = {name: torch.from_numpy(array.restored()) for name, array in named_arrays(network, int8=True).items()}
-    return output_error(probe_output(network.architecture.load(state, source=part)), probe_output(network))
+    rounded = network.architecture.load(state, source=part)
+    if _is_known(model, part):
+        return output_error(probe_output(rounded), probe_output(network))
+    with seeded("probe"):
+        inputs = stored_inputs(model, network, latent_shape(model))
+    x, timesteps = inputs.pop("x"), inputs.pop("timesteps")
+    return output_error(*(own.eval()(x, timesteps, **inputs) for own in (rounded, network)))
 
 
 def export_model(

@@ -8,10 +8,8 @@ import torch
 from monai.utils import optional_import
 from torch import Tensor, nn
 
-from monai_gen.data.slices import along_axes
-from monai_gen.data.volume import round_up
 from monai_gen.errors import UserError
-from monai_gen.exchange.probes import control_input, output_error, unet_inputs
+from monai_gen.exchange.probes import control_input, latent_shape, output_error, stored_inputs
 from monai_gen.networks import Codec
 from monai_gen.networks.autoencoders import decoded
 from monai_gen.networks.denoiser import controlled_prediction
@@ -67,19 +65,14 @@ def save_model_as_onnx(model: ModelFolder, folder: Path, size: Sequence[int] | N
     """``decoder.onnx``, and ``denoiser.onnx`` if there is a U-Net, for one image size. Returns each one's error."""
     if model.manifest.control_conditioners:
         raise UserError("A ControlNet with conditioners of its own has no ONNX graph. Use --weight_format npy.")
-    scans, codec = model.manifest.scans, model.codec()
-    dims, stride = model.manifest.spatial_dims, model.stored("unet").architecture.stride if model.has("unet") else 1
-    lengths = zip((size or (scans.shape if scans else [64] * 3))[:dims], along_axes(codec.factor, dims), strict=False)
-    shape = round_up([-(-length // factor) for length, factor in lengths], stride)
+    codec, shape = model.codec(), latent_shape(model, size)
     with seeded("probe"):
         graphs: dict[str, Any] = {
             "decoder": (_Decoder(codec), {"latent": torch.randn(1, model.latent_channels(), *shape)})
         }
         if model.has("unet"):
             unet, controlnet = model.network("unet"), model.network("controlnet") if model.has("controlnet") else None
-            inputs = unet_inputs(unet, shape) | ({"control": control_input(controlnet, shape)} if controlnet else {})
-            if "context" in inputs:
-                tokens = sum(item.build().context_width > 0 for item in model.manifest.conditioners)
-                inputs["context"] = torch.randn(1, max(tokens, 1), inputs["context"].shape[2])
+            inputs = stored_inputs(model, unet, shape)
+            inputs |= {"control": control_input(controlnet, shape)} if controlnet else {}
             graphs["denoiser"] = _Denoiser(unet, controlnet, list(inputs)), inputs
     return {name: save_onnx(network, inputs, folder / f"{name}.onnx") for name, (network, inputs) in graphs.items()}

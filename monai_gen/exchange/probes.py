@@ -9,32 +9,63 @@ from monai.networks.nets import VQVAE, AutoencoderKL, ControlNet, DecoderOnlyTra
 from torch import Tensor
 
 from monai_gen.data.phantoms import make_phantom
+from monai_gen.data.slices import along_axes
+from monai_gen.data.volume import round_up
+from monai_gen.networks import Conditioner
 from monai_gen.networks.architecture import compression, spatial_dims_of
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.conditioners.volumes import CodeConditioner
 from monai_gen.networks.tuning.mask_embedding import embedding_factors
 from monai_gen.utils.seeding import numpy_generator, seeded
+from monai_gen.weights import ModelFolder
 
 PROBED = (
     AutoencoderKL, VQVAE, DecoderOnlyTransformer, CodeConditioner, ControlNet, DiffusionModelUNet,
     DiffusionModelUNetMaisi,
 )  # fmt: skip
+_KEYWORD_CONDITIONS = ("context", "modality", "spacing", "region")
 
 
-def unet_inputs(unet: Any, shape: Sequence[int]) -> dict[str, Tensor]:
-    """Random inputs for a latent of this spatial size, under the names of the U-Net's arguments."""
-    optional = {
-        "context": (
-            unet.with_conditioning,
-            torch.randn(1, 1, unet.architecture.arguments.get("cross_attention_dim") or 1),
-        ),
-        "class_labels": (unet.num_class_embeds, torch.ones(1, dtype=torch.long)),
-        "spacing_tensor": (getattr(unet, "include_spacing_input", False), torch.ones(1, 3)),
-        "top_region_index_tensor": (getattr(unet, "include_top_region_index_input", False), torch.eye(4)[:1]),
-        "bottom_region_index_tensor": (getattr(unet, "include_bottom_region_index_input", False), torch.eye(4)[2:3]),
+def unet_inputs(
+    unet: Any, shape: Sequence[int], conditioners: Sequence[Conditioner] | None = None, latent_channels: int = 0
+) -> dict[str, Tensor]:
+    """Random inputs for a latent of this spatial size, under the names of the backbone's arguments.
+
+    A user's class need not say what it was built to read. Its ``conditioners`` and ``latent_channels`` then tell.
+    """
+    arguments, added = unet.architecture.arguments, conditioners or ()
+    widths = [item.context_width for item in added if item.context_width]
+    wanted = None if conditioners is None else [item.name for item in added] + ["context"] * bool(widths)
+    by_condition = {
+        "context": {"context": torch.randn(1, len(widths) or 1, arguments.get("cross_attention_dim") or sum(widths))},
+        "modality": {"class_labels": torch.ones(1, dtype=torch.long)},
+        "spacing": {"spacing_tensor": torch.ones(1, 3)},
+        "region": {"top_region_index_tensor": torch.eye(4)[:1], "bottom_region_index_tensor": torch.eye(4)[2:3]},
     }
-    given = {name: value for name, (present, value) in optional.items() if present}
-    return {"x": torch.randn(1, unet.in_channels, *shape), "timesteps": torch.tensor([500.0]), **given}
+    read = {item.name for item in conditioners_for(unet, wanted=wanted)}
+    given = {key: value for name, own in by_condition.items() if name in read for key, value in own.items()}
+    channels = arguments.get("in_channels") or latent_channels + sum(item.channels for item in added)
+    return {"x": torch.randn(1, channels, *shape), "timesteps": torch.tensor([500.0]), **given}
+
+
+def latent_shape(model: ModelFolder, size: Sequence[int] | None = None) -> tuple[int, ...]:
+    """That of an image of this size, or else of the model's usual one."""
+    scans, dims = model.manifest.scans, model.manifest.spatial_dims
+    lengths = zip((size or (scans.shape if scans else [64] * 3))[:dims], along_axes(model.factor(), dims), strict=False)
+    stride = model.stored("unet").architecture.stride if model.has("unet") else 1
+    return round_up([-(-length // factor) for length, factor in lengths], stride)
+
+
+def has_known_inputs(model: ModelFolder) -> bool:
+    """False if a conditioner of the user's gives the backbone keywords, whose shapes nothing declares."""
+    conditioners = (item.build() for item in model.manifest.conditioners)
+    return all(item.channels or item.context_width or item.name in _KEYWORD_CONDITIONS for item in conditioners)
+
+
+def stored_inputs(model: ModelFolder, unet: Any, shape: Sequence[int]) -> dict[str, Tensor]:
+    """``unet_inputs`` for the model's backbone."""
+    return unet_inputs(unet, shape, [item.build() for item in model.manifest.conditioners], model.latent_channels())
 
 
 def control_input(controlnet: Any, shape: Sequence[int]) -> Tensor:

@@ -47,12 +47,14 @@ class NamedArray:
 
 
 def named_arrays(network: nn.Module, *, int8: bool = False) -> dict[str, NamedArray]:
-    """The state dictionary, with each array in C order."""
+    """The state dictionary, with each array in C order. A ``Backbone``'s other layers get numbered axes."""
     arrays = {}
     for name, tensor in network.state_dict().items():
         owner = name.rpartition(".")[0]
         layer = network.get_submodule(owner)
         axes = next((table.get(tensor.ndim) for kinds, table in _AXES if isinstance(layer, kinds)), None)
+        if axes is None and hasattr(network, "accepts"):
+            axes = tuple(f"axis_{index}" for index in range(tensor.ndim))
         if axes is None:
             raise UserError(
                 f"'{name}' belongs to an unsupported layer, {type(layer).__name__}. The supported ones are 3D "

@@ -20,6 +20,7 @@ from monai_gen.generation.starting_scan import GivenScan
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.networks import Codec, Denoiser, Guided
 from monai_gen.networks.architecture import spatial_dims_of
+from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.conditioned import Conditioned
 from monai_gen.networks.tuning.fast import cast_weights
 from monai_gen.utils.device_memory import is_out_of_memory
@@ -85,7 +86,8 @@ class Synthesizer:
     def latent_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """(channels, x, y, z) for a RAS image of this size."""
         padded = round_up(shape, (self._factors * along_axes(self.denoiser.stride, self.spatial_dims)).tolist())
-        return self.denoiser.latent_channels, *(padded // self._factors).tolist()
+        channels = self.denoiser.latent_channels or latent_channels(self.codec.autoencoder)
+        return channels, *(padded // self._factors).tolist()
 
     @property
     def _factors(self) -> np.ndarray:

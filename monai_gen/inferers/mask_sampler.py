@@ -18,8 +18,9 @@ from monai_gen.inferers.mask_context import SIZE_LABELS, SIZE_LABELS_V2, tumours
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.conditioners.base import Inputs
-from monai_gen.networks.conditioners.unet_inputs import ContextConditioner, SpacingConditioner
+from monai_gen.networks.conditioners.unet_inputs import ContextConditioner, SpacingConditioner, conditioners_for
 from monai_gen.utils.seeding import torch_generator
 from monai_gen.weights import ModelFolder
 from monai_gen.weights.maisi import variants as published
@@ -66,8 +67,11 @@ class MaskSampler:
 
     @cached_property
     def _networks(self) -> tuple[Denoiser, Codec]:
-        own = [SpacingConditioner(published.CONDITION_SCALE), _ContextV2()] if self.maisi_version == 2 else None
-        denoiser = Denoiser(self.model.network("mask_unet"), self.description.process, conditioners=own)
+        unet = self.model.network("mask_unet")
+        own = conditioners_for(unet, wanted=["context"])
+        if self.maisi_version == 2:
+            own = [SpacingConditioner(published.CONDITION_SCALE), _ContextV2()]
+        denoiser = Denoiser(unet, self.description.process, conditioners=own)
         latent, autoencoder = self.description.latent, self.model.network("mask_autoencoder").to(self.device)
         return denoiser.to(self.device).eval(), Codec(autoencoder, shift=latent.shift, scale=latent.scale)
 
@@ -102,7 +106,7 @@ class MaskSampler:
         denoiser, codec = self._networks
         factor = max(ensure_tuple(codec.factor))
         shape = [size // factor for size in round_up(self.description.shape, factor * denoiser.stride)]
-        noise = torch.randn(1, denoiser.latent_channels, *shape, generator=torch_generator(*key))
+        noise = torch.randn(1, latent_channels(codec.autoencoder), *shape, generator=torch_generator(*key))
         context = size_context(sizes) if self.description.size_labels else list(sizes)
         batch = {"context": torch.tensor([[context]]), "spacing": torch.tensor([spacing])}
         latent = sample_latent(

@@ -1,5 +1,6 @@
-"""Ways to add to a trained U-Net without changing its output: a wider input layer, and LoRA."""
+"""Ways to add to a trained backbone without changing its output: a wider input layer, and LoRA."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,38 +12,60 @@ from monai_gen.errors import UserError
 from monai_gen.networks.architecture import Architecture
 from monai_gen.utils.seeding import seeded
 
-_INPUT_LAYER = "conv_in.conv"
+
+def _wider(architecture: Architecture, channels: int) -> Architecture:
+    arguments = architecture.arguments
+    return Architecture(
+        name=architecture.name, arguments=arguments | {"in_channels": arguments["in_channels"] + channels}
+    )
+
+
+def _input_weights(unet: Any) -> list[str]:
+    """The names of the tensors whose shape depends on the argument ``in_channels``."""
+    if "in_channels" not in unet.architecture.arguments:
+        return []
+    wider = _wider(unet.architecture, 1).skeleton().state_dict()
+    return [key for key, value in unet.state_dict().items() if value.shape != wider[key].shape]
 
 
 def widened(unet: Any, channels: int) -> Any:
-    """A copy of a U-Net that an ``Architecture`` built, with zero weights for this many more input channels."""
-    own, state = unet.architecture, unet.state_dict()
-    weight = state[f"{_INPUT_LAYER}.weight"]
-    state[f"{_INPUT_LAYER}.weight"] = F.pad(weight, [0, 0] * (weight.ndim - 2) + [0, channels])
-    wider = Architecture(name=own.name, arguments=own.arguments | {"in_channels": unet.in_channels + channels})
-    return wider.load({key: value.clone() for key, value in state.items()}, source="The base U-Net")
+    """A copy of a backbone that an ``Architecture`` built, with zero weights for this many more input channels."""
+    state, keys, before = unet.state_dict(), _input_weights(unet), unet.architecture.arguments.get("in_channels")
+    if not keys or any(state[key].shape[1:2] != (before,) for key in keys):
+        raise UserError(
+            f"A trained {type(unet).__name__} cannot be given more input channels. For that, its argument in_channels "
+            "must size only the inputs of convolutions or linear layers. Train it anew."
+        )
+    state |= {key: F.pad(state[key], [0, 0] * (state[key].ndim - 2) + [0, channels]) for key in keys}
+    return _wider(unet.architecture, channels).load({key: x.clone() for key, x in state.items()}, source="The base")
+
+
+def _takes_lora(layer: nn.Module) -> bool:
+    """``nn.MultiheadAttention`` reads the weights of its output layer, and would pass an adapter by."""
+    is_called = not isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d) and getattr(layer, "groups", 1) == 1 and is_called
 
 
 def add_lora(unet: Any, rank: int, *, seed: int = 0) -> Any:
-    """Give a U-Net's inner linear and convolution layers PEFT's adapters. Only they and the input layer train."""
+    """Give a backbone's inner linear and convolution layers PEFT's adapters. Only they and the input layer train."""
     peft, installed = optional_import("peft")
     if not installed:
         raise UserError("lora_rank needs the 'lora' extra: pip install peft")
-    targets = [
-        name
-        for name, layer in unet.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d) and not name.startswith((_INPUT_LAYER, "out."))
-    ]
+    inputs = [key.rpartition(".")[0] for key in _input_weights(unet)]
+    layers = [name for name, layer in unet.named_modules() if _takes_lora(layer) and name not in inputs]
+    targets = "|".join(re.escape(name) for name in layers if not name.startswith("out."))
     with seeded("lora", seed):
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), unet)
-    unet.get_submodule(_INPUT_LAYER).requires_grad_(True)
-    unet.lora_rank = rank
+    for name, parameter in unet.named_parameters():
+        parameter.requires_grad |= name.rpartition(".")[0] in inputs
+    unet.lora_rank, unet.lora_input_layers = rank, inputs
     return unet
 
 
-def adapter_state(unet: nn.Module) -> dict[str, Tensor]:
+def adapter_state(unet: Any) -> dict[str, Tensor]:
     """All that LoRA trains."""
-    return {key: value for key, value in unet.state_dict().items() if ".lora_" in key or key.startswith(_INPUT_LAYER)}
+    items = unet.state_dict().items()
+    return {key: x for key, x in items if ".lora_" in key or key.rpartition(".")[0] in unet.lora_input_layers}
 
 
 def load_adapter_state(unet: nn.Module, state: Mapping[str, Tensor], *, source: object) -> None:

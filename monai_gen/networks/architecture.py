@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from torch import Tensor, nn
 from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError, brief
 from monai_gen.networks.by_axis import ByAxisControlNet, FoldedAutoencoder
-from monai_gen.networks.protocols import factor_of, required
+from monai_gen.networks.protocols import MonaiUNet, factor_of, required
 from monai_gen.utils.extensions import load_extensions
 from monai_gen.utils.seeding import seeded
 
@@ -55,6 +56,12 @@ for _class in (
     PatchDiscriminator, VQVAE, DecoderOnlyTransformer, FoldedAutoencoder, ByAxisControlNet,
 ):  # fmt: skip
     register_network(_class)
+
+
+def known_classes() -> Mapping[str, type[nn.Module]]:
+    """The registered classes by name, with those of installed extensions."""
+    load_extensions()
+    return _KNOWN_CLASSES
 
 
 def _check_plain(value: Any, depth: int = 0) -> None:
@@ -102,9 +109,7 @@ class Architecture(BaseModel):
 
     @property
     def network_class(self) -> type[nn.Module]:
-        if self.name not in _KNOWN_CLASSES:
-            load_extensions()
-        if self.name not in _KNOWN_CLASSES:
+        if self.name not in _KNOWN_CLASSES and self.name not in known_classes():
             raise UserError(
                 f"'{self.name}' is not a known network class ({brief(_KNOWN_CLASSES, 20)}). "
                 "Pass your own to monai_gen.networks.register_network, and install or import the package that does so."
@@ -143,13 +148,20 @@ class Architecture(BaseModel):
         return network
 
     def skeleton(self) -> Any:
-        """The network without storage: its keys and shapes, at no cost."""
+        """The network without storage: its keys and shapes. Only a user's class costs the time to build it."""
+        if self._is_a_users:
+            return self.build().to("meta")
         with torch.device("meta"):
             return self.build()
 
     def load(self, state: Mapping[str, Tensor], *, source: object) -> Any:
         """The network with exactly these tensors. Any mismatch is an error that names ``source`` and the keys."""
-        return load_exactly(self.skeleton(), state, source=source)
+        return load_exactly(self.build() if self._is_a_users else self.skeleton(), state, source=source)
+
+    @property
+    def _is_a_users(self) -> bool:
+        """Such a class may compute tensors as it is built, which its state does not hold."""
+        return self.network_class.__module__.partition(".")[0] not in ("monai", "monai_gen")
 
 
 def load_exactly(network: nn.Module, state: Mapping[str, Tensor], *, source: object) -> Any:
@@ -204,7 +216,19 @@ def controlnet_architecture(declared: partial | Architecture, unet: Architecture
     own = Architecture.of(declared)
     accepted = inspect.signature(own.network_class).parameters
     arguments = {key: value for key, value in unet.arguments.items() if key in accepted}
-    arguments["num_channels" if "num_channels" in accepted else "channels"] = unet.channels
+    name = "num_channels" if "num_channels" in accepted else "channels"
+    given = own.arguments.get(name), unet.arguments.get("num_channels"), unet.arguments.get("channels")
+    if not any(isinstance(value, list | tuple) for value in given):
+        raise UserError(
+            f"{unet.name} takes residuals, but has no argument `channels` with the width of each level. Set "
+            f"controlnet_network::{name}, or set mask_input to concat."
+        )
+    arguments[name] = own.arguments.get(name) or unet.channels
+    if not issubclass(unet.network_class, MonaiUNet):
+        sizes = arguments[name]
+        fitting = {"norm_num_groups": math.gcd(8, *sizes), "num_head_channels": math.gcd(32, *sizes)}
+        arguments = fitting | {"num_res_blocks": 1, "attention_levels": [False] * len(sizes)} | arguments
+        arguments["with_conditioning"] = bool(arguments.get("cross_attention_dim"))
     arguments |= own.arguments
     widths, levels = arguments["conditioning_embedding_num_channels"], max(ensure_tuple(factor)).bit_length()
     arguments["conditioning_embedding_num_channels"] = ([widths[0]] * levels + list(widths))[-levels:]

@@ -1,4 +1,4 @@
-"""Tells a stock U-Net or ControlNet how a training sample was augmented."""
+"""Tells a backbone or ControlNet how a training sample was augmented."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monai_gen.networks.protocols import layer_for_code
 from monai_gen.utils.internals import forward_hook
 
 # About half of what MONAI's class embedding starts with, for a typical code.
@@ -16,8 +17,9 @@ def with_augmentation_code(network: Any, code: Tensor | None) -> AbstractContext
     """A block in which each part of the (B, parts) code adds a fixed wave to the network's embedding of time.
 
     Every block learns to read that. It needs no weights, and a sample's code is zero, so the network stays stock.
+    One without such a layer gets the code from an ``AugmentationConditioner``.
     """
-    if code is None:
+    if code is None or (layer := layer_for_code(network)) is None:
         return nullcontext()
 
     def add(_module: Any, _inputs: Any, embedding: Tensor) -> Tensor:
@@ -25,4 +27,4 @@ def with_augmentation_code(network: Any, code: Tensor | None) -> AbstractContext
         waves = torch.cos(torch.pi * torch.outer(parts + 1.0, places + 0.5) / len(places))
         return embedding + _STRENGTH * (code[:, :, None] * waves).sum(1).to(embedding.dtype)
 
-    return forward_hook(network.time_embed, add)
+    return forward_hook(layer, add)

@@ -15,7 +15,7 @@ from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.conditioners.masks import ControlConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
-from monai_gen.networks.protocols import SWITCHES, declared, required
+from monai_gen.networks.protocols import SWITCHES, declared, layer_for_code, required, takes
 from monai_gen.networks.tuning.fast import freeze, tuned
 from monai_gen.networks.tuning.mask_embedding import EmbeddedControl, MaskEmbedding, bit_planes, check_label_range
 from monai_gen.utils.internals import add_residuals_out_of_place, frozen_twin_of
@@ -99,8 +99,10 @@ class Denoiser(Conditioned):
         return required(self.unet, "size_multiple")
 
     @property
-    def latent_channels(self) -> int:
-        return required(self.unet, "out_channels")
+    def latent_channels(self) -> int | None:
+        """The U-Net's argument or attribute ``out_channels``. Without either, only the codec knows."""
+        arguments = self.unet.architecture.arguments if hasattr(self.unet, "architecture") else {}
+        return arguments.get("out_channels") or declared(self.unet, "out_channels")
 
     def train(self, mode: bool = True) -> "Denoiser":
         super().train(mode)
@@ -114,6 +116,11 @@ class Denoiser(Conditioned):
             return super().inputs(batch, dropped)
         if self.controlnet is None and not self.unet_reads_augmentation:
             raise UserError("The batch is augmented, which would leak into samples. Set unet_reads_augmentation.")
+        if self.unet_reads_augmentation and not layer_for_code(self.unet) and "augmentation" not in self.conditioners:
+            raise UserError(
+                f"The batch is augmented, and {type(self.unet).__name__} cannot be told so. Name its embedding of time "
+                "in the attribute augmentation_layer, or add an AugmentationConditioner."
+            )
         return super().inputs(batch, dropped) | {"augmentation": batch["augmentation"]}
 
     def check_batch(self, batch: Batch) -> None:
@@ -175,7 +182,7 @@ class Denoiser(Conditioned):
 
 
 def _check_accepts(network: nn.Module, name: str, source: str) -> None:
-    if (accepts := declared(network, "accepts")) is not None and name not in accepts:
+    if not takes(network, name):
         fix = f"Build it with {SWITCHES[name]}, or add that" if name in SWITCHES else "Add that"
         raise UserError(f"{source} gives {name}, which {type(network).__name__} does not read. {fix} to its `accepts`.")
 
@@ -189,9 +196,8 @@ def _network_inputs(noisy: Tensor, inputs: Inputs) -> tuple[Tensor, Inputs]:
 
 def _with_residuals(arguments: Inputs, controlnet: Any, x: Tensor, timesteps: Tensor, inputs: Inputs) -> Inputs:
     """The U-Net's ``arguments``, with the residuals of the ControlNet on ``inputs`` in place of ``control``."""
-    down, middle = controlnet(
-        x, timesteps, inputs["control"], **{key: inputs[key] for key in _CONTROLNET_INPUTS if key in inputs}
-    )
+    own = {key: inputs[key] for key in _CONTROLNET_INPUTS if key in inputs and takes(controlnet, key)}
+    down, middle = controlnet(x, timesteps, inputs["control"], **own)
     rest = {key: value for key, value in arguments.items() if key != "control"}
     return rest | {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
 

@@ -41,7 +41,8 @@ def last_convolution(network: nn.Module) -> Convolution:
 
 
 def require_trained(unet: nn.Module) -> None:
-    if not last_convolution(unet).weight.any():
+    layers = [module for module in unet.modules() if isinstance(module, Convolution | nn.Linear)]
+    if layers and not layers[-1].weight.any():
         raise UserError(
             "The U-Net is untrained: its output layer is zero, so a ControlNet would get no gradient. "
             "Run the diffusion stage first."

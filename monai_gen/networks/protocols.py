@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from monai_gen.data.slices import Factor
 from monai_gen.errors import UserError
 
+MonaiUNet = DiffusionModelUNet | DiffusionModelUNetMaisi
+
 
 class Backbone(Protocol):
-    """A module that a ``Denoiser`` can run.
+    """A module that a ``Denoiser`` can run. It returns as many channels as the latent has.
 
     Attributes:
         size_multiple: what each axis of a latent must be a multiple of.
-        out_channels: the latent's channels.
         accepts: the inputs that it reads. ``concat`` is further channels of ``x``, and ``residuals`` is a ControlNet's
             output under MONAI's two keywords. ``context``, ``class_labels`` and ``spacing_tensor`` are keywords.
 
@@ -34,7 +35,6 @@ class Backbone(Protocol):
     """
 
     size_multiple: int
-    out_channels: int
     accepts: frozenset[str]
 
     def forward(self, x: Tensor, timesteps: Tensor, **inputs: Tensor) -> Tensor: ...
@@ -97,9 +97,10 @@ def _encoder_factor(autoencoder: Any) -> tuple[int, ...]:
 
 
 _MONAI_CLASSES: dict[Any, dict[str, Callable[[Any], Any]]] = {
-    DiffusionModelUNet | DiffusionModelUNetMaisi | ControlNet: {
+    MonaiUNet | ControlNet: {
         "size_multiple": lambda unet: 2 ** (len(unet.block_out_channels) - 1),
         "accepts": _unet_inputs,
+        "augmentation_layer": lambda unet: "time_embed",
     },
     AutoencoderKL: {"factor": _encoder_factor},
     VQVAE: {"factor": _encoder_factor, "latent_channels": lambda autoencoder: autoencoder.embedding_dim},
@@ -122,6 +123,17 @@ def required(network: Any, name: str) -> Any:
             "and monai_gen.networks.Autoencoder describe."
         )
     return value
+
+
+def takes(network: Any, name: str) -> bool:
+    """Whether the network accepts this input. One that declares nothing is trusted to."""
+    return (accepts := declared(network, "accepts")) is None or name in accepts
+
+
+def layer_for_code(network: Any) -> nn.Module | None:
+    """The layer whose (B, width) output every block reads, and to which the code of an augmentation can be added."""
+    name = declared(network, "augmentation_layer")
+    return network.get_submodule(name) if name else None
 
 
 def accepted_inputs(network: Any) -> frozenset[str]:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from monai_gen.errors import UserError, raise_problems
-from monai_gen.networks.architecture import Architecture, register_network
+from monai_gen.networks.architecture import Architecture, known_classes, register_network
 from monai_gen.utils.files import content_checksum
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -43,21 +42,19 @@ def network(network_class: type[Network], /, *args: Any, **arguments: Any) -> Ne
     if not (inspect.isclass(network_class) and issubclass(network_class, nn.Module)):
         raise UserError("network takes a module's class and then its arguments, as in network(AutoencoderKL, 3).")
     architecture = Architecture(name=network_class.__name__, arguments=_recorded(network_class, args, arguments))
-    _register(network_class, architecture)
+    register_unless_taken(network_class)
     # The seed is a draw, so that torch.manual_seed decides the weights and two networks differ.
     made = architecture.build(int(torch.randint(2**62, ())))
     made.history = History(fingerprint(made))
     return made
 
 
-def _register(network_class: type[nn.Module], architecture: Architecture) -> None:
+def register_unless_taken(network_class: type[nn.Module]) -> None:
     """A notebook may define a class again, but no class may take the name of another module's."""
-    known = network_class
-    with suppress(UserError):
-        known = architecture.network_class
+    known = known_classes().get(network_class.__name__, network_class)
     if known.__module__ != network_class.__module__:
         raise UserError(
-            f"A model folder knows a class by its bare name, and {architecture.name} is already that of "
+            f"A model folder knows a class by its bare name, and {known.__name__} is already that of "
             f"{known.__module__}. Give your class, or a subclass of it, another name."
         )
     register_network(network_class)

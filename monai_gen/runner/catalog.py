@@ -110,6 +110,10 @@ add("preset", Annotated[str, AfterValidator(_preset)], "tiny", "The size of the 
 add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
 _LATENT_SPACE = "learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned."
 add("latent_space", str | Path, None, f"What diffusion works on: {_LATENT_SPACE}", _TEXT, _FREE, _COMPONENT)
+add("backbone", str, "unet", "The denoiser: unet, dit, or the name of a registered class.", _TEXT)
+add("pretrained_backbone", str, None, "A diffusers DiT's name or folder, from which the backbone dit starts.", _TEXT)
+_MASK_INPUT = Literal["auto", "controlnet", "concat", "unused"]
+add("mask_input", _MASK_INPUT, "auto", "How masks are read: controlnet, concat or unused; auto prefers a ControlNet.")
 add("time_budget", Positive, None, "Minutes for the whole run, which then decide the steps.", _FREE)
 add("max_steps", _COUNT, None, "Number of steps of every stage; null is the recipe's.", _NOTED)
 add("batch_size", _COUNT, None, "Batch size of every stage, on each rank; null is the recipe's.", _NOTED)
@@ -122,7 +126,7 @@ add("patience", _COUNT, None, "Stop a stage after this many validations without 
 add("num_previews", NonNegativeInt, 2, "Number of cases in each preview picture.", _FREE)
 add("conditions", Conditions, None, "What a new U-Net is told, of spacing, modality, region and position.")
 add("augmented_copies", _between(0, 256), 0, "Number of turned and mirrored copies of each training scan.")
-add("lora_rank", NonNegativeInt, 0, "Above 0, adapt the base model's U-Net with LoRA of this rank.")
+add("lora_rank", NonNegativeInt, 0, "Above 0, adapt a trained denoiser with LoRA of this rank.")
 add("contrastive_weight", Weight, 0, "Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.")
 add("perceptual_network", str, None, "A Hugging Face ResNet, which gives the autoencoder a perceptual term.", _TEXT)
 add("encoder_freeze_step", NonNegativeInt, None, "The step from which only the autoencoder's decoder trains.", _NOTED)

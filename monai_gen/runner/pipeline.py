@@ -19,6 +19,7 @@ from monai_gen.engines.workflow import flatten_handlers
 from monai_gen.errors import UserError
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner.continuation import StageResults, begin_training, check_continuation
+from monai_gen.runner.merging import shipped_pipeline
 from monai_gen.runner.planning.budget import with_budgeted_steps
 from monai_gen.runner.preflight import check_stages
 from monai_gen.runner.recipe import RECIPE_VALUES
@@ -192,9 +193,10 @@ class Pipeline:
             )
 
     def _is_worth_a_trial(self, run: Run) -> bool:
-        """At a run's first start, if its later stages are far off."""
+        """At a run's first start, if its later stages are far off, or if its backbone may not take what they give."""
         steps = sum(run.value(f"{stage.name}_length") or 0 for stage in self.stages[:-1])
-        return steps >= _MANY_STEPS and not distributed.on_main(partial(has_begun, run.output_dir))
+        is_worth = steps >= _MANY_STEPS or _has_another_backbone(run)
+        return is_worth and not distributed.on_main(partial(has_begun, run.output_dir))
 
     def _run_stage(self, run: Run, stage: Stage) -> None:
         logger.info("\n== %s", stage.name)
@@ -227,6 +229,12 @@ class Pipeline:
         for handler in flatten_handlers(map(self.parser.get_parsed_content, keys)):
             handler.attach(engine)
         return engine
+
+
+def _has_another_backbone(run: Run) -> bool:
+    shipped, network = shipped_pipeline(), run.config.get("unet_network")
+    is_swapped = isinstance(network, dict) and network.get("_target_") != shipped["unet_network"]["_target_"]
+    return is_swapped or run.config.get("backbone", shipped["backbone"]) != shipped["backbone"]
 
 
 def _check_each(run: Run, stages: list[Stage]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser, ReferenceResolver
 
 from monai_gen.errors import UserError, collected, raise_problems, suggestion
+from monai_gen.networks.backbones import OFFERED
 from monai_gen.runner.merging import shipped_pipeline
 from monai_gen.runner.recipe import RECIPE_VALUES
 from monai_gen.runner.references import (
@@ -69,12 +70,12 @@ def _faults(parser: ConfigParser, place: str, value: Any) -> Iterator[tuple[str,
             yield from ((place, fault) for fault in _expression_faults(parser, value))
     elif isinstance(value, dict | list):
         if ConfigComponent.is_instantiable(value) and "_disabled_" not in value:
-            yield from ((place, fault) for fault in _component_faults(parser, value))
+            yield from ((place, fault) for fault in _component_faults(parser, place, value))
         for _, inner, item in ReferenceResolver.iter_subconfigs(place, value):
             yield from _faults(parser, inner, item)
 
 
-def _component_faults(parser: ConfigParser, config: Any) -> list[str]:
+def _component_faults(parser: ConfigParser, place: str, config: Any) -> list[str]:
     component = ConfigComponent(config, locator=parser.locator)
     if isinstance(target := component.resolve_module_name(), str):
         if target.startswith(("@", "$")):
@@ -85,7 +86,8 @@ def _component_faults(parser: ConfigParser, config: Any) -> list[str]:
             return [f"its _target_ cannot be imported: {error}"]
         if target is None:
             return [f"its _target_, {config['_target_']}, is not found. Check the name, and that it can be imported."]
-    return argument_faults(target, component.resolve_args(), complete="_mode_" not in config)
+    given = component.resolve_args().keys() - (OFFERED if place == "unet_network" else set())
+    return argument_faults(target, sorted(given), complete="_mode_" not in config)
 
 
 def _expression_faults(parser: ConfigParser, expression: str) -> list[str]:

@@ -8,6 +8,8 @@ from monai.bundle import ConfigParser
 from monai_gen import distributed
 from monai_gen.errors import UserError
 from monai_gen.handlers import ModelExport
+from monai_gen.networks import Denoiser
+from monai_gen.runner.backbone_check import check_backbone
 from monai_gen.runner.messages import unwrapped_errors
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
@@ -58,4 +60,6 @@ def _stand_in(trial: ConfigParser, stage: Stage) -> bool:
                 parameter.detach().fill_(0.01)
         export = trial.get_parsed_content(f"{stage.name}_export")
         export.save(export.network, export.data, **export.options)
+        if isinstance(engine.network, Denoiser):
+            check_backbone(trial.get_parsed_content("model"), getattr(engine.data_loader.dataset, "patch_size", None))
     return True

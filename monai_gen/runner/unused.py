@@ -15,7 +15,10 @@ from monai_gen.weights.run_model import RunModel
 logger = logging.getLogger(__name__)
 
 # What a base model's network brings with it, beside the arguments of its architecture.
-_BROUGHT = {"unet": ("conditions", "condition_scale"), "controlnet": ("label_bits", "default_mask_guidance")}
+_BROUGHT = {
+    "unet": ("conditions", "condition_scale", "pretrained_backbone"),
+    "controlnet": ("label_bits", "default_mask_guidance"),
+}
 
 
 def _names_in(run: Run, keys: Iterable[str]) -> set[str]:

@@ -77,8 +77,8 @@ def load_adapter(base: ModelFolder, path: Path) -> tuple[Any, Manifest]:
     if trained_on != (base.stored("unet").sha256, base.stored("autoencoder").identity):
         raise UserError(f"{path} was trained on another model than {base.path}. Set base_model to its own.")
     unet = base.network("unet")
-    extra = manifest.networks["unet"].architecture.arguments["in_channels"] - unet.in_channels
-    unet = add_lora(widened(unet, extra), description.rank)
+    before, after = (item.architecture.arguments.get("in_channels", 0) for item in (unet, manifest.networks["unet"]))
+    unet = add_lora(widened(unet, after - before) if after != before else unet, description.rank)
     load_adapter_state(unet, load_file(path), source=path)
     return unet, manifest
 

@@ -59,7 +59,9 @@ def read_manifest(path: Path) -> Manifest:
 
 def serialized(network: nn.Module) -> tuple[bytes, str]:
     """A network's weights file, and its checksum."""
-    content = save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()})
+    # Copies, since safetensors refuses tied weights.
+    items = network.state_dict().items()
+    content = save({key: value.to("cpu", copy=True).contiguous() for key, value in items})
     return content, hashlib.sha256(content).hexdigest()
 
 

@@ -49,6 +49,9 @@ categorical: []             # Covariates whose numbers are only names, such as s
 # === Further settings: training
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
+backbone: unet              # The denoiser: unet, dit, or the name of a registered class.
+pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
+mask_input: auto            # How masks are read: controlnet, concat or unused; auto prefers a ControlNet.
 time_budget: null           # Minutes for the whole run, which then decide the steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
@@ -60,7 +63,7 @@ patience: null              # Stop a stage after this many validations without a
 num_previews: 2             # Number of cases in each preview picture.
 conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
 augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
-lora_rank: 0                # Above 0, adapt the base model's U-Net with LoRA of this rank.
+lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 
 # === Further settings: generation
 num_steps: null             # Number of sampling steps; null is the model's.
@@ -211,8 +214,9 @@ scheduler:
   use_timestep_transform: $@recipe.flow_base_voxels is not None
   base_img_size_numel: $@recipe.flow_base_voxels
 
+# Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
+  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -232,17 +236,22 @@ unet_network:
 # The U-Net gets input channels or cross-attention for each of these conditioners.
 position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
 stack_conditioners: $conditioners_for_stacks(@dataset)
-volume_conditioners: []   # such as a mask or another scan; overlays/ and the other bundles declare some
-extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+volume_conditioners: []   # such as another scan; the other bundles declare some
+# The mask as input channels, if mask_input or the backbone rules a ControlNet out.
+concatenated_mask: $@model.start_concatenated_mask(@unet_network, @dataset, @mask_input, body_label=@added_body_label, beside=[*@volume_conditioners, *@unet_conditioners])
+augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
+extra_conditioners: $[*@augmentation_code, *@position_conditioners, *@stack_conditioners, *@concatenated_mask, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
 
-unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
+unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank, pretrained=@pretrained_backbone)
+# A backbone that does not accept one of these is refused. It does without the recipe's other conditions.
+required_conditions: $@conditions or ['modality'] * ('modality' in @recipe.conditions and len(@dataset.modalities) > 1)
 
 diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
   scheduler: $@model.start_process(@scheduler)
-  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, **@connections)
+  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, wanted=@recipe.conditions, required=@required_conditions, **@connections)
   activation_checkpointing: "@activation_checkpointing"
   unet_reads_augmentation: $bool(@latent_cache.copies)
 
@@ -259,6 +268,7 @@ diffusion_patches:
   small_size: $@recipe.small_patch_size
   small_share: 0.9
   seed: "@seed"
+  body_dropout: 0.25   # the share of masks that are shown without an added body label
 
 diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
@@ -270,6 +280,7 @@ diffusion_validation_patches:
   extras: "@patch_extras"
   reader: "@diffusion_denoiser"
   seed: "@seed"
+  body_dropout: 0
 
 diffusion_loader:
   _target_: monai_gen.data.TrainingLoader
@@ -337,6 +348,8 @@ diffusion_export:
   guidance: "@default_guidance"
   early: "@diffusion_snapshot"
   num_steps: $@recipe.num_steps_for(@scheduler)
+  mask_guidance: $@recipe.default_mask_guidance if @concatenated_mask and @dropout['mask'] else None
+  body_label: "@added_body_label"
 
 diffusion_trainer:
   _target_: monai_gen.engines.DiffusionTrainer

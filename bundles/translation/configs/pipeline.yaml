@@ -54,6 +54,8 @@ categorical: []             # Covariates whose numbers are only names, such as s
 base_model: null            # A model folder to start from.
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
+backbone: unet              # The denoiser: unet, dit, or the name of a registered class.
+pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
 time_budget: null           # Minutes for the whole run, which then decide the steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
@@ -65,7 +67,7 @@ patience: null              # Stop a stage after this many validations without a
 num_previews: 2             # Number of cases in each preview picture.
 conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
 augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
-lora_rank: 0                # Above 0, adapt the base model's U-Net with LoRA of this rank.
+lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 contrastive_weight: 0       # Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
 encoder_freeze_step: null   # The step from which only the autoencoder's decoder trains.
@@ -430,8 +432,9 @@ scheduler:
   use_timestep_transform: $@recipe.flow_base_voxels is not None
   base_img_size_numel: $@recipe.flow_base_voxels
 
+# Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: monai.apps.generation.maisi.networks.diffusion_model_unet_maisi.DiffusionModelUNetMaisi
+  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -458,16 +461,20 @@ volume_conditioners:
     latent_channels: $@model.latent_channels()
     source_modality: "@source_modality"
 
-extra_conditioners: $[*@position_conditioners, *@stack_conditioners, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
+concatenated_mask: []
+augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
+extra_conditioners: $[*@augmentation_code, *@position_conditioners, *@stack_conditioners, *@concatenated_mask, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
 
-unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank)
+unet: $@model.start_unet(@unet_network, @extra_conditioners, lora_rank=@lora_rank, pretrained=@pretrained_backbone)
+# A backbone that does not accept one of these is refused. It does without the recipe's other conditions.
+required_conditions: $@conditions or ['modality'] * ('modality' in @recipe.conditions and len(@dataset.modalities) > 1)
 
 diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
   scheduler: $@model.start_process(@scheduler)
-  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, **@connections)
+  conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, wanted=@recipe.conditions, required=@required_conditions, **@connections)
   activation_checkpointing: "@activation_checkpointing"
   unet_reads_augmentation: $bool(@latent_cache.copies)
 
@@ -484,6 +491,7 @@ diffusion_patches:
   small_size: $@recipe.small_patch_size
   small_share: 0.9
   seed: "@seed"
+  body_dropout: 0.25   # the share of masks that are shown without an added body label
 
 diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
@@ -495,6 +503,7 @@ diffusion_validation_patches:
   extras: "@patch_extras"
   reader: "@diffusion_denoiser"
   seed: "@seed"
+  body_dropout: 0
 
 diffusion_loader:
   _target_: monai_gen.data.TrainingLoader

@@ -80,6 +80,10 @@ class LabelConditioner(Conditioner):
     Args:
         labels: those that get a channel. The others count as background.
         factor: image voxels for each latent voxel, along an axis or along each.
+
+    Example::
+
+        denoiser = Denoiser(unet, RFlowScheduler(), conditioners=[LabelConditioner([1, 2], codec.factor)])
     """
 
     name = "mask"

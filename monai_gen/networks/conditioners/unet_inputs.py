@@ -1,7 +1,11 @@
-"""A conditioner for each optional input of MONAI's U-Nets."""
+"""A conditioner for each optional input of a backbone."""
 
+from collections.abc import Container
 from typing import Any
 
+import torch
+
+from monai_gen.data.training.augmentation import CODE_LENGTH
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
@@ -57,19 +61,38 @@ class ContextConditioner(Conditioner):
         return {"context": self._take(batch, "context").float()}
 
 
-def conditioners_for(unet: Any, *, scale: float = 1.0) -> list[Conditioner]:
-    """A conditioner for each optional input that the network accepts, unless it was built with that one turned off."""
+@register_network
+class AugmentationConditioner(Conditioner):
+    """A training batch's ``augmentation`` code as input channels, for a backbone that has no ``augmentation_layer``."""
+
+    name = "augmentation"
+    channels = CODE_LENGTH
+
+    def forward(self, batch: Batch) -> Inputs:
+        if "augmentation" in batch:
+            return {"concat": batch["augmentation"]}
+        return {"concat": torch.zeros(len(self._take(batch, "spacing")), self.channels)}
+
+
+def conditioners_for(unet: Any, *, scale: float = 1.0, wanted: Container[str] | None = None) -> list[Conditioner]:
+    """A conditioner for each optional input that the network accepts, unless it was built with that one turned off.
+
+    Where no argument of the network turns an input on or off, ``wanted`` names the conditioners to keep.
+    """
     by_input = {
         "spacing_tensor": SpacingConditioner(scale),
         "top_region_index_tensor": RegionConditioner(scale),
         "class_labels": ModalityConditioner(),
         "context": ContextConditioner(),
     }
-    accepts = accepted_inputs(unet)
+    accepts, found = accepted_inputs(unet), []
     for name, conditioner in by_input.items():
-        if is_built_with(unet, name) and name not in accepts:
+        is_on = is_built_with(unet, name)
+        if is_on and name not in accepts and wanted is None:
             raise UserError(
                 f"{type(unet).__name__} is to be conditioned on {conditioner.name}, but does not accept {name}. Add "
-                f"that to its forward method and to its `accepts`, or remove {conditioner.name} from conditions."
+                "that to its forward method and to its `accepts`."
             )
-    return [item for name, item in by_input.items() if name in accepts and is_built_with(unet, name) is not False]
+        if name in accepts and (is_on or (is_on is None and (wanted is None or conditioner.name in wanted))):
+            found.append(conditioner)
+    return found

@@ -1,5 +1,6 @@
 """Faster execution of stock MONAI networks. Parameters and their names stay as they are."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from monai.networks.nets.diffusion_model_unet import DiffusionUNetResnetBlock, S
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from monai_gen.networks.initialization import last_convolution
+from monai_gen.networks.initialization import Convolution, last_convolution
 from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, UpsampledConv3d, is_plain
 from monai_gen.networks.tuning.group_norm import CentredGroupNorm
 from monai_gen.networks.tuning.mask_embedding import MaskEmbedding
@@ -44,7 +45,17 @@ def _with_tuned_layers(network: Network, checkpointing: bool) -> Network:
         layer.__class__ = FLOAT32_LAYERS.get(type(layer), type(layer))
     for module in network.modules():
         _tune(module, checkpointing)
+    if checkpointing and hasattr(network, "accepts"):
+        for block in _listed_blocks(network):
+            block.forward = partial(_recomputed, block)
     return network
+
+
+def _listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of module lists, which is where a backbone that we do not know keeps its blocks."""
+    for child in module.children():
+        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        yield from [child] if is_block else _listed_blocks(child)
 
 
 def channels_last(network: Network) -> Network:
@@ -86,7 +97,7 @@ def _tune(module: Any, checkpointing: bool) -> None:
     elif checkpointing and issubclass(kind, _CHECKPOINTED):
         module.forward = partial(_recomputed, module)
     for option, value in (("num_splits", 1), ("save_mem", False), ("use_checkpointing", False)):
-        if hasattr(module, option):
+        if hasattr(module, option) and any(base.__module__.startswith("monai.") for base in kind.__mro__):
             setattr(module, option, value)
 
 
@@ -108,9 +119,9 @@ def _output_layers(network: nn.Module) -> list[nn.Module]:
     if isinstance(network, AutoencoderKL):
         parts = (network.decoder, network.encoder, network.quant_conv_mu, network.quant_conv_log_sigma)
         return [last_convolution(part) for part in parts]
-    if isinstance(network, ControlNet) or not hasattr(network, "out"):
+    if isinstance(network, ControlNet) or not isinstance(out := getattr(network, "out", None), nn.Module):
         return []
-    return [last_convolution(network.get_submodule("out"))]
+    return [layer for layer in out.modules() if isinstance(layer, Convolution)][-1:]
 
 
 def freeze(network: nn.Module) -> None:

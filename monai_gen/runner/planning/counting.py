@@ -21,8 +21,12 @@ from monai_gen.inferers.streaming.layers import NotStreamableError
 from monai_gen.networks import Architecture
 from monai_gen.networks.architecture import controlnet_architecture, with_compression
 from monai_gen.networks.autoencoders import latent_channels
+from monai_gen.networks.backbones import backbone_architecture
+from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.denoiser import controlled_prediction
-from monai_gen.networks.tuning.convolutions import Float32Conv3d, Float32ConvTranspose3d
+from monai_gen.networks.diffusion_transformer import pretrained_transformer
+from monai_gen.networks.protocols import takes
+from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS
 from monai_gen.networks.tuning.fast import accelerate
 from monai_gen.runner.planning.costs import StageCost
 from monai_gen.runner.planning.meta_memory import peak_bytes
@@ -49,20 +53,31 @@ class GpuCount:
         if not frozen and "autoencoder" not in self.stored and (factors := self.setting("compression")):
             self.autoencoder = with_compression(self.autoencoder, factors)
         self.factors = np.array(along_axes(self.autoencoder.factor, 3))
+        self._latent_channels = latent_channels(self.autoencoder.skeleton())
         self.largest = max(self.data.shapes.tolist(), key=math.prod)
         self._voxels = sum(math.prod(facts.shape) for facts in self.data.facts.values())
 
-    def _architecture(self, part: str, run: Run | None = None) -> Architecture:
+    def _architecture(self, part: str) -> Architecture:
         if part in self.stored:
             return self.stored[part].architecture
-        return Architecture.of((run or self.run).value(f"{part}_network"))
+        return Architecture.of(self.run.value(f"{part}_network"))
 
     @cached_property
     def _unet(self) -> Architecture:
-        channels = latent_channels(self.autoencoder.skeleton())
+        if "unet" in self.stored:
+            return self.stored["unet"].architecture
+        channels = self._latent_channels
         # The model has no autoencoder yet that could tell its channels.
         declared = map_leaves(self.run.config["unet_network"], lambda x: channels if x == _LATENT_CHANNELS else x)
-        return self._architecture("unet", self.run.changed(unet_network=declared))
+        own = backbone_architecture(
+            self.run.changed(unet_network=declared).value("unet_network"), channels, self.factors
+        )
+        source = self.setting("pretrained_backbone")
+        return pretrained_transformer(own, source).architecture if source else own
+
+    def _trains_controlnet(self) -> bool:
+        is_wanted = self.data.labelled and self.setting("mask_input") not in ("concat", "unused")
+        return is_wanted and takes(self._unet.skeleton(), "residuals")
 
     @cached_property
     def _controlnet(self) -> Architecture:
@@ -70,7 +85,7 @@ class GpuCount:
         return own if "controlnet" in self.stored else controlnet_architecture(own, self._unet, self.autoencoder.factor)
 
     def costs(self, stages: Sequence[Stage]) -> list[StageCost]:
-        names = [stage.name for stage in stages if stage.name != "controlnet" or self.data.labelled]
+        names = [stage.name for stage in stages if stage.name != "controlnet" or self._trains_controlnet()]
         counts = {
             "autoencoder": self._autoencoder_training,
             "encode": self._encoding,
@@ -87,7 +102,7 @@ class GpuCount:
     def _network(self, architecture: Architecture) -> Any:
         network = accelerate(architecture.skeleton(), checkpointing=self.setting("activation_checkpointing"))
         for layer in network.modules():
-            if isinstance(layer, Float32Conv3d | Float32ConvTranspose3d):
+            if isinstance(layer, tuple(FLOAT32_LAYERS.values())):
                 layer.__class__ = type(layer).__base__  # type: ignore[assignment]  # Meta has no autocast to leave.
         return network
 
@@ -106,7 +121,7 @@ class GpuCount:
     def _encoding(self, cost: StageCost) -> None:
         self._streaming(cost, self.largest, encode=True)
         # A latent's mean and deviation in float32, and a byte for each voxel's label.
-        latents = 8 * latent_channels(self.autoencoder.skeleton()) * self._voxels // int(self.factors.prod())
+        latents = 8 * self._latent_channels * self._voxels // int(self.factors.prod())
         cost.disk_bytes = (cost.disk_bytes or 0) + latents + self.data.labelled * self._voxels
 
     def _batch(self, stage: str, size: Sequence[int] | None, factors: np.ndarray) -> tuple[int, tuple[int, ...]]:
@@ -131,7 +146,8 @@ class GpuCount:
         cost.disk_bytes = self._stored_bytes(network) + 4 * self.data.num_channels * self._voxels
 
     def _prediction(self, unet: Any, controlnet: Any, count: int, shape: Sequence[int]) -> Tensor:
-        inputs = unet_inputs(unet, (shape // self.factors).tolist())
+        conditioners, channels = conditioners_for(unet, wanted=self.setting("recipe").conditions), self._latent_channels
+        inputs = unet_inputs(unet, (shape // self.factors).tolist(), conditioners, channels)
         if controlnet is not None:
             inputs["control"] = torch.empty(1, 1, *shape, dtype=torch.uint8)
             if self.data.label_bits != 8:

@@ -12,12 +12,13 @@ from monai_gen.errors import UserError, brief
 from monai_gen.networks import Conditioner, Denoiser
 from monai_gen.networks.adapters import widened
 from monai_gen.networks.architecture import controlnet_architecture
+from monai_gen.networks.backbones import with_room_for
 from monai_gen.networks.conditioners.masks import MaskConditioner
 from monai_gen.networks.initialization import copy_matching_weights
+from monai_gen.networks.protocols import takes
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.utils.modalities import is_ct
 from monai_gen.weights.families.conditioning import learned_parts, with_seeded_weights
-from monai_gen.weights.families.diffusion import with_room_for
 from monai_gen.weights.manifest import Labels, Scans
 from monai_gen.weights.run_model import RunModel
 
@@ -31,6 +32,8 @@ def _continues_base(model: RunModel, conditioner: Conditioner) -> bool:
 
 def start_mask_conditioner(model: RunModel, roi_labels: Sequence[int]) -> MaskConditioner:
     """A mask conditioner whose lesions are the base model's and the ROI labels."""
+    if own_channels := model.base_manifest.conditioner("ControlConditioner"):
+        return own_channels.build()
     base = model.base_manifest.conditioner("MaskConditioner")
     return MaskConditioner({**dict.fromkeys(roi_labels, ()), **(base.build().lesions if base else {})})
 
@@ -54,6 +57,11 @@ def start_controlnet(
     model: RunModel, declared: partial, unet: Any, conditioner: Conditioner, extra: Sequence[Conditioner] = ()
 ) -> nn.Module:
     """The base model's, if it reads the same kind of input, or else a new one from the U-Net's weights."""
+    if not takes(unet, "residuals"):
+        raise UserError(
+            f"{type(unet).__name__} takes no residuals, so it can have no ControlNet. Use another backbone, or give "
+            "the diffusion stage the mask with --mask_input concat."
+        )
     channels_last(unet)
     if _continues_base(model, conditioner):
         return channels_last(model.from_base("controlnet"))

@@ -1,4 +1,4 @@
-"""Start and save of a diffusion U-Net with its conditioners."""
+"""Start and save of a backbone with its conditioners."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from monai_gen.data.slices import along_axes
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.diffusion.process import Process, process_for
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture, Conditioner, Denoiser
 from monai_gen.networks.adapters import add_lora, merged, widened
+from monai_gen.networks.backbones import backbone_architecture, refuse_unread, with_room_for
 from monai_gen.networks.conditioned import EARLY
-from monai_gen.networks.conditioners.unet_inputs import conditioners_for
+from monai_gen.networks.conditioners.masks import LabelConditioner
+from monai_gen.networks.conditioners.unet_inputs import AugmentationConditioner, conditioners_for
+from monai_gen.networks.diffusion_transformer import pretrained_transformer
+from monai_gen.networks.protocols import layer_for_code, takes
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.weights.adapter_file import save_adapter
 from monai_gen.weights.families.conditioning import (
@@ -28,46 +33,90 @@ from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
 
-
-def with_room_for(architecture: Architecture, added: Sequence[Conditioner]) -> Architecture:
-    """A U-Net or ControlNet with input channels and cross-attention for the ``added`` conditioners."""
-    arguments = dict(architecture.arguments)
-    arguments["in_channels"] += sum(conditioner.channels for conditioner in added)
-    if width := sum(conditioner.context_width for conditioner in added):
-        before = arguments.get("cross_attention_dim") or 0
-        arguments |= {"with_conditioning": True, "cross_attention_dim": before + width}
-    return Architecture(name=architecture.name, arguments=arguments)
+_VOLUME_ROLES = ("mask", "scan", "code")
 
 
-def new_unet(declared: partial, added: Sequence[Conditioner], seed: int) -> Any:
-    own = Architecture.of(declared)
+def _architecture(model: RunModel, declared: partial) -> Architecture:
+    dims = model.manifest.spatial_dims
+    return backbone_architecture(declared, model.latent_channels(), along_axes(model.factor(), dims)[:dims])
+
+
+def _skeleton(model: RunModel, declared: partial) -> Any:
+    """That of the backbone that the run starts with, which tells what it accepts."""
+    base = model.base_manifest.networks.get("unet")
+    return (base.architecture if base else _architecture(model, declared)).skeleton()
+
+
+def start_concatenated_mask(
+    model: RunModel,
+    declared: partial,
+    data: TrainingData,
+    mask_input: str = "auto",
+    *,
+    body_label: int | None = None,
+    beside: Sequence[Conditioner] = (),
+) -> list[Conditioner]:
+    """The conditioner through which the backbone itself reads the mask, if it is to.
+
+    ``auto`` leaves the mask to a ControlNet wherever the backbone takes residuals. A backbone that reads a mask, scan
+    or code through one of the conditioners ``beside`` gets no other.
+    """
+    labels, base = [label for label in data.labels if label], model.base_manifest
+    if mask_input == "unused" or any(item.role in _VOLUME_ROLES for item in beside):
+        return []
+    if base.scan_task is None and (known := base.conditioner("LabelConditioner")):
+        return [] if set(labels) <= set(known.arguments["labels"]) else [LabelConditioner(labels, model.factor())]
+    if mask_input != "concat" and (not labels or takes(unet := _skeleton(model, declared), "residuals")):
+        return []
+    if mask_input == "controlnet":
+        raise UserError(f"mask_input is controlnet, but {type(unet).__name__} takes no residuals. Set it to concat.")
+    return [LabelConditioner([*labels, body_label or 0], model.factor())]
+
+
+def start_augmentation_code(model: RunModel, declared: partial, augmented: bool) -> list[Conditioner]:
+    """The conditioner that names augmented copies to a backbone which has no layer for that."""
+    return [AugmentationConditioner()] if augmented and not layer_for_code(_skeleton(model, declared)) else []
+
+
+def _new_unet(own: Architecture, added: Sequence[Conditioner], pretrained: str | None, seed: int) -> Any:
     if any(conditioner.context_width for conditioner in added):
         # Their tokens are the whole context.
         own = Architecture(name=own.name, arguments=own.arguments | {"cross_attention_dim": None})
-    return with_room_for(own, added).build(seed, "unet")
+    own = with_room_for(own, added)
+    return own.build(seed, "unet") if pretrained is None else pretrained_transformer(own, pretrained, seed)
 
 
-def adapted_unet(unet: Any, added: Sequence[Conditioner]) -> Any:
-    """A trained U-Net, widened for the ``added`` conditioners."""
+def _widened_for(unet: Any, added: Sequence[Conditioner]) -> Any:
     refuse_new_context(added)
+    refuse_unread(unet, added)
     channels = sum(conditioner.channels for conditioner in added)
     return widened(unet, channels) if channels else unet
 
 
 def start_unet(
-    model: RunModel, declared: partial, extra: Sequence[Conditioner] = (), *, lora_rank: int = 0
+    model: RunModel,
+    declared: partial,
+    extra: Sequence[Conditioner] = (),
+    *,
+    lora_rank: int = 0,
+    pretrained: str | None = None,
 ) -> nn.Module:
-    """A U-Net with room for the ``extra`` conditioners. A base model's starts with its output unchanged."""
+    """A backbone with room for the ``extra`` conditioners.
+
+    A base model's, or a ``pretrained`` transformer, starts with its output unchanged.
+    """
     if (unet := model.from_base("unet")) is None:
-        if lora_rank:
-            raise UserError("lora_rank adapts a trained U-Net. Set --base_model to a model that has one.")
-        return channels_last(new_unet(declared, extra, model.seed))
-    base_learns = any(part.endswith("_conditioner") for part in model.base_manifest.networks)
-    if lora_rank and (base_learns or learned_parts(extra)):
-        raise UserError(
-            "An adapter cannot hold a conditioner's own weights, such as a code's encoder. Unset lora_rank."
-        )
-    unet = adapted_unet(unet, lacking_in_base(model, extra))
+        if lora_rank and pretrained is None:
+            raise UserError("lora_rank adapts a trained network. Set base_model or pretrained_backbone.")
+        unet = _new_unet(_architecture(model, declared), extra, pretrained, model.seed)
+        refuse_unread(unet, extra)
+    else:
+        base_learns = any(part.endswith("_conditioner") for part in model.base_manifest.networks)
+        if lora_rank and (base_learns or learned_parts(extra)):
+            raise UserError(
+                "An adapter cannot hold a conditioner's own weights, such as a code's encoder. Unset lora_rank."
+            )
+        unet = _widened_for(unet, lacking_in_base(model, extra))
     return channels_last(add_lora(unet, lora_rank, seed=model.seed) if lora_rank else unet)
 
 
@@ -76,14 +125,33 @@ def start_process(model: RunModel, scheduler: Any) -> Process:
 
 
 def start_conditioners(
-    model: RunModel, unet: nn.Module, scale: float, extra: Sequence[Conditioner] = (), **outside: Any
+    model: RunModel,
+    unet: nn.Module,
+    scale: float,
+    extra: Sequence[Conditioner] = (),
+    *,
+    wanted: Sequence[str] | None = None,
+    required: Sequence[str] = (),
+    **outside: Any,
 ) -> list[Conditioner]:
-    """The base model's, or those that the U-Net was built with, and then the ``extra`` ones that are new."""
+    """The base model's, or those that the backbone was built with, and then the ``extra`` ones that are new.
+
+    A new backbone does without the ``wanted`` conditions that it does not accept, unless they are ``required``.
+    """
     if model.base is not None and model.base_has_generator:
         own = model.base.conditioners(**outside)
     else:
         has_tokens = any(conditioner.context_width for conditioner in extra)
-        own = [item for item in conditioners_for(unet, scale=scale) if not (has_tokens and item.name == "context")]
+        own = conditioners_for(unet, scale=scale, wanted=None if wanted is None else [*wanted, *required])
+        own = [item for item in own if not (has_tokens and item.name == "context")]
+        names = {item.name for item in (*own, *extra)}
+        if refused := [name for name in required if name not in names]:
+            raise UserError(
+                f"{type(unet).__name__} does not accept the condition {refused[0]}. Use a backbone that does, or set "
+                "conditions to a list without it."
+            )
+        if unread := [name for name in wanted or () if name not in names]:
+            logger.info("%s is not told the %s, which it does not accept.", type(unet).__name__, " or ".join(unread))
     return model.connected([*own, *with_seeded_weights(lacking_in_base(model, extra), model.seed)], **outside)
 
 
@@ -104,27 +172,30 @@ def save_unet(
     guidance: Mapping[str, float] | None = None,
     early: Any = None,
     num_steps: int | None = None,
+    *,
+    mask_guidance: float | None = None,
+    body_label: int | None = None,
 ) -> None:
     """``guidance`` has default scales by conditioner. LoRA is merged in, and also saved by itself.
 
     ``early`` is the trainer's ``EarlyWeights``, if it has any. ``num_steps`` becomes the default of sampling.
+    ``mask_guidance`` and ``body_label``, the one that was made from the CT, are for a concatenated mask.
     """
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
     sections: dict[str, Any] = generator_sections(model, denoiser, data)
     sections["unet_reads_augmentation"] = denoiser.unet_reads_augmentation
     early_parts = _early_parts(unet, early)
     scales = {name: scale for name, scale in before.sampling.guidance.items() if name != EARLY}
+    scales |= {} if mask_guidance is None else {"mask": mask_guidance}
     scales |= denoiser.by_name(guidance or {}) | ({EARLY: early.guidance} if early_parts else {})
     num_steps = num_steps or before.sampling.num_steps
     sampling = before.sampling.model_copy(update={"guidance": scales, "num_steps": num_steps})
     if sampling != before.sampling:
         sections["sampling"] = sampling
     if any(conditioner.channels for conditioner in conditioners.values()):
-        sections["labels"] = Labels.of(data, base.labels)
-    if (
-        "controlnet" in base.networks
-        and base.networks["unet"].architecture.arguments["in_channels"] != unet.in_channels
-    ):
+        is_read = any(body_label in item.labels for item in conditioners.values() if isinstance(item, LabelConditioner))
+        sections["labels"] = Labels.of(data, base.labels).with_added_body(body_label if is_read else None)
+    if "controlnet" in base.networks and base.networks["unet"].architecture != unet.architecture:
         logger.warning("The base model's ControlNet does not fit the widened U-Net, and is left out.")
         sections |= {"without": ["controlnet"], "mask_conditioner": None, "control_conditioners": []}
     if "early_unet" in before.networks and not early_parts:
@@ -133,5 +204,5 @@ def save_unet(
     adapted = hasattr(unet, "lora_rank")
     networks = {"unet": merged(unet) if adapted else unet, **learned_parts(conditioners.values())}
     model.store(networks | early_parts, data, process=denoiser.process, **sections)
-    if adapted:
+    if adapted and "unet" in base.networks:
         save_adapter(model.path.parent / "adapter.safetensors", unet, base=base, result=model.manifest)

@@ -15,6 +15,8 @@ class ModelInTraining(RunModel):
     start_light_autoencoder = distillation.start_light_autoencoder
     save_light_autoencoder = distillation.save_light_autoencoder
 
+    start_concatenated_mask = diffusion.start_concatenated_mask
+    start_augmentation_code = diffusion.start_augmentation_code
     start_unet = diffusion.start_unet
     start_process = diffusion.start_process
     start_conditioners = diffusion.start_conditioners

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.errors import UserError, raise_problems
+from monai_gen.networks.protocols import MonaiUNet
 from monai_gen.utils.files import remove_partial_files
 from monai_gen.utils.output_folder import OutputFolder
 from monai_gen.weights.maisi import variants as published
@@ -89,6 +90,8 @@ def _check_networks(manifest: Manifest) -> None:
         )
     names_by_part = {part: item.architecture.name for part, item in manifest.networks.items()}
     foreign = [name for part, name in names_by_part.items() if name in _FOREIGN or part.endswith("_conditioner")]
+    backbones = [item.architecture for part, item in manifest.networks.items() if part.endswith("unet")]
+    foreign += [item.name for item in backbones if not issubclass(item.network_class, MonaiUNet)]
     if foreign := foreign + [item.name for item in manifest.control_conditioners]:
         raise UserError(
             f"MAISI's layout has no place for a {foreign[0]}. Use the latent_diffusion bundle's exchange.yaml."

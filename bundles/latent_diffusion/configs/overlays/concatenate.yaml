@@ -1,5 +1,5 @@
-# The U-Net reads the mask as more input channels, in place of a ControlNet. A base_model's U-Net is widened for them.
-volume_conditioners:
-  - {_target_: monai_gen.networks.conditioners.masks.LabelConditioner, labels: $@dataset.labels, factor: $@model.factor()}
-default_guidance: {mask: 1.5}
+# The mask as input channels, with only its own labels and its own guidance. A base_model's U-Net is widened for them.
+mask_input: concat
+default_mask_guidance: 1.5
+added_body_label: null
 early_share: 0

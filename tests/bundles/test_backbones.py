@@ -1,0 +1,211 @@
+"""Any backbone through the bundles: it trains, resumes, is stored and shared, or is refused before anything trains."""
+
+import shutil
+
+import pytest
+import torch
+from ignite.engine import Events
+from torch import nn
+
+import monai_gen
+from monai_gen import UserError
+from monai_gen.data import write_phantoms
+from monai_gen.weights import ModelFolder
+from tests import families
+from tests.backbones import save_dit
+from tests.bundles.test_family_bundles import Interrupt
+from tests.few_steps.test_bundle import distil, masks_of
+from tests.support import QUICK, ROOT, read_json, results, run_config
+
+SHORT = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "num_phantoms": 4, "withhold_copies": False}
+OWN = ["VoxelMixer", pytest.param("dit", marks=pytest.mark.slow)]
+
+
+def pipeline(folder, **settings):
+    run_config("pipeline", output_dir=folder, **SHORT | settings)
+    return ModelFolder.open(folder)
+
+
+def interrupted_and_whole(tmp_path, **settings):
+    settings |= {"checkpoint_interval": 1}
+    with pytest.raises(RuntimeError) as stopped:
+        pipeline(tmp_path / "broken", train_handlers=[Interrupt("DiffusionTrainer")], **settings)
+    assert isinstance(stopped.value.__cause__, ZeroDivisionError) and list(tmp_path.glob("broken/checkpoints/diff*/*"))
+    pipeline(tmp_path / "broken", **settings)
+    model = pipeline(tmp_path / "whole", **settings)
+    assert results(tmp_path / "broken") == results(tmp_path / "whole")
+    return model
+
+
+def assert_follows_masks(folder, masks):
+    """From the same noise, another mask or another scale of guidance gives another image."""
+    model, first = monai_gen.load(folder, num_steps=2, precision="fp32"), min(masks.iterdir())
+    label = model.generate(first).label
+    images = [model.generate(own, mask_guidance=scale).image for own, scale in ((label, 1), (0 * label, 1), (label, 3))]
+    assert images[0].isfinite().all() and not any(torch.equal(images[0], other) for other in images[1:])
+
+
+@pytest.fixture(scope="module", params=OWN)
+def trained(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("backbone") / "run"
+    pipeline(folder, backbone=request.param, early_share=0.5, augmented_copies=1, covariates="lesion_radius")
+    return folder
+
+
+def test_a_backbone_without_residuals_reads_the_mask_itself(trained):
+    model = ModelFolder.open(trained)
+    assert set(model.manifest.networks) == {"autoencoder", "unet", "early_unet"}
+    assert model.manifest.sampling.guidance == {"mask": 1.25, "early": 2}
+    assert {"mask", "spacing", "modality", "covariate_lesion_radius"} <= set(model.denoiser().conditioners)
+    assert list(trained.glob("previews/diffusion/*")) and list(trained.glob("samples/labelsTr/*"))
+    assert_follows_masks(trained, masks_of(trained))
+
+
+def test_it_is_packaged_and_exported(trained, tmp_path):
+    mask, settings = next(masks_of(trained).iterdir()), {"num_steps": 2, "precision": "fp32"}
+    run_config("package", model_dir=trained, bundle_dir=tmp_path / "bundle")
+    packaged, own = (monai_gen.load(path, **settings).generate(mask).image for path in (tmp_path / "bundle", trained))
+    assert torch.equal(packaged, own)
+    run_config("exchange", model_dir=trained, weights_dir=tmp_path / "arrays", int8=True)
+    assert 0 < read_json(tmp_path / "arrays/output_errors.json")["unet"] < 0.05
+    with pytest.raises(UserError, match="MAISI's layout has no place"):
+        run_config("maisi:export", model_dir=trained, weights_dir=tmp_path / "maisi")
+
+
+@pytest.mark.slow
+def test_it_is_exported_to_onnx(trained, tmp_path):
+    run_config("exchange", model_dir=trained, weights_dir=tmp_path / "onnx", weight_format="onnx")
+    assert read_json(tmp_path / "onnx/output_errors.json")["denoiser"] < 1e-4
+
+
+@pytest.mark.slow
+def test_it_is_distilled_and_adapted(trained, tmp_path):
+    distil(trained, tmp_path / "student", stages="student")
+    student, teacher = ModelFolder.open(tmp_path / "student"), ModelFolder.open(trained)
+    assert student.manifest.is_student and student.stored("unet").sha256 != teacher.stored("unet").sha256
+    assert monai_gen.load(student.path).generate(next(masks_of(trained).iterdir())).image.isfinite().all()
+    settings = {"stages": "diffusion", "lora_rank": 1, "covariates": "lesion_radius"}
+    adapted = pipeline(tmp_path / "lora", base_model=trained, **settings)
+    adapter = tmp_path / "lora/adapter.safetensors"
+    run_config("merge_adapter", base_model=trained, adapter=adapter, model_dir=tmp_path / "merged")
+    assert ModelFolder.open(tmp_path / "merged").stored("unet") == adapted.stored("unet") != teacher.stored("unet")
+
+
+class Unregistered(nn.Conv3d):
+    size_multiple, accepts = 1, frozenset({"concat"})
+
+    def __init__(self, in_channels, out_channels, size):
+        super().__init__(in_channels, out_channels, size, padding="same")
+
+    def forward(self, x, timesteps):
+        return super().forward(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_class_is_swapped_in_by_its_target_and_resumes_exactly(whole, tmp_path):
+    own = {"_target_": f"{__name__}.Unregistered", "_mode_": "callable", "size": 3}
+    swap = {"unet_network": own} if whole else {f"unet_network::{key}": value for key, value in own.items()}
+    model = interrupted_and_whole(tmp_path, **swap)
+    labels = len(model.manifest.labels.seen) - 1
+    assert model.stored("unet").architecture.arguments == {"in_channels": 4 + labels, "out_channels": 4, "size": 3}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "Blind does not accept concat, so it cannot read the mask. Set mask_input to unused"),
+        ({"mask_input": "unused", "unet_network::outputs": 3}, "returns the shape"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                ({"mask_input": "unused", "covariates": "lesion_radius"}, "does not accept context"),
+                ({"mask_input": "unused", "conditions": "spacing"}, "does not accept the condition spacing"),
+                ({"backbone": "dit", "mask_input": "controlnet"}, "takes no residuals"),
+                ({"backbone": "dit", "unet_network::depht": 2}, "depht"),
+                ({"backbone": "dti"}, "backbone is 'dti'"),
+            )
+        ),
+    ],
+)
+def test_what_a_backbone_cannot_do_is_refused_before_anything_trains(settings, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        pipeline(tmp_path, **{"backbone": "Blind"} | settings)
+    assert not (tmp_path / "checkpoints").exists() and not (tmp_path / "model").exists()
+
+
+@pytest.mark.slow
+def test_a_backbone_does_without_the_default_conditions_unless_modalities_differ(tmp_path):
+    model = pipeline(tmp_path / "run", backbone="Blind", mask_input="unused")
+    assert not model.manifest.all_conditioners and list(tmp_path.glob("run/samples/imagesTr/*"))
+    phantoms = write_phantoms(tmp_path, count=4, shape=(16, 16, 16))
+    rows = [
+        f"{path},{kind}" for path, kind in zip(sorted(phantoms.glob("imagesTr/*")), ["ct", "unknown"] * 2, strict=True)
+    ]
+    (tmp_path / "cases.csv").write_text("\n".join(["image,modality", *rows]))
+    with pytest.raises(UserError, match="does not accept the condition modality"):
+        pipeline(tmp_path / "mixed", backbone="Blind", data=tmp_path / "cases.csv", roi_labels=[])
+
+
+@pytest.mark.slow
+def test_a_class_that_takes_residuals_gets_a_controlnet(tmp_path):
+    model = pipeline(tmp_path, backbone="Steerable")
+    assert model.has("controlnet") and model.stored("unet").architecture.arguments["in_channels"] == 4
+    assert_follows_masks(tmp_path, masks_of(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_unet_reads_a_concatenated_mask_with_a_body_and_also_learns_from_unlabelled_scans(tmp_path):
+    path = write_phantoms(tmp_path, count=6, shape=(16, 16, 16)) / "dataset.json"
+    content = read_json(path)
+    rows = [f"{path.parent / row['image']},{path.parent / row['label']}" for row in content["training"]]
+    (tmp_path / "cases.csv").write_text(
+        "\n".join(["image,label", *rows[:3], *(row.split(",")[0] + "," for row in rows[3:])])
+    )
+    seen = set()
+
+    class Cases:
+        def attach(self, trainer):
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: seen.update(trainer.state.batch["case"]))
+
+    settings = {"mask_input": "concat", "add_body": True, "modality": "ct", "roi_labels": [], "val_fraction": 0}
+    settings |= {"data": tmp_path / "cases.csv", "max_steps": 6, "stages": "autoencoder,diffusion,controlnet"}
+    model = pipeline(tmp_path / "run", diffusion_handlers=[Cases()], **settings)
+    labels = model.manifest.labels
+    assert len(seen) == 6 and not model.has("controlnet")
+    assert labels.body_is_optional and labels.body in model.manifest.with_role("mask").labels
+
+
+@pytest.mark.slow
+def test_lora_on_a_pretrained_transformer_gives_a_model_that_needs_no_source(tmp_path):
+    stock = save_dit(tmp_path / "source").state_dict()
+    settings = {"backbone": "dit", "pretrained_backbone": tmp_path / "source", "lora_rank": 1, "spatial_dims": 2}
+    model = interrupted_and_whole(tmp_path, **settings)
+    shutil.rmtree(tmp_path / "source")
+    name, tensors = "transformer_blocks.1.attn1.to_v.weight", model.tensors("unet")
+    assert torch.linalg.matrix_rank(tensors[name] - stock[name], rtol=0.01) == 1
+    assert "source" not in (model.path / "manifest.json").read_text()
+    assert_follows_masks(model.path, masks_of(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["inpainting", "translation", "code", "mask_model"])
+def test_the_other_families_take_a_backbone(family, quick_run, tmp_path):
+    files, settings = families.FAMILIES[family]
+    settings = settings | {"backbone": "dit"} | ({"base_model": quick_run} if "base_model" in settings else {})
+    families.workflow(ROOT / "bundles", files[:1], output_dir=tmp_path, **settings).run()
+    part = "mask_unet" if family == "mask_model" else "unet"
+    assert ModelFolder.open(tmp_path).stored(part).architecture.name == "DiffusionTransformer"
+    if family == "mask_model":
+        assert monai_gen.load(tmp_path, num_steps=1).generate(generate_masks=True).image.isfinite().all()
+    else:
+        assert list(tmp_path.glob("samples/imagesTr/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", ["VoxelMixer", "dit"])
+def test_plans_and_budgets_leave_the_controlnet_out(backbone, tmp_path):
+    settings = SHORT | {"backbone": backbone, "output_dir": tmp_path}
+    for options in ({}, {"gpu_memory_gb": 16}):
+        costs = {cost["name"]: cost for cost in run_config("plan", **settings | options)["stages"]}
+        assert "controlnet" not in costs and costs["diffusion"]["device_bytes" if options else "seconds"] > 0

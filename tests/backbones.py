@@ -1,10 +1,13 @@
 """Backbones as users would write them, and a tiny stand-in for a pretrained transformer."""
 
+import json
+
 import torch
 from diffusers import DiTTransformer2DModel
 from torch import nn
 
 from monai_gen.networks import register_network
+from tests.support import read_json
 
 
 def save_dit(folder):
@@ -12,6 +15,8 @@ def save_dit(folder):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 4, "num_layers": 2, "num_embeds_ada_norm": 3}
     dit = DiTTransformer2DModel(in_channels=4, out_channels=8, sample_size=8, **sizes).eval()
     dit.save_pretrained(folder)
+    older = {"_class_name": "Transformer2DModel", "cross_attention_dim": None, "use_linear_projection": False}
+    (folder / "config.json").write_text(json.dumps(read_json(folder / "config.json") | older))
     return dit
 
 

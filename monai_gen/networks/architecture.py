@@ -211,11 +211,16 @@ def spatial_dims_of(network: nn.Module) -> int:
     return max(found, default=3)
 
 
-def controlnet_architecture(declared: partial | Architecture, unet: Architecture, factor: Factor) -> Architecture:
-    """Complete a ControlNet with its U-Net's sizes, and give its mask embedding a level for each halving."""
+def controlnet_architecture(
+    declared: partial | Architecture, unet: Architecture, factor: Factor, **sizes: int
+) -> Architecture:
+    """Complete a ControlNet with its U-Net's sizes, and give its mask embedding a level for each halving.
+
+    ``sizes`` are ``spatial_dims`` and ``in_channels``, for a backbone that has no such arguments.
+    """
     own = Architecture.of(declared)
     accepted = inspect.signature(own.network_class).parameters
-    arguments = {key: value for key, value in unet.arguments.items() if key in accepted}
+    arguments = {key: value for key, value in (sizes | unet.arguments).items() if key in accepted}
     name = "num_channels" if "num_channels" in accepted else "channels"
     given = own.arguments.get(name), unet.arguments.get("num_channels"), unet.arguments.get("channels")
     if not any(isinstance(value, list | tuple) for value in given):
@@ -225,9 +230,9 @@ def controlnet_architecture(declared: partial | Architecture, unet: Architecture
         )
     arguments[name] = own.arguments.get(name) or unet.channels
     if not issubclass(unet.network_class, MonaiUNet):
-        sizes = arguments[name]
-        fitting = {"norm_num_groups": math.gcd(8, *sizes), "num_head_channels": math.gcd(32, *sizes)}
-        arguments = fitting | {"num_res_blocks": 1, "attention_levels": [False] * len(sizes)} | arguments
+        channels = arguments[name]
+        fitting = {"norm_num_groups": math.gcd(8, *channels), "num_head_channels": math.gcd(32, *channels)}
+        arguments = fitting | {"num_res_blocks": 1, "attention_levels": [False] * len(channels)} | arguments
         arguments["with_conditioning"] = bool(arguments.get("cross_attention_dim"))
     arguments |= own.arguments
     widths, levels = arguments["conditioning_embedding_num_channels"], max(ensure_tuple(factor)).bit_length()

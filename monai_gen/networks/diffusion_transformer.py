@@ -1,5 +1,6 @@
 """The DiT of diffusers as a backbone, for latents of any size in 2D and 3D."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -132,21 +133,23 @@ class DiffusionTransformer(nn.Module):
 
 def _load_dit(source: str) -> Any:
     """From a transformer's folder or repository, or from a pipeline's. No code that comes with it is run."""
-    loader, faults = _diffusers().DiTTransformer2DModel, list[str]()
+    loader, config = _diffusers().DiTTransformer2DModel, None
     for subfolder in (None, "transformer"):
         try:
             config = loader.load_config(source, subfolder=subfolder)
             if config.get("norm_type") != "ada_norm_zero":
-                raise ValueError(f"it holds a {config.get('_class_name')}")
+                raise ValueError(f"its class is {config.get('_class_name')}")
             options = {"subfolder": subfolder, "low_cpu_mem_usage": False, "output_loading_info": True}
             dit, loading = loader.from_pretrained(source, **options)
             if loading["missing_keys"]:
                 raise ValueError(f"it lacks {sorted(loading['missing_keys'])[0]}")
             return dit
-        except (OSError, ValueError, RuntimeError) as error:
-            faults.insert(0 if not isinstance(error, OSError) else len(faults), str(error).strip().partition("\n")[0])
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            if config is not None:
+                break
     raise UserError(
-        f"pretrained_backbone is '{source}', which cannot be loaded ({faults[0][:200]}). Give the name of a "
+        f"pretrained_backbone is '{source}', which cannot be loaded ({cause}). Give the name of a "
         "DiTTransformer2DModel on huggingface.co, or a folder that its save_pretrained wrote."
     )
 
@@ -165,8 +168,9 @@ def pretrained_transformer(architecture: Architecture, source: str | Path, seed:
             f"pretrained_backbone takes latents of {dit.config.in_channels} channels, and this run's have {channels}. "
             "Set latent_space to the autoencoder that it was trained with."
         )
-    ours = ("in_channels", "out_channels", "num_embeds_ada_norm")
-    config = {key: value for key, value in dit.config.items() if not key.startswith("_") and key not in ours}
+    # A config that an older diffusers wrote also has keys that the class does not take.
+    names = inspect.signature(type(dit)).parameters.keys() - {"in_channels", "out_channels", "num_embeds_ada_norm"}
+    config = {name: dit.config[name] for name in sorted(names)}
     network = Architecture(name=architecture.name, arguments=architecture.arguments | {"config": config}).build(seed)
     state = {key.replace("pos_embed.proj.", "patches."): value for key, value in dit.state_dict().items()}
     for index in range(len(dit.transformer_blocks)):

@@ -15,7 +15,10 @@ def _why_no_controlnet(parser: "ConfigParser") -> str | None:
     if parser.get("mask_input") == "unused":
         return "mask_input is unused"
     roles = [item.build().role for item in parser.get_parsed_content("model").manifest.conditioners]
-    return next((f"The U-Net itself reads a {role}" for role in roles if role in ("mask", "scan", "code")), None)
+    reason = next((f"The denoiser itself reads a {role}" for role in roles if role in ("mask", "scan", "code")), None)
+    if reason and parser.get("control_conditioners"):
+        raise UserError(f"{reason}, so no ControlNet reads control_conditioners. Use unet_conditioners.")
+    return reason
 
 
 def _check_measures(parser: "ConfigParser") -> None:
@@ -48,8 +51,6 @@ def _check_denoising(parser: "ConfigParser") -> None:
         raise UserError(f"base_model, {model.base.path}, {NOT_TRAINABLE}")
     if parser.get("lora_rank") and parser.get_parsed_content("recipe").early_share:
         raise UserError("An adapter cannot hold an early U-Net. Unset early_share or lora_rank.")
-    if parser.get("mask_input") == "concat" and parser.get("control_conditioners"):
-        raise UserError("mask_input is concat, so no ControlNet reads control_conditioners. Use unet_conditioners.")
 
 
 def _check_mask_model(parser: "ConfigParser") -> None:

@@ -72,7 +72,8 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     (tmp_path / "other/config.json").write_text('{"_class_name": "AutoencoderKL"}')
     for own, folder, message in (
         (architecture(2, out_channels=1), "dit", "latents of 4 channels, and this run's have 1"),
-        (architecture(2), "other", "it holds a AutoencoderKL"),
+        (architecture(2), "absent", "absent', which cannot be loaded"),
+        (architecture(2), "other", "its class is AutoencoderKL"),
         (Architecture(name="DiffusionModelUNet"), "dit", "--backbone dit"),
     ):
         with pytest.raises(UserError, match=message):

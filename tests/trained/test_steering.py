@@ -50,6 +50,14 @@ def test_a_lesion_appears_or_vanishes(kind, trained, unseen):
 def test_a_concatenated_mask_steers_a_lora_adapted_model(trained, demo, unseen):
     overlays = "overlays/concatenate", "overlays/lora"
     run = trained("lora", "pipeline", *overlays, base_model=demo, roi_labels="lesion", diffusion_steps=500)
+    check_lesions_follow_masks("concatenated mask with LoRA", run, unseen)
+
+
+def test_a_transformer_follows_its_concatenated_mask(trained, unseen):
+    check_lesions_follow_masks("transformer", trained("dit", "pipeline", backbone="dit", roi_labels="lesion"), unseen)
+
+
+def check_lesions_follow_masks(name, run, unseen):
     synthesize, dark = synthesizer_of(ModelFolder.open(run)), []
     masks = [read_label(case.label) for case in unseen]
     for seed, mask in enumerate(masks):
@@ -57,7 +65,7 @@ def test_a_concatenated_mask_steers_a_lora_adapted_model(trained, demo, unseen):
         images = [synthesize(own, modality="ct", noise=[seed]) for own in (mask, healthy, masks[seed - 1])]
         dark.append([image.array[mask.array == LESION].mean() < LESION_LEVEL for image in images])
     own, healthy, other = np.transpose(dark)
-    check_pairs("concatenated mask with LoRA", own & ~healthy, other & ~healthy)
+    check_pairs(name, own & ~healthy, other & ~healthy)
 
 
 @pytest.mark.parametrize(

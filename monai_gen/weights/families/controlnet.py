@@ -65,7 +65,9 @@ def start_controlnet(
     channels_last(unet)
     if _continues_base(model, conditioner):
         return channels_last(model.from_base("controlnet"))
-    architecture = with_room_for(controlnet_architecture(declared, unet.architecture, model.factor()), extra)
+    inputs = model.latent_channels() + sum(item.build().channels for item in model.manifest.conditioners)
+    sizes = {"spatial_dims": model.manifest.spatial_dims, "in_channels": inputs}
+    architecture = with_room_for(controlnet_architecture(declared, unet.architecture, model.factor(), **sizes), extra)
     network, channels = architecture.build(model.seed, "controlnet"), sum(item.channels for item in extra)
     copy_matching_weights(widened(unet, channels) if channels else unet, network)
     return channels_last(network)

@@ -384,6 +384,7 @@ transformer_patches:
   patch_size: null
   stride: 1
   reader: "@token_model"
+  max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
 
 transformer_validation_patches:

@@ -1,8 +1,9 @@
-"""A column of the data list as numbers or as categories."""
+"""A column of the data list as numbers or as categories, and how often training shows a rare category."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,10 @@ from monai_gen.errors import UserError, brief, suggestion
 _MAX_CATEGORIES = 64
 # With this many cases, a column that differs for every one of them names them.
 _FEWEST_IDS = 5
+# A number with so few values, such as 0 and 1 or a grade, names classes.
+_MOST_NUMBERED_CLASSES = 8
+# Repeats of fewer patients would teach those patients, and not their class.
+_FEWEST_REPEATED = 5
 _MISSING = {"na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "unknown", "-", "?", "."}
 
 
@@ -77,3 +82,31 @@ class Covariate:
                 f"The model knows: {brief(self.categories, _MAX_CATEGORIES)}."
             )
         return self.categories.index(equal[0])
+
+
+def rare_class_repeats(
+    values: Mapping[str, str], patients: Mapping[str, str], *, max_repeats: int, categorical: bool = False
+) -> dict[str, int]:
+    """How many more times an epoch shows each case of a rare class.
+
+    A class that is 16 times as rare as the commonest is shown 4 times. Evening them out would teach copies.
+
+    Args:
+        values: each case's text in one column, by the case's name.
+        patients: each case's patient, if that is not the case itself.
+        max_repeats: the most times that an epoch shows a case.
+    """
+    classes = defaultdict[float | str, list[str]](list)
+    for name, value in values.items():
+        if value:
+            classes[value.casefold() if (number := _number(value)) is None else number].append(name)
+    is_numeric = not categorical and all(isinstance(key, float) for key in classes)
+    if is_numeric and len(classes) > _MOST_NUMBERED_CLASSES:
+        return {}
+    commonest = max(map(len, classes.values()), default=0)
+    return {
+        name: min(round(math.sqrt(commonest / len(names))), max_repeats) - 1
+        for names in classes.values()
+        if len({patients.get(name, name) for name in names}) >= _FEWEST_REPEATED
+        for name in names
+    }

@@ -11,6 +11,7 @@ from torch import Tensor
 from monai_gen.data.cases import Case
 from monai_gen.data.slices import Factor, along_axes, latent_positions, slice_places
 from monai_gen.data.training.cache import LatentCache, ScanCache
+from monai_gen.data.training.covariates import rare_class_repeats
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item, SeededPatches, Transform, patch_start
 from monai_gen.data.volume import pad_to, round_up
@@ -175,6 +176,8 @@ class LatentPatches(_Patches):
         body_dropout: the share of the items whose label map loses the body label that the cache added.
         small_size: a second, cheaper size of patch. With it, no patch outgrows its scan.
         small_share: the share of the items that have that size.
+        max_repeats: above 1, an epoch shows each case of a covariate's rare class up to this many times. A repeat
+            has that covariate's column as ``repeated_for``.
 
     Example::
 
@@ -198,6 +201,7 @@ class LatentPatches(_Patches):
         body_dropout: float = 1.0,
         small_size: Sequence[int] | None = None,
         small_share: float = 0.0,
+        max_repeats: int = 1,
     ) -> None:
         if extras and cache.copies and augmented_share:
             raise UserError(
@@ -214,6 +218,26 @@ class LatentPatches(_Patches):
         self.cache, self.labelled, self.extras = cache, labelled, extras
         self.conditions = _CaseConditions(cache.data, cases, reader)
         self.columns = self.conditions.columns
+        self._repeated_for = [""] * len(cases)
+        for column in cache.data.covariate_columns:
+            self._repeat_rare_classes(cases, column, max_repeats)
+
+    def _repeat_rare_classes(self, cases: Sequence[Case], column: str, max_repeats: int) -> None:
+        values, categorical = {case.name: self.data.fields(case)[column] for case in cases}, self.data.categorical
+        repeats = rare_class_repeats(
+            values, self.data.patients, max_repeats=max_repeats, categorical=column in categorical
+        )
+        for case in cases:
+            for number in range(repeats.get(case.name, 0)):
+                self.cases.append(case)
+                self.names.append(
+                    f"{case.name} (repeat {number + 1} for {column})"
+                )  # It gets random numbers of its own.
+                self._repeated_for.append(column)
+
+    def _draw(self, epoch: int, index: int, rng: np.random.Generator) -> Item:
+        item = super()._draw(epoch, index, rng)
+        return item | {"repeated_for": self._repeated_for[index]} if self._repeated_for[-1] else item
 
     def _size(self, epoch: int, case: Case) -> Sequence[int]:
         if not self.small_size:

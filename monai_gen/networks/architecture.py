@@ -235,6 +235,8 @@ def controlnet_architecture(
         arguments = fitting | {"num_res_blocks": 1, "attention_levels": [False] * len(channels)} | arguments
         arguments["with_conditioning"] = bool(arguments.get("cross_attention_dim"))
     arguments |= own.arguments
+    if any(each.bit_count() > 1 for each in ensure_tuple(factor)):
+        raise UserError(f"A ControlNet only halves its mask, and the factor is {factor}. Set mask_input to concat.")
     widths, levels = arguments["conditioning_embedding_num_channels"], max(ensure_tuple(factor)).bit_length()
     arguments["conditioning_embedding_num_channels"] = ([widths[0]] * levels + list(widths))[-levels:]
     if not isinstance(factor, Sequence):

@@ -21,8 +21,11 @@ def latent_channels(autoencoder: Any) -> int:
 
 
 def encoder_state(autoencoder: nn.Module) -> dict[str, Tensor]:
-    """The tensors that decide a scan's latent."""
-    return {key: value for key, value in autoencoder.state_dict().items() if key.partition(".")[0] in ENCODER_PARTS}
+    """The tensors that decide a scan's latent. In a class that is not MONAI's, any may."""
+    state = autoencoder.state_dict()
+    if not isinstance(autoencoder, AutoencoderKL | VQVAE):
+        return state
+    return {key: value for key, value in state.items() if key.partition(".")[0] in ENCODER_PARTS}
 
 
 def quantized(autoencoder: VQVAE, latent: Tensor) -> tuple[Tensor, Tensor]:

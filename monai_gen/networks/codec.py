@@ -20,6 +20,8 @@ from monai_gen.utils.devices import send
 # Just over 160**3, the largest patch of the small presets. MAISI's encoder needs about 3 GB for it in bf16.
 _WHOLE_VOXELS = 2**22
 
+Statistic = float | Sequence[float] | Tensor
+
 
 @contextmanager
 def _frozen(network: Any) -> Iterator[None]:
@@ -53,7 +55,7 @@ class Codec:
     Args:
         autoencoder: one of MONAI's, or an ``Autoencoder``. It is frozen only while it runs here. By default it is
             ``Voxels``, the identity.
-        shift, scale: one number, or one for each latent channel.
+        shift, scale: one number, or one for each latent channel. ``has_statistics`` says whether either was given.
         encoder, decoder: called as ``encoder(image, autoencoder)``; by default, and for VQ, the volume runs whole.
 
     Example::
@@ -67,18 +69,29 @@ class Codec:
         self,
         autoencoder: Any = None,
         *,
-        shift: float | Sequence[float] = 0.0,
-        scale: float | Sequence[float] | Tensor = 1.0,
+        shift: Statistic | None = None,
+        scale: Statistic | None = None,
         encoder: Callable[..., Any] | None = None,
         decoder: Callable[..., Tensor] | None = None,
     ) -> None:
         self.autoencoder = Voxels() if autoencoder is None else autoencoder
-        self.shift, self.scale = (torch.as_tensor(x, dtype=torch.float32).reshape(-1, 1, 1, 1) for x in (shift, scale))
+        self.set_statistics(shift, scale)
         self.spatial_dims = image_dims(self.autoencoder)
         if isinstance(autoencoder, VQVAE):
             encoder = decoder = None
         self.encoder = encoder or (lambda image, network: posterior(network, beside(image, network)))
         self.decoder = decoder or (lambda latent, network: decoded(network, beside(latent, network)))
+
+    def set_statistics(self, shift: Statistic | None, scale: Statistic | None) -> None:
+        """None stands for a shift of 0, or a scale of 1."""
+        self.has_statistics = shift is not None or scale is not None
+        values = 0.0 if shift is None else shift, 1.0 if scale is None else scale
+        self.shift, self.scale = (torch.as_tensor(x, dtype=torch.float32).reshape(-1, 1, 1, 1) for x in values)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether a latent is its image."""
+        return isinstance(self.autoencoder, Voxels)
 
     @property
     def factor(self) -> Factor:

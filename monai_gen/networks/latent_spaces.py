@@ -1,15 +1,19 @@
 """Autoencoders that are never trained: the identity, and a 2D one that takes a volume slice by slice."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
+from monai.utils import ensure_tuple_rep
 from torch import Tensor, nn
 
 from monai_gen.data.slices import as_slices, as_stacks, slices_together
+from monai_gen.errors import UserError
 from monai_gen.networks.architecture import Architecture, register_network
-from monai_gen.networks.protocols import declared
+from monai_gen.networks.diffusers_vae import DiffusersAutoencoder
+from monai_gen.networks.protocols import declared, factor_of
 
 
 def beside(tensor: Tensor, autoencoder: Any) -> Tensor:
@@ -29,6 +33,8 @@ def image_dims(autoencoder: Any) -> int | None:
 @torch.no_grad()
 def image_channels(architecture: Architecture) -> int:
     """The number of channels of an autoencoder's images. A class that has no ``in_channels`` is asked to decode."""
+    if architecture.name == SlicewiseAutoencoder.__name__:
+        return image_channels(Architecture.model_validate(architecture.arguments["autoencoder"]))
     if (channels := architecture.encoder.arguments.get("in_channels")) is not None:
         return channels
     network = architecture.build().eval()
@@ -86,8 +92,13 @@ class SlicewiseAutoencoder(nn.Module):
 
     def __init__(self, autoencoder: Mapping[str, Any], slice_axis: int) -> None:
         super().__init__()
-        self.autoencoder, self.slice_axis = Architecture.model_validate(autoencoder).build(), slice_axis
-        factor = declared(self.autoencoder, "factor")
+        if slice_axis not in range(3):
+            raise UserError(f"slice_axis is {slice_axis}. Give 0, 1 or 2.")
+        inner = Architecture.model_validate(autoencoder)
+        # A user's class may compute tensors that its state lacks, so it has storage even in a skeleton.
+        with nullcontext() if inner.network_class is DiffusersAutoencoder else torch.device("cpu"):
+            self.autoencoder, self.slice_axis = inner.build(), slice_axis
+        factor = ensure_tuple_rep(factor_of(self.autoencoder), 2)
         self.factor = (*factor[:slice_axis], 1, *factor[slice_axis:])
         self.latent_channels = declared(self.autoencoder, "latent_channels")
 

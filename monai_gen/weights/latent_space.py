@@ -1,7 +1,6 @@
 """The setting ``latent_space``: whether a run learns its autoencoder, or else which one it takes as it is."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,35 +14,25 @@ from monai_gen.errors import UserError
 from monai_gen.networks import Architecture, Codec
 from monai_gen.networks.latent_spaces import SlicewiseAutoencoder, Voxels, image_dims
 from monai_gen.networks.protocols import factor_of, required
-from monai_gen.utils.files import content_checksum
 from monai_gen.weights.manifest import LEARNED, VOXELS, Manifest
-from monai_gen.weights.model_folder import serialized
+from monai_gen.weights.model_folder import frozen_identity, serialized
+from monai_gen.weights.pretrained_vae import pretrained_autoencoder
 
 
-@dataclass(frozen=True)
-class FrozenAutoencoder:
-    """An autoencoder that a run takes as it is, and the ``sections`` of the manifest that say where it is from."""
-
-    network: Any
-    sections: dict[str, Any]
-
-    @classmethod
-    def of(cls, choice: Any, data: TrainingData, slice_axis: int | None = None) -> "FrozenAutoencoder":
-        """The one that ``latent_space`` names. A 2D one takes volumes along ``slice_axis``, or their thick axis."""
-        if choice == VOXELS:
-            return cls(Voxels(data.spatial_dims, data.num_channels), {})
-        if isinstance(choice, str):
-            raise UserError(f"latent_space is '{choice}'. Use {LEARNED} or {VOXELS}.")
-        network = _own_network(choice, data)
-        sections = {"pretrained_autoencoder": network.architecture.name}
-        if (image_dims(network), data.spatial_dims) == (2, 3):
-            network = SlicewiseAutoencoder.of(network, _thick_axis(data) if slice_axis is None else slice_axis)
-        return cls(network, sections)
-
-    @property
-    def identity(self) -> str:
-        """A checksum of all that decides a latent. The weights alone do not, and there may be none."""
-        return content_checksum(serialized(self.network)[1], self.network.architecture.model_dump())
+def chosen_autoencoder(choice: Any, data: TrainingData, slice_axis: int | None = None) -> Any:
+    """The one that ``latent_space`` names. A 2D one takes volumes along ``slice_axis``, or else their thick axis."""
+    if choice == VOXELS:
+        return Voxels(data.spatial_dims, data.num_channels)
+    if data.spatial_dims == 3 and slice_axis is None:
+        slice_axis = _thick_axis(data)
+    if isinstance(choice, str):
+        return pretrained_autoencoder(choice, in_channels=data.num_channels, slice_axis=slice_axis)
+    network = _own_network(choice, data)
+    sections = getattr(choice, "manifest_sections", {"pretrained_autoencoder": network.architecture.name})
+    if slice_axis is not None and image_dims(network) == 2:
+        network = SlicewiseAutoencoder.of(network, slice_axis)
+    network.manifest_sections = sections
+    return network
 
 
 def is_choice_of(manifest: Manifest, choice: Any, data: TrainingData) -> bool:
@@ -51,8 +40,8 @@ def is_choice_of(manifest: Manifest, choice: Any, data: TrainingData) -> bool:
     if choice == manifest.latent_space or choice in (LEARNED, VOXELS) or manifest.pretrained_autoencoder is None:
         return choice == manifest.latent_space
     stored = manifest.networks["autoencoder"]
-    given = FrozenAutoencoder.of(choice, data, stored.architecture.arguments.get("slice_axis"))
-    return given.identity == stored.identity
+    given = chosen_autoencoder(choice, data, stored.architecture.arguments.get("slice_axis"))
+    return frozen_identity(given, serialized(given)[1]) == stored.identity
 
 
 def _thick_axis(data: TrainingData) -> int:
@@ -61,10 +50,22 @@ def _thick_axis(data: TrainingData) -> int:
     return Counter(WorkingGrid(spatial_dims=2).axes(*scan)[-1] for scan in scans).most_common(1)[0][0]
 
 
-def _own_network(choice: Any, data: TrainingData) -> nn.Module:
+def _built(architecture: Architecture) -> nn.Module:
+    network = architecture.build(0)
+    if serialized(network)[1] != serialized(architecture.build(1))[1]:
+        raise UserError(
+            f"latent_space is a new {architecture.name}, whose weights are random and would stay so. Give one that has "
+            "its weights, or declare it as autoencoder_network to train it."
+        )
+    return network
+
+
+def _own_network(choice: Any, data: TrainingData) -> Any:
     """The network as a model folder will give it back, once it is seen to keep to the protocol on these scans."""
-    network = Architecture.of(choice).build() if isinstance(choice, partial | type) else choice
+    network = _built(Architecture.of(choice)) if isinstance(choice, partial | type) else choice
     name = type(network).__name__
+    if type(network).__module__.startswith("diffusers."):
+        raise UserError(f"latent_space is diffusers' {name}. Write it with save_pretrained, and give that folder.")
     if not (isinstance(network, nn.Module) and hasattr(network, "architecture")):
         raise UserError(
             f"latent_space is a {name} whose arguments are not known, so it could not be stored. Build it with "

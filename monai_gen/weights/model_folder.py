@@ -27,6 +27,7 @@ from monai_gen.utils.devices import resolve_device
 from monai_gen.utils.files import (
     atomic_folder,
     atomic_path,
+    content_checksum,
     file_checksum,
     move_aside,
     path_inside,
@@ -63,6 +64,11 @@ def serialized(network: nn.Module) -> tuple[bytes, str]:
     items = network.state_dict().items()
     content = save({key: value.to("cpu", copy=True).contiguous() for key, value in items})
     return content, hashlib.sha256(content).hexdigest()
+
+
+def frozen_identity(autoencoder: Any, checksum: str) -> str:
+    """What a pretrained autoencoder's latents depend on: its weights, and arguments such as the axis of its slices."""
+    return content_checksum(checksum, autoencoder.architecture.model_dump())
 
 
 class ModelFolder:
@@ -278,12 +284,16 @@ class ModelFolder:
         would discard weights, the old model is first copied into the folder ``history``. The parts in ``without``
         are removed. ``stands_for`` is the identity of the autoencoder whose latents a new one keeps.
         ``training_cases``, by default those known so far, go to the run's ``records``, if this is a run's model.
+        A pretrained autoencoder brings its name and licence with it, as its ``manifest_sections``.
         """
         before, known = self.manifest, self.training_cases if self.path.name in _IN_A_RUN else None
         stored = {part: network for part, network in before.networks.items() if part not in without}
         contents: dict[Path, bytes] = {}
         for part, network in (networks or {}).items():
             content, checksum = serialized(network)
+            if part == "autoencoder" and hasattr(network, "manifest_sections"):
+                sections |= dict(network.manifest_sections)  # type: ignore[arg-type]
+                stands_for = frozen_identity(network, checksum)
             upstream = stored.get(_UPSTREAM.get(part, ""))
             stored[part] = StoredNetwork(
                 architecture=network.architecture,  # type: ignore[arg-type]

@@ -12,9 +12,10 @@ from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.scaling import starting_rule
 from monai_gen.errors import UserError, brief
 from monai_gen.networks import Architecture
+from monai_gen.networks.latent_spaces import image_channels
 from monai_gen.utils.files import file_checksum, read_json, write_bytes
 from monai_gen.utils.output_folder import OutputFolder
-from monai_gen.weights.latent_space import FrozenAutoencoder, is_choice_of
+from monai_gen.weights.latent_space import chosen_autoencoder, is_choice_of
 from monai_gen.weights.manifest import LEARNED, CaseHashes, Manifest
 from monai_gen.weights.model_folder import ModelFolder, serialized
 
@@ -30,7 +31,7 @@ class RunModel(ModelFolder):
     ) -> None:
         super().__init__(Path(output_dir) / "model")
         self.seed, self.latent_space = seed, str(latent_space) if isinstance(latent_space, Path) else latent_space
-        self._new_autoencoder: FrozenAutoencoder | None = None
+        self._new_autoencoder: Any = None
         self._output = OutputFolder(output_dir)
         self.history = Path(output_dir) / "superseded"
         self.base = None if base_model is None else ModelFolder.open(base_model)
@@ -45,8 +46,9 @@ class RunModel(ModelFolder):
         if stored is None and not any(self.path.parent.glob("checkpoints/autoencoder/*.pt")):
             if choice in (None, LEARNED):
                 return None
-            self._new_autoencoder = self._new_autoencoder or FrozenAutoencoder.of(choice, data)
-            return self._new_autoencoder.network.architecture
+            if self._new_autoencoder is None:
+                self._new_autoencoder = chosen_autoencoder(choice, data)
+            return self._new_autoencoder.architecture
         if choice is not None and not is_choice_of(manifest, choice, data):
             owner, fix = (
                 ("base_model", "train without base_model")
@@ -55,7 +57,14 @@ class RunModel(ModelFolder):
             )
             raise UserError(f"{owner} has another latent_space, {manifest.latent_space}. Unset it, or {fix}.")
         self.latent_space = None  # It is the model's own, so its source need not be read again.
-        return stored.architecture if stored and manifest.latent_space != LEARNED else None
+        if stored is None or manifest.latent_space == LEARNED:
+            return None
+        if (channels := image_channels(stored.architecture)) != data.num_channels:
+            raise UserError(
+                f"The model is for scans of {channels} contrast(s), and these have {data.num_channels}. Choose as many "
+                "with channels, or train a new model."
+            )
+        return stored.architecture
 
     def begin(self, data: TrainingData | None = None) -> None:
         """Copy in the base model, or the frozen autoencoder for this data, and bring an earlier format up to date."""
@@ -71,9 +80,7 @@ class RunModel(ModelFolder):
             self.save()
         if data is not None and not self.has("autoencoder") and self.frozen_autoencoder(data):
             new, self._new_autoencoder = self._new_autoencoder, None
-            assert new is not None
-            scaling = {"intensity": data.intensity, "target_spacing": data.grid.spacing}
-            self.save({"autoencoder": new.network}, stands_for=new.identity, **scaling, **new.sections)
+            self.save({"autoencoder": new}, intensity=data.intensity, target_spacing=data.grid.spacing)
 
     @property
     def _manifest_file(self) -> Path:

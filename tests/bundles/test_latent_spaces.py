@@ -15,6 +15,7 @@ from monai_gen.networks import Architecture, Codec, register_network
 from monai_gen.runner import Survey, plan_recipe
 from monai_gen.sharing.bundle import package_model
 from monai_gen.weights import ModelFolder
+from monai_gen.weights.maisi.exporting import export_maisi
 from tests.support import QUICK, read_json, results, run_config
 
 SETTINGS = {key: value for key, value in QUICK.items() if key not in ("autoencoder_channels", "adversarial_start")}
@@ -28,12 +29,13 @@ class Shuffle(nn.Module):
     def __init__(self, side=2):
         super().__init__()
         self.factor, self.latent_channels, self.gain = (side, side), side**2, nn.Parameter(torch.ones(()))
+        self.register_buffer("offset", torch.zeros(()), persistent=False)
 
     def encode(self, image):
         return (mean := F.pixel_unshuffle(image, self.factor[0]) * self.gain), torch.zeros_like(mean)
 
     def decode(self, latent):
-        return F.pixel_shuffle(latent, self.factor[0]) / self.gain
+        return F.pixel_shuffle(latent, self.factor[0]) / self.gain + self.offset
 
 
 def shuffle(gain=3.0, **arguments):
@@ -62,6 +64,7 @@ def test_a_run_on_voxels_has_no_autoencoder_stage_and_gives_scans_in_their_windo
     assert "works on voxels" in read_json(voxel_run / "report.json")["left_out"]["autoencoder"]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_latent_space(voxel_run, quick_run, tmp_path):
     folder = shutil.copytree(voxel_run, tmp_path / "run")
     run_config("pipeline", output_dir=folder, stages="autoencoder,diffusion", **SETTINGS)
@@ -74,6 +77,8 @@ def test_a_run_keeps_its_latent_space(voxel_run, quick_run, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             run_config(config, num_phantoms=4, phantom_size=16, **settings)
+    with pytest.raises(UserError, match="no place for a Voxels"):
+        export_maisi(folder, tmp_path / "maisi")
     assert results(folder) == results(voxel_run)
 
 
@@ -116,6 +121,8 @@ def test_an_autoencoder_that_cannot_be_stored_or_breaks_the_protocol_is_refused(
     settings = {"output_dir": tmp_path, "num_phantoms": 4, "phantom_size": 16}
     with pytest.raises(UserError, match=r"monai_gen\.network\(Shuffle"):
         run_config("pipeline", latent_space=Shuffle(), **settings)
+    with pytest.raises(UserError, match=r"only halves its mask.*mask_input"):
+        run_config("check", latent_space=shuffle(side=3), **settings)
     monkeypatch.setattr(Shuffle, "decode", lambda self, latent: latent)
     with pytest.raises(UserError, match=r"does not fit these scans.*\[1, 1, 8, 8\]"):
         run_config("pipeline", latent_space=shuffle(), **settings)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from monai.networks.nets import AutoencoderKL
 from torch import Tensor
 
 from monai_gen import distributed
@@ -90,6 +91,8 @@ def _check_networks(manifest: Manifest) -> None:
         )
     names_by_part = {part: item.architecture.name for part, item in manifest.networks.items()}
     foreign = [name for part, name in names_by_part.items() if name in _FOREIGN or part.endswith("_conditioner")]
+    autoencoders = [item.architecture for part, item in manifest.networks.items() if part == "autoencoder"]
+    foreign += [item.name for item in autoencoders if not issubclass(item.network_class, AutoencoderKL)]
     backbones = [item.architecture for part, item in manifest.networks.items() if part.endswith("unet")]
     foreign += [item.name for item in backbones if not issubclass(item.network_class, MonaiUNet)]
     if foreign := foreign + [item.name for item in manifest.control_conditioners]:

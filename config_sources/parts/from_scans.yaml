@@ -1,9 +1,14 @@
 # What generation needs to start from real scans.
 
+source_contrasts: null
+target_contrasts: null
 requests::scans: "@scans"
 requests::label: "@label"
 requests::lesion_mask: "@lesion_mask"
 requests::interpolation_steps: "@interpolation_steps"
+requests::source_contrasts: "@source_contrasts"
+requests::target_contrasts: "@target_contrasts"
+inferer::num_steps: $@num_steps or default_num_steps(@model.manifest, @num_samples)
 requests::edit_options:
   kind: "@edit"
   lesions: "@edit_labels"

@@ -16,6 +16,8 @@ package:
   - $from monai_gen.few_labels.cases import with_guessed_labels
   - $from monai_gen.few_labels.rounds import rival_start
   - $from monai_gen.few_labels.rounds import run_rounds
+  - $from monai_gen.generation.contrasts import default_num_steps
+  - $from monai_gen.generation.contrasts import roles_of
   - $from monai_gen.generation.planning import needs_controlnet
   - $from monai_gen.generation.provenance import cases_of_run
   - $from monai_gen.generation.scan_planning import scan_cases

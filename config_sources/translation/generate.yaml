@@ -1,8 +1,9 @@
-# Translates or restores real scans. Several samples of a scan also give a mean and an uncertainty map.
+# Translates or restores real scans, or fills in their missing contrasts.
+# Several samples of a scan also give a mean and an uncertainty map.
 model_dir: output/model
 scans: null
 output_dir: samples
-num_samples: 4
+num_samples: $1 if roles_of(@model.manifest) else 4
 spacing: null
 
 #: use parts/generation.yaml

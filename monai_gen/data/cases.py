@@ -12,6 +12,7 @@ import numpy as np
 
 from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.alignment import align_contrast, align_label
+from monai_gen.data.io.contrasts import Contrast
 from monai_gen.data.io.formats import read_image
 from monai_gen.data.io.listing import volume_stem
 from monai_gen.data.labels.aliases import Aliases, check_aliases
@@ -32,6 +33,8 @@ class Case:
     """One scan. ``images`` is one file, or one for each channel; ``fields`` has the data list's other columns.
 
     ``label`` is a file or folder, or the first of several. ``masks`` has them all, with the id of each name in them.
+    For translation, ``contrasts`` has the row's scans one by one. In a training pair it has only those to read, and
+    ``target`` is the one that ``images`` holds.
     """
 
     name: str
@@ -42,12 +45,14 @@ class Case:
     channels: tuple[int, ...] | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
     masks: Masks | None = field(default=None, compare=False, repr=False)
+    contrasts: tuple[Contrast, ...] = ()
+    target: Contrast | None = None
 
     @property
     def files(self) -> list[Path]:
         """The files that training reads. A ready-made latent stands in for the scan."""
         labels = self.masks.paths if self.masks and self.masks.path == self.label else [self.label]
-        files = (*([self.latent] if self.latent else self.images), *labels, self.source)
+        files = (*([self.latent] if self.latent else self.images), *labels, *(own.path for own in self.sources))
         return list(dict.fromkeys(filter(None, files)))
 
     def file(self, column: str) -> Path | None:
@@ -55,9 +60,10 @@ class Case:
         return Path(self.fields[column]) if column in self.fields else None
 
     @property
-    def source(self) -> Path | None:
-        """The paired scan that this one is translated from."""
-        return self.file("source_image")
+    def sources(self) -> tuple[Contrast, ...]:
+        """The paired scans that this one is translated from."""
+        path = self.file("source_image")
+        return tuple(own for own in self.contrasts or [Contrast("source", path=path)] if own.path)
 
     def read_image(self) -> Volume:
         """The scan in RAS, in its own units. Every contrast is on the first one's grid."""
@@ -68,6 +74,8 @@ class Case:
         return Volume(np.concatenate([first.array, *others]), first.affine) if others else first
 
     def normalize(self, image: Volume, rule: IntensityRule) -> Volume:
+        if self.target is not None:
+            rule = rule.model_copy(update={"channels": (self.target.channel,)})
         try:
             return Volume(rule.normalize(image.array, self.modality or "unknown"), image.affine)
         except UserError as error:

@@ -73,7 +73,7 @@ def patients_of(
     ties = [
         *_sharing(cases, lambda case: [ids[case.name]]),
         *_sharing(cases, lambda case: [(column, _plain(value)) for column, value in _id_columns(case).items()]),
-        *_sharing(cases, lambda case: [*case.images, case.source]),
+        *_sharing(cases, lambda case: [*case.images, *(own.path for own in case.sources)]),
         *_sharing(cases, lambda case: [(digests or {}).get(case.name)]),
         *_dicom_ties(cases, ids if group_by else {}),
     ]

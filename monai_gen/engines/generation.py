@@ -79,7 +79,8 @@ class SampleGenerator(SampleMaker, JobEngine):
         if changed and not replace_changed:
             raise UserError(
                 f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, size, "
-                "spacing or format. Choose a new output_dir, or use --accept_changes true to replace it."
+                "spacing, number of steps or format. Choose a new output_dir, or use --accept_changes true to "
+                "replace it."
             )
         folder.adopt_earlier_release()
         # A case's further samples go too, though fewer are asked for now.
@@ -96,6 +97,9 @@ class SampleGenerator(SampleMaker, JobEngine):
 
     def _is_current(self, request: SampleRequest, record: dict[str, Any]) -> bool:
         lacks_dicom = self.folder.output_format == "dicom" and "image" in record and "dicom" not in record
+        # The number of samples decides between a best estimate and draws, and the two must not be mixed.
+        if "filled" in record and record["num_steps"] != getattr(self.synthesizer.inferer, "num_steps", None):
+            return False
         is_alike = not lacks_dicom and record["modality"] == self.modality_of(request)
         return is_alike and is_made_for(request, record, self.folder.path, self.save_labels)
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ from monai_gen.data.labels.names import label_ids
 from monai_gen.data.training.dataset import case_regions
 from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, collected, raise_problems
+from monai_gen.generation.contrasts import GivenContrasts
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.regridding import sampled_on
 from monai_gen.generation.requests import SampleRequest
@@ -192,12 +194,13 @@ class SampleMaker:
         return entries
 
     def draw_image(self, loaded: LoadedRequest, *, attempt: int = 0) -> Volume:
-        return sampled_on(self.manifest.grid, self.synthesizer, loaded.mask, **self._options(loaded, attempt))
+        draw = partial(sampled_on, self.manifest.grid, self.synthesizer, loaded.mask, **self._options(loaded, attempt))
+        return loaded.given.completed(draw) if isinstance(loaded.given, GivenContrasts) else draw()
 
     def draw_batch(self, batch: Sequence[LoadedRequest]) -> list[Volume]:
         """The first attempt at each request of one of ``plan_batches``."""
-        if len(batch) == 1:
-            return [self.draw_image(batch[0])]
+        if len(batch) == 1 or isinstance(batch[0].given, GivenContrasts):
+            return [self.draw_image(loaded) for loaded in batch]
         return self.synthesizer.together([{"mask": loaded.mask, **self._options(loaded, 0)} for loaded in batch])
 
     def _options(self, loaded: LoadedRequest, attempt: int) -> dict[str, Any]:

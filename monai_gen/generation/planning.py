@@ -19,6 +19,7 @@ from monai_gen.data.labels.names import describe_labels, label_ids, name_key
 from monai_gen.data.training.pairs import Degradation
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
+from monai_gen.generation.contrasts import roles_of
 from monai_gen.generation.drawn_masks import requests_from_mask_model
 from monai_gen.generation.fields import with_fields
 from monai_gen.generation.mask_library import LibraryMask, read_library, requests_from_library
@@ -77,6 +78,8 @@ def plan_samples(
     edit_options: Mapping[str, Any] | None = None,
     degradation: Degradation | None = None,
     interpolation_steps: int = 0,
+    source_contrasts: Sequence[int | str] | None = None,
+    target_contrasts: Sequence[int | str] | None = None,
     text: str | None = None,
     covariate_values: Mapping[str, Any] | None = None,
     modality: str | None = None,
@@ -110,6 +113,7 @@ def plan_samples(
         scans: the real scans for a model that edits, translates or reconstructs them.
         label, lesion_mask: a single scan's label map, and where to insert a lesion into it.
         edit_options, degradation, interpolation_steps: as for ``monai_gen.generation.scan_planning.ScanPlanner``.
+        source_contrasts, target_contrasts: which of a model's named contrasts to read, and which to write.
         text, covariate_values: the sentence and covariates of every sample; by default each case's own.
         modality: of the samples that start from scans; by default each scan's own.
         decoder, device: how and where the mask model runs.
@@ -144,8 +148,14 @@ def plan_samples(
         }
         reason = f"The model in {model.path} is for {task}. Give it scans, and no masks."
         _refuse_unused(settings | of_masks, ["spacing"], reason)
+    contrasts = {"source_contrasts": source_contrasts, "target_contrasts": target_contrasts}
+    if roles_of(model.manifest):
+        _refuse_unused({"modality": modality}, (), "This model's contrasts are chosen with target_contrasts.")
+    else:
+        _refuse_unused(contrasts, (), f"The model in {model.path} was not trained on named contrasts.")
     if task or scans:
         planner = ScanPlanner(model, edit_options, spacing, degradation, interpolation_steps, modality, seed)
+        planner = replace(planner, **contrasts)
         patterns = layout_of(scans, data, layout) if isinstance(scans, Path | str) else {}
         requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask, **patterns)
         requests = [request for request in requests if request.index >= first_index]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from monai_gen.data.training.pairs import working_regions
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.generation.starting_scan import GivenScan
@@ -42,7 +43,7 @@ def sampled_on(
 
 def _hidden(grid: WorkingGrid, region: Volume, *, everything: bool) -> np.ndarray:
     """With ``everything``, also each voxel into which the region's content was blurred."""
-    nearest = grid.working_label(Volume(region.array.astype(np.uint8), region.affine)).array > 0
+    nearest = working_regions(grid, region)
     if not everything:
         return nearest
     return nearest | (grid.working(Volume(region.array.astype(np.float32), region.affine)).array > 0.05)

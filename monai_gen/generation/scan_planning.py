@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.formats import read_image
 from monai_gen.data.io.sources import read_data_list
 from monai_gen.data.labels.names import describe_labels, label_ids
-from monai_gen.data.training.pairs import Degradation, aligned, read_source
+from monai_gen.data.training.pairs import Degradation, aligned
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, raise_problems
+from monai_gen.generation.contrasts import ContrastFiller, roles_of
 from monai_gen.generation.edits import Edit
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.provenance import listed_in
@@ -40,8 +41,9 @@ def scan_cases(
 
     ``layout`` is ``read_data_list``'s ``image_pattern``, ``label_pattern`` and ``aliases``.
     """
+    by_contrast = roles_of(model.manifest) is not None
     if isinstance(scans, Path | str):
-        listed = read_data_list(scans, label=label, **layout)
+        listed = read_data_list(scans, label=label, by_contrast=by_contrast, **layout)
         if wanted := _models_channels(model, listed):
             listed = read_data_list(scans, label=label, channels=wanted, **layout)
         raise_problems("The scans cannot be listed:", listed.problems)
@@ -52,9 +54,9 @@ def scan_cases(
         kinds = {is_ct(name) for name in known}
         foreign = [f"{c.files[0]} is {c.modality}." for c in scans if c.modality and is_ct(c.modality) not in kinds]
         raise_problems(f"The model knows only {brief(known)}, but:", foreign)
-    if modality is None:
+    if modality is None and not by_contrast:
         # A scan that is itself translated has the source's modality.
-        check_modalities([c for c in scans if c.source or manifest.scan_task != "translation"], known)
+        check_modalities([c for c in scans if c.sources or manifest.scan_task != "translation"], known)
     scans = matched_to(scans, manifest.labels.names) if manifest.labels.names else scans
     return [replace(c, modality=modality or fitting_modality(c.modality, known) or known[0]) for c in scans]
 
@@ -80,6 +82,7 @@ class ScanPlanner:
         spacing: of translated scans. By default a restored scan gets the model's, and any other keeps its grid.
         degradation: applied to each scan before it is restored, to see what restoration recovers.
         interpolation_steps: for a diffusion autoencoder, samples on the way from each scan's code to the next one's.
+        source_contrasts, target_contrasts: for a model of named contrasts, those to read and to write.
     """
 
     model: ModelFolder
@@ -89,6 +92,8 @@ class ScanPlanner:
     interpolation_steps: int = 0
     modality: str | None = None
     seed: int = 0
+    source_contrasts: Sequence[int | str] | None = None
+    target_contrasts: Sequence[int | str] | None = None
 
     def requests(
         self,
@@ -105,6 +110,7 @@ class ScanPlanner:
             fix = f"is for {task}, so it needs --scans" if task else "takes no scans. Unset scans"
             raise UserError(f"The model in {self.model.path} {fix}.")
         cases = scan_cases(self.model, scans, label=label, modality=self.modality, **layout)
+        cases = self._filler.to_fill(cases) if self._filler else cases
         check_count(len(cases) * (self.interpolation_steps or num_samples))
         if lesion_mask is not None:
             cases = [replace(case, fields={**case.fields, "lesion_mask": str(lesion_mask)}) for case in cases]
@@ -120,6 +126,7 @@ class ScanPlanner:
             digest = content_checksum([array_checksum(np.asarray(array)) for array in arrays])
             for index in range(self.interpolation_steps or num_samples):
                 notes = {"from_scan": task} | ({"edit": self._edit().kind} if task == "inpainting" else {})
+                notes |= self._filler.notes(case) if self._filler else {}
                 requests.append(
                     SampleRequest(
                         case, index, partial(_mask_of, load, index), has_mask=task == "inpainting" or bool(case.label),
@@ -134,6 +141,11 @@ class ScanPlanner:
     @property
     def _rule(self) -> IntensityRule:
         return self.model.manifest.intensity or IntensityRule()
+
+    @cached_property
+    def _filler(self) -> ContrastFiller | None:
+        roles = roles_of(self.model.manifest)
+        return roles and ContrastFiller(roles, self._rule, self.source_contrasts, self.target_contrasts)
 
     def _loader(self, task: str, case: Case, following: Case) -> Callable[[int], GivenScan]:
         if task == "inpainting":
@@ -161,7 +173,12 @@ class ScanPlanner:
 
     def _given(self, case: Case, source: Volume, spacing: Sequence[float] | None, **options: Any) -> GivenScan:
         """On the grid of the case's image, or on one of this spacing over the same field of view."""
-        native = read_image(case.images[0], case.channels)
+        mask = self._mask(case, spacing, read_image(case.images[0], case.channels))
+        ras = mask.to_ras()
+        return GivenScan(mask, *aligned(source, ras.shape, ras.affine), **options)
+
+    def _mask(self, case: Case, spacing: Sequence[float] | None, native: Volume) -> Volume:
+        """The sample's grid, with the case's labels."""
         grid = native.to_ras()
         shape, affine = grid.shape, grid.affine
         if spacing is not None and not np.allclose(spacing, grid.spacing, rtol=0.01):
@@ -170,12 +187,14 @@ class ScanPlanner:
             step[:3, 3] = (np.subtract(grid.shape, 1) - step.diagonal()[:3] * np.subtract(shape, 1)) / 2
             affine = affine @ step
         label = case.read_label(shape, affine) or Volume(np.zeros((1, *shape), np.uint8), affine)
-        mask = native.from_ras(label.array) if affine is grid.affine else label.oriented_like(native)
-        return GivenScan(mask, *aligned(source, shape, affine), **options)
+        return native.from_ras(label.array) if affine is grid.affine else label.oriented_like(native)
 
     def _translated(self, case: Case) -> GivenScan:
+        if self._filler:
+            return self._filler.given(case, partial(self._mask, case, self.spacing))
         modality = getattr(self.model.manifest.with_role("scan"), "source_modality", None) or "unknown"
-        return self._given(case, read_source(case.source or case.images[0], self._rule, modality), self.spacing)
+        source = Case("source", (case.sources[0].file if case.sources else case.images[0],), modality=modality)
+        return self._given(case, source.normalize(source.read_image(), self._rule), self.spacing)
 
     def _scaled(self, case: Case) -> tuple[Volume, tuple[Any, Any]]:
         scan = case.read_image()

@@ -10,7 +10,6 @@ from monai_gen.weights import ModelFolder
 
 # By a key that only this family's config gives its stages.
 _ONLY_3D = {
-    "translation_task": "Translation and restoration",
     "transformer_trainer": "Token models",
     "likelihood_mapper": "Token models",
     "size_labels": "Mask models",
@@ -30,6 +29,8 @@ def _stored_dims(run: Run) -> int | None:
 def check_spatial_dims(run: Run, stages: Sequence[Stage]) -> None:
     asked, used = run.value("spatial_dims") or 3, dependencies(run.config, [stage.engine for stage in stages])
     families = [name for key, name in _ONLY_3D.items() if key in used]
+    if run.value("slice_thickness") or run.value("added_noise"):
+        families.append("Restoration models")
     stored = _stored_dims(run) if families or asked == 2 else None
     if families and 2 in (asked, stored):
         cause = "spatial_dims is 2" if asked == 2 else "the model is 2D (spatial_dims 2)"

@@ -225,7 +225,7 @@ def test_inpainting_changes_only_its_region(stacks, flat_run, tmp_path):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        ("translation:pipeline", "Translation"),
+        ("translation:pipeline", "Restoration"),
         ("autoregressive:pipeline", "Token models"),
         ("mask_model", "Mask models"),
         ("distillation", "Distillation"),
@@ -237,7 +237,7 @@ def test_other_families_refuse_2d_before_anything_runs(flat_run, tmp_path, confi
         is_setting = config != "mask_model" or "base_model" in cause
         said = f"{name}.* 2D.*spatial_dims" if is_setting else "'spatial_dims' is not a setting"
         with pytest.raises(UserError, match=said):
-            run_config(config, output_dir=tmp_path / "run", **cause)
+            run_config(config, output_dir=tmp_path / "run", **cause, **{"added_noise": 0.1} if "Rest" in name else {})
     assert not (tmp_path / "run").exists()
 
 

@@ -135,6 +135,8 @@ requests:
   label: "@label"
   lesion_mask: "@lesion_mask"
   interpolation_steps: "@interpolation_steps"
+  source_contrasts: "@source_contrasts"
+  target_contrasts: "@target_contrasts"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"
@@ -196,6 +198,9 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+
+source_contrasts: null
+target_contrasts: null
 
 # === The names that MONAI's tools look for
 bundle_root: .

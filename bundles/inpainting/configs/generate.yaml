@@ -76,6 +76,7 @@ package:
   - $import monai_gen
   - $from pathlib import Path
   - $from monai_gen.exchange.networks import Networks
+  - $from monai_gen.generation.contrasts import default_num_steps
   - $from monai_gen.generation.planning import needs_controlnet
   - $from monai_gen.networks.conditioners.fields import TextEncoder
 
@@ -87,7 +88,7 @@ model: $monai_gen.weights.ModelFolder.open(@model_dir)
 # === The inferer, and the way between images and latents
 inferer:
   _target_: monai_gen.inferers.Sampler
-  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  num_steps: $@num_steps or default_num_steps(@model.manifest, @num_samples)
   solver: $@solver or @model.manifest.sampling.solver
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
@@ -139,6 +140,8 @@ requests:
   label: "@label"
   lesion_mask: "@lesion_mask"
   interpolation_steps: "@interpolation_steps"
+  source_contrasts: "@source_contrasts"
+  target_contrasts: "@target_contrasts"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"
@@ -201,6 +204,9 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+
+source_contrasts: null
+target_contrasts: null
 
 # === The names that MONAI's tools look for
 bundle_root: .

@@ -130,6 +130,7 @@ package:
   - $from pathlib import Path
   - $from monai_gen.data.training.cache import ScanCache
   - $from monai_gen.data.training.loaders import validation_loader
+  - $from monai_gen.generation.contrasts import default_num_steps
   - $from monai_gen.generation.planning import needs_controlnet
   - $from monai_gen.generation.provenance import cases_of_run
   - $from monai_gen.losses.perceptual import SliceFeatureLoss
@@ -205,7 +206,7 @@ recipe:
 # === The inferer, and the way between images and latents
 inferer:
   _target_: monai_gen.inferers.Sampler
-  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  num_steps: $@num_steps or default_num_steps(@model.manifest, @num_samples)
   solver: $@solver or @model.manifest.sampling.solver
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
@@ -615,6 +616,8 @@ requests:
   label: "@label"
   lesion_mask: "@lesion_mask"
   interpolation_steps: "@interpolation_steps"
+  source_contrasts: "@source_contrasts"
+  target_contrasts: "@target_contrasts"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"
@@ -673,6 +676,9 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+
+source_contrasts: null
+target_contrasts: null
 
 # === The evaluate stage: the report
 study:

@@ -1,10 +1,11 @@
-# Translates or restores real scans. Several samples of a scan also give a mean and an uncertainty map.
+# Translates or restores real scans, or fills in their missing contrasts.
+# Several samples of a scan also give a mean and an uncertainty map.
 
 # === Usual settings
 model_dir: output/model     # The model folder.
 scans: null                 # The real scans to start from: a file, a folder or a data list.
 output_dir: samples         # The folder that the results go to.
-num_samples: 4              # Number of samples for each mask or scan, or else in all.
+num_samples: $1 if roles_of(@model.manifest) else 4  # Number of samples for each mask or scan, or else in all.
 spacing: null               # The spacing in mm, where no mask file gives it.
 
 # === Further settings: the run
@@ -76,6 +77,8 @@ package:
   - $import monai_gen
   - $from pathlib import Path
   - $from monai_gen.exchange.networks import Networks
+  - $from monai_gen.generation.contrasts import default_num_steps
+  - $from monai_gen.generation.contrasts import roles_of
   - $from monai_gen.generation.planning import needs_controlnet
   - $from monai_gen.networks.conditioners.fields import TextEncoder
 
@@ -87,7 +90,7 @@ model: $monai_gen.weights.ModelFolder.open(@model_dir)
 # === The inferer, and the way between images and latents
 inferer:
   _target_: monai_gen.inferers.Sampler
-  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  num_steps: $@num_steps or default_num_steps(@model.manifest, @num_samples)
   solver: $@solver or @model.manifest.sampling.solver
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
@@ -139,6 +142,8 @@ requests:
   label: "@label"
   lesion_mask: "@lesion_mask"
   interpolation_steps: "@interpolation_steps"
+  source_contrasts: "@source_contrasts"
+  target_contrasts: "@target_contrasts"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"
@@ -201,6 +206,9 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+
+source_contrasts: null
+target_contrasts: null
 
 # === The names that MONAI's tools look for
 bundle_root: .

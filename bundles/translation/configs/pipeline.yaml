@@ -1,14 +1,14 @@
-# Trains a model that is given another scan, and then translates held-out scans.
+# Trains a model that is given other scans of a patient, and then translates held-out scans.
 # With slice_thickness or added_noise, the other scan is a degraded copy, which is made on the fly.
 
 # === Usual settings
-data: null   # A data list with the columns image and source_image; null is MR and CT phantoms.
+data: null   # Cases with several contrasts, or with the columns image and source_image; null is MR and CT phantoms.
 output_dir: output          # The folder that the results go to.
 preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
 source_modality: mri        # The modality of the scans that are translated.
 slice_thickness: null       # Learn to restore scans in which this many slices are averaged into one.
 added_noise: 0              # Learn to remove noise of this deviation, on the scale from 0 to 1.
-num_samples: 4              # Number of samples for each mask or scan, or else in all.
+num_samples: $1 if @translation.roles else 4  # Number of samples for each mask or scan, or else in all.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 
 # === Further settings: the run
@@ -140,6 +140,7 @@ package:
   - $from monai_gen.data.training.loaders import validation_loader
   - $from monai_gen.data.training.pairs import DegradedScans
   - $from monai_gen.data.training.pairs import PairedScans
+  - $from monai_gen.generation.contrasts import default_num_steps
   - $from monai_gen.generation.planning import needs_controlnet
   - $from monai_gen.generation.provenance import cases_of_run
   - $from monai_gen.losses.perceptual import SliceFeatureLoss
@@ -173,11 +174,12 @@ data_list:
   aliases: "@aliases"
   label_order: "@label_order"
   drop_labels: "@drop_labels"
+  by_contrast: $not @degradation
 
 # Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
 dataset:
   _target_: monai_gen.data.check_data
-  data_list: "@data_list"
+  data_list: $@translation.pairs
   intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
   spatial_dims: $@model.spatial_dims(@spatial_dims)
   target_spacing: $@model.target_spacing(@target_spacing)
@@ -214,7 +216,7 @@ recipe:
 # === The inferer, and the way between images and latents
 inferer:
   _target_: monai_gen.inferers.Sampler
-  num_steps: $@num_steps or @model.manifest.sampling.num_steps
+  num_steps: $@num_steps or default_num_steps(@model.manifest, @num_samples)
   solver: $@solver or @model.manifest.sampling.solver
 
 # These two pass a volume through the autoencoder in slabs, exactly, and within the memory limits.
@@ -419,8 +421,15 @@ degradation:
   axis: 2   # of RAS
   noise: "@added_noise"
 
+translation:
+  _target_: monai_gen.data.training.contrast_roles.translation_data
+  data_list: "@data_list"
+  sources: "@source_contrasts"
+  targets: "@target_contrasts"
+  source_modality: "@source_modality"
+
 translation_task: $'restoration' if @degradation else 'translation'
-sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
+sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality, roles=@translation.roles)
 
 # === The diffusion stage
 # The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
@@ -460,6 +469,7 @@ volume_conditioners:
     task: "@translation_task"
     latent_channels: $@model.latent_channels()
     source_modality: "@source_modality"
+    roles: $@translation.roles
 
 concatenated_mask: []
 augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
@@ -473,7 +483,7 @@ required_conditions: $@conditions or ['modality'] * ('modality' in @recipe.condi
 diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
-  scheduler: $@model.start_process(@scheduler)
+  scheduler: $@model.start_process(@contrast_scheduler if @translation.roles else @scheduler)
   conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, wanted=@recipe.conditions, required=@required_conditions, **@connections)
   activation_checkpointing: "@activation_checkpointing"
   unet_reads_augmentation: $bool(@latent_cache.copies)
@@ -765,7 +775,7 @@ requests:
   outline_from_scans: "@outline_from_scans"
   text: "@text"
   covariate_values: "@covariate_values"
-  modality: "@modality"
+  modality: $None if @translation.roles else @modality
   decoder: "@decoder"
   device: "@device"
   seed: "@seed"
@@ -773,6 +783,8 @@ requests:
   label: "@label"
   lesion_mask: "@lesion_mask"
   interpolation_steps: "@interpolation_steps"
+  source_contrasts: "@source_contrasts"
+  target_contrasts: "@target_contrasts"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"
@@ -821,7 +833,7 @@ sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path:
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator
   requests: "@requests"
-  modality: $@model.known_modality(@modality)
+  modality: $None if @translation.roles else @model.known_modality(@modality)
   synthesizer: "@synthesizer"
   manifest: $@model.manifest
   folder: "@sample_folder"
@@ -832,6 +844,9 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
+
+source_contrasts: null
+target_contrasts: null
 
 # === The evaluate stage: the report
 study:
@@ -905,5 +920,9 @@ dataset_dir: "@data"
 save_execute_config: false
 evaluator: {_target_: monai_gen.runner.Pipeline}
 train: {trainer: {_target_: monai_gen.runner.Pipeline, max_epochs: null}, dataset: "@dataset", inferer: "@inferer"}
+
+# For named contrasts the U-Net predicts the clean image, and mostly from nearly pure noise. One step is then its best
+# estimate. Other models have the usual scheduler.
+contrast_scheduler: {_target_: monai.networks.schedulers.DDPMScheduler, prediction_type: sample, beta_end: 0.03}
 finalize: [$monai_gen.distributed.stop()]
 run: [$monai_gen.runner.Pipeline().run()]

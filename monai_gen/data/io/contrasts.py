@@ -25,12 +25,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Contrast:
-    """A channel as far as the source describes it. Without a ``path``, its file is missing."""
+    """A channel as far as the source describes it. Without a ``path``, its file is missing.
+
+    ``index`` is its place in a file that has several, and ``is_source`` says that a source column names it.
+    """
 
     name: str
     modality: str | None = None
     window: tuple[float, float] | None = None
     path: Path | None = None
+    index: int | None = None
+    is_source: bool = False
+
+    @property
+    def file(self) -> Path:
+        """Of a contrast that is not missing."""
+        assert self.path is not None
+        return self.path
+
+    @property
+    def channel(self) -> Channel:
+        return Channel(name=self.name, modality=self.modality or "unknown", window=self.window)
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ def _modality(text: str) -> str:
         raise UserError(f"cannot be used. {error}") from error
 
 
-def _implied(name: str) -> str | None:
+def implied_modality(name: str) -> str | None:
     """The modality in a name such as ``FLAIR``, ``CT arterial`` or ``T1_post``."""
     found = {modality for word in re.findall(r"[^\W_]+", name) if (modality := known_modality(word))}
     kinds = set(map(_kind, found))
@@ -78,7 +93,7 @@ def declared_contrasts(header: Mapping[str, Any], source: Path) -> list[Contrast
 
 def _declared(item: object, source: Path) -> Contrast:
     if not isinstance(item, Mapping):
-        return Contrast(str(item), _implied(str(item)))
+        return Contrast(str(item), implied_modality(str(item)))
     try:
         name, modality = str(item["name"]), item.get("modality")
         window = Channel(**{**item, "name": name, "modality": ""}).window
@@ -88,7 +103,7 @@ def _declared(item: object, source: Path) -> Contrast:
         raise UserError(
             f"{source} has the channel {item}. A channel has a name, and may have a modality and a window, [low, high]."
         ) from error
-    return Contrast(name, modality_name(str(modality)) if modality else _implied(name), window)
+    return Contrast(name, modality_name(str(modality)) if modality else implied_modality(name), window)
 
 
 class ContrastReader:
@@ -116,7 +131,7 @@ class ContrastReader:
         known = {contrast.name.casefold(): contrast for contrast in declared}
         listed = [str(name).casefold() for own in tables for name in own]
         order = dict.fromkeys([*(key for key in known if key in names), *listed])
-        self.named = [known.get(key) or Contrast(names[key], _implied(names[key])) for key in order]
+        self.named = [known.get(key) or Contrast(names[key], implied_modality(names[key])) for key in order]
         self.by_stems = all(_stem_names(own) for own in images if isinstance(own, list))
 
     def read(self, image: object, stated: object = None) -> Scans:
@@ -136,7 +151,7 @@ class ContrastReader:
         modality = _together({contrast.modality for contrast in chosen})
         if (said := known_modality(str(self.modality or stated or ""))) and _kind(said) == _kind(modality or ""):
             modality = said
-        channels = [Channel(name=c.name, modality=c.modality or "unknown", window=c.window) for c in chosen]
+        channels = [contrast.channel for contrast in chosen]
         return Scans(
             files=tuple(dict.fromkeys(contrast.path for contrast in chosen if contrast.path)),
             within=within or None,
@@ -147,7 +162,7 @@ class ContrastReader:
     def all_files(self, image: object) -> list[Path]:
         """The row's scans, chosen or not."""
         files = [listed_path(own, self.root) for own in cell_values(image) if own and isinstance(own, str | int)]
-        return [own for file in files for own in _numbered_files(file, len(self.declared)) or [file]]
+        return [own for file in files for own in numbered_files(file, len(self.declared)) or [file]]
 
     def of_mask(self, stated: object) -> str | None:
         """The modality that a row asks for. A mask needs none, so the header's counts only if it is known."""
@@ -171,13 +186,13 @@ class ContrastReader:
         if isinstance(image, Mapping):
             paths = {str(name).casefold(): listed_path(value, self.root) for name, value in image.items() if value}
             own = [replace(contrast, path=paths.get(contrast.name.casefold())) for contrast in self.named]
-            return _checked(own), len(own) == 1
+            return distinct_files(own), len(own) == 1
         files = [listed_path(value, self.root) for value in (image if isinstance(image, list) else [image])]
-        if len(files := _numbered_files(files[0], len(self.declared)) or files) > 1:
+        if len(files := numbered_files(files[0], len(self.declared)) or files) > 1:
             if len(self.declared) > 1 and len(files) != len(self.declared):
                 raise UserError(f"has {len(files)} scans ({brief(files)}), but the list names {len(self.declared)}.")
-            return _checked(self._described(files, _stem_names(image) if self.by_stems else [])), False
-        if len(self.declared) > 1 and _may_have_channels(files[0]):
+            return distinct_files(self._described(files, _stem_names(image) if self.by_stems else [])), False
+        if len(self.declared) > 1 and may_have_channels(files[0]):
             return self._described(files * len(self.declared), []), True
         if len(self.declared) == 1:
             return [replace(self.declared[0], path=files[0])], True
@@ -185,7 +200,11 @@ class ContrastReader:
         return [Contrast("channel 0", None if modality == "multimodal" else modality, path=files[0])], True
 
     def _described(self, files: Sequence[Path | None], names: Sequence[str]) -> list[Contrast]:
-        own = self.declared if len(self.declared) == len(files) else [Contrast(name, _implied(name)) for name in names]
+        own = (
+            self.declared
+            if len(self.declared) == len(files)
+            else [Contrast(name, implied_modality(name)) for name in names]
+        )
         own = own or [Contrast(f"channel {index}") for index in range(len(files))]
         counts = Counter(contrast.name for contrast in own)
         return [
@@ -238,7 +257,7 @@ def _together(modalities: set[str | None]) -> str | None:
     return "mri" if kinds == {"mri", "unknown"} else kinds.pop() if len(kinds) == 1 else "multimodal"
 
 
-def _checked(contrasts: list[Contrast]) -> list[Contrast]:
+def distinct_files(contrasts: list[Contrast]) -> list[Contrast]:
     counts = Counter(contrast.path for contrast in contrasts if contrast.path)
     if repeated := [path for path, count in counts.items() if count > 1]:
         raise UserError(f"has {repeated[0]} for several channels. Give each its own file.")
@@ -253,14 +272,14 @@ def _stem_names(image: object) -> list[str]:
     return names if len(set(map(known_modality, names))) == len(stems) else []
 
 
-def _numbered_files(path: Path, count: int) -> list[Path]:
+def numbered_files(path: Path, count: int) -> list[Path]:
     """nnU-Net's first version lists ``NAME.nii.gz`` and stores ``NAME_0000.nii.gz``."""
     stem = volume_stem(path)
     files = [path.parent / f"{stem}_{index:04d}{path.name[len(stem) :]}" for index in range(max(count, 1))]
     return files if not os.path.exists(path) and any(map(os.path.exists, files)) else []
 
 
-def _may_have_channels(path: Path) -> bool:
+def may_have_channels(path: Path) -> bool:
     """False where a header is quick to read and has none: a list's modalities may also be those of different cases."""
     try:
         image: Any = nib.load(path)

@@ -34,8 +34,8 @@ def read_rows(
     if image_pattern or label_pattern:
         return _description(source), pattern_rows(source, image_pattern, label_pattern, masks_only)
     header, rows = _read_source(source, masks_only)
-    rows = _gathered(rows, root, "image", contrast_of)
-    rows = _gathered(rows, root, "label", organ_of)
+    rows = gathered(rows, root, "image", contrast_of)
+    rows = gathered(rows, root, "label", organ_of)
     return header, [row for row in rows if not _is_comment(row, root)]
 
 
@@ -102,7 +102,7 @@ def _is_comment(row: Row, root: Path) -> bool:
     return True
 
 
-def _gathered(rows: Sequence[Row], root: Path, key: str, name_of: Callable[[str], str | None]) -> list[Row]:
+def gathered(rows: Sequence[Row], root: Path, key: str, name_of: Callable[[str], str | None]) -> list[Row]:
     """Where the list has no ``key``, the columns of files that ``name_of`` knows go there, as a table by name."""
     has_key = any(cell(row, key) is not None for row in rows)
     names = {heading: name_of(heading) for heading in dict.fromkeys(heading for row in rows for heading in row.cells)}
@@ -111,19 +111,19 @@ def _gathered(rows: Sequence[Row], root: Path, key: str, name_of: Callable[[str]
         for heading, name in names.items()
         if name is not None and any(_names_file(row.cells.get(heading), root) for row in rows)
     ]
-    gathered = []
+    result = []
     for row in rows:
         own = [heading for heading in columns if heading in row.cells]
         # In a list with `image`, a row without one must not become a case by a column that the others leave out.
         if not own or (has_key and any(cell(other, key) and own[0] in other.cells for other in rows)):
-            gathered.append(row)
+            result.append(row)
             continue
         table = {names[heading]: row.cells[heading] for heading in own}
         is_unclear = len(table) < len(own) or ("" in table and len(own) > 1)
         fault = f"has its {key} in both {' and '.join(own)}. Remove or rename one." if is_unclear else None
         rest = {heading: value for heading, value in row.cells.items() if heading not in own}
-        gathered.append(replace(row, cells=rest | {key: table.get("", table)}, fault=row.fault or fault))
-    return gathered
+        result.append(replace(row, cells=rest | {key: table.get("", table)}, fault=row.fault or fault))
+    return result
 
 
 def _names_file(value: object, root: Path) -> bool:

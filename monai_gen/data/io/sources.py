@@ -8,6 +8,7 @@ from typing import Any
 
 from monai_gen.data.cases import Case, DataList, case_names, with_masks
 from monai_gen.data.io.columns import FILE_COLUMNS, absolute, column_key, file_names, listed_path
+from monai_gen.data.io.contrast_sets import ContrastSets, naming_paths, with_contrasts_gathered
 from monai_gen.data.io.contrasts import ContrastReader, Scans, common_channels, declared_contrasts
 from monai_gen.data.io.folders import name_unused
 from monai_gen.data.io.listing import volume_stem
@@ -37,6 +38,7 @@ def read_data_list(
     image_pattern: str | None = None,
     label_pattern: str | None = None,
     aliases: Mapping[str, int | str] | None = None,
+    by_contrast: bool = False,
 ) -> DataList:
     """List the cases of a folder, a data list or a single volume, sorted by name. What is left out is logged.
 
@@ -53,6 +55,7 @@ def read_data_list(
         image_pattern: where a folder has its scans, as a path with ``{patient}``, ``{case}``, ``{contrast}`` and ``*``.
         label_pattern: where it has their labels, as a path with ``{patient}``, ``{case}``, ``{label}`` and ``*``.
         aliases: label names, each with the name or id of the label that it is read as. It replaces the list's own.
+        by_contrast: for translation, list a case's scans and sources as ``contrasts``, of which some may be missing.
 
     Example::
 
@@ -73,9 +76,13 @@ def read_data_list(
             raise UserError(f"label is one file, but {source} has {len(rows)} scans. Pair them in a data list.")
         cells = {key: value for key, value in rows[0].cells.items() if column_key(key) != "label"}
         rows = [replace(rows[0], cells=cells | {"label": str(absolute(label))})]
-    images = [cell(row, "image") for row in rows]
-    contrasts = ContrastReader(images, declared_contrasts(header, source), root, channels, modality)
-    cases, scans, problems = _cases(rows, contrasts, latents_dir, masks_only)
+    if by_contrast and latents_dir:
+        raise UserError("Translation trains on scans, and not on ready-made latents. Unset latents_dir.")
+    rows = with_contrasts_gathered(rows, root) if by_contrast else rows
+    reading = declared_contrasts(header, source), root, channels, modality
+    contrasts = ContrastReader([cell(row, "image") for row in rows], *reading)
+    sets = ContrastSets(rows, *reading) if by_contrast else None
+    cases, scans, problems = _cases(rows, contrasts, latents_dir, masks_only, sets)
     if not header.get("synthetic"):
         _name_left_out(source, header, cases, is_whole=not (masks_only or problems or channels or latents_dir))
     shared, table = common_channels(scans, problems), header.get("labels", {})
@@ -103,14 +110,20 @@ def _names(value: Any) -> list[str]:
 
 
 def _cases(
-    rows: Sequence[Row], contrasts: ContrastReader, latents_dir: Path | None, masks_only: bool
+    rows: Sequence[Row],
+    contrasts: ContrastReader,
+    latents_dir: Path | None,
+    masks_only: bool,
+    sets: ContrastSets | None,
 ) -> tuple[list[Case], list[Scans], list[str]]:
     """A case for each sound row, their scans, and a problem for each other row."""
     entries, scans, faults = [], [], []
     for row in rows:
         try:
-            image, entry = _entry(row, contrasts, masks_only)
-            if masks_only:
+            image, entry = _entry(row, contrasts, masks_only, by_contrast=sets is not None)
+            if sets is not None:
+                entry |= sets.read(image, entry["fields"])
+            elif masks_only:
                 entry["modality"] = contrasts.of_mask(entry["fields"].get("modality"))
             else:
                 own, found = _scan_entry(image, entry["fields"], contrasts, latents_dir)
@@ -121,20 +134,24 @@ def _cases(
             faults.append((row.place, str(error)))
     if not entries and len({cause for _, cause in faults}) == 1:
         del faults[1:]  # A wrong setting is said once.
-    names = case_names([entry.get("latent") or (entry.get("images") or [entry["label"]])[0] for entry in entries])
+    firsts = [entry.get("latent") or (entry.get("images") or [entry["label"]])[0] for entry in entries]
+    names = case_names(naming_paths([entry["contrasts"] for entry in entries]) if sets else firsts)
     cases = sorted((Case(name, **entry) for name, entry in zip(names, entries, strict=True)), key=lambda c: c.name)
     return cases, scans, [f"{place}{':' * cause.startswith('/')} {cause}" for place, cause in faults]
 
 
-def _entry(row: Row, contrasts: ContrastReader, masks_only: bool) -> tuple[object, dict[str, Any]]:
+def _entry(
+    row: Row, contrasts: ContrastReader, masks_only: bool, *, by_contrast: bool
+) -> tuple[object, dict[str, Any]]:
     """What the row has for its scans, and the arguments of a ``Case`` that do not depend on those."""
     if row.fault:
         raise UserError(row.fault)
     cells, root = clean_keys(row.cells), contrasts.root
-    if not cells.get(needed := "label" if masks_only else "image"):
+    if not cells.get(needed := "label" if masks_only else "image") and not (by_contrast and cells.get("source_image")):
         raise UserError(f"has no {needed}; it has {brief(f'{k}: {v}' for k, v in cells.items()) or 'nothing'}.")
     fields = {key: value for key, value in cells.items() if key not in ("image", "label")}
-    fields |= {key: str(listed_path(cells[key], root)) for key in FILE_COLUMNS if key in cells}
+    single_files = (cells.keys() & FILE_COLUMNS) - ({"source_image"} if by_contrast else set())
+    fields |= {key: str(listed_path(cells[key], root)) for key in sorted(single_files)}
     if str(fields.get("held_out")).lower() in ("true", "yes", "1"):
         fields["held_out"] = True
     masks = _masks(cells.get("label"), root, contrasts.all_files(cells.get("image")))

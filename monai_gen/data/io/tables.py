@@ -130,7 +130,8 @@ class _TextLoader(yaml.SafeLoader):
 def rate_list_header(cells: Sequence[str]) -> float:
     """How surely a line is a data list's header: 0 if it is not, and 3 beyond doubt."""
     plain = any(column_key(cell) in ("image", "label") for cell in cells)
-    others = sum(contrast_of(cell) is not None or organ_of(cell) is not None for cell in cells)
+    names = [column_key(cell).removeprefix("source_") for cell in cells]
+    others = sum(contrast_of(name) is not None or organ_of(name) is not None for name in names)
     if len(cells) > 1 and (plain or others > 1):
         return 3
     return 2 * plain or bool(others)

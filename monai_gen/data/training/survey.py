@@ -18,7 +18,8 @@ from monai_gen.data.cases import Case
 from monai_gen.data.hounsfield import looks_like_ct
 from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.alignment import covered_share
-from monai_gen.data.io.formats import read_image, read_volume
+from monai_gen.data.io.contrast_sets import read_contrasts
+from monai_gen.data.io.formats import read_volume
 from monai_gen.data.tissue import has_zero_background, is_all_labelled, thinned
 from monai_gen.data.training.survey_notes import SurveyNotes
 from monai_gen.data.volume import Volume, present_labels
@@ -106,7 +107,7 @@ def _examine(case: Case, rule: IntensityRule) -> CaseFacts | list[str]:
     try:
         label = case.read_label(shape, scan.affine)
         spacing = (number_list(case, "spacing", 3) if case.latent else None) or scan.spacing
-        paired = [_source_digest(case, case.source, scan)] if case.source else []
+        paired = _source_digests(case, scan)
     except UserError as error:
         return [str(error)]
     scan_digest = array_checksum(scan.array)
@@ -138,10 +139,18 @@ def _intensity_facts(case: Case, scan: Volume, label: Volume | None, rule: Inten
     }
 
 
-def _source_digest(case: Case, path: Path, scan: Volume) -> str:
-    source = read_image(path)
-    covered_share(source, scan, paths=(path, case.files[0]))
-    return content_checksum(array_checksum(source.array), source.affine.round(3).tolist())
+def _source_digests(case: Case, scan: Volume) -> list[str]:
+    digests = []
+    for own, source in zip(case.sources, read_contrasts(case.sources), strict=True):
+        covered_share(source, scan, paths=(own.file, case.files[0]))
+        if case.target and np.array_equal(source.to_ras().array, scan.array):
+            raise UserError(
+                f"The case {case.name} has the same voxels as {own.name} and as {case.target.name}. If one is "
+                "missing, leave it out of the data."
+            )
+        digests.append(content_checksum(array_checksum(source.array), source.affine.round(3).tolist()))
+    named = [own.channel.model_dump() for own in (case.target, *case.sources)] if case.target else None
+    return [*digests, content_checksum(named)] if named else digests
 
 
 def _label_problems(case: Case) -> list[str]:

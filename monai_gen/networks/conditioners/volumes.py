@@ -1,7 +1,7 @@
 """Conditioners whose input is a given scan, or a code learned from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from monai.networks.nets.autoencoderkl import Encoder
 from torch import Tensor
 
+from monai_gen.data.training.contrast_roles import ContrastRoles
 from monai_gen.errors import UserError
 from monai_gen.losses.pooling import mean_pooled
 from monai_gen.networks.architecture import register_network
@@ -44,6 +45,8 @@ class ScanConditioner(_Encoding):
         task: what generation does with a scan. ``restoration`` is translation from a degraded copy.
         latent_channels: the channels of the encoded scan. None gives the scan itself to a ControlNet.
         source_modality: the modality of the paired scan in ``translation``, which decides how it is scaled.
+        roles: the named contrasts that it translates between. ``source`` and ``region`` then have a channel for each
+            source, which is encoded by itself, and ``contrast`` (B, targets) is 1 for the one to draw.
     """
 
     name = "scan"
@@ -54,21 +57,37 @@ class ScanConditioner(_Encoding):
         task: Literal["inpainting", "translation", "restoration"],
         latent_channels: int | None,
         source_modality: str | None = None,
+        roles: ContrastRoles | Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(task=task, latent_channels=latent_channels, source_modality=source_modality)
+        self.roles = None if roles is None else ContrastRoles.model_validate(roles)
+        named = {"roles": self.roles.model_dump(mode="json")} if self.roles else {}
+        super().__init__(task=task, latent_channels=latent_channels, source_modality=source_modality, **named)
         self.task, self.source_modality = task, source_modality
-        self.channels = 0 if latent_channels is None else latent_channels + 1
+        self.num_sources = len(self.roles.sources) if self.roles else 1
+        self.num_flags = len(self.roles.targets) if self.roles and len(self.roles.targets) > 1 else 0
+        self.channels = 0 if latent_channels is None else self.width(latent_channels)
+
+    def width(self, channels: int) -> int:
+        """The channels of its input to a network, if each source has this many."""
+        return self.num_sources * (channels + 1) + self.num_flags
 
     def forward(self, batch: Batch) -> Inputs:
         region = self._take(batch, "region") > 0
-        visible = self._take(batch, "source").float().masked_fill(region, 0)
-        if not self.channels:
-            return {"control": torch.cat([visible, region.float()], dim=1)}
-        hidden = share_by_block(region, self.codec.factor)
-        return {"concat": torch.cat([self._latent(visible).to(hidden.device) * (hidden < 1), hidden], dim=1)}
+        visible, hidden = self._take(batch, "source").float().masked_fill(region, 0), region.float()
+        if self.channels:
+            hidden = share_by_block(region, self.codec.factor)
+            latent = self._latent(visible.unflatten(1, (self.num_sources, -1)).flatten(0, 1)).to(hidden.device)
+            visible = (latent.unflatten(0, hidden.shape[:2]) * (hidden < 1)[:, :, None]).flatten(1, 2)
+        parts, size = [visible, hidden], hidden.shape[2:]
+        if self.num_flags:
+            parts.append(self._take(batch, "contrast").float()[..., *[None] * len(size)].expand(-1, -1, *size))
+        return {"concat" if self.channels else "control": torch.cat(parts, dim=1)}
 
     def null(self, inputs: Inputs) -> Inputs:
-        return {key: torch.cat([0 * x[:, :-1], torch.ones_like(x[:, -1:])], dim=1) for key, x in inputs.items()}
+        ((key, value),) = inputs.items()
+        counts = [value.shape[1] - self.num_sources - self.num_flags, self.num_sources, self.num_flags]
+        visible, hidden, flags = value.split(counts, dim=1)
+        return {key: torch.cat([0 * visible, torch.ones_like(hidden), flags], dim=1)}
 
 
 @register_network

@@ -7,7 +7,8 @@ mask_conditioner:
   task: "@translation_task"
   latent_channels: null
   source_modality: "@source_modality"
-controlnet_network::conditioning_embedding_in_channels: $@dataset.num_channels + 1
+  roles: $@translation.roles
+controlnet_network::conditioning_embedding_in_channels: $@mask_conditioner.width(@dataset.num_channels)
 controlnet_patches::labelled: false
 controlnet_validation_patches::labelled: false
 controlnet_loss: l2

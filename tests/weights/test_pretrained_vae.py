@@ -95,9 +95,7 @@ def test_a_model_takes_its_autoencoder_and_licence_along_and_leaves_the_folder_b
     sample = monai_gen.load(tmp_path / "bundle").generate(tmp_path / "data/case0_label.nii.gz", num_steps=1)
     assert sample.image.shape == (2, 8, 18, 14)
     with pytest.raises(UserError, match=r"2 contrast.*these have 1"):
-        run_config(
-            "diffusion", base_model=tmp_path / "bundle", **settings | {"output_dir": tmp_path / "tuned", "channels": 0}
-        )
+        run_config("pipeline", **settings | {"channels": 0})
 
 
 def test_what_is_no_autoencoder_is_refused_with_the_fix(vae, tmp_path, monkeypatch):
@@ -142,6 +140,17 @@ def test_the_bundles_generate_through_it(vae, config, settings, tmp_path):
     assert list(tmp_path.glob("run/samples/imagesTr/*"))
     if config == "pipeline":
         assert "psnr" in read_json(tmp_path / "run/report.json")["measures"]["autoencoder"]["figures"]
+
+
+@pytest.mark.slow
+def test_a_run_that_began_by_name_continues_without_the_hub(vae, tmp_path, monkeypatch):
+    settings = SETTINGS | {"output_dir": tmp_path / "run", "latent_space": "someone/pipeline"}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path / "private_name")
+    run_config("diffusion", **settings)
+    shutil.rmtree(tmp_path / "private_name")
+    run_config("controlnet", **settings)
+    model = ModelFolder.open(tmp_path / "run")
+    assert model.has("controlnet") and model.manifest.latent_space == "someone/pipeline"
 
 
 @pytest.mark.slow

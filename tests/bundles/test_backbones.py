@@ -2,8 +2,11 @@
 
 import shutil
 
+import nibabel as nib
+import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKL
 from ignite.engine import Events
 from torch import nn
 
@@ -200,6 +203,37 @@ def test_the_other_families_take_a_backbone(family, quick_run, tmp_path):
         assert monai_gen.load(tmp_path, num_steps=1).generate(generate_masks=True).image.isfinite().all()
     else:
         assert list(tmp_path.glob("samples/imagesTr/*"))
+
+
+@pytest.mark.slow
+def test_few_labels_makes_its_pairs_without_a_controlnet(tmp_path):
+    settings = {key: value for key, value in QUICK.items() if key != "mask_embedding_channels"}
+    stages = "autoencoder,diffusion,teacher,pseudo_label,encode_labels,controlnet,generate"
+    run_config("few_labels:pipeline", output_dir=tmp_path, backbone="dit", stages=stages, **settings)
+    assert not ModelFolder.open(tmp_path).has("controlnet") and list(tmp_path.glob("samples/labelsTr/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", ["unet", "dit"])
+@pytest.mark.parametrize("latent_space", ["learned", "voxels", "pretrained"])
+def test_each_kind_of_latent_trains_resumes_exactly_and_generates_from_a_stored_folder(
+    latent_space, backbone, tmp_path
+):
+    source = tmp_path / "vae"
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    AutoencoderKL(block_out_channels=(4, 4), norm_num_groups=2, **blocks).save_pretrained(source)
+    latent_space = source if latent_space == "pretrained" else latent_space
+    model = interrupted_and_whole(tmp_path, backbone=backbone, latent_space=latent_space)
+    assert (tmp_path / "whole/checkpoints/autoencoder").exists() == (latent_space == "learned")
+    assert model.has("controlnet") == (backbone == "unet")
+
+    shutil.rmtree(source)
+    moved, masks = shutil.move(model.path, tmp_path / "moved"), masks_of(tmp_path / "whole")
+    settings = {key: QUICK[key] for key in ("num_steps", "precision", "device")}
+    run_config("generate", model_dir=moved, masks=masks, output_dir=tmp_path / "new", **settings)
+    (own,) = tmp_path.glob("whole/samples/imagesTr/*")
+    np.testing.assert_array_equal(*(nib.load(path).get_fdata() for path in (own, tmp_path / "new/imagesTr" / own.name)))
+    assert_follows_masks(moved, masks)
 
 
 @pytest.mark.slow

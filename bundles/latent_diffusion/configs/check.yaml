@@ -462,6 +462,7 @@ diffusion_patches:
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
   body_dropout: 0.25   # the share of masks that are shown without an added body label
+  with_unlabelled: $bool(@dropout['mask']) and not @volume_conditioners   # as if their masks were dropped
 
 diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
@@ -474,6 +475,7 @@ diffusion_validation_patches:
   reader: "@diffusion_denoiser"
   seed: "@seed"
   body_dropout: 0
+  with_unlabelled: $bool(@dropout['mask']) and not @volume_conditioners
 
 diffusion_loader:
   _target_: monai_gen.data.TrainingLoader

@@ -168,6 +168,7 @@ class LatentPatches(_Patches):
         stride: what every latent axis must be a multiple of.
         labelled: take the labelled cases only, add ``label`` at image resolution, and put half of the patches over a
             label, an ROI label if there is one.
+        with_unlabelled: with ``labelled``, take the other cases too, and give them an empty ``label``.
         extras: each adds volumes that a conditioner reads, as ``extra(patch, item)``.
         reader: a conditioner, or a denoiser or token model with its own, to read each case's columns.
         transform: a MONAI dictionary transform. It is seeded for each item.
@@ -193,6 +194,7 @@ class LatentPatches(_Patches):
         patch_size: Sequence[int] | None,
         stride: int,
         labelled: bool = False,
+        with_unlabelled: bool = False,
         extras: Sequence[Callable[[Patch, Item], Item]] = (),
         reader: Any = None,
         transform: Transform = None,
@@ -209,7 +211,7 @@ class LatentPatches(_Patches):
             )
         self.augmented_share, self.body_dropout = augmented_share, body_dropout
         self._has_position = "position" in getattr(reader, "conditioners", ())
-        cases = [case for case in cases if case.label or not labelled]
+        cases = [case for case in cases if case.label or with_unlabelled or not labelled]
         cache.require(cases)
         self._factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
         patch_size, small = (own and (self._factors[: len(own)] * own).tolist() for own in (patch_size, small_size))
@@ -250,7 +252,8 @@ class LatentPatches(_Patches):
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factors, (cache, item) = self._factors, self.cache.draw_copy(case, rng, self.augmented_share)
         latent_shape, latent_size = (-(-np.array(shape) // factors)).tolist(), (size // factors).tolist()
-        start = patch_start(latent_shape, latent_size, rng, points=self._points(cache, case) if self.labelled else None)
+        points = self._points(cache, case) if self.labelled and case.label else None
+        start = patch_start(latent_shape, latent_size, rng, points=points)
         mean, deviation = (cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
         item |= _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
         corner = np.multiply(start, factors).tolist()
@@ -265,7 +268,9 @@ class LatentPatches(_Patches):
         return item | self.conditions(case)
 
     def _label(self, cache: LatentCache, patch: Patch) -> Tensor:
-        label = cache.read(patch.case, "label", patch.start, patch.size)
+        label = (
+            cache.read(patch.case, "label", patch.start, patch.size) if patch.case.label else torch.zeros(1, 1, 1, 1)
+        )
         if self.cache.body_label is not None and patch.rng.random() < self.body_dropout:
             label[label.short() == self.cache.body_label] = 0
         return pad_to(label, patch.size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)

@@ -1,5 +1,6 @@
-# The mask as input channels, with only its own labels and its own guidance. A base_model's U-Net is widened for them.
+# Widens a base_model's U-Net for the mask, and trains it on the labelled scans with their own labels only.
 mask_input: concat
 default_mask_guidance: 1.5
-added_body_label: null
 early_share: 0
+added_body_label: null
+diffusion_patches::with_unlabelled: false

@@ -123,3 +123,9 @@ def slice_features():
 
 def test_the_reports_features(on_sim):
     assert on_sim(slice_features) == (True, [])
+
+
+@pytest.mark.slow
+def test_a_transformer_with_a_concatenated_mask(on_sim, tmp_path):
+    assert not on_sim(watched, pipeline, tmp_path, backbone="dit", measures="intensity", augmented_copies=1)
+    assert_images(tmp_path / "samples")

@@ -1,7 +1,7 @@
 # Trains a VQ autoencoder and a transformer over its tokens. Then it samples, and maps held-out scans' likelihood.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 max_steps: null
 num_samples: 4
 

@@ -1,7 +1,7 @@
 # Trains a transformer that predicts each token of a VQ autoencoder's latent from those before it.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 max_steps: null
 

@@ -1,7 +1,7 @@
 # Trains a model that fills a hidden region of a scan, and then edits held-out scans.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 roi_labels: $[] if @data else ['lesion']   # The lesions that the model learns to draw; empty is every label.
 edit: insert
 host_labels: $[] if @data else ['liver']

@@ -1,7 +1,7 @@
 # Trains an autoencoder on random patches of the scans. It is the first stage of pipeline.yaml.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 max_steps: null
 

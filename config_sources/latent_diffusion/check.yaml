@@ -2,7 +2,7 @@
 # It trains nothing. It is pipeline.yaml with another last line.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 modality: null
 base_model: null
 time_budget: null

@@ -2,7 +2,7 @@
 # From top to bottom: settings, data, recipe, inferer, encoding, scheduler, networks, handlers and the trainer.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 max_steps: null
 roi_labels: []

@@ -1,7 +1,7 @@
 # Trains a diffusion U-Net on the latents of the autoencoder in OUTPUT_DIR/model. It first encodes what is missing.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 max_steps: null
 

@@ -2,7 +2,7 @@
 # generate.yaml does that for any scans, and interpolates between them.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 max_steps: null
 
 #: use parts/data.yaml

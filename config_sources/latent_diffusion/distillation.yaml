@@ -1,7 +1,7 @@
 # Trains a fast autoencoder in the latent space of base_model's. OUTPUT_DIR/model is that model with the new one.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 max_steps: null
 

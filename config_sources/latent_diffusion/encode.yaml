@@ -1,7 +1,7 @@
 # Encodes every scan into the latent cache, and stores the latents' statistics in the model. It follows autoencoder.yaml.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 
 stages: [encode]

@@ -1,7 +1,7 @@
 # Trains a model of label maps, and adds it to a copy of base_model. New pairs then need no real mask.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 base_model: null
 max_steps: null
 size_labels: []

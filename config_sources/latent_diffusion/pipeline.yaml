@@ -2,7 +2,7 @@
 # From top to bottom: settings, data, recipe and inferer, and then each stage's networks, handlers and engine.
 data: null
 output_dir: output
-preset: tiny
+preset: auto
 modality: null
 base_model: null
 time_budget: null

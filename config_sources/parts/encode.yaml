@@ -3,7 +3,7 @@
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
   _target_: monai_gen.data.training.augmentation.AugmentedCopies
-  count: "@augmented_copies"
+  count: $@recipe.augmented_copies
   seed: "@seed"
 
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None

@@ -21,6 +21,7 @@ class BestWeights:
     Args:
         keep: make the best validated weights the trainer's final ones.
         patience: stop after this many validations in a row without a better score.
+        earliest: the share of the steps before which validations do not count.
         metric: the name of one of the evaluator's scores; by default ``loss``, ``psnr`` or ``dice``.
         mode: whether lower or higher is better; by default, lower only for a loss.
 
@@ -35,10 +36,11 @@ class BestWeights:
         *,
         keep: bool = True,
         patience: int | None = None,
+        earliest: float = 0.0,
         metric: str | None = None,
         mode: Literal["min", "max"] | None = None,
     ) -> None:
-        self.keep, self.patience, self.metric, self.mode = keep, patience, metric, mode
+        self.keep, self.patience, self.earliest, self.metric, self.mode = keep, patience, earliest, metric, mode
         self.score, self.step, self.waited = -math.inf, 0, 0
         self.weights: dict[str, Any] | None = None
 
@@ -66,7 +68,8 @@ class BestWeights:
         return float(metrics[f"val_{name}"]) * (-1 if mode == "min" else 1)
 
     def _compare(self, trainer: BaseTrainer) -> None:
-        if getattr(trainer.state, "validated_step", None) != trainer.state.step:
+        step = trainer.state.step
+        if getattr(trainer.state, "validated_step", None) != step or step < self.earliest * trainer.max_steps:
             return
         if (score := self._score(trainer.state.metrics)) > self.score:
             self.score, self.step, self.waited = score, trainer.state.step, 0

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from monai_gen.runner.fitting import Survey, plan_recipe
     from monai_gen.runner.pipeline import Pipeline
     from monai_gen.runner.planning.plan import plan_run
+    from monai_gen.runner.sizing import Hardware
     from monai_gen.runner.workflow import Workflow, build
 
 __all__ = [
+    "Hardware",
     "Pipeline",
     "Setting",
     "Stage",
@@ -32,6 +34,7 @@ __all__ = [
 _MODULES = {
     "Survey": "fitting",
     "plan_recipe": "fitting",
+    "Hardware": "sizing",
     "Pipeline": "pipeline",
     "plan_run": "planning.plan",
     "Workflow": "workflow",

@@ -15,8 +15,8 @@ from monai_gen.utils.modalities import modality_name
 
 
 def _preset(name: str) -> str:
-    if name not in PRESETS:
-        raise ValueError(f"Use one of: {', '.join(PRESETS)}.{suggestion(name, PRESETS)}")
+    if name not in (known := ("auto", *PRESETS)):
+        raise ValueError(f"Use one of: {', '.join(known)}.{suggestion(name, known)}")
     return name
 
 
@@ -69,7 +69,7 @@ add("seed", NonNegativeInt, 0, "The seed of the weights, the split, training noi
 add("accept_changes", bool, False, "Continue a run although its data or settings have changed.", _FREE)
 add("device", str, "auto", "The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.", _TEXT, _NOTED)
 add("precision", Literal["auto", "fp32", "bf16", "fp16"], "auto", "The precision: auto, fp32, bf16 or fp16.", _NOTED)
-add("device_memory_gb", Positive, None, "GPU memory for encoding and decoding; null is 80% of what is free.", _NOTED)
+add("device_memory_gb", Positive, None, "GPU memory for batches and decoding; null is 80% of what is free.", _NOTED)
 add("memory_limit_gb", Positive, None, "Host memory for encoding and decoding; null is half of what is free.", _NOTED)
 add("scratch_dir", Path, None, "A folder for what does not fit memory; null is the temporary one.", _TEXT, _FREE)
 add("gpu_memory_gb", Positive, None, "Count the memory for a GPU of this size, in place of timing this machine.")
@@ -106,7 +106,8 @@ add("covariates", _WORDS, [], "Columns with a number or a category to steer by."
 add("categorical", _WORDS, [], "Covariates whose numbers are only names, such as site ids.", _TEXT)
 
 add = _section("Training")
-add("preset", Annotated[str, AfterValidator(_preset)], "tiny", "The size of the recipe: tiny, small, medium or maisi.")
+_PRESET = "The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without."
+add("preset", Annotated[str, AfterValidator(_preset)], "auto", _PRESET)
 add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
 _LATENT_SPACE = "learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned."
 add("latent_space", str | Path, None, f"What diffusion works on: {_LATENT_SPACE}", _TEXT, _FREE, _COMPONENT)
@@ -114,7 +115,7 @@ add("backbone", str, "unet", "The denoiser: unet, dit, or the name of a register
 add("pretrained_backbone", str, None, "A diffusers DiT's name or folder, from which the backbone dit starts.", _TEXT)
 _MASK_INPUT = Literal["auto", "controlnet", "concat", "unused"]
 add("mask_input", _MASK_INPUT, "auto", "How masks are read: controlnet, concat or unused; auto prefers a ControlNet.")
-add("time_budget", Positive, None, "Minutes for the whole run, which then decide the steps.", _FREE)
+add("time_budget", Positive, None, "Minutes for the whole run, which then decide its size and steps.", _FREE)
 add("max_steps", _COUNT, None, "Number of steps of every stage; null is the recipe's.", _NOTED)
 add("batch_size", _COUNT, None, "Batch size of every stage, on each rank; null is the recipe's.", _NOTED)
 add("learning_rate", Positive, None, "Peak learning rate of every stage; null is the recipe's.")
@@ -125,7 +126,6 @@ add("keep_best", bool, False, "Store the weights that validated best, not the la
 add("patience", _COUNT, None, "Stop a stage after this many validations without a better score.", _FREE)
 add("num_previews", NonNegativeInt, 2, "Number of cases in each preview picture.", _FREE)
 add("conditions", Conditions, None, "What a new U-Net is told, of spacing, modality, region and position.")
-add("augmented_copies", _between(0, 256), 0, "Number of turned and mirrored copies of each training scan.")
 add("lora_rank", NonNegativeInt, 0, "Above 0, adapt a trained denoiser with LoRA of this rank.")
 add("contrastive_weight", Weight, 0, "Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.")
 add("perceptual_network", str, None, "A Hugging Face ResNet, which gives the autoencoder a perceptual term.", _TEXT)

@@ -1,9 +1,10 @@
-"""From a survey of the scans, a preset and the user's values to the recipe."""
+"""From a survey of the scans, a preset, the hardware and the user's values to the recipe."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from monai_gen.data.slices import along_axes
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.errors import UserError, suggestion
 from monai_gen.runner.recipe import FAMILIES, RECIPE_VALUES, Recipe, preset_values
+from monai_gen.runner.sizing import Hardware, Size, Sizing
 from monai_gen.utils.modalities import is_ct
 from monai_gen.weights.families.model_in_training import ModelInTraining
 
@@ -62,6 +64,7 @@ class Survey:
 
     Args:
         shapes, spacings: a row for each training scan, and a column for each of its two or three axes.
+        slices: in 2D, the mean number of slices in a scan.
         large: whether the median scan has over 64**3 voxels, or in 2D over 96**2 pixels.
         wants_body: whether there is labelled CT whose masks can be given a body label.
         factor: the compression of an autoencoder that is trained already.
@@ -77,6 +80,7 @@ class Survey:
 
     shapes: np.ndarray
     spacings: np.ndarray
+    slices: float = 1
     large: bool = False
     has_ct: bool = False
     wants_body: bool = False
@@ -101,6 +105,7 @@ class Survey:
         return cls(
             shapes=data.shapes[:, :dims],
             spacings=data.spacings[:, :dims],
+            slices=float(data.shapes[:, dims:].prod(axis=1).mean()),
             large=data.has_large_scans,
             has_ct=any(map(is_ct, data.modalities)),
             wants_body=wants_body,
@@ -115,7 +120,7 @@ class Survey:
     def dims(self) -> int:
         return self.shapes.shape[1]
 
-    @property
+    @cached_property
     def median_shape(self) -> np.ndarray:
         return np.median(self.shapes, axis=0).astype(int)
 
@@ -125,7 +130,11 @@ def plan_recipe(
     preset: str,
     *,
     family: str = "latent_diffusion",
+    hardware: Hardware | None = None,
+    time_budget: float | None = None,
+    max_steps: int | None = None,
     batch_size: int | None = None,
+    accumulation_steps: int = 1,
     lora_rank: int = 0,
     kept: Mapping[str, Any] | None = None,
     **values: Any,
@@ -134,8 +143,10 @@ def plan_recipe(
 
     Args:
         survey: None for a run without scans.
+        preset: ``auto`` is ``tiny`` without a ``time_budget``, and with one the largest size that it affords.
         family: the kind of model, such as ``inpainting``. Each has a few rows of the table of its own.
-        batch_size, lora_rank: the settings of these names, which rule out small patches and an early U-Net.
+        hardware: the devices' memory and what steps cost there. Without it, the recipe follows the scans alone.
+        time_budget, max_steps, batch_size, accumulation_steps, lora_rank: the settings of these names.
         kept: the values that a run began with. They win over the preset.
         values: the user's own, which win over all. What depends on them follows.
 
@@ -151,16 +162,48 @@ def plan_recipe(
     given = {name: value for name, value in values.items() if not (name == "conditions" and value is None)}
     fixed = {name: RECIPE_VALUES[name].read(value) for name, value in {**(kept or {}), **given}.items()}
     kind = {"flat": survey.dims == 2, "large": survey.large} if survey else {}
-    fit = _Fit(preset_values(preset, family, **kind), fixed)
-    if survey and survey.is_frozen and survey.dims == 3 and "latent_patch_size" not in FAMILIES[family]:
-        fit.side = fit.side or _MAISI_SIDE
-    if survey and (fit.values["planned_recipe"] or (survey.is_frozen and "planned_recipe" not in given)):
-        factors = np.array(survey.factor or fit.autoencoder(survey))[: survey.dims]
-        fit.denoiser(survey, factors, small_patches="latent_patch_size" not in given and (batch_size or 1) == 1)
-    if survey and fit.values["planned_recipe"]:
-        fit.choose("add_body", survey.wants_body)
-        fit.autoguidance(survey, allowed=not lora_rank and family not in _READ_A_VOLUME)
-    return Recipe(given=frozenset(given), **fit.values)
+    # Small patches save arithmetic, where a GPU gains more from a batch of equal ones.
+    on_gpu = hardware is not None and hardware.memory_gb is not None
+    small_patches = "latent_patch_size" not in given and (batch_size or 1) == 1 and not on_gpu
+
+    def fitted(size: Size) -> Recipe:
+        scales = {"width_scale": size.width_scale, "patch_scale": size.patch_scale}
+        fit = _Fit(preset_values(size.preset, family, **kind) | scales, fixed)
+        if survey and survey.is_frozen and survey.dims == 3 and "latent_patch_size" not in FAMILIES[family]:
+            fit.side = fit.side or _MAISI_SIDE
+        if survey and (fit.values["planned_recipe"] or (survey.is_frozen and "planned_recipe" not in given)):
+            factors = np.array(survey.factor or fit.autoencoder(survey))[: survey.dims]
+            fit.denoiser(survey, factors, small_patches=small_patches)
+        if survey and fit.values["planned_recipe"]:
+            fit.choose("add_body", survey.wants_body)
+            fit.autoguidance(survey, allowed=not lora_rank and family not in _READ_A_VOLUME)
+        return Recipe(given=frozenset(given), preset=size.preset, **fit.values)
+
+    size = Size(preset if preset != "auto" else "small" if time_budget else "tiny")
+    if survey is None or hardware is None:
+        return fitted(size)
+    settings: dict[str, Any] = {"batch_size": batch_size, "accumulation_steps": accumulation_steps}
+    settings |= {"minutes": time_budget, "max_steps": max_steps}
+    # Only latent diffusion's networks are told how a scan was augmented.
+    settled = {*fixed, *["augmented_copies"] * (family != "latent_diffusion")}
+    sizing = Sizing(fitted=fitted, survey=survey, hardware=hardware, fixed=settled, **settings)
+    return sizing.recipe(size, may_resize=preset == "auto")
+
+
+def _scaled(preset: Mapping[str, Any]) -> dict[str, Any]:
+    """The preset with its widths and its latent patch scaled. Widths stay multiples of the norms' groups."""
+    scaled, width, patch = dict(preset), preset["width_scale"], preset["latent_patch_size"]
+    scaled["latent_patch_size"] = patch and [round(preset["patch_scale"] * side) for side in patch]
+    for name, factor, multiple in (
+        ("unet_channels", width, 2 * preset["unet_norm_groups"]),  # A fine latent halves the first.
+        ("autoencoder_channels", math.sqrt(width), max(preset["autoencoder_norm_groups"], 8)),
+    ):
+        if width != 1:
+            scaled[name] = [max(round(factor * own / multiple) * multiple, min(own, multiple)) for own in preset[name]]
+    for stage, factor in (("autoencoder", math.sqrt(width)), ("diffusion", width), ("controlnet", width)):
+        # At one rate, a wider layer's output would change more in a step.
+        scaled[f"{stage}_learning_rate"] = float(f"{preset[f'{stage}_learning_rate'] / math.sqrt(factor):.3g}")
+    return scaled
 
 
 def _is_fine(survey: Survey, factors: Sequence[int] | np.ndarray) -> bool:
@@ -172,6 +215,7 @@ class _Fit:
     """Fits a preset to the scans. The preset's latent patch is the budget: the voxels that a step can afford."""
 
     def __init__(self, preset: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        preset = _scaled({**preset, **{name: fixed[name] for name in ("width_scale", "patch_scale") if name in fixed}})
         self.preset, self.fixed, self.values = preset, fixed, {**preset, **fixed}
         self.side = preset["latent_patch_size"] and preset["latent_patch_size"][0]
 

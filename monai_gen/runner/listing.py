@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.recipe import DECIDING, RECIPE_VALUES
 from monai_gen.runner.references import recipe_reads
 from monai_gen.runner.settings import SETTINGS
 
@@ -25,10 +25,8 @@ def settings_text(config: Mapping[str, Any]) -> str:
     lines += [
         f"  {flag:<32}  {text}" if len(flag) <= 32 else f"  {flag}\n{'':<36}{text}" for flag, text in flags.items()
     ]
-    if names := [
-        name for name in RECIPE_VALUES if name in {"planned_recipe", *recipe_reads(config)} and "recipe" in config
-    ]:
-        lines += ["\nThe recipe chooses these from the preset and the scans. Give one in the same way to fix it.\n"]
+    if names := [name for name in RECIPE_VALUES if name in {*DECIDING, *recipe_reads(config)} and "recipe" in config]:
+        lines += ["\nThe recipe chooses these from the scans and the device. Give one in the same way to fix it.\n"]
         lines += textwrap.wrap(", ".join(names), 118, initial_indent="  ", subsequent_indent="  ")
     return "\n".join(
         [*lines, "\nAny argument of a component in the config can be set too: --COMPONENT::ARGUMENT VALUE."]

@@ -20,15 +20,15 @@ from monai_gen.errors import UserError
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner.continuation import StageResults, begin_training, check_continuation
 from monai_gen.runner.merging import shipped_pipeline
-from monai_gen.runner.planning.budget import with_budgeted_steps
+from monai_gen.runner.planning.measuring import recipe_of, with_measured_recipe
 from monai_gen.runner.preflight import check_stages
-from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.recipe import DECIDING, RECIPE_VALUES
 from monai_gen.runner.records import has_begun, parameter_counts, recorded_settings
 from monai_gen.runner.references import HANDLER_ARGUMENTS, dependencies, recipe_reads, references
 from monai_gen.runner.resolution import setting_named
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import STAGES, Stage, known_stage
-from monai_gen.runner.stored_recipe import kept_values, show_recipe, store_recipe
+from monai_gen.runner.stored_recipe import show_recipe, store_recipe
 from monai_gen.runner.tracking import tracking_handlers
 from monai_gen.runner.trial import try_stages
 from monai_gen.runner.two_d import check_spatial_dims
@@ -108,8 +108,7 @@ class Pipeline:
             run = run.sharing("dataset")
             self._leave_out_a_frozen_autoencoder(run)
         if isinstance(run.config.get("recipe"), dict):
-            kept = distributed.on_main(partial(kept_values, run.output_dir, run.value("preset")))
-            run = run.sharing(recipe=run.changed(recipe=run.config["recipe"] | {"kept": kept}).value("recipe"))
+            run = run.sharing(recipe=recipe_of(run))
         check_settings_are_used(run, self.stages)
         return run
 
@@ -131,12 +130,12 @@ class Pipeline:
             dataset = run.shared.get("dataset")
             if dataset is not None and self._is_worth_a_trial(run):
                 try_stages(run, self.stages)
-            run = with_budgeted_steps(run, self.stages)
+            run = with_measured_recipe(run, self.stages)
             if dataset is not None and self.stages:
                 anew = self.stages[0].name == "autoencoder" and not any(output_dir.glob("checkpoints/autoencoder/*.pt"))
                 begin = partial(begin_training, run.value("model"), dataset, output_dir, run.value("accept_changes"))
                 distributed.on_main(partial(begin, anew=anew))
-            self._show_recipe(run)
+            self.show_recipe(run)
             self._store_recipe(run)
             self.parser = run.parser()
             for stage in self.stages:
@@ -170,7 +169,7 @@ class Pipeline:
                 if not distributed.on_main(partial(has_begun, output_dir)):
                     distributed.on_main(partial(write_split, dataset, output_dir))
                     self._store_recipe(run)
-            self._show_recipe(run)
+            self.show_recipe(run)
             self.parser = run.parser()
         logger.info("The check found no fault.")
         return self
@@ -178,18 +177,18 @@ class Pipeline:
     def _recipe_values(self, run: Run) -> dict[str, Any]:
         """Those that these stages read."""
         used = dependencies(run.config, [stage.engine for stage in self.stages])
-        read = {"planned_recipe", *recipe_reads([run.config[key] for key in used])}
+        read = {*DECIDING, *recipe_reads([run.config[key] for key in used])}
         return {name: getattr(run.shared["recipe"], name) for name in RECIPE_VALUES if name in read}
 
-    def _show_recipe(self, run: Run) -> None:
+    def show_recipe(self, run: Run) -> None:
         if "recipe" in run.shared:
-            show_recipe(run.value("preset"), self._recipe_values(run))
+            show_recipe(run.shared["recipe"].preset, self._recipe_values(run))
 
     def _store_recipe(self, run: Run, *, accepted: bool = False) -> None:
         if "recipe" in run.shared:
-            values, given = self._recipe_values(run), run.shared["recipe"].given
+            values, recipe = self._recipe_values(run), run.shared["recipe"]
             distributed.on_main(
-                lambda: store_recipe(run.output_dir, run.value("preset"), values, given, accepted=accepted)
+                lambda: store_recipe(run.output_dir, recipe.preset, values, recipe.given, accepted=accepted)
             )
 
     def _is_worth_a_trial(self, run: Run) -> bool:

@@ -7,10 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from monai_gen.runner.settings import Change, Setting, list_of, size_of
 
 PRESETS = ("tiny", "small", "medium", "maisi")
+# The values that no component reads, since they only decide others.
+DECIDING = ("planned_recipe", "width_scale", "patch_scale")
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Scale = Annotated[float, Field(ge=0.1, le=16)]
 Loss = Literal["l1", "l2"]
 Widths: Any = list_of(PositiveInt, 1)
 Size: Any = size_of(PositiveInt, 2)
@@ -57,10 +60,14 @@ class Recipe(BaseModel):
 
     # The names of the values that the user gave.
     given: frozenset[str] = frozenset()
+    # The preset that was named, or that `auto` chose.
+    preset: str = "tiny"
 
     planned_recipe: bool = _value(
-        "Whether the preset is fitted to the scans.", False, True, False, False, change="free"
+        "Whether the preset is fitted to the scans and the GPU.", False, True, True, False, change="free"
     )
+    width_scale: Scale = _value("A factor on the preset's widths; the autoencoder's take its root.", 1, change="free")
+    patch_scale: Scale = _value("A factor on the side of the preset's latent patch.", 1, change="free")
     optimizer: Literal["muon", "adamw"] = _value("The optimiser: muon or adamw.", "muon", "muon", "muon", "adamw")
     warmup_steps: NonNegativeInt = _value("Steps over which the learning rate rises.", 30, 30, 200, 500)
     max_grad_norm: Positive | None = _value("The norm at which gradients are clipped.", 1.0)
@@ -73,6 +80,12 @@ class Recipe(BaseModel):
     checkpoint_seconds: Positive | None = _value("Most seconds between checkpoints.", 5, 60, 600, 900, change="free")
     keep_checkpoints: PositiveInt = _value("Number of checkpoints that each stage keeps.", 2, change="free")
     max_masks: PositiveInt | None = _value("Most cases that a pipeline generates from.", 8, 32, 16, 16, change="free")
+    augmented_copies: Annotated[int, Field(ge=0, le=256)] = _value(
+        "Number of turned and mirrored copies of each training scan.", 0
+    )
+    keep_best_generator: bool = _value(
+        "Store the U-Net and the ControlNet as they validated best, against memorising.", False, change="free"
+    )
 
     autoencoder_steps: PositiveInt = _steps("autoencoder", 500, 2500, 30_000, 200_000, tiny_2d=800, small_2d=5000)
     autoencoder_batch_size: PositiveInt = _batch_size("autoencoder", 1, 1, 2, 1, **_BATCHES_IN_2D)
@@ -224,7 +237,7 @@ class Recipe(BaseModel):
         return self.default_num_steps if holds else None
 
 
-_FIELDS: dict[str, Any] = {name: field for name, field in Recipe.model_fields.items() if name != "given"}
+_FIELDS: dict[str, Any] = {name: field for name, field in Recipe.model_fields.items() if field.json_schema_extra}
 
 RECIPE_VALUES = {
     name: Setting(

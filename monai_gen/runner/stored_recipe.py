@@ -7,11 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from monai_gen.runner.listing import shown
-from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.recipe import PRESETS, RECIPE_VALUES
 from monai_gen.runner.records import Record, has_begun
 from monai_gen.runner.stages import STAGES
 
 logger = logging.getLogger(__name__)
+
+
+def kept_preset(output_dir: Path, preset: str) -> str:
+    """For a run that has begun, ``auto`` is the preset that it began with."""
+    stored = _stored(output_dir, preset).get("preset")
+    return stored if preset == "auto" and stored in PRESETS else preset
+
+
+def is_settled(output_dir: Path, trainers: Collection[str]) -> bool:
+    """Whether these stages' batches are chosen. A run from before version 0.3 keeps the preset's for all of them."""
+    stored = _stored(output_dir, "auto")["settings"]
+    batches = {f"{name}_batch_size" for name in trainers} & RECIPE_VALUES.keys()
+    return has_begun(output_dir) and (batches <= stored.keys() or "width_scale" not in stored)
 
 
 def kept_values(output_dir: Path, preset: str) -> dict[str, Any]:
@@ -45,6 +58,7 @@ def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -
             given |= own.keys() - set(record.get("from_preset", own))
             preset = record.get("preset") or preset
     planned = fitted.get("settings", {})
+    preset = "tiny" if preset == "auto" else preset
     return {"preset": preset, "settings": values | planned, "given": given - planned.keys()}
 
 

@@ -24,7 +24,7 @@ def check_teaching(parser: ConfigParser) -> None:
     masks = {request.case.name: request.digest for request in requests if request.index == 0 and request.case.label}
     distributed.on_main(partial(_check_and_record, parser, model, masks))
     weights = model.teacher.path / model.teacher.stored("unet").file
-    if parser["preset"] in ("tiny", "small") and weights.stat().st_size > _LARGE_FILE:
+    if parser["preset"] in ("auto", "tiny", "small") and weights.stat().st_size > _LARGE_FILE:
         logger.warning("The preset %s is for far smaller networks. Use --preset maisi or medium.", parser["preset"])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from monai_gen.diffusion.process import process_for
 from monai_gen.errors import UserError, brief
 from monai_gen.runner.merging import shipped_pipeline
+from monai_gen.runner.recipe import DECIDING
 from monai_gen.runner.references import dependencies, recipe_reads, references
 from monai_gen.runner.resolution import READ_BY_NAME, RUN_SETTINGS
 from monai_gen.runner.run import Run
@@ -30,7 +31,7 @@ def _names_in(run: Run, keys: Iterable[str]) -> set[str]:
 def check_settings_are_used(run: Run, stages: Sequence[Stage]) -> None:
     given = {*run.given, *getattr(run.shared.get("recipe"), "given", ())}
     used = _names_in(run, dependencies(run.config, ["run", "dataset", *(stage.engine for stage in stages)]))
-    if stages and (idle := given - used - READ_BY_NAME - RUN_SETTINGS - {"planned_recipe"}):
+    if stages and (idle := given - used - READ_BY_NAME - RUN_SETTINGS - {*DECIDING}):
         logger.warning(
             "These settings are only for stages that do not run, and are left out: %s.", brief(sorted(idle), 40)
         )

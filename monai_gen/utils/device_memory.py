@@ -6,7 +6,7 @@ from monai_gen.utils.devices import free_memory_gb
 
 _GIB = 2**30
 # The rest is for the allocator's fragments and for other processes.
-_DEFAULT_SHARE = 0.8
+DEFAULT_SHARE = 0.8
 _ASSUMED_GB = 4.0
 _HOST_MESSAGES = ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory")
 # PyTorch's own allocator raises OutOfMemoryError; the driver and the libraries below it raise plain RuntimeErrors.
@@ -31,7 +31,7 @@ def default_device_memory_gb(device: torch.device | str) -> float:
         return _ASSUMED_GB
     if torch.device(device).type == "mps":
         free = min(free, free_memory_gb() / 2)  # It is the host's memory, whose other half memory_limit_gb may take.
-    return max(round(free * _DEFAULT_SHARE, 1), 0.1)
+    return max(round(free * DEFAULT_SHARE, 1), 0.1)
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:

@@ -11,7 +11,7 @@ from monai_gen.runner import pipeline, resolve
 from monai_gen.runner.flags import flag_texts
 from monai_gen.runner.merging import read_config
 from monai_gen.runner.messages import short_message
-from monai_gen.runner.recipe import RECIPE_VALUES
+from monai_gen.runner.recipe import DECIDING, RECIPE_VALUES
 from monai_gen.runner.references import recipe_reads
 from monai_gen.runner.settings import SETTINGS
 from tests.support import QUICK, ROOT, command, config_path, run_config, run_process
@@ -70,7 +70,7 @@ def test_every_setting_is_in_a_shipped_config_and_every_value_of_the_recipe_is_r
     configs = [read_config(path) for path in ROOT.glob("bundles/*/configs/*.yaml")]
     shipped = {name for name, setting in SETTINGS.items() if setting.section and "default" in setting.model_fields_set}
     assert {name for name in shipped if not name.startswith("site")} <= {key for config in configs for key in config}
-    assert recipe_reads(configs) == RECIPE_VALUES.keys() - {"planned_recipe"}
+    assert recipe_reads(configs) == RECIPE_VALUES.keys() - {*DECIDING}
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):

@@ -3,7 +3,8 @@
 # === Usual settings
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
 output_dir: output          # The folder that the results go to.
-preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+# The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
+preset: auto
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 num_samples: 4              # Number of samples for each mask or scan, or else in all.
 
@@ -13,7 +14,7 @@ seed: 0                     # The seed of the weights, the split, training noise
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
 precision: auto             # The precision: auto, fp32, bf16 or fp16.
-device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
@@ -48,7 +49,7 @@ categorical: []             # Covariates whose numbers are only names, such as s
 
 # === Further settings: training
 base_model: null            # A model folder to start from.
-time_budget: null           # Minutes for the whole run, which then decide the steps.
+time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
 accumulation_steps: 1       # Number of batches in each optimiser step.
@@ -434,9 +435,10 @@ transformer_preview:
 
 transformer_best:
   _target_: monai_gen.handlers.BestWeights
-  _disabled_: $@transformer_evaluator is None or not (@keep_best or @patience)
-  keep: "@keep_best"
+  _disabled_: $@transformer_evaluator is None or not (@keep_best or @patience or @recipe.keep_best_generator and len(@transformer_validation_patches))
+  keep: $@keep_best or @recipe.keep_best_generator
   patience: "@patience"
+  earliest: $0 if @keep_best or @patience else 0.3   # well after the early U-Net, which sampling steers away from
 
 transformer_checkpointer:
   _target_: monai_gen.handlers.Checkpointer

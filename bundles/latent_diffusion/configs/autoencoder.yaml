@@ -3,7 +3,8 @@
 # === Usual settings
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
 output_dir: output          # The folder that the results go to.
-preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+# The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
+preset: auto
 base_model: null            # A model folder to start from.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 
@@ -45,7 +46,7 @@ categorical: []             # Covariates whose numbers are only names, such as s
 # === Further settings: training
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-time_budget: null           # Minutes for the whole run, which then decide the steps.
+time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
 accumulation_steps: 1       # Number of batches in each optimiser step.

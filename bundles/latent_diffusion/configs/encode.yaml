@@ -3,7 +3,8 @@
 # === Usual settings
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
 output_dir: output          # The folder that the results go to.
-preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+# The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
+preset: auto
 base_model: null            # A model folder to start from.
 
 # === Further settings: the run
@@ -12,7 +13,7 @@ seed: 0                     # The seed of the weights, the split, training noise
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
 precision: auto             # The precision: auto, fp32, bf16 or fp16.
-device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
@@ -47,10 +48,9 @@ categorical: []             # Covariates whose numbers are only names, such as s
 # === Further settings: training
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-time_budget: null           # Minutes for the whole run, which then decide the steps.
+time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
-augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
 
 # === Further settings: generation
 num_steps: null             # Number of sampling steps; null is the model's.
@@ -148,7 +148,7 @@ codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
   _target_: monai_gen.data.training.augmentation.AugmentedCopies
-  count: "@augmented_copies"
+  count: $@recipe.augmented_copies
   seed: "@seed"
 
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None

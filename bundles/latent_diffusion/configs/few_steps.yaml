@@ -5,7 +5,8 @@ base_model: null   # The teacher: any 3D diffusion model that starts from masks 
 masks: null   # The masks that the teacher samples from, if it follows masks: a folder or a data list.
 mask_split: null            # Whose masks to use: held_out, training or all.
 output_dir: student         # The folder that the results go to.
-preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+# The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
+preset: tiny
 num_calls: 2                # Number of network calls in which the student samples.
 
 # === Further settings: the run
@@ -14,7 +15,7 @@ seed: 0                     # The seed of the weights, the split, training noise
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
 precision: auto             # The precision: auto, fp32, bf16 or fp16.
-device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 

@@ -3,7 +3,8 @@
 # === Usual settings
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
 output_dir: output          # The folder that the results go to.
-preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+# The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
+preset: auto
 base_model: null            # A model folder to start from.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 size_labels: []             # The labels whose sizes a mask model can be asked for; empty is all.
@@ -14,7 +15,7 @@ seed: 0                     # The seed of the weights, the split, training noise
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
 precision: auto             # The precision: auto, fp32, bf16 or fp16.
-device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
@@ -45,7 +46,7 @@ covariates: []              # Columns with a number or a category to steer by.
 # === Further settings: training
 backbone: unet              # The denoiser: unet, dit, or the name of a registered class.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
-time_budget: null           # Minutes for the whole run, which then decide the steps.
+time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
 accumulation_steps: 1       # Number of batches in each optimiser step.
@@ -451,9 +452,10 @@ diffusion_preview:
 
 diffusion_best:
   _target_: monai_gen.handlers.BestWeights
-  _disabled_: $@diffusion_evaluator is None or not (@keep_best or @patience)
-  keep: "@keep_best"
+  _disabled_: $@diffusion_evaluator is None or not (@keep_best or @patience or @recipe.keep_best_generator and len(@diffusion_validation_patches))
+  keep: $@keep_best or @recipe.keep_best_generator
   patience: "@patience"
+  earliest: $0 if @keep_best or @patience else 0.3   # well after the early U-Net, which sampling steers away from
 
 diffusion_checkpointer:
   _target_: monai_gen.handlers.Checkpointer

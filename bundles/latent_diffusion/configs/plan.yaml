@@ -4,10 +4,11 @@
 # === Usual settings
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
 output_dir: output          # The folder that the results go to.
-preset: tiny                # The size of the recipe: tiny, small, medium or maisi.
+# The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
+preset: auto
 modality: null              # The modality, such as ct or mri_t1; null is the data's or the model's.
 base_model: null            # A model folder to start from.
-time_budget: null           # Minutes for the whole run, which then decide the steps.
+time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 roi_labels: []              # The labels that are lesions, by id or name. They weigh more in training.
 gpu_memory_gb: null         # Count the memory for a GPU of this size, in place of timing this machine.
@@ -19,7 +20,7 @@ seed: 0                     # The seed of the weights, the split, training noise
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
 precision: auto             # The precision: auto, fp32, bf16 or fp16.
-device_memory_gb: null      # GPU memory for encoding and decoding; null is 80% of what is free.
+device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
 
@@ -65,7 +66,6 @@ keep_best: false            # Store the weights that validated best, not the las
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
 conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
-augmented_copies: 0         # Number of turned and mirrored copies of each training scan.
 lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 contrastive_weight: 0       # Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
@@ -368,7 +368,7 @@ autoencoder_trainer:
 # === The encode stage: every scan into the latent cache
 latent_augmentation:
   _target_: monai_gen.data.training.augmentation.AugmentedCopies
-  count: "@augmented_copies"
+  count: $@recipe.augmented_copies
   seed: "@seed"
 
 added_body_label: $@model.added_body_label(@dataset) if @recipe.add_body else None
@@ -519,9 +519,10 @@ diffusion_preview:
 
 diffusion_best:
   _target_: monai_gen.handlers.BestWeights
-  _disabled_: $@diffusion_evaluator is None or not (@keep_best or @patience)
-  keep: "@keep_best"
+  _disabled_: $@diffusion_evaluator is None or not (@keep_best or @patience or @recipe.keep_best_generator and len(@diffusion_validation_patches))
+  keep: $@keep_best or @recipe.keep_best_generator
   patience: "@patience"
+  earliest: $0 if @keep_best or @patience else 0.3   # well after the early U-Net, which sampling steers away from
 
 diffusion_checkpointer:
   _target_: monai_gen.handlers.Checkpointer
@@ -665,9 +666,10 @@ controlnet_preview:
 
 controlnet_best:
   _target_: monai_gen.handlers.BestWeights
-  _disabled_: $@controlnet_evaluator is None or not (@keep_best or @patience)
-  keep: "@keep_best"
+  _disabled_: $@controlnet_evaluator is None or not (@keep_best or @patience or @recipe.keep_best_generator and len(@controlnet_validation_patches))
+  keep: $@keep_best or @recipe.keep_best_generator
   patience: "@patience"
+  earliest: $0 if @keep_best or @patience else 0.3   # well after the early U-Net, which sampling steers away from
 
 controlnet_checkpointer:
   _target_: monai_gen.handlers.Checkpointer

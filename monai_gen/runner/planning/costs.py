@@ -19,7 +19,8 @@ _QUICK_SECONDS = 3.0
 class StageCost:
     """None is not known. Memory is the peak of the whole process while the stage runs.
 
-    ``setup_seconds`` is the part of a trainer's time that does not grow with its steps.
+    ``setup_seconds`` is the part of a trainer's time that does not grow with its steps, and ``step_seconds``
+    is the mean of a step without its handlers.
     """
 
     name: str
@@ -30,6 +31,7 @@ class StageCost:
     disk_bytes: int | None = None
     out_of_memory: bool = False
     setup_seconds: float = 0.0
+    step_seconds: float = 0.0
 
 
 def now(device: torch.device) -> float:

@@ -14,12 +14,15 @@ from monai_gen import distributed
 from monai_gen.errors import UserError
 from monai_gen.inferers.streaming.budget import GIB
 from monai_gen.runner.pipeline import Pipeline
-from monai_gen.runner.planning.budget import with_budgeted_steps
 from monai_gen.runner.planning.costs import StageCost
 from monai_gen.runner.planning.counting import GpuCount
+from monai_gen.runner.planning.measuring import tried_recipe, with_measured_recipe
 from monai_gen.runner.planning.rehearsal import rehearsed_costs
 from monai_gen.runner.references import recipe_reads
 from monai_gen.runner.run import Run
+from monai_gen.runner.sizing import Hardware, follows_the_gpu
+from monai_gen.runner.stages import Stage
+from monai_gen.utils.device_memory import DEFAULT_SHARE
 from monai_gen.utils.devices import compute_dtype, free_memory_gb, resident_bytes
 from monai_gen.utils.output_folder import OutputFolder
 
@@ -46,7 +49,7 @@ def plan_run() -> dict[str, Any]:
     room = {"host": free_memory_gb() * GIB + resident_bytes(), "disk": shutil.disk_usage(output_dir).free}
     gpu_memory_gb, gpu_precision = run.value("gpu_memory_gb"), run.value("gpu_precision")
     if gpu_memory_gb is None:
-        run = with_budgeted_steps(run, stages, only_planning=True)
+        run = with_measured_recipe(run, stages, only_planning=True)
         logger.info("Timing a few steps of each stage.")
         costs = [checking, *rehearsed_costs(run, stages)]
         basis = (
@@ -54,9 +57,17 @@ def plan_run() -> dict[str, Any]:
         )
     else:
         dtype = compute_dtype(gpu_precision, torch.device("cpu"))
-        costs = GpuCount(run, gpu_memory_gb=gpu_memory_gb, dtype=dtype).costs(stages)
+
+        def counted(run: Run, stages: Sequence[Stage]) -> list[StageCost]:
+            return GpuCount(run, gpu_memory_gb=gpu_memory_gb, dtype=dtype).costs(stages)
+
+        if follows_the_gpu(run.shared["recipe"]) and (trainers := [stage for stage in stages if stage.trains]):
+            hardware = Hardware(memory_gb=run.value("device_memory_gb") or DEFAULT_SHARE * gpu_memory_gb)
+            run = run.sharing(recipe=tried_recipe(run, trainers, hardware, counted, minutes=None))
+        costs = counted(run, stages)
         room["device"] = _COUNTED_SHARE * gpu_memory_gb * GIB
         basis = f"Counted in {gpu_precision} for {gpu_memory_gb:g} GiB, of which tensors may take {_COUNTED_SHARE:.0%}"
+    pipeline.show_recipe(run)
     total, advice = _total(costs), _advice(run, costs, room)
     logger.info("\n%s:\n\n%s\n\n%s", basis, _table([*costs, total]), "\n".join(advice) or "The run fits.")
     plan = {"basis": basis, "stages": list(map(asdict, costs)), "total": asdict(total), "advice": advice}

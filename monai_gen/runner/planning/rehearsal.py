@@ -3,6 +3,7 @@
 import gc
 import math
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,8 @@ from monai_gen.utils.device_memory import is_out_of_memory
 from monai_gen.utils.devices import reusing_freed_memory
 from monai_gen.weights.checkpoints import CheckpointFolder
 
-_WARM_STEPS, _FEWEST_STEPS, _MOST_STEPS, _STEP_SECONDS = 2, 3, 40, 3.0
+_WARM_STEPS, _FEWEST_STEPS, _MOST_STEPS = 2, 3, 200
+_STEP_SECONDS, _BRIEF_STEP_SECONDS = 3.0, 1.0
 _SAMPLES = 3
 # ReconstructionFidelity's limit for each real set.
 _RECONSTRUCTED = 32
@@ -50,11 +52,16 @@ def few_cases(data: TrainingData) -> TrainingData:
     return few
 
 
-def rehearsed_costs(run: Run, stages: Sequence[Stage]) -> list[StageCost]:
-    """The config's own engines do the work. No handler of the user's runs, and nothing is left behind."""
+def rehearsed_costs(run: Run, stages: Sequence[Stage], *, only_steps: bool = False) -> list[StageCost]:
+    """The config's own engines do the work. No handler of the user's runs, and nothing is left behind.
+
+    ``only_steps`` is quicker, and leaves out the trainers' validation, previews and checkpoints.
+    """
     found: list[StageCost] = []
     with run.in_scratch(stages, quality_check="skip") as scratch:
-        rehearsal = _Rehearsal(run, scratch)
+        if stages and stages[0].name != "autoencoder" and (model := run.value("model")).exists:
+            model.copy_to(scratch.value("model").path)
+        rehearsal = _Rehearsal(run, scratch, only_steps=only_steps)
         for stage in stages:
             if any(cost.out_of_memory for cost in found):
                 found.append(StageCost(stage.name, "not reached"))
@@ -64,8 +71,8 @@ def rehearsed_costs(run: Run, stages: Sequence[Stage]) -> list[StageCost]:
 
 
 class _Rehearsal:
-    def __init__(self, real: Run, scratch: Run) -> None:
-        self.real, self.data = real, real.value("dataset")
+    def __init__(self, real: Run, scratch: Run, *, only_steps: bool) -> None:
+        self.real, self.data, self.only_steps = real, real.value("dataset"), only_steps
         self.few, self.device = few_cases(self.data), torch.device(real.value("device"))
         self.run, self.scratch = scratch.sharing(dataset=self.few), scratch.output_dir
         self.samples = 0
@@ -113,7 +120,14 @@ class _Rehearsal:
         for count, from_step in ((min(start, steps), math.inf), (max(steps - start, 0), 0)):
             if count:
                 vars(trainer).update({"adversarial_start": from_step} if start else {})
-                cost.seconds += count * _seconds_a_step(trainer)
+                seconds = _seconds_a_step(trainer, _BRIEF_STEP_SECONDS if self.only_steps else _STEP_SECONDS)
+                cost.step_seconds += seconds * count / steps
+        cost.seconds += steps * cost.step_seconds
+        export = self._built(f"{stage.name}_export")
+        if self.only_steps:
+            return export(trainer) if export else None
+        if early := self._built(f"{stage.name}_snapshot"):  # Sampling then calls a second network.
+            early.weights = trainer.averaged_weights()
         with reusing_freed_memory(self.device):
             cost.seconds += self._handler_seconds(stage.name, trainer, steps)
         checkpoints = CheckpointFolder(self.scratch / "checkpoints" / stage.name)
@@ -122,7 +136,6 @@ class _Rehearsal:
             self._times("checkpoint_interval", steps), cost.seconds / (self._built("checkpoint_seconds") or math.inf)
         )
         before = size_of(self.scratch / "model")
-        export = self._built(f"{stage.name}_export")
         cost.seconds += saves * saving + (timed(partial(export, trainer), self.device) if export else 0)
         kept = min(self._built("keep_checkpoints"), math.ceil(saves))
         cost.disk_bytes += kept * size_of(checkpoints.path) + size_of(self.scratch / "model") - before
@@ -189,18 +202,23 @@ def _unknown(stage: Stage, cost: StageCost) -> None:
     cost.work = "not timed"
 
 
-def _seconds_a_step(trainer: BaseTrainer) -> float:
-    """The mean over a few seconds of steps, with their loading, after some to warm up."""
+def _seconds_a_step(trainer: BaseTrainer, seconds: float) -> float:
+    """The mean over so many seconds of steps, with their loading, after some to warm up.
+
+    The device is waited for only at both ends, since in training it works while the host prepares the next step.
+    """
     ends: list[float] = []
+    device, steps = trainer.state.device, trainer.max_steps
 
     def note() -> None:
         if trainer.between_steps:
-            ends.append(now(trainer.state.device))
-            if len(ends) >= _WARM_STEPS + _FEWEST_STEPS and ends[-1] - ends[_WARM_STEPS - 1] > _STEP_SECONDS:
+            ends.append(now(device) if len(ends) < _WARM_STEPS else time.perf_counter())
+            is_enough = len(ends) >= _WARM_STEPS + _FEWEST_STEPS and ends[-1] - ends[_WARM_STEPS - 1] > seconds
+            if is_enough or trainer.finished:
+                ends[-1] = now(device)
                 trainer.terminate()
 
-    steps, trainer.max_steps = trainer.max_steps, trainer.state.step + _WARM_STEPS + _MOST_STEPS
-    trainer.max_steps = min(trainer.max_steps, trainer.state.step + _WARM_STEPS + steps)
+    trainer.max_steps = trainer.state.step + _WARM_STEPS + min(steps, _MOST_STEPS)
     with trainer.add_event_handler(Events.ITERATION_COMPLETED, note):
         trainer.run()
     trainer.max_steps = steps

@@ -9,6 +9,8 @@ requests::interpolation_steps: "@interpolation_steps"
 requests::source_contrasts: "@source_contrasts"
 requests::target_contrasts: "@target_contrasts"
 inferer::num_steps: $@num_steps or default_num_steps(@model.manifest, @num_samples)
+requests::scan_values: "@scan_values"
+requests::keep_mask: "@keep_mask"
 requests::edit_options:
   kind: "@edit"
   lesions: "@edit_labels"

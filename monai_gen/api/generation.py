@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from monai.bundle import ConfigParser
 
 from monai_gen.api.sample import Sample
 from monai_gen.errors import UserError, brief
+from monai_gen.generation.fields import CheckedRows, Columns
 from monai_gen.generation.maker import SampleMaker
-from monai_gen.generation.planning import needs_controlnet
+from monai_gen.generation.planning import is_counterfactual, needs_controlnet
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.runner.messages import unwrapped_errors
 from monai_gen.runner.run import new_parser
@@ -93,6 +95,9 @@ class Generation:
             self.seed: int = parser.get_parsed_content("seed")
             # ``plan_samples`` with the config's arguments, which a call may replace.
             self.plan = parser.get_parsed_content("requests")
+        self.columns, manifest = Columns(self.folder.manifest), self.folder.manifest
+        takes_scans = manifest.scan_task or is_counterfactual(self.plan.keywords.get("edit_options"))
+        self.takes = "scans" if takes_scans else "masks" if manifest.follows_masks else None
 
     def _parser(self, **built: Any) -> ConfigParser:
         return new_parser(self.config | self._components | built)
@@ -106,10 +111,16 @@ class Generation:
         self._makers[controlled].check_requests([request])
         return self._makers[controlled]
 
+    def rows(self, arguments: Mapping[str, Any]) -> CheckedRows:
+        """The values that a call's samples take in turn."""
+        return self.columns.rows(arguments.get("covariate_values", self.plan.keywords.get("covariate_values")))
+
     def request(self, index: int, arguments: Mapping[str, Any]) -> SampleRequest:
         """The one request with this index. ``arguments`` are those of ``plan_samples``."""
-        planned: Sequence[SampleRequest] = self.plan(**arguments, first_index=index, num_samples=index + 1)
-        if len(chosen := [request for request in planned if request.index == index]) != 1:
+        number, place = divmod(index, len(rows := self.rows(arguments)))
+        own = {**arguments, "covariate_values": rows[place]} if len(rows) > 1 else arguments
+        planned: Sequence[SampleRequest] = self.plan(**own, first_index=number, num_samples=number + 1)
+        if len(chosen := [replace(request, index=index) for request in planned if request.index == number]) != 1:
             names = brief(request.name for request in chosen)
             raise UserError(f"generate makes one sample, and this asks for: {names or 'none'}. Use dataset().")
         return chosen[0]

@@ -15,7 +15,7 @@ from monai_gen.data.io.listing import VOLUME_SUFFIXES, volume_stem
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError
 from monai_gen.generation.maker import MadeSample
-from monai_gen.generation.sample_folder import SampleFolder, write_sample_volume
+from monai_gen.generation.sample_folder import VOLUME_KINDS, SampleFolder, write_sample_volume
 from monai_gen.generation.sheet import sample_sheet
 from monai_gen.utils.output_folder import OutputFolder
 
@@ -32,6 +32,7 @@ class Sample:
     Attributes:
         image: a (channels, X, Y, Z) float32 MetaTensor on the mask's grid; HU for CT, and else about 0-1000.
         label: a (1, X, Y, Z) MetaTensor on the same grid, or None for a sample without a mask.
+        difference: a counterfactual less its scan, like ``image``; or None for any other sample.
         name: the mask's name and the sample's index.
         record: the seed, solver, guidance and all else that ``dataset.json`` says of a sample.
 
@@ -46,6 +47,7 @@ class Sample:
         self.name, self.record, self.label_names = made.name, made.record, label_names
         self.image = self._tensor(made.image)
         self.label = None if made.label is None else self._tensor(made.label)
+        self.difference = self._tensor(made.companions["difference"]) if "difference" in made.companions else None
         self._companions = made.companions
 
     def _tensor(self, volume: Volume) -> MetaTensor:
@@ -97,8 +99,7 @@ class Sample:
 
     def _save_files(self, path: Path) -> Path:
         stem, output, volumes = volume_stem(path), OutputFolder(path.parent), self._volumes()
-        names = {key: f"{stem}_{key}{path.name.removeprefix(stem)}" for key in ("label", "input", "region")}
-        names["image"] = path.name
+        names = {key: f"{stem}_{key}{path.name.removeprefix(stem)}" for key in VOLUME_KINDS} | {"image": path.name}
         with output.turn():
             output.check(names[key] for key in volumes)
             for key, name in names.items():

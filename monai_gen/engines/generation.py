@@ -78,8 +78,8 @@ class SampleGenerator(SampleMaker, JobEngine):
         changed = [own.name for own in requests if own.name in made and not self._is_current(own, made[own.name])]
         if changed and not replace_changed:
             raise UserError(
-                f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, size, "
-                "spacing, number of steps or format. Choose a new output_dir, or use --accept_changes true to "
+                f"{folder.path} has a sample {brief(changed, 3)} from another mask, scan, modality, text, covariate, "
+                "size, spacing, number of steps or format. Choose a new output_dir, or use --accept_changes true to "
                 "replace it."
             )
         folder.adopt_earlier_release()

@@ -18,7 +18,7 @@ from monai_gen.generation.contrasts import GivenContrasts
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.regridding import sampled_on
 from monai_gen.generation.requests import SampleRequest
-from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.generation.starting_scan import CounterfactualScan, GivenScan
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics.intensity import intensity_faults
 from monai_gen.networks.conditioned import cannot_guide
@@ -194,6 +194,11 @@ class SampleMaker:
         return entries
 
     def draw_image(self, loaded: LoadedRequest, *, attempt: int = 0) -> Volume:
+        if isinstance(loaded.given, CounterfactualScan):
+            options = self._options(loaded, attempt)
+            return loaded.given.changed_by(
+                sampled_on(self.manifest.grid, self.synthesizer.change, loaded.mask, **options)
+            )
         draw = partial(sampled_on, self.manifest.grid, self.synthesizer, loaded.mask, **self._options(loaded, attempt))
         return loaded.given.completed(draw) if isinstance(loaded.given, GivenContrasts) else draw()
 
@@ -258,7 +263,8 @@ class SampleMaker:
         if _is_constant(image, loaded.mask):
             logger.warning("%s is constant. The model has had too little training, or has diverged.", request.name)
         record = self._record(loaded, attempts, verdict) | ({"copies_drawn": copies} if copies else {})
-        label, companions = loaded.kept if request.has_mask else None, loaded.given.companions() if loaded.given else {}
+        label = loaded.kept if request.has_mask else None
+        companions = loaded.given.companions(image) if loaded.given else {}
         return MadeSample(request.name, image, label, record, verdict.rejected, companions)
 
     def _record(self, loaded: LoadedRequest, attempts: int, verdict: Verdict) -> dict[str, Any]:

@@ -20,13 +20,15 @@ from monai_gen.data.training.pairs import Degradation
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief
 from monai_gen.generation.contrasts import roles_of
+from monai_gen.generation.counterfactuals import check_model, counterfactual_requests
 from monai_gen.generation.drawn_masks import requests_from_mask_model
-from monai_gen.generation.fields import with_fields
+from monai_gen.generation.fields import Columns, Values
 from monai_gen.generation.mask_library import LibraryMask, read_library, requests_from_library
 from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, mask_cases, requests_from_masks, requests_without_masks
-from monai_gen.generation.scan_planning import ScanPlanner
+from monai_gen.generation.scan_planning import ScanPlanner, scan_cases
+from monai_gen.generation.starting_scan import COUNTERFACTUAL
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.inferers.streaming.inferers import StreamingDecoder
 from monai_gen.utils.files import content_checksum
@@ -81,7 +83,9 @@ def plan_samples(
     source_contrasts: Sequence[int | str] | None = None,
     target_contrasts: Sequence[int | str] | None = None,
     text: str | None = None,
-    covariate_values: Mapping[str, Any] | None = None,
+    covariate_values: Values | None = None,
+    scan_values: Values | None = None,
+    keep_mask: bool = False,
     modality: str | None = None,
     decoder: StreamingDecoder | None = None,
     device: torch.device | None = None,
@@ -94,7 +98,7 @@ def plan_samples(
 
     Args:
         model: the model that will sample.
-        num_samples: for each mask or scan, or in all where there are none.
+        num_samples: for each mask or scan, or in all where there are none; and that for each row of values.
         first_index: leave out the samples with a lower index.
         masks: a label map, a folder, a data list or cases.
         mask_split: keep only the masks of the model's ``training`` or ``held_out`` patients.
@@ -114,7 +118,9 @@ def plan_samples(
         label, lesion_mask: a single scan's label map, and where to insert a lesion into it.
         edit_options, degradation, interpolation_steps: as for ``monai_gen.generation.scan_planning.ScanPlanner``.
         source_contrasts, target_contrasts: which of a model's named contrasts to read, and which to write.
-        text, covariate_values: the sentence and covariates of every sample; by default each case's own.
+        text, covariate_values: the sentence and covariates; by default each case's own. Lists of values, rows or a
+            table's file give samples for each combination or row.
+        scan_values, keep_mask: for a counterfactual, the scans' own values, and whether to follow their label maps.
         modality: of the samples that start from scans; by default each scan's own.
         decoder, device: how and where the mask model runs.
         seed: decides which masks are chosen, drawn and varied.
@@ -140,12 +146,22 @@ def plan_samples(
     if mask_split and not isinstance(masks, list):
         source = masks if isinstance(masks, Path | str) else data
         masks = cases_of_split(model, source, mask_split, **layout_of(source, data, layout))
-    if task := model.manifest.scan_task:
+    columns, counterfactual = Columns(model.manifest, text), is_counterfactual(edit_options)
+    rows = columns.rows(covariate_values)
+    indices = range(first_index // len(rows), num_samples)
+    if counterfactual:
+        check_model(model, columns)
+    else:
+        _refuse_unused({"scan_values": scan_values, "keep_mask": keep_mask or None}, (), "edit is not counterfactual.")
+    if task := COUNTERFACTUAL if counterfactual else model.manifest.scan_task:
         of_masks = {
             "masks": masks if isinstance(masks, Path | str) else None,
             "lesion_scale": lesion_scale,
             "lesion_shift_mm": lesion_shift_mm or None,
         }
+        if counterfactual:
+            of_others = {"lesion_mask": lesion_mask, "interpolation_steps": interpolation_steps or None}
+            _refuse_unused(settings | of_masks | of_others, (), "A counterfactual starts from scans, on their grids.")
         reason = f"The model in {model.path} is for {task}. Give it scans, and no masks."
         _refuse_unused(settings | of_masks, ["spacing"], reason)
     contrasts = {"source_contrasts": source_contrasts, "target_contrasts": target_contrasts}
@@ -153,24 +169,34 @@ def plan_samples(
         _refuse_unused({"modality": modality}, (), "This model's contrasts are chosen with target_contrasts.")
     else:
         _refuse_unused(contrasts, (), f"The model in {model.path} was not trained on named contrasts.")
-    if task or scans:
+    patterns = layout_of(scans, data, layout) if isinstance(scans, Path | str) else {}
+    if counterfactual:
+        if not scans:
+            raise UserError("edit is counterfactual, so it needs --scans.")
+        cases = scan_cases(model, scans, label=label, modality=modality, **patterns)
+        requests = counterfactual_requests(
+            model, cases, columns, rows, indices, scan_values=scan_values, keep_mask=keep_mask
+        )
+    elif task or scans:
         planner = ScanPlanner(model, edit_options, spacing, degradation, interpolation_steps, modality, seed)
         planner = replace(planner, **contrasts)
-        patterns = layout_of(scans, data, layout) if isinstance(scans, Path | str) else {}
         requests = planner.requests(scans, num_samples=num_samples, label=label, lesion_mask=lesion_mask, **patterns)
-        requests = [request for request in requests if request.index >= first_index]
     else:
         if isinstance(masks, Path | str):
             if not model.manifest.follows_masks:
                 model.stored("controlnet")
             masks = mask_cases(masks, **layout_of(masks, data, layout))
-        indices, aliases = range(first_index, num_samples), (layout or {}).get("aliases")
+        aliases = (layout or {}).get("aliases")
         requests = mask_requests(
             model, masks, settings, indices, decoder=decoder, device=device, seed=seed, aliases=aliases
         )
         requests = with_varied_lesions(requests, model, scale=lesion_scale, shift_mm=lesion_shift_mm, seed=seed)
         requests = with_outlines(requests, model, wanted=outline_from_scans)
-    return with_fields(requests, model, text=text, covariates=covariate_values)
+    return [request for request in columns.for_each_row(requests, rows) if request.index >= first_index]
+
+
+def is_counterfactual(edit_options: Mapping[str, Any] | None) -> bool:
+    return (edit_options or {}).get("kind") == COUNTERFACTUAL
 
 
 def layout_of(source: Path | str | None, data: Path | None, layout: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -180,8 +206,8 @@ def layout_of(source: Path | str | None, data: Path | None, layout: Mapping[str,
 
 
 def needs_controlnet(requests: Sequence[SampleRequest]) -> bool:
-    """Whether these samples follow a mask or a scan."""
-    return any(request.has_mask or request.load_scan for request in requests)
+    """Whether these samples follow a mask or a scan. A counterfactual inverts its scan instead."""
+    return any(own.has_mask or (own.load_scan and own.notes.get("edit") != COUNTERFACTUAL) for own in requests)
 
 
 def mask_requests(

@@ -41,10 +41,12 @@ def is_made_for(request: SampleRequest, record: Record, folder: Path, save_label
         kept = mask.array if save_labels is None else mask.array * np.isin(mask.array, list(save_labels))
         return saved.has_grid(mask.shape, mask.affine) and (not request.has_mask or np.array_equal(saved.array, kept))
 
+    if record.get("fields", {}) != request.fields:
+        return False
     if (digest := record[PRIVATE].get("digest")) is None:
         # The folder was copied without its hidden bookkeeping, so only the saved mask can tell.
         same_kind = record.get("from_patient") == request.taken_from_patient and not request.load_scan
-        return same_kind and record.get("fields", {}) == request.fields and has_saved(request.load)
+        return same_kind and has_saved(request.load)
     if digest == short_checksum(request.digest):
         return True
     is_of_first_release = bool(request.first_digest) and digest == short_checksum(request.first_digest)

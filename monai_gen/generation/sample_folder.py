@@ -34,7 +34,7 @@ from monai_gen.utils.output_folder import BOOKKEEPING, OutputFolder
 logger = logging.getLogger(__name__)
 
 _SHEET_SAMPLES = 12
-_VOLUMES = ("image", "label", "input", "region")
+VOLUME_KINDS = ("image", "label", "input", "region", "difference")
 _SUMMARIZED = ("translation", "restoration")
 _NIFTI_HEADER_BYTES = 348
 
@@ -125,7 +125,7 @@ class SampleFolder:
 
     def _places(self, name: str) -> list[str]:
         """Where a sample of this name may be written."""
-        return [f"{key}sTr/{name}.nii.gz" for key in _VOLUMES] + [f"dicom/{name}"] * (self.output_format == "dicom")
+        return [f"{key}sTr/{name}.nii.gz" for key in VOLUME_KINDS] + [f"dicom/{name}"] * (self.output_format == "dicom")
 
     def _stamps(self, record: Record) -> list[list[int]]:
         return [[(info := file.stat()).st_size, info.st_mtime_ns] for file in self._files(record)]
@@ -309,7 +309,7 @@ class SampleFolder:
 
     def _draw(self, records: Sequence[Record], label_names: Mapping[int, str]) -> None:
         samples = (
-            (record, {key: read_volume(path_inside(self.path, record[key])) for key in _VOLUMES if key in record})
+            (record, {key: read_volume(path_inside(self.path, record[key])) for key in VOLUME_KINDS if key in record})
             for record in records
         )
         channels = [Channel(**channel) for channel in records[0].get("channels", ())]

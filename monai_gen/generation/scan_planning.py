@@ -107,7 +107,11 @@ class ScanPlanner:
         """Every scan is read first, so that all faults are named at once. ``layout`` is as for ``scan_cases``."""
         task = self.model.manifest.scan_task
         if task is None or not scans:
-            fix = f"is for {task}, so it needs --scans" if task else "takes no scans. Unset scans"
+            fix = (
+                f"is for {task}, so it needs --scans"
+                if task
+                else "takes no scans. Unset scans, or set --edit counterfactual"
+            )
             raise UserError(f"The model in {self.model.path} {fix}.")
         cases = scan_cases(self.model, scans, label=label, modality=self.modality, **layout)
         cases = self._filler.to_fill(cases) if self._filler else cases

@@ -1,6 +1,6 @@
 """A real scan that a sample starts from, and how the sample is put together with it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.labels.lesions import Box
 from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume
+
+COUNTERFACTUAL = "counterfactual"
+# A voxel outside the model's window, such as air, enters it once it changes by more than this share of the window.
+_ENTERING = 0.2
 
 
 def within_slices(voxels: int, stack_axis: int | None, *, across: int = 0) -> list[int]:
@@ -75,8 +80,33 @@ class GivenScan:
             empty[self.box] &= background_of(sample[channels].clip(0), label[self.box]) | ~region[self.box]
         return empty
 
-    def companions(self) -> dict[str, Volume]:
+    def companions(self, image: Volume) -> dict[str, Volume]:
         """What is saved beside the sample: an edit's region, or else what the model was shown, from 0 to 1000."""
         if self.original is not None:
             return {"region": self.mask.from_ras(self.region.astype(np.uint8))}
         return {"input": self.mask.from_ras(np.where(self.region, 0, 1000 * self.source).astype(np.float32))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CounterfactualScan(GivenScan):
+    """``scan`` is in its own units, and ``own_fields`` has its true sentence and covariates, by column."""
+
+    scan: np.ndarray
+    own_fields: Mapping[str, str]
+    rule: IntensityRule
+    modality: str
+
+    def changed_by(self, change: Volume) -> Volume:
+        """The scan plus a change on the scale of ``source``, so that it keeps the detail that an autoencoder loses."""
+        (low, high), scaled = self.rule.bounds(self.scan, self.modality), change.to_ras().array
+        beyond_window = self.scan - (low + self.source * (high - low))
+        result = self.scan + scaled * (high - low) - beyond_window * np.clip(abs(scaled) / _ENTERING - 1, 0, 1)
+        result = np.maximum(result, np.minimum(self.scan, low))
+        if self.modality in self.rule.zero_background:
+            channels = self.rule.without_ct(self.modality, len(result))
+            result[channels] *= self.scan[channels].any(axis=0)
+        return self.mask.from_ras(result.astype(np.float32))
+
+    def companions(self, image: Volume) -> dict[str, Volume]:
+        """The sample less the scan."""
+        return {"difference": self.mask.from_ras((image.to_ras().array - self.scan).astype(np.float32))}

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.slices import along_axes, as_stacks, latent_positions, slice_places
 from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
+from monai_gen.diffusion.solvers import SOLVERS
 from monai_gen.errors import UserError
 from monai_gen.generation.batching import batch_size_for, sample_latents
 from monai_gen.generation.stacks import slice_batches, stack_noise
-from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.generation.starting_scan import CounterfactualScan, GivenScan
+from monai_gen.inferers.counterfactual import latent_change
 from monai_gen.inferers.sampler import Sampler, sample_latent
 from monai_gen.networks import Codec, Denoiser, Guided
 from monai_gen.networks.architecture import spatial_dims_of
@@ -125,6 +128,25 @@ class Synthesizer:
     def _latent(self, batch: Mapping[str, Any], noise: Tensor) -> Tensor:
         return sample_latent(self.inferer, self.guided, batch, noise, guidance=self.guidance, precision=self.precision)
 
+    def change(self, mask: Volume, *, given: CounterfactualScan, **call: Any) -> Volume:
+        """What a call's ``fields`` change in a scan, on the scale of 0-1. The other arguments are a call's too."""
+        if not isinstance(self.inferer, Sampler) or self.inferer.solver not in SOLVERS:
+            raise UserError(f"A counterfactual needs the stock Sampler, with the solver {' or '.join(SOLVERS)}.")
+        wanted, noise = self._start(mask, given=given, **call)
+        own, _ = self._start(mask, given=given, **call | {"fields": given.own_fields, "noise": noise})
+        latent = self.codec.normalize(self.codec.encode(own["source"])[0]).cpu()
+        change_of = partial(latent_change, self.inferer, self.guided, guidance=self.guidance, precision=self.precision)
+        if self.spatial_dims == 2:
+            parts = zip(slice_batches(own, latent), slice_batches(wanted, noise), strict=True)
+            change = as_stacks(torch.cat([change_of(x, eps, (before, after)) for (before, x), (after, eps) in parts]))
+        else:
+            change = change_of(latent, noise, (own, wanted))
+        before, after = (
+            self.intensity.clip(self._decoded(x, given.source.shape[1:]), call["modality"])
+            for x in (latent, latent + change.cpu())
+        )
+        return mask.from_ras(after - before)
+
     def batch_size(self, shape: Sequence[int]) -> int:
         """How many RAS images of this size ``together`` should be given. 1 where each must be a call of its own."""
         if type(self).__call__ is not Synthesizer.__call__ or self.spatial_dims == 2:
@@ -191,12 +213,16 @@ class Synthesizer:
             return stack_noise(shape, generator, self.shared_noise)
         return torch.randn(*shape, generator=generator)
 
-    def _image(self, latent: Tensor, mask: Volume, modality: str, given: GivenScan | None) -> Volume:
-        ras, controlled = mask.to_ras(), self.denoiser.follows_masks
-        size = ras.shape if given is None else ras.array[0][given.box].shape
+    def _decoded(self, latent: Tensor, size: Sequence[int]) -> np.ndarray:
         decoded = crop_to(self.codec.decode(latent.cpu())[0], size).float().cpu().numpy()
         if not np.isfinite(decoded).all():
             raise UserError("A sample is not finite, and was not saved. Use --precision fp32, or lower the guidance.")
+        return decoded
+
+    def _image(self, latent: Tensor, mask: Volume, modality: str, given: GivenScan | None) -> Volume:
+        ras, controlled = mask.to_ras(), self.denoiser.follows_masks
+        size = ras.shape if given is None else ras.array[0][given.box].shape
+        decoded = self._decoded(latent, size)
         label = ras.array[0] if controlled else np.zeros(ras.shape, np.uint8)
         if given is not None and given.bounds is not None:
             image = given.composed(self.intensity.clip(decoded, modality))

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from monai_gen.data.patients import patients_of
 from monai_gen.errors import UserError
-from monai_gen.generation.fields import with_fields
+from monai_gen.generation.fields import Columns, Values
 from monai_gen.generation.modalities import fitting_modality
 from monai_gen.generation.outlines import with_outlines
 from monai_gen.generation.planning import mask_requests, with_varied_lesions
@@ -52,7 +52,7 @@ def plan_teacher_requests(
     lesion_shift_mm: float = 0.0,
     outline_from_scans: bool = False,
     text: str | None = None,
-    covariate_values: Mapping[str, Any] | None = None,
+    covariate_values: Values | None = None,
     val_fraction: float = 0.15,
     seed: int = 0,
 ) -> list[SampleRequest]:
@@ -90,7 +90,12 @@ def plan_teacher_requests(
         requests.append(replace(request, index=index, notes=request.notes | {_HELD_OUT: True}))
     requests = with_varied_lesions(requests, teacher, scale=lesion_scale, shift_mm=lesion_shift_mm, seed=seed)
     requests = with_outlines(requests, teacher, wanted=outline_from_scans)
-    return with_fields(requests, teacher, text=text, covariates=covariate_values)
+    columns = Columns(teacher.manifest, text)
+    rows = columns.rows(covariate_values)
+    # Each request draws one row, which a held-out pair shares.
+    turns = [*range(count), *(count + n // 2 for n in range(2 * pairs))]
+    drawn = (rows[derive_seed(seed, "row", turn) % len(rows)] for turn in turns)
+    return list(map(columns.steered, requests, drawn))
 
 
 def _split(requests: list[SampleRequest], share: float, seed: int) -> tuple[list[SampleRequest], list[SampleRequest]]:

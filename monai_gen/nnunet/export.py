@@ -87,7 +87,8 @@ def _volumes(entry: _Entry, labels: LabelTable, clear_background: bool) -> list[
     image, label = read_case(entry.item.case, real=not entry.synthetic)
     scan = image.array[list(entry.channels)]
     # An edited scan keeps its own background.
-    if clear_background and entry.synthetic and label and entry.item.case.fields.get("from_scan") != "inpainting":
+    is_edit = entry.item.case.fields.get("from_scan") in ("inpainting", "counterfactual")
+    if clear_background and entry.synthetic and label and not is_edit:
         scan = np.where(background_of(scan, label.array[0]), 0, scan)
     arrays = [_compact(channel[None]) for channel in scan]
     arrays += [labels.renumber(label.array, synthetic=entry.synthetic)] if label else []

@@ -42,6 +42,8 @@ _WINDOW: Any = Annotated[range_of(FiniteFloat), AfterValidator(_not_empty)]
 _PERCENTILES = range_of(Annotated[float, Field(ge=0, le=100)])
 _SIZE: Any = Annotated[size_of(Annotated[int, Field(ge=1, le=MAX_AXIS_SIZE)]), AfterValidator(_not_too_large)]
 _MARGINS = list_of(Annotated[int, Field(ge=0, le=1024)], 6, 6)
+_VALUES = dict[str, Any] | list[dict[str, Any]] | Path
+_EDITS = Literal["insert", "remove", "extend", "counterfactual"]
 _SCALES = range_of(Annotated[float, Field(gt=0, le=10)])
 
 _FREE, _NOTED, _TEXT, _COMPONENT = {"change": "free"}, {"change": "noted"}, {"text": True}, {"component": True}
@@ -164,7 +166,7 @@ add("early_guidance", Weight, None, "How strongly sampling steers away from the 
 add("modality_guidance", Weight, None, "How strongly a sample follows its modality.")
 add("text", str, None, "A sentence to steer by; null is each case's own.", _TEXT)
 add("text_guidance", Weight, None, "How strongly a sample follows its sentence.")
-add("covariate_values", dict[str, Any], {}, "Values to steer by, such as {age: 60}; empty is each case's own.", _TEXT)
+add("covariate_values", _VALUES, {}, "Values to steer by, such as {age: [40, 60]}, or a table of wanted rows.", _INPUT)
 add("covariate_guidance", Weight, None, "How strongly a sample follows its covariates.")
 add("body_region", _WORDS, [], "The regions that a mask must cover, of head, chest, abdomen and lower.")
 add("anatomy", _LABELS, [], "The labels that a mask must show, by id or name.", _TEXT)
@@ -183,12 +185,14 @@ add("top_k", _COUNT, None, "Let a token model draw only among this many likelies
 add = _section("Editing real scans")
 add("scans", Path, None, "The real scans to start from: a file, a folder or a data list.", _INPUT, _FREE)
 add("label", Path, None, "The label map of a single scan.", _INPUT)
-add("edit", Literal["insert", "remove", "extend"], "insert", "What inpainting does: insert, remove or extend.")
+add("edit", _EDITS, "insert", "What to do with a scan: insert, remove, extend or counterfactual.")
 add("edit_labels", _LABELS, [], "The labels to insert or remove; empty is the model's lesions.", _TEXT)
 add("lesion_mask", Path, None, "A mask of the lesion to insert; null is a random one.", _INPUT)
 add("host_labels", _LABELS, [], "The labels in which a random lesion may lie; empty is any tissue.", _TEXT)
 add("lesion_radius_mm", range_of(_MM), None, "The range of a random lesion's radius; null is 3 to 5 voxels.")
 add("extend_voxels", _MARGINS, [0, 0, 0, 0, 0, 8], "Voxels to add left, right, behind, in front, below and above.")
+add("scan_values", dict[str, Any], {}, "A counterfactual scan's own covariates and text; empty is its row's.", _INPUT)
+add("keep_mask", bool, False, "Let a counterfactual follow its scan's label map, and save that map with it.")
 add("interpolation_steps", NonNegativeInt, 0, "Number of images that a diffusion autoencoder puts between two scans.")
 
 add = _section("The report")

@@ -6,7 +6,7 @@ output_dir: output          # The folder that the results go to.
 # The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
 preset: auto
 roi_labels: $[] if @data else ['lesion']   # The lesions that the model learns to draw; empty is every label.
-edit: insert                # What inpainting does: insert, remove or extend.
+edit: insert                # What to do with a scan: insert, remove, extend or counterfactual.
 host_labels: $[] if @data else ['liver']  # The labels in which a random lesion may lie; empty is any tissue.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 
@@ -86,7 +86,7 @@ early_guidance: null        # How strongly sampling steers away from the early U
 modality_guidance: null     # How strongly a sample follows its modality.
 text: null                  # A sentence to steer by; null is each case's own.
 text_guidance: null         # How strongly a sample follows its sentence.
-covariate_values: {}        # Values to steer by, such as {age: 60}; empty is each case's own.
+covariate_values: {}        # Values to steer by, such as {age: [40, 60]}, or a table of wanted rows.
 covariate_guidance: null    # How strongly a sample follows its covariates.
 body_region: []             # The regions that a mask must cover, of head, chest, abdomen and lower.
 anatomy: []                 # The labels that a mask must show, by id or name.
@@ -107,6 +107,8 @@ edit_labels: []             # The labels to insert or remove; empty is the model
 lesion_mask: null           # A mask of the lesion to insert; null is a random one.
 lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
 extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
+scan_values: {}             # A counterfactual scan's own covariates and text; empty is its row's.
+keep_mask: false            # Let a counterfactual follow its scan's label map, and save that map with it.
 interpolation_steps: 0      # Number of images that a diffusion autoencoder puts between two scans.
 
 # === Further settings: the report
@@ -619,6 +621,8 @@ requests:
   interpolation_steps: "@interpolation_steps"
   source_contrasts: "@source_contrasts"
   target_contrasts: "@target_contrasts"
+  scan_values: "@scan_values"
+  keep_mask: "@keep_mask"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"

@@ -87,7 +87,7 @@ early_guidance: null        # How strongly sampling steers away from the early U
 modality_guidance: null     # How strongly a sample follows its modality.
 text: null                  # A sentence to steer by; null is each case's own.
 text_guidance: null         # How strongly a sample follows its sentence.
-covariate_values: {}        # Values to steer by, such as {age: 60}; empty is each case's own.
+covariate_values: {}        # Values to steer by, such as {age: [40, 60]}, or a table of wanted rows.
 covariate_guidance: null    # How strongly a sample follows its covariates.
 body_region: []             # The regions that a mask must cover, of head, chest, abdomen and lower.
 anatomy: []                 # The labels that a mask must show, by id or name.

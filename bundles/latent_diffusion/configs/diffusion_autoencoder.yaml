@@ -85,7 +85,7 @@ early_guidance: null        # How strongly sampling steers away from the early U
 modality_guidance: null     # How strongly a sample follows its modality.
 text: null                  # A sentence to steer by; null is each case's own.
 text_guidance: null         # How strongly a sample follows its sentence.
-covariate_values: {}        # Values to steer by, such as {age: 60}; empty is each case's own.
+covariate_values: {}        # Values to steer by, such as {age: [40, 60]}, or a table of wanted rows.
 covariate_guidance: null    # How strongly a sample follows its covariates.
 body_region: []             # The regions that a mask must cover, of head, chest, abdomen and lower.
 anatomy: []                 # The labels that a mask must show, by id or name.
@@ -102,12 +102,14 @@ withhold_copies: true       # Write no sample that is a copy of a training scan.
 # === Further settings: editing real scans
 scans: "@held_out_cases"    # The real scans to start from: a file, a folder or a data list.
 label: null                 # The label map of a single scan.
-edit: insert                # What inpainting does: insert, remove or extend.
+edit: insert                # What to do with a scan: insert, remove, extend or counterfactual.
 edit_labels: []             # The labels to insert or remove; empty is the model's lesions.
 lesion_mask: null           # A mask of the lesion to insert; null is a random one.
 host_labels: []             # The labels in which a random lesion may lie; empty is any tissue.
 lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
 extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
+scan_values: {}             # A counterfactual scan's own covariates and text; empty is its row's.
+keep_mask: false            # Let a counterfactual follow its scan's label map, and save that map with it.
 interpolation_steps: 0      # Number of images that a diffusion autoencoder puts between two scans.
 
 # === Further settings: the report
@@ -612,6 +614,8 @@ requests:
   interpolation_steps: "@interpolation_steps"
   source_contrasts: "@source_contrasts"
   target_contrasts: "@target_contrasts"
+  scan_values: "@scan_values"
+  keep_mask: "@keep_mask"
   edit_options:
     kind: "@edit"
     lesions: "@edit_labels"

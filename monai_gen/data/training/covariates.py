@@ -65,6 +65,12 @@ class Covariate:
             )
         return cls(column, categories=categories)
 
+    def as_target(self, value: str) -> float:
+        """For a classifier: the category's place or else -1, or the number itself or else NaN."""
+        if self.categories:
+            return self.read(value) if value else -1
+        return math.nan if (number := _number(value)) is None else number
+
     def read(self, value: str) -> float:
         """The category's place, or the number's z-score."""
         number = _number(value)

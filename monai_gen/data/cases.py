@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from monai_gen.data.contrast_roles import ContrastRoles
 from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.alignment import align_contrast, align_label
 from monai_gen.data.io.contrasts import Contrast
@@ -121,6 +122,7 @@ class DataList:
     ``channels`` names the contrasts of cases that have several. ``label_names`` is the table in which every case's
     labels are read, and ``declared_names`` the part of it that is not from the label files themselves. ``regions``
     and ``regions_class_order`` are nnU-Net's. ``aliases`` also apply to names that are given later.
+    ``contrast_roles`` says what the training pairs of a translation between named contrasts read and write.
     """
 
     cases: list[Case]
@@ -131,6 +133,7 @@ class DataList:
     regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     regions_class_order: Sequence[int] = ()
     aliases: Aliases = field(default_factory=dict)
+    contrast_roles: ContrastRoles | None = None
 
     def with_label_names(self, given: Mapping[int, str], known: Mapping[int, str] | None = None) -> "DataList":
         """With ``given`` over the source's own table. Files that name their labels are renumbered to match.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from monai_gen.data.cases import Case
+from monai_gen.data.contrast_roles import ContrastRoles, Names, chosen_contrasts, find_contrast
 from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.alignment import align_contrast
 from monai_gen.data.io.columns import known_modality
 from monai_gen.data.io.contrast_sets import contrast_key, is_unnamed, read_contrasts, split_contrast
 from monai_gen.data.io.contrasts import Contrast
-from monai_gen.data.training.contrast_roles import ContrastRoles, Names, chosen_contrasts, find_contrast
 from monai_gen.data.training.pairs import stacked_sources
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, collected, raise_problems
@@ -79,6 +79,9 @@ class ContrastFiller:
     def to_fill(self, cases: Sequence[Case]) -> list[Case]:
         """The cases, with the modality of what is written. A run's pairs that read the same scans count once."""
         distinct, problems = dict[object, Case](), list[str]()
+        if any(own.is_source for case in cases for own in case.contrasts):
+            # In a list with source columns, a row that has only its image must not have that taken for a source.
+            cases = [replace(case, contrasts=(*case.contrasts, Contrast("source", is_source=True))) for case in cases]
         for case in cases:
             with collected(problems):
                 read = tuple(self.to_read(case))

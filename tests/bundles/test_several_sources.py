@@ -10,7 +10,7 @@ import torch
 
 import monai_gen
 from monai_gen.data import check_data, read_data_list
-from monai_gen.data.training.contrast_roles import translation_data
+from monai_gen.data.training.contrast_pairs import translation_pairs
 from monai_gen.data.training.pairs import PairedScans
 from monai_gen.data.training.patches import Patch
 from monai_gen.errors import UserError
@@ -88,14 +88,14 @@ LAYOUTS = {
 
 
 def pairs_of(source, sources=None, targets=None, **options):
-    return translation_data(read_data_list(source, by_contrast=True, **options), sources=sources, targets=targets)
+    return translation_pairs(read_data_list(source, by_contrast=True, **options), sources=sources, targets=targets)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_each_contrast_the_others_of_its_patient(layout, cohort, log):
     source, options = LAYOUTS[layout](cohort)
     found = {}
-    for case in pairs_of(source, **options).pairs.cases:
+    for case in pairs_of(source, **options).cases:
         patient, name = case.name[:2], case.modality.removeprefix("mri_")
         assert np.array_equal(case.read_image().array[0], scan(patient, name).transpose(1, 0, 2)[::-1, ::-1])
         found[patient, name] = {own.modality.removeprefix("mri_") for own in case.contrasts}
@@ -111,8 +111,8 @@ def test_named_contrasts_and_source_columns_fix_the_direction(cohort):
         pairs_of(csv(cohort, ["source_t1", "image", "source_image_t1c"]), modality="flair"),
         pairs_of(listing(cohort, "sources.json", as_list, modality="flair")),
     ):
-        assert data.roles.sources == ("t1", "t1c") and len(data.roles.targets) == 1
-        found = [(case.images[0].name, len(case.contrasts)) for case in data.pairs.cases]
+        assert data.contrast_roles.sources == ("t1", "t1c") and len(data.contrast_roles.targets) == 1
+        found = [(case.images[0].name, len(case.contrasts)) for case in data.cases]
         assert found == [("p0_flair.nii.gz", 2), ("p1_flair.nii.gz", 2), ("p2_flair.nii.gz", 1)]
 
 
@@ -129,7 +129,7 @@ def test_data_that_cannot_be_paired_is_refused_by_name(cohort, tmp_path):
         ([[a, b, None]], {"modality": NAMES}, "a_flair has the same voxels as t1 and as flair"),
     ):
         with pytest.raises(UserError, match=message):
-            check_data(pairs_of(listing(tmp_path, "list.json", [{"image": row} for row in rows], **header)).pairs)
+            check_data(pairs_of(listing(tmp_path, "list.json", [{"image": row} for row in rows], **header)))
 
 
 def test_nothing_of_a_target_reaches_its_inputs(tmp_path):
@@ -138,12 +138,12 @@ def test_nothing_of_a_target_reaches_its_inputs(tmp_path):
     def items(factor):
         phases = np.stack([scan("p0", "t1"), scan("p0", "flair") ** factor, scan("p0", "t1c")], -1)
         rows = [save_nifti(tmp_path / f"{factor}.nii", phases).name]
-        translation = pairs_of(listing(tmp_path, "list.json", rows, modality=["T1_pre", "T1_post1", "T1_post2"]))
-        data = check_data(translation.pairs, val_fraction=0)
-        sources = PairedScans(tmp_path / "cache", data, modality="mri", roles=translation.roles)
+        pairs = pairs_of(listing(tmp_path, "list.json", rows, modality=["T1_pre", "T1_post1", "T1_post2"]))
+        data = check_data(pairs, val_fraction=0)
+        sources = PairedScans(tmp_path / "cache", data, modality="mri")
         patches = (Patch(data.train[0], (0, 0, 0), (8, 8, 4), np.random.default_rng(n)) for n in range(30))
         assert data.train[0].target.name == "T1_post1" and len(set(data.patients.values())) == 1
-        return translation.roles, torch.utils.data.default_collate([sources(patch, {}) for patch in patches])
+        return data.contrast_roles, torch.utils.data.default_collate([sources(patch, {}) for patch in patches])
 
     (roles, batch), (_, other) = items(1), items(2)
     assert all(torch.equal(batch[key], other[key]) for key in ("source", "region", "contrast"))
@@ -181,6 +181,43 @@ def test_several_samples_are_draws_with_an_uncertainty(run, cohort, tmp_path):
     assert {row["num_steps"] for row in read_json(tmp_path / "dataset.json")["training"]} == {15}
     spread = nib.load(tmp_path / "uncertainty/p3.nii.gz").get_fdata()
     assert spread.any((0, 1, 2)).tolist() == [False, True, False]
+
+
+def test_python_gives_one_result_however_the_contrasts_are_given(model, cohort, tmp_path):
+    paths = {name: cohort / file("p0", name) for name in NAMES}
+    expected = model.generate({"t1": paths["t1"], "t1c": paths["t1c"], "flair": None}).image[1]
+    two = save_nifti(tmp_path / "p0.nii", np.stack([scan("p0", "t1c"), scan("p0", "t1")], -1), AFFINE)
+    other_flair = nib.Nifti1Image(np.ones((3, 3, 3), np.float32).cumsum(0), np.eye(4))
+    for given, settings in (
+        ({"T1ce": nib.load(paths["t1c"]), "T1w": nib.load(paths["t1"])}, {}),
+        (paths | {"flair": other_flair}, {}),
+        (cohort / "p0", {}),
+        (cohort / "stacked/all/p0.nii.gz", {}),
+        (two, {"source_contrasts": ["t1c", "t1"]}),
+    ):
+        assert torch.equal(model.generate(given, target_contrasts="flair", **settings).image, expected[None])
+    alone = model.generate(paths["t1"])
+    assert alone.record["filled"] == ["flair", "t1c"] and not torch.equal(alone.image[1], expected)
+    assert not torch.equal(alone.image[1], alone.image[2])
+    assert torch.equal(model.dataset([{"t1": paths["t1"], "t1c": paths["t1c"]}])[0]["image"][1], expected)
+
+
+def test_generation_refuses_what_it_cannot_read(model, cohort, quick_run, tmp_path):
+    t1, unnamed = cohort / file("p0", "t1"), save_nifti(tmp_path / "x.nii", scan("p0", "flair"), AFFINE)
+    far = save_nifti(tmp_path / "far.nii", scan("p0", "t1c"), nib.affines.from_matvec(np.eye(3), (900, 0, 0)))
+    for given, settings, message in (
+        ({"t1": t1, "t2": unnamed}, {}, "p0 has the contrast 't2', and the model knows only t1, flair, t1c"),
+        ({"t2": unnamed}, {}, "x has the contrast 't2'"),
+        (save_nifti(tmp_path / "x_T2w.nii", scan("p0", "t1")), {}, "x_T2w has the contrast 'T2w'"),
+        (t1, {"target_contrasts": "t1"}, "p0_t1 has nothing to read"),
+        (t1, {"target_contrasts": "dwi"}, "target_contrasts has 'dwi'"),
+        (unnamed, {}, "Nothing says which of the contrasts .* the case x has"),
+        ({"t1": t1, "t1c": far}, {}, "far.nii and .* cover different places"),
+    ):
+        with pytest.raises(UserError, match=message):
+            model.generate(given, **settings)
+    with pytest.raises(UserError, match="not trained on named contrasts. Unset target_contrasts"):
+        monai_gen.load(quick_run).generate(target_contrasts="flair")
 
 
 @pytest.mark.slow

@@ -112,7 +112,9 @@ class _ReaderWithGaps(ContrastReader):
         super().__init__(images, *arguments)
         lists = [[value for value in own if value] for own in images if isinstance(own, list)]
         names = [[split_contrast(Path(str(value)))[1] for value in own] for own in lists]
-        self.by_stems = bool(names) and all(all(own) and len(set(own)) == len(own) for own in names)
+        self.by_stems = any(len(own) > 1 for own in names) and all(
+            all(own) and len(set(own)) == len(own) for own in names
+        )
         alone = [own for own in images if not isinstance(own, Mapping) and len(cell_values(own)) == 1]
         files = [file for own in alone for file in self.all_files(own)[:1]]
         with ThreadPoolExecutor(_READERS) as readers:
@@ -145,9 +147,9 @@ class _ReaderWithGaps(ContrastReader):
                 return [replace(own, index=index) for index, own in enumerate(contrasts)]
         if 1 < count != len(paths) and (placed := self._placed(list(filter(None, paths)))):
             return self._described(placed, [])
-        if count < 2 and self.by_stems and isinstance(image, list):
-            names = {str(split_contrast(path)[1]): path for path in paths if path}
-            return [Contrast(name, implied_modality(name), path=path) for name, path in names.items()]
+        names = {split_contrast(path)[1]: path for path in paths if path}
+        if count < 2 and self.by_stems and all(names):
+            return [Contrast(name, implied_modality(name), path=path) for name, path in names.items() if name]
         if len(paths) == 1:
             return self._contrasts(image)[0][:1] if count < 2 else [Contrast("channel 0", path=paths[0])]
         if 1 < count != len(paths):

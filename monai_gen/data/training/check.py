@@ -119,7 +119,7 @@ def check_data(
     facts = {name: own.on(grid) for name, own in facts.items()}
     data = TrainingData(
         train, held, facts, names, intensity, label_bits, roi_ids, text_column, covariates,
-        categorical=categorical, grid=grid, patients=patients,
+        categorical=categorical, grid=grid, patients=patients, contrast_roles=data_list.contrast_roles,
     )  # fmt: skip
     logger.info(data.summary())
     read = {text_column, *covariates, *base_columns, isinstance(group_by, str) and column_key(group_by)}

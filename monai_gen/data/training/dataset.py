@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from monai_gen.data.cases import Case
+from monai_gen.data.contrast_roles import ContrastRoles
 from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.names import describe_labels, label_ids, name_key
@@ -37,6 +38,7 @@ class TrainingData:
     categorical: Sequence[str] = ()
     grid: WorkingGrid = WorkingGrid()
     patients: Mapping[str, str] = field(default_factory=dict)
+    contrast_roles: ContrastRoles | None = None
 
     @property
     def spatial_dims(self) -> int:

@@ -12,7 +12,6 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.contrast_sets import read_contrasts
 from monai_gen.data.io.contrasts import Contrast
 from monai_gen.data.training.cache import ScanCache
-from monai_gen.data.training.contrast_roles import ContrastRoles
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item
 from monai_gen.data.training.patches import Patch
@@ -53,9 +52,10 @@ def working_regions(grid: WorkingGrid, regions: Volume) -> np.ndarray:
 class PairedScans(ScanCache):
     """Adds the case's sources on the patch's grid as ``source``, and what each does not cover as ``region``.
 
+    With named contrasts, the item's ``contrast`` says which is the target.
+
     Args:
         modality: of a ``source_image`` that has no name.
-        roles: for named contrasts. The item's ``contrast`` then says which is the target.
         all_sources: the share of the items that show every source that their case has. The others show a random
             few, so that the model learns to do without any one.
     """
@@ -66,9 +66,9 @@ class PairedScans(ScanCache):
         data: TrainingData,
         *,
         modality: str,
-        roles: ContrastRoles | None = None,
         all_sources: float = 0.5,
     ) -> None:
+        roles = data.contrast_roles
         super().__init__(folder, data, roles.model_dump() if roles else modality)
         self.modality, self.roles, self.all_sources = modality, roles, all_sources
         self.names = roles.sources if roles else ("source",)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from monai.networks.nets.autoencoderkl import Encoder
 from torch import Tensor
 
-from monai_gen.data.training.contrast_roles import ContrastRoles
+from monai_gen.data.contrast_roles import ContrastRoles
 from monai_gen.errors import UserError
 from monai_gen.losses.pooling import mean_pooled
 from monai_gen.networks.architecture import register_network

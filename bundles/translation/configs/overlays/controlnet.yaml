@@ -7,7 +7,7 @@ mask_conditioner:
   task: "@translation_task"
   latent_channels: null
   source_modality: "@source_modality"
-  roles: $@translation.roles
+  roles: $@dataset.contrast_roles
 controlnet_network::conditioning_embedding_in_channels: $@mask_conditioner.width(@dataset.num_channels)
 controlnet_patches::labelled: false
 controlnet_validation_patches::labelled: false

@@ -1,95 +1,39 @@
-"""Which contrasts a translation model reads and writes, and the training pairs that follow from that."""
+"""The training pairs of translation, from cases that each have some of the contrasts."""
 
 import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-from pydantic import BaseModel, ConfigDict, model_validator
+from dataclasses import replace
 
 from monai_gen.data.cases import Case, DataList
+from monai_gen.data.contrast_roles import ContrastRoles, Names, chosen_contrasts
 from monai_gen.data.intensity import Channel
-from monai_gen.data.io.columns import known_modality
 from monai_gen.data.io.contrast_sets import contrast_key, is_unnamed
 from monai_gen.data.io.contrasts import Contrast
-from monai_gen.errors import UserError, brief, raise_problems, suggestion
+from monai_gen.errors import UserError, brief, raise_problems
 
 logger = logging.getLogger(__name__)
 
-Names = Sequence[int | str] | None
 
-
-class ContrastRoles(BaseModel):
-    """All the contrasts of a model's data in their order, and by name those that it can read and can write."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    channels: tuple[Channel, ...]
-    sources: tuple[str, ...]
-    targets: tuple[str, ...]
-
-    @model_validator(mode="after")
-    def _names_its_channels(self) -> "ContrastRoles":
-        if not (self.sources and self.targets and {*self.sources, *self.targets} <= set(self.names)):
-            raise ValueError("sources and targets must each name some of the channels")
-        return self
-
-    @property
-    def names(self) -> list[str]:
-        return [channel.name for channel in self.channels]
-
-    def channel(self, name: str) -> Channel:
-        return self.channels[self.names.index(name)]
-
-    def one_hot(self, target: str) -> list[float]:
-        return [float(name == target) for name in self.targets]
-
-
-def find_contrast(name: str, channels: Sequence[Channel]) -> Channel | None:
-    """The channel of this name in any spelling, or else the only one of this modality."""
-    named = [own for own in channels if contrast_key(own.name) == contrast_key(name)]
-    found = named or [own for own in channels if own.modality == known_modality(name)]
-    return found[0] if len(found) == 1 else None
-
-
-def chosen_contrasts(choice: Names, channels: Sequence[Channel], setting: str) -> list[str]:
-    """The channels' own names for a setting's, which may also count them from 0."""
-    names, chosen = [channel.name for channel in channels], []
-    for item in map(str, [choice] if isinstance(choice, int | str) else choice or ()):
-        by_place = channels[int(item)] if item.isdecimal() and int(item) < len(channels) else None
-        if (found := find_contrast(item, channels) or by_place) is None:
-            raise UserError(f"{setting} has '{item}'.{suggestion(item, names)} The contrasts are: {brief(names)}.")
-        chosen.append(found.name)
-    return list(dict.fromkeys(chosen))
-
-
-@dataclass(frozen=True)
-class TranslationData:
-    """``pairs`` has a case for each scan that can be a target, with the rest of its row as its ``contrasts``.
-
-    ``roles`` is None for plain pairs of one ``image`` and one ``source_image``, which need no names.
-    """
-
-    pairs: DataList
-    roles: ContrastRoles | None = None
-
-
-def translation_data(
+def translation_pairs(
     data_list: DataList, *, sources: Names = None, targets: Names = None, source_modality: str = "mri"
-) -> TranslationData:
-    """Turn a list that was read ``by_contrast`` into pairs. Any other list is left as it is.
+) -> DataList:
+    """A case for each scan that can be a target, with the rest of its row as its ``contrasts``.
+
+    Plain pairs of one ``image`` and one ``source_image`` need no names, and get no ``contrast_roles``. A list that
+    was not read ``by_contrast`` is left as it is.
 
     Args:
         sources, targets: the contrasts to read and to write. One that is not given is all that the other leaves.
             Without both, source columns are read and ``image`` is written, or else every contrast is both.
         source_modality: of the source columns whose names do not tell.
     """
-    raise_problems(f"The data has {len(data_list.problems)} problem(s):", data_list.problems)
     if not any(case.contrasts for case in data_list.cases):
-        if sources or targets:
+        if data_list.cases and (sources or targets):
             raise UserError("Restoration reads and writes the same scan. Unset source_contrasts and target_contrasts.")
-        return TranslationData(data_list)
+        return data_list
+    raise_problems(f"The data has {len(data_list.problems)} problem(s):", data_list.problems)
     cases = [
         replace(case, contrasts=tuple(_with_modality(own, source_modality) for own in case.contrasts))
         for case in data_list.cases
@@ -97,7 +41,7 @@ def translation_data(
     listed = [own for case in cases for own in case.contrasts]
     has_one_image = len({contrast_key(own.name) for own in listed if not own.is_source}) < 2
     if has_one_image and {own.name for own in listed if own.is_source} <= {"source"} and not (sources or targets):
-        return TranslationData(_plain_pairs(replace(data_list, cases=cases)))
+        return _plain_pairs(replace(data_list, cases=cases))
     roles = _roles(cases, sources, targets)
     pairs = {case.name: _pairs_of(case, roles) for case in cases}
     kept = [pair for own in pairs.values() for pair in own]
@@ -123,7 +67,7 @@ def translation_data(
     )
     counts = brief(f"{name} ({written[name]} scans)" for name in roles.targets)
     logger.info("The model reads any of %s, and writes %s.", brief(roles.sources), counts)
-    return TranslationData(replace(data_list, cases=sorted(kept, key=lambda pair: pair.name)), roles)
+    return replace(data_list, cases=sorted(kept, key=lambda pair: pair.name), contrast_roles=roles)
 
 
 def _with_modality(contrast: Contrast, source_modality: str) -> Contrast:

@@ -85,20 +85,17 @@ class ContrastFiller:
         for case in cases:
             with collected(problems):
                 read = tuple(self.to_read(case))
-                distinct.setdefault(
-                    read if case.target else case.name, replace(case, modality=self.channels[0].modality)
-                )
+                distinct.setdefault(read if case.target else case.name, case)
         raise_problems(f"{len(problems)} case(s) cannot be used:", problems)
         if not any(self.notes(case)["filled"] for case in cases):
             logger.warning("No contrast is missing, so the scans stay as they are. target_contrasts draws one anew.")
-        return list(distinct.values())
+        return [replace(case, modality=self.channels[0].modality) for case in distinct.values()]
 
     def to_read(self, case: Case) -> list[Contrast]:
         """The case's sources in the model's order, and with its names and ways of scaling."""
         present = {name: own for name, own in self._named(case) if own.path}
-        if not (
-            read := [self.roles.channel(name) for name in self.roles.sources if name in present.keys() & self.sources]
-        ):
+        read = [self.roles.channel(name) for name in self.roles.sources if name in present.keys() & self.sources]
+        if not read:
             raise UserError(
                 f"The case {case.name} has nothing to read. It has {brief(present) or 'no known contrast'}, and needs "
                 f"one of: {brief(self.sources) or 'the contrasts that target_contrasts does not name'}."
@@ -126,11 +123,10 @@ class ContrastFiller:
         )
 
     def _guessed_names(self, case: Case, contrasts: Sequence[Contrast]) -> Sequence[str]:
-        """Of scans that their list does not name: by the setting, by their files' names, or by their number."""
-        if len(contrasts) == len(self.named_sources):
-            return self.named_sources
+        """Of scans that their list does not name: by their files' names, by the setting, or by their number."""
         names = [self._name_of_file(case, own) for own in contrasts]
-        for order in (list(dict.fromkeys(filter(None, names))), self.roles.names, self.roles.sources):
+        by_files = list(dict.fromkeys(filter(None, names)))
+        for order in (by_files, self.named_sources, self.roles.names, self.roles.sources):
             if len(order) == len(names) and all(name in (None, own) for name, own in zip(names, order, strict=True)):
                 return order
         raise UserError(
@@ -141,12 +137,13 @@ class ContrastFiller:
     def _name_of_file(self, case: Case, contrast: Contrast) -> str | None:
         if contrast.path is None or contrast.index is not None:
             return None
-        channels = self.roles.channels
-        endings = (split_contrast(contrast.path, names)[1] for names in (self.roles.names, None))
+        channels, names = self.roles.channels, [name for name in self.roles.names if not is_unnamed(Contrast(name))]
+        endings = (split_contrast(contrast.path, own)[1] for own in (names, None))
         for sign in filter(None, (contrast.modality, *endings)):
             if found := find_contrast(sign, channels):
                 return found.name
-            if fitting_modality(known_modality(sign), [channel.modality for channel in channels]) is None:
+            is_foreign = fitting_modality(known_modality(sign), [channel.modality for channel in channels]) is None
+            if is_foreign and not self.named_sources:
                 raise self._unknown(case, sign)
         return None
 

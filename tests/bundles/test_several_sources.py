@@ -233,3 +233,25 @@ def test_a_volume_model_writes_two_contrasts_in_their_own_units(overlays, cohort
     sample = monai_gen.load(tmp_path).generate(save_nifti(tmp_path / "x.nii", scan("p0", "t1"), AFFINE))
     assert sample.image.shape == (2, *SHAPE) and np.allclose(sample.image.affine, AFFINE)
     assert sample.image[0].max() < 2 < sample.image[1].max()
+
+
+@pytest.mark.slow
+def test_a_model_learns_to_use_every_source_that_is_there(tmp_path):
+    """The target is the sum of two independent sources, so either one explains half of its variance."""
+
+    def row(patient):
+        rng = np.random.default_rng(patient)
+        a, b = np.kron(rng.random((2, 4, 4, 8)), np.ones((4, 4, 1))).astype(np.float32)
+        scans = {"a": a, "b": b, "sum": a + b}
+        return {name: str(save_nifti(tmp_path / f"{patient}_{name}.nii", x)) for name, x in scans.items()}
+
+    data = listing(tmp_path, "list.json", [{"image": row(patient)} for patient in range(12)], modality="MRI")
+    settings = {"latent_space": "voxels", "spatial_dims": 2, "unet_channels": [16, 16], "max_steps": 200}
+    model = monai_gen.train("translation", data=data, output_dir=tmp_path / "run", **SHORT | settings)
+    new = row(99)
+    truth = nib.load(new["sum"]).get_fdata().ravel()
+    both, *alone = (
+        np.corrcoef(model.generate({name: new[name] for name in names}).image[2].ravel(), truth)[0, 1]
+        for names in ("ab", "a", "b")
+    )
+    assert both > 0.9 and all(0.5 < own < 0.8 for own in alone), (both, alone)

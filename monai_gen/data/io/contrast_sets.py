@@ -112,9 +112,8 @@ class _ReaderWithGaps(ContrastReader):
         super().__init__(images, *arguments)
         lists = [[value for value in own if value] for own in images if isinstance(own, list)]
         names = [[split_contrast(Path(str(value)))[1] for value in own] for own in lists]
-        self.by_stems = any(len(own) > 1 for own in names) and all(
-            all(own) and len(set(own)) == len(own) for own in names
-        )
+        are_told_apart = all(len(set(own) - {None}) == len(own) for own in names)
+        self.by_stems = are_told_apart and any(len(own) > 1 for own in names)
         alone = [own for own in images if not isinstance(own, Mapping) and len(cell_values(own)) == 1]
         files = [file for own in alone for file in self.all_files(own)[:1]]
         with ThreadPoolExecutor(_READERS) as readers:

@@ -1,7 +1,5 @@
 # What generation needs to start from real scans.
 
-source_contrasts: null
-target_contrasts: null
 requests::scans: "@scans"
 requests::label: "@label"
 requests::lesion_mask: "@lesion_mask"

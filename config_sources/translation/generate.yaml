@@ -3,6 +3,8 @@
 model_dir: output/model
 scans: null
 output_dir: samples
+source_contrasts: null
+target_contrasts: null
 num_samples: $1 if roles_of(@model.manifest) else 4
 spacing: null
 

@@ -2,7 +2,9 @@
 # With slice_thickness or added_noise, the other scan is a degraded copy, which is made on the fly.
 data: null   # Cases with several contrasts, or with the columns image and source_image; null is MR and CT phantoms.
 output_dir: output
-preset: tiny
+preset: auto
+source_contrasts: null
+target_contrasts: null
 source_modality: mri
 slice_thickness: null
 added_noise: 0
@@ -42,7 +44,7 @@ sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedSc
 stages: [autoencoder, encode, diffusion, generate]
 num_phantoms: 60
 scans: "@held_out_cases"
-recipe::family: translation
+recipe::family: $'contrasts' if @dataset.contrast_roles else 'translation'
 scans_to_read: $@data or monai_gen.data.write_phantoms(Path(@output_dir, 'phantoms'), count=@num_phantoms, shape=@phantom_size, paired=not @degradation, described=bool(@text_column or @covariates))
 patch_extras: ["@sources"]
 requests::degradation: "@degradation"

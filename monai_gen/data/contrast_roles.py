@@ -48,7 +48,7 @@ def find_contrast(name: str, channels: Sequence[Channel]) -> Channel | None:
 def chosen_contrasts(choice: Names, channels: Sequence[Channel], setting: str) -> list[str]:
     """The channels' own names for a setting's, which may also count them from 0."""
     names, chosen = [channel.name for channel in channels], []
-    for item in map(str, [choice] if isinstance(choice, int | str) else choice or ()):
+    for item in map(str, choice or ()):
         by_place = channels[int(item)] if item.isdecimal() and int(item) < len(channels) else None
         if (found := find_contrast(item, channels) or by_place) is None:
             raise UserError(f"{setting} has '{item}'.{suggestion(item, names)} The contrasts are: {brief(names)}.")

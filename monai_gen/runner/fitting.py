@@ -32,7 +32,7 @@ _SMALL_SIDE, _MORE_STEPS, _LABEL_WEIGHT = 0.6, 2.5, 5
 _CONTROLNET_SHIFT = 3.0
 _EARLY_SHARE = 0.15
 # An early U-Net is not measured to help these families, whose U-Net reads a scan or a code.
-_READ_A_VOLUME = ("inpainting", "translation", "diffusion_autoencoder")
+_READ_A_VOLUME = ("inpainting", "translation", "contrasts", "diffusion_autoencoder")
 # Guidance overshoots contrast, and in CT the values themselves matter.
 _CT_GUIDANCE = 1.4
 # An autoguided flow model of small volumes keeps its Dice and feature distance at this many steps.

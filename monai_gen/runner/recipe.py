@@ -251,12 +251,15 @@ RECIPE_VALUES = {
 
 _UNFITTED = {"planned_recipe": _row(False)}
 _ROWS = {name: field.json_schema_extra["presets"] for name, field in _FIELDS.items()}
+_TRANSLATION = _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000), "max_masks": _row(4, 32, 16, 16)}
 
 # The rows in which a family of models differs from latent diffusion.
 FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
     "latent_diffusion": {},
     "inpainting": _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000, small_2d=10_000)},
-    "translation": _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000), "max_masks": _row(4, 32, 16, 16)},
+    "translation": _TRANSLATION,
+    # Its default image is one step from pure noise, so that is where it trains most.
+    "contrasts": _TRANSLATION | {"diffusion_loss": _row("l1"), "diffusion_time_shift": _row(3)},
     "mask_model": _UNFITTED | {"latent_patch_size": _row(None), "adversarial_weight": _row(0), "conditions": _row([])},
     "diffusion_autoencoder": _UNFITTED | {"latent_patch_size": _row(None)},
     "distillation": _UNFITTED,

@@ -72,7 +72,7 @@ def train(options):
     run_config(
         "translation:pipeline", data=options.data, output_dir=options.folder / "run", target_contrasts="flair",
         spatial_dims=2, latent_space="voxels", backbone="unet", unet_channels=[8, 16, 48, 64], latent_patch_size=64,
-        diffusion_batch_size=8, diffusion_steps=options.steps, diffusion_loss="l1", diffusion_time_shift=3,
+        diffusion_batch_size=8, diffusion_steps=options.steps,
         stages="encode,diffusion", num_previews=0, validation_interval=options.steps, checkpoint_seconds=600,
         train_handlers=[TrainingTime()],
     )  # fmt: skip

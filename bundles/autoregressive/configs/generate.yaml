@@ -27,6 +27,10 @@ modality: null              # The modality, such as ct or mri_t1; null is the da
 aliases: {}                 # Names that are read as another label, such as {GTV_1: GTV}.
 text_encoder: null          # The Hugging Face model that reads sentences; null is all-MiniLM-L6-v2.
 
+# === Further settings: other kinds of model
+source_contrasts: null      # The contrasts that translation reads; null is all that it can.
+target_contrasts: null      # The contrasts that translation writes; null is all that it can.
+
 # === Further settings: generation
 masks: null                 # The masks to generate from: a label file, a folder or a data list.
 mask_split: null            # Whose masks to use: held_out, training or all.
@@ -202,9 +206,6 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
-
-source_contrasts: null
-target_contrasts: null
 
 # === The names that MONAI's tools look for
 bundle_root: .

@@ -70,6 +70,10 @@ encoder_freeze_step: null   # The step from which only the autoencoder's decoder
 input_key: image            # The entry of a patch that the autoencoder encodes.
 target_key: null            # The entry of a patch that the autoencoder reconstructs; null is its input.
 
+# === Further settings: other kinds of model
+source_contrasts: null      # The contrasts that translation reads; null is all that it can.
+target_contrasts: null      # The contrasts that translation writes; null is all that it can.
+
 # === Further settings: generation
 masks: $None if @generate_masks or @mask_library else @held_out_cases   # The masks; by default, the held-out cases'.
 mask_split: null            # Whose masks to use: held_out, training or all.
@@ -681,9 +685,6 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
-
-source_contrasts: null
-target_contrasts: null
 
 # === The evaluate stage: the report
 study:

@@ -5,6 +5,8 @@
 model_dir: output/model     # The model folder.
 scans: null                 # The real scans to start from: a file, a folder or a data list.
 output_dir: samples         # The folder that the results go to.
+source_contrasts: null      # The contrasts that translation reads; null is all that it can.
+target_contrasts: null      # The contrasts that translation writes; null is all that it can.
 num_samples: $1 if roles_of(@model.manifest) else 4  # Number of samples for each mask or scan, or else in all.
 spacing: null               # The spacing in mm, where no mask file gives it.
 
@@ -210,9 +212,6 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
-
-source_contrasts: null
-target_contrasts: null
 
 # === The names that MONAI's tools look for
 bundle_root: .

@@ -5,11 +5,13 @@
 data: null   # Cases with several contrasts, or with the columns image and source_image; null is MR and CT phantoms.
 output_dir: output          # The folder that the results go to.
 # The recipe's size: tiny, small, medium, maisi, or auto, which follows time_budget and is tiny without.
-preset: tiny
-source_modality: mri        # The modality of the scans that are translated.
+preset: auto
+source_contrasts: null      # The contrasts that translation reads; null is all that it can.
+target_contrasts: null      # The contrasts that translation writes; null is all that it can.
+source_modality: mri        # The modality of the source columns whose names do not tell it.
 slice_thickness: null       # Learn to restore scans in which this many slices are averaged into one.
 added_noise: 0              # Learn to remove noise of this deviation, on the scale from 0 to 1.
-num_samples: $1 if @translation.roles else 4  # Number of samples for each mask or scan, or else in all.
+num_samples: $1 if @dataset.contrast_roles else 4  # Number of samples for each mask or scan, or else in all.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 
 # === Further settings: the run
@@ -181,7 +183,7 @@ data_list:
 # Reads and checks every case, and splits the patients. What a base model has fixed wins over a setting.
 dataset:
   _target_: monai_gen.data.check_data
-  data_list: $@translation.pairs
+  data_list: "@pairs"
   intensity: $@model.intensity_rule(@ct_window, @mr_percentiles)
   spatial_dims: $@model.spatial_dims(@spatial_dims)
   target_spacing: $@model.target_spacing(@target_spacing)
@@ -213,7 +215,7 @@ recipe:
   batch_size: "@batch_size"
   conditions: "@conditions"
   lora_rank: "@lora_rank"
-  family: translation
+  family: $'contrasts' if @dataset.contrast_roles else 'translation'
 
 # === The inferer, and the way between images and latents
 inferer:
@@ -423,15 +425,15 @@ degradation:
   axis: 2   # of RAS
   noise: "@added_noise"
 
-translation:
-  _target_: monai_gen.data.training.contrast_roles.translation_data
+pairs:
+  _target_: monai_gen.data.training.contrast_pairs.translation_pairs
   data_list: "@data_list"
   sources: "@source_contrasts"
   targets: "@target_contrasts"
   source_modality: "@source_modality"
 
 translation_task: $'restoration' if @degradation else 'translation'
-sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality, roles=@translation.roles)
+sources: $DegradedScans(@scan_cache, @degradation) if @degradation else PairedScans(Path(@output_dir, 'cache/sources'), @dataset, modality=@source_modality)
 
 # === The diffusion stage
 # The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
@@ -471,7 +473,7 @@ volume_conditioners:
     task: "@translation_task"
     latent_channels: $@model.latent_channels()
     source_modality: "@source_modality"
-    roles: $@translation.roles
+    roles: $@dataset.contrast_roles
 
 concatenated_mask: []
 augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
@@ -485,7 +487,7 @@ required_conditions: $@conditions or ['modality'] * ('modality' in @recipe.condi
 diffusion_denoiser:
   _target_: monai_gen.networks.Denoiser
   unet: "@unet"
-  scheduler: $@model.start_process(@contrast_scheduler if @translation.roles else @scheduler)
+  scheduler: $@model.start_process(@contrast_scheduler if @dataset.contrast_roles else @scheduler)
   conditioners: $@model.start_conditioners(@unet, @recipe.condition_scale, @extra_conditioners, wanted=@recipe.conditions, required=@required_conditions, **@connections)
   activation_checkpointing: "@activation_checkpointing"
   unet_reads_augmentation: $bool(@latent_cache.copies)
@@ -779,7 +781,7 @@ requests:
   outline_from_scans: "@outline_from_scans"
   text: "@text"
   covariate_values: "@covariate_values"
-  modality: $None if @translation.roles else @modality
+  modality: $None if @dataset.contrast_roles else @modality
   decoder: "@decoder"
   device: "@device"
   seed: "@seed"
@@ -839,7 +841,7 @@ sample_folder: {_target_: monai_gen.generation.sample_folder.SampleFolder, path:
 sample_generator:
   _target_: monai_gen.engines.SampleGenerator
   requests: "@requests"
-  modality: $None if @translation.roles else @model.known_modality(@modality)
+  modality: $None if @dataset.contrast_roles else @model.known_modality(@modality)
   synthesizer: "@synthesizer"
   manifest: $@model.manifest
   folder: "@sample_folder"
@@ -850,9 +852,6 @@ sample_generator:
   replace_changed: "@accept_changes"
   copy_guard: "@copy_guard"
   handlers: [$monai_gen.handlers.ProgressBar('generate'), "@generate_handlers"]
-
-source_contrasts: null
-target_contrasts: null
 
 # === The evaluate stage: the report
 study:

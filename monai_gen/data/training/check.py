@@ -87,6 +87,8 @@ def check_data(
     sound = [case for case in cases if case.name in facts]
     names = data_list.label_names
     problems += validation.channel_conflicts(data_list.channels, intensity.channels)
+    if data_list.contrast_roles and len(intensity.channels) > 1:
+        problems.append("base_model encodes several contrasts together, but translation needs each alone. Unset it.")
     problems += validation.name_conflicts(facts, names, base_label_names or {})
     names = {**names, **(base_label_names or {})}
     problems += white_problems({name: own.labels for name, own in facts.items()}, names)

@@ -65,8 +65,9 @@ def recording_peaks(cost: StageCost, device: torch.device) -> Iterator[None]:
             if done.wait(_SAMPLING_SECONDS):
                 return
 
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).empty_cache()
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()

@@ -1,6 +1,7 @@
 """Ways to add to a trained backbone without changing its output: a wider input layer, and LoRA."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,8 +53,12 @@ def add_lora(unet: Any, rank: int, *, seed: int = 0) -> Any:
     if not installed:
         raise UserError("lora_rank needs the 'lora' extra: pip install peft")
     inputs = [key.rpartition(".")[0] for key in _input_weights(unet)]
-    layers = [name for name, layer in unet.named_modules() if _takes_lora(layer) and name not in inputs]
-    targets = "|".join(re.escape(name) for name in layers if not name.startswith("out."))
+    layers = {name: layer for name, layer in unet.named_modules(remove_duplicate=False) if _takes_lora(layer)}
+    # An adapter on a weight that is used in several places would not merge into the same function.
+    uses = Counter(id(layer.weight) for layer in layers.values())
+    names = [name for name, layer in layers.items() if uses[id(layer.weight)] == 1 and name not in inputs]
+    if not (targets := "|".join(re.escape(name) for name in names if not name.startswith("out."))):
+        raise UserError(f"{type(unet).__name__} has no inner layer that LoRA can adapt. Unset lora_rank.")
     with seeded("lora", seed):
         peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), unet)
     for name, parameter in unet.named_parameters():

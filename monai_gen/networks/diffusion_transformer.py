@@ -1,9 +1,7 @@
 """The DiT of diffusers as a backbone, for latents of any size in 2D and 3D."""
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +11,16 @@ from monai.utils import optional_import
 from torch import Tensor, nn
 
 from monai_gen.errors import UserError
-from monai_gen.networks.architecture import Architecture, register_network
+from monai_gen.networks.architecture import register_network
 
 _HEAD_WIDTH = 32
 
 
-def _diffusers() -> Any:
+def dit_class() -> Any:
     diffusers, installed = optional_import("diffusers")
     if not installed:
         raise UserError("The backbone dit needs the 'diffusers' extra: pip install diffusers")
-    return diffusers
+    return diffusers.DiTTransformer2DModel
 
 
 def _zeroed(layer: nn.Module) -> Any:
@@ -86,7 +84,7 @@ class DiffusionTransformer(nn.Module):
         head_width = math.gcd(_HEAD_WIDTH, 2 * channels[-1])
         sizes = {"num_attention_heads": 2 * channels[-1] // head_width, "attention_head_dim": head_width}
         sizes |= {"num_layers": 2 * len(channels) * num_res_blocks, **(config or {})}
-        dit = _diffusers().DiTTransformer2DModel(**sizes | {"in_channels": in_channels, "num_embeds_ada_norm": 1})
+        dit = dit_class()(**sizes | {"in_channels": in_channels, "num_embeds_ada_norm": 1})
         width, self.size_multiple, self.extent = dit.inner_dim, dit.patch_size, dit.pos_embed.base_size
         self.num_class_embeds, self.include_spacing_input = num_class_embeds, include_spacing_input
         self.with_conditioning, self.slice_axis = bool(cross_attention_dim), slice_axis
@@ -129,57 +127,3 @@ class DiffusionTransformer(nn.Module):
         if self.with_conditioning:
             features.append(inputs["context"].sum(1))
         return torch.cat([feature.to(x.dtype) for feature in features], dim=1)
-
-
-def _load_dit(source: str) -> Any:
-    """From a transformer's folder or repository, or from a pipeline's. No code that comes with it is run."""
-    loader, config = _diffusers().DiTTransformer2DModel, None
-    for subfolder in (None, "transformer"):
-        try:
-            config = loader.load_config(source, subfolder=subfolder)
-            if config.get("norm_type") != "ada_norm_zero":
-                raise ValueError(f"its class is {config.get('_class_name')}")
-            options = {"subfolder": subfolder, "low_cpu_mem_usage": False, "output_loading_info": True}
-            dit, loading = loader.from_pretrained(source, **options)
-            if loading["missing_keys"]:
-                raise ValueError(f"it lacks {sorted(loading['missing_keys'])[0]}")
-            return dit
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            if config is not None:
-                break
-    raise UserError(
-        f"pretrained_backbone is '{source}', which cannot be loaded ({cause}). Give the name of a "
-        "DiTTransformer2DModel on huggingface.co, or a folder that its save_pretrained wrote."
-    )
-
-
-def pretrained_transformer(architecture: Architecture, source: str | Path, seed: int = 0) -> Any:
-    """A ``DiffusionTransformer`` with the sizes and weights of a diffusers DiT.
-
-    Its weights for further input channels and for conditions are zero, so it starts with that DiT's prediction for the
-    null class, on each slice. Its ``architecture`` does not name ``source``, which a stored model never needs again.
-    """
-    if architecture.network_class is not DiffusionTransformer:
-        raise UserError(f"pretrained_backbone is for the backbone dit, not {architecture.name}. Set --backbone dit.")
-    dit, channels = _load_dit(str(source)), architecture.arguments["out_channels"]
-    if dit.config.in_channels != channels or dit.out_channels < channels:
-        raise UserError(
-            f"pretrained_backbone takes latents of {dit.config.in_channels} channels, and this run's have {channels}. "
-            "Set latent_space to the autoencoder that it was trained with."
-        )
-    # A config that an older diffusers wrote also has keys that the class does not take.
-    names = inspect.signature(type(dit)).parameters.keys() - {"in_channels", "out_channels", "num_embeds_ada_norm"}
-    config = {name: dit.config[name] for name in sorted(names)}
-    network = Architecture(name=architecture.name, arguments=architecture.arguments | {"config": config}).build(seed)
-    state = {key.replace("pos_embed.proj.", "patches."): value for key, value in dit.state_dict().items()}
-    for index in range(len(dit.transformer_blocks)):
-        name = f"transformer_blocks.{index}.norm1.emb"
-        state[f"{name}.timestep_embedder.linear_2.bias"] += state[f"{name}.class_embedder.embedding_table.weight"][-1]
-    state["patches.weight"] = F.pad(state["patches.weight"], [0] * 5 + [network.patches.in_channels - channels])
-    for kind in ("weight", "bias"):
-        # Any further outputs are DiT's learned variance.
-        by_channel = state[f"proj_out_2.{kind}"].unflatten(0, (-1, dit.out_channels))[:, :channels].transpose(0, 1)
-        state[f"out.{kind}"] = by_channel.reshape(network.out.get_parameter(kind).shape)
-    network.load_state_dict({key: state.get(key, value) for key, value in network.state_dict().items()})
-    return network

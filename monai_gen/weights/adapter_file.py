@@ -40,7 +40,7 @@ def save_adapter(path: Path, unet: Any, *, base: Manifest, result: Manifest) -> 
         "rank": unet.lora_rank,
         "manifest": result.model_dump(mode="json"),
     }
-    tensors = {key: value.detach().cpu().contiguous() for key, value in adapter_state(unet).items()}
+    tensors = {key: value.to("cpu", copy=True).contiguous() for key, value in adapter_state(unet).items()}
     content = save(tensors, metadata={"adapter": json.dumps(description)})
     OutputFolder(path.parent, keep_aside=True).write_bytes(path.name, content)
 

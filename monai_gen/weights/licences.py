@@ -35,6 +35,16 @@ def read_licence(path: Path) -> str:
         raise UserError(f"{path} cannot be read as a licence ({error}). Save it as plain text, in UTF-8.") from error
 
 
+def with_terms_of(network: object, manifest: Manifest) -> dict[str, str | None]:
+    """The manifest's sections on its licence, joined with the ``inherited_terms`` of a network that has any."""
+    terms: dict[str, str | None] = getattr(network, "inherited_terms", {})
+    sections = {}
+    for key, own in terms.items():
+        before, joint = getattr(manifest, key), " and " if key == "licence" else "\n\n"
+        sections[key] = before if not own or own in (before or "") else joint.join(filter(None, (before, own)))
+    return sections
+
+
 @dataclass(frozen=True)
 class Terms:
     """The names of a packaged model's ``own`` licence and of the ``inherited`` one, and the ``text`` of both."""

@@ -182,6 +182,7 @@ def test_a_unet_reads_a_concatenated_mask_with_a_body_and_also_learns_from_unlab
 @pytest.mark.slow
 def test_lora_on_a_pretrained_transformer_gives_a_model_that_needs_no_source(tmp_path):
     stock = save_dit(tmp_path / "source").state_dict()
+    (tmp_path / "source/README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
     settings = {"backbone": "dit", "pretrained_backbone": str(tmp_path / "source"), "lora_rank": 1, "spatial_dims": 2}
     model = interrupted_and_whole(tmp_path, **settings)
     shutil.rmtree(tmp_path / "source")
@@ -189,6 +190,8 @@ def test_lora_on_a_pretrained_transformer_gives_a_model_that_needs_no_source(tmp
     assert torch.linalg.matrix_rank(tensors[name] - stock[name], rtol=0.01) == 1
     assert "source" not in (model.path / "manifest.json").read_text()
     assert_follows_masks(model.path, masks_of(tmp_path / "whole"))
+    with pytest.raises(UserError, match="cc-by-nc-4.0 of its backbone.*must be non-commercial"):
+        run_config("package", model_dir=model.path, bundle_dir=tmp_path / "bundle", licence="mit")
 
 
 @pytest.mark.slow

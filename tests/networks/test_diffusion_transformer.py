@@ -6,8 +6,8 @@ import torch
 from monai_gen.errors import UserError
 from monai_gen.networks import Architecture
 from monai_gen.networks.adapters import add_lora, merged
-from monai_gen.networks.diffusion_transformer import pretrained_transformer
 from monai_gen.networks.tuning.fast import tuned
+from monai_gen.weights.pretrained_dit import pretrained_transformer
 from tests.backbones import save_dit
 from tests.support import randomized, relative_error
 
@@ -72,8 +72,8 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     (tmp_path / "other/config.json").write_text('{"_class_name": "AutoencoderKL"}')
     for own, folder, message in (
         (architecture(2, out_channels=1), "dit", "latents of 4 channels, and this run's have 1"),
-        (architecture(2), "absent", "absent', which cannot be loaded"),
-        (architecture(2), "other", "its class is AutoencoderKL"),
+        (architecture(2), "absent", "absent', which is no folder"),
+        (architecture(2), "other", "holds no diffusers DiTTransformer2DModel, but a AutoencoderKL"),
         (Architecture(name="DiffusionModelUNet"), "dit", "--backbone dit"),
     ):
         with pytest.raises(UserError, match=message):

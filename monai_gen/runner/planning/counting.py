@@ -24,7 +24,6 @@ from monai_gen.networks.autoencoders import latent_channels
 from monai_gen.networks.backbones import backbone_architecture
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.denoiser import controlled_prediction
-from monai_gen.networks.diffusion_transformer import pretrained_transformer
 from monai_gen.networks.protocols import takes
 from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS
 from monai_gen.networks.tuning.fast import accelerate
@@ -33,6 +32,7 @@ from monai_gen.runner.planning.meta_memory import peak_bytes
 from monai_gen.runner.references import map_leaves
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
+from monai_gen.weights.pretrained_dit import pretrained_transformer
 
 # Of what is free, as `device_memory_gb` takes by default.
 _STREAMING_SHARE = 0.8

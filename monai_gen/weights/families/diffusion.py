@@ -17,7 +17,6 @@ from monai_gen.networks.backbones import backbone_architecture, refuse_unread, w
 from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.masks import LabelConditioner
 from monai_gen.networks.conditioners.unet_inputs import AugmentationConditioner, conditioners_for
-from monai_gen.networks.diffusion_transformer import pretrained_transformer
 from monai_gen.networks.protocols import layer_for_code, takes
 from monai_gen.networks.tuning.fast import channels_last
 from monai_gen.weights.adapter_file import save_adapter
@@ -28,7 +27,9 @@ from monai_gen.weights.families.conditioning import (
     refuse_new_context,
     with_seeded_weights,
 )
+from monai_gen.weights.licences import with_terms_of
 from monai_gen.weights.manifest import Labels
+from monai_gen.weights.pretrained_dit import pretrained_transformer
 from monai_gen.weights.run_model import RunModel
 
 logger = logging.getLogger(__name__)
@@ -182,7 +183,7 @@ def save_unet(
     ``mask_guidance`` and ``body_label``, the one that was made from the CT, are for a concatenated mask.
     """
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
-    sections: dict[str, Any] = generator_sections(model, denoiser, data)
+    sections: dict[str, Any] = generator_sections(model, denoiser, data) | with_terms_of(unet, before)
     sections["unet_reads_augmentation"] = denoiser.unet_reads_augmentation
     early_parts = _early_parts(unet, early)
     scales = {name: scale for name, scale in before.sampling.guidance.items() if name != EARLY}

@@ -7,6 +7,7 @@ from monai_gen.data.training.label_data import LabelData
 from monai_gen.errors import UserError
 from monai_gen.networks import Denoiser
 from monai_gen.weights.families.model_in_training import ModelInTraining
+from monai_gen.weights.licences import with_terms_of
 from monai_gen.weights.manifest import Labels, MaskModel
 from monai_gen.weights.organ_sizes import SizeDistribution
 from monai_gen.weights.run_model import RunModel
@@ -60,4 +61,5 @@ class MaskModelInTraining(ModelInTraining):
             training_cases=cases and cases.including(data.facts[case.name].scan_digest for case in data.train),
             mask_model=description,
             labels=self.result.manifest.labels if self.image_model else Labels(names=data.label_names),
+            **with_terms_of(denoiser.unet, self.result.manifest),
         )

@@ -68,23 +68,17 @@ def run_config(*names, **settings):
         raise UserError(message) from error
 
 
+def launcher(ranks, python=sys.executable):
+    """The start of a command line for Python, under ``torchrun`` if there are several ranks."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc_per_node={ranks}", *meeting]
+    return [str(python), *(torchrun if ranks > 1 else [])]
+
+
 def command(name, *, ranks=1, python=sys.executable, **settings):
-    launcher = (
-        [
-            "-m",
-            "torch.distributed.run",
-            "--nnodes=1",
-            f"--nproc_per_node={ranks}",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-        ]
-        if ranks > 1
-        else []
-    )
     flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
     files = str([config_path(item) for item in name]) if isinstance(name, list) else config_path(name)
-    return [str(python), *launcher, "-m", "monai.bundle", "run", "--config_file", files, *flags]
+    return [*launcher(ranks, python), "-m", "monai.bundle", "run", "--config_file", files, *flags]
 
 
 def environment(threads=1):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monai_gen.data.cases import Case
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.utils.devices import send
-from monai_gen.utils.host_copies import derived
+from monai_gen.utils.host_copies import derived, on_host, with_host_copy
 
 # Several conditioners may give each of these, so each one's is kept under its own name until the network is called.
 _SHARED_KEYS = ("concat", "tokens")
@@ -81,10 +81,13 @@ class Conditioned(nn.Module):
         """Every conditioner's inputs. ``dropped[name][i]`` gives sample ``i`` that conditioner's null value."""
         self.check_batch(batch)
         inputs: Inputs = {}
+        repeats = batch.get("repeated_for")
         for name, conditioner in self.conditioners.items():
             own = conditioner(batch)
             self.check_inputs(own)
-            if rows := [row for row, drop in enumerate((dropped or {}).get(name, ())) if drop]:
+            rows = [row for row, drop in enumerate((dropped or {}).get(name, ())) if drop]
+            # A rare class's repeats keep that value, so that samples without one have the classes' true shares.
+            if rows := [row for row in rows if not (repeats and repeats[row] in conditioner.columns)]:
                 own = _with_null_rows(conditioner, own, torch.tensor(rows))
             inputs |= self.keyed(name, own)
         return inputs
@@ -101,10 +104,13 @@ class Conditioned(nn.Module):
 
 def _with_null_rows(conditioner: Conditioner, own: Inputs, rows: Tensor) -> Inputs:
     chosen = {key: derived(value, lambda x: x[send(rows, x.device)]) for key, value in own.items()}
-    own = {key: value.clone() for key, value in own.items()}
-    for key, null in conditioner.null(chosen).items():
-        own[key][send(rows, own[key].device)] = null
-    return own
+    return own | {key: _replaced(own[key], rows, null) for key, null in conditioner.null(chosen).items()}
+
+
+def _replaced(value: Tensor, rows: Tensor, null: Tensor) -> Tensor:
+    result = value.clone()
+    result[send(rows, value.device)] = null
+    return with_host_copy(result, lambda: _replaced(on_host(value), rows, on_host(null)))
 
 
 def cannot_guide(name: str, scale: float, *, model: str = "this model") -> str:

@@ -35,6 +35,7 @@ from monai_gen.weights.maisi.variants import VARIANTS
 
 GIB, LESION, PATCH, TOKEN_GRID = 2**30, 26, 64, 16
 ENCODER_GIB = 4
+SMALL = 64
 
 
 class StepCounts:
@@ -151,11 +152,11 @@ WORK = {
 
 
 def small_results_are_one(op, *args, **kwargs):
-    """``shapes_only``, but what the host reads back is 1, so that a step finds its loss finite and updates."""
+    """``shapes_only``, but small results are 1 and are then really computed with, so that a step is found finite."""
     from tests.devices.counting import shapes_only
 
-    if op is torch.ops.aten._local_scalar_dense.default:
-        return torch.ones((), dtype=args[0].dtype).item()
+    if all(x.numel() <= SMALL for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)):
+        return op(*args, **kwargs)
     if not hasattr(op, "_schema"):  # The device names a bitwise operator on a number without its overload.
         op = op.Scalar_out if "out" in kwargs else op.Scalar
     if not op._schema.returns:  # Such as the optimiser's, which works in place.
@@ -165,7 +166,7 @@ def small_results_are_one(op, *args, **kwargs):
         kwargs["out"].resize_(op(*on_meta[0], **on_meta[1]).shape)
     result = shapes_only(op, *args, **kwargs)
     for tensor in tree_leaves(result):
-        if isinstance(tensor, torch.Tensor) and tensor.numel() <= 64:
+        if isinstance(tensor, torch.Tensor) and tensor.numel() <= SMALL:
             tensor.fill_(1)
     return result
 

@@ -6,7 +6,7 @@ import pytest
 
 from monai_gen import distributed
 from monai_gen.engines.job_queue import JobQueue
-from tests.support import QUICK, command, read_json, results, run_process
+from tests.support import QUICK, command, launcher, read_json, results, run_process
 
 SETTINGS = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "max_steps": 2}
 SETTINGS |= {"num_phantoms": 10, "num_samples": 8}
@@ -50,6 +50,32 @@ def test_previews_on_every_rank_leave_training_as_it_is(tmp_path):
         settings = SETTINGS | {"num_previews": count, "preview_interval": 1}
         run_process(command("pipeline", ranks=2, output_dir=tmp_path / str(count), **settings))
     assert results(tmp_path / "0") == results(tmp_path / "2")
+
+
+@pytest.fixture(scope="module")
+def three_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("three")
+    run_process([*launcher(3), "-m", "tests.three_ranks", folder])
+    seen = [read_json(folder / f"{rank}.json") for rank in range(3)]
+    assert seen[0] == seen[1] == seen[2]
+    return seen[0]
+
+
+@pytest.mark.slow
+def test_three_ranks_resume_exactly(three_ranks):
+    assert [unbroken == resumed for unbroken, resumed in three_ranks["resuming"]] == [True, True]
+
+
+@pytest.mark.slow
+def test_all_ranks_skip_and_report_a_step_whose_loss_is_bad_on_one(three_ranks):
+    assert three_ranks["bad loss"] == [2, ["Step 2 is skipped: the planted loss is not finite for the batch."]]
+
+
+@pytest.mark.slow
+def test_ranks_meet_only_when_a_step_ends(three_ranks):
+    assert three_ranks["stop"] == [2, 6]
+    # The step's outcome, a checkpoint, and a stop after the iteration and after the epoch, which is one step here.
+    assert three_ranks["agreements"] == [0, 0, 4, 0, 0]
 
 
 def test_every_rank_gets_a_first_job_and_the_last_ones_are_not_reserved(monkeypatch):

@@ -504,6 +504,7 @@ diffusion_patches:
   augmented_share: 0.75
   small_size: $@recipe.small_patch_size
   small_share: 0.9
+  few_shapes: "@compile"
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
   body_dropout: 0.25   # the share of masks that are shown without an added body label
@@ -649,6 +650,7 @@ controlnet_patches:
   augmented_share: 0.75
   small_size: $@recipe.small_patch_size
   small_share: 0.9
+  few_shapes: "@compile"
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
   body_dropout: 0.25   # the share of masks that are shown without an added body label

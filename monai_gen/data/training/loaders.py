@@ -4,17 +4,22 @@ import itertools
 import math
 import signal
 from collections.abc import Generator, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from monai_gen import distributed
+from monai_gen.data.training.resident import ResidentLatents
 from monai_gen.data.volume import pad_to
 from monai_gen.errors import UserError
+from monai_gen.utils.devices import uploads_in_background
 from monai_gen.utils.seeding import numpy_generator
+
+_Key = tuple[int, int]
 
 
 def pad_collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -36,11 +41,22 @@ def _leave_signals_to_the_trainer(_worker: int) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
+class _Batches(Dataset):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, keys: tuple[_Key, list[_Key]]) -> list[dict[str, Any]]:
+        first, own = keys
+        dataset = self.dataset.sized_like(first) if hasattr(self.dataset, "sized_like") else self.dataset
+        return [dataset[key] for key in own]
+
+
 class TrainingLoader:
     """This rank's batches from an endless stream of shuffled epochs.
 
     Sample ``n`` of the stream is the same for any batch size and number of ranks, so no batch is short, no case is
-    dropped, and a trainer resumes by calling ``seek``.
+    dropped, and a trainer resumes by calling ``seek``. Only the choice of a ``LatentPatches``'s small size is made
+    for a whole update, so that no rank waits for another's larger patch.
 
     Args:
         dataset: gives a dictionary when it is indexed by (epoch, position), as ``ScanPatches`` does.
@@ -63,6 +79,7 @@ class TrainingLoader:
         self.dataset, self.batch_size, self.accumulation_steps = dataset, batch_size, accumulation_steps
         self.num_workers, self.seed = num_workers, seed
         self._position = 0
+        self._device: torch.device | None = None
         self._stream: Generator[dict[str, Any], None, None] | None = None
 
     def __len__(self) -> int:
@@ -72,6 +89,10 @@ class TrainingLoader:
 
     def seek(self, samples_seen: int) -> None:
         self._position = samples_seen
+
+    def feed(self, device: torch.device) -> None:
+        """Let ``LatentPatches`` stay on a GPU if they fit. A batch's ``image`` and ``label`` are then already there."""
+        self._device = device if uploads_in_background(device) else None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self.close()
@@ -84,27 +105,31 @@ class TrainingLoader:
             self._stream.close()
 
     def _batches(self) -> Generator[dict[str, Any], None, None]:
-        yield from DataLoader(
-            self.dataset,
-            batch_sampler=self._keys(),
+        resident = self._device and ResidentLatents.where_they_fit(self.dataset, self._device)
+        for batch in DataLoader(
+            _Batches(resident.outlines if resident else self.dataset),
+            batch_size=None,
+            sampler=self._keys(),
             num_workers=self.num_workers,
             collate_fn=pad_collate,
             worker_init_fn=_leave_signals_to_the_trainer,
             generator=torch.Generator(),  # Keeps the loader from drawing on the global one.
             pin_memory=torch.cuda.is_available(),
-        )
+        ):
+            yield resident.complete(batch) if resident else batch
 
-    def _keys(self) -> Iterator[list[tuple[int, int]]]:
-        count, size = len(self.dataset), self.batch_size
-        first_epoch, skipped = divmod(self._position, count)
-        stream = (
-            (epoch, int(index))
-            for epoch in itertools.count(first_epoch)
-            for index in numpy_generator(self.seed, "order", epoch).permutation(count)
-        )
-        keys = itertools.islice(stream, skipped, None)
-        while True:
-            yield list(itertools.islice(keys, size * distributed.world_size()))[distributed.rank() * size :][:size]
+    def _keys(self) -> Iterator[tuple[_Key, list[_Key]]]:
+        """For each of this rank's batches, the key of its update's first sample, and its own keys."""
+        count, together = len(self.dataset), self.batch_size * distributed.world_size()
+        order = lru_cache(4)(lambda epoch: numpy_generator(self.seed, "order", epoch).permutation(count))
+
+        def key(number: int) -> _Key:
+            return number // count, int(order(number // count)[number % count])
+
+        for position in itertools.count(self._position, together):
+            own = position + distributed.rank() * self.batch_size
+            first = position - position % (together * self.accumulation_steps)
+            yield key(first), [key(number) for number in range(own, own + self.batch_size)]
 
 
 def validation_loader(dataset: Any, *, max_cases: int | None = None) -> DataLoader:

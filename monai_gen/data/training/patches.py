@@ -1,5 +1,6 @@
 """Datasets of training patches. An item is a pure function of (seed, epoch, case)."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from monai_gen.data.cases import Case
 from monai_gen.data.slices import Factor, along_axes, latent_positions, slice_places
+from monai_gen.data.training.buckets import bucketed
 from monai_gen.data.training.cache import LatentCache, ScanCache
 from monai_gen.data.training.covariates import rare_class_repeats
 from monai_gen.data.training.dataset import TrainingData
@@ -83,7 +85,7 @@ class _Patches(SeededPatches):
         raise NotImplementedError
 
 
-def _padded(image: Tensor, size: Sequence[int]) -> Item:
+def padded(image: Tensor, size: Sequence[int]) -> Item:
     return {"image": pad_to(image, size), "valid": pad_to(torch.ones_like(image[:1]), size, repeat_edge=False)}
 
 
@@ -127,7 +129,7 @@ class ScanPatches(_Patches):
             tried.append((float((patch > _TISSUE_LEVEL).float().mean()), patch))
             if tried[-1][0] >= _TISSUE_SHARE:
                 break
-        return _padded(max(tried, key=lambda pair: pair[0])[1], size)
+        return padded(max(tried, key=lambda pair: pair[0])[1], size)
 
 
 class _CaseConditions:
@@ -177,6 +179,7 @@ class LatentPatches(_Patches):
         body_dropout: the share of the items whose label map loses the body label that the cache added.
         small_size: a second, cheaper size of patch. With it, no patch outgrows its scan.
         small_share: the share of the items that have that size.
+        few_shapes: pad whole volumes, and patches of both sizes, to three shapes each, as a compiled network needs.
         max_repeats: above 1, an epoch shows each case of a covariate's rare class up to this many times. A repeat
             has that covariate's column as ``repeated_for``.
 
@@ -203,6 +206,7 @@ class LatentPatches(_Patches):
         body_dropout: float = 1.0,
         small_size: Sequence[int] | None = None,
         small_share: float = 0.0,
+        few_shapes: bool = False,
         max_repeats: int = 1,
     ) -> None:
         if extras and cache.copies and augmented_share:
@@ -213,11 +217,16 @@ class LatentPatches(_Patches):
         self._has_position = "position" in getattr(reader, "conditioners", ())
         cases = [case for case in cases if case.label or with_unlabelled or not labelled]
         cache.require(cases)
-        self._factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
-        patch_size, small = (own and (self._factors[: len(own)] * own).tolist() for own in (patch_size, small_size))
+        self.factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
+        patch_size, small = (own and (self.factors[: len(own)] * own).tolist() for own in (patch_size, small_size))
         super().__init__(cache.data, cases, patch_size, np.multiply(stride, cache.factor).tolist(), transform, seed)
         self.small_size, self.small_share = small and fitted_patch_size(cache.data, small, self.multiple), small_share
         self.cache, self.labelled, self.extras = cache, labelled, extras
+        self.label_type = torch.uint8 if cache.data.label_bits <= 8 else torch.int16
+        self._buckets: dict[str, tuple[int, ...]] = {}
+        if few_shapes and cases:
+            largest = [np.minimum(self._whole(case), self.patch_size or self._whole(case)).tolist() for case in cases]
+            self._buckets = dict(zip((case.name for case in cases), bucketed(largest), strict=True))
         self.conditions = _CaseConditions(cache.data, cases, reader)
         self.columns = self.conditions.columns
         self._repeated_for = [""] * len(cases)
@@ -241,21 +250,31 @@ class LatentPatches(_Patches):
         item = super()._draw(epoch, index, rng)
         return item | {"repeated_for": self._repeated_for[index]} if self._repeated_for[-1] else item
 
+    def sized_like(self, key: tuple[int, int]) -> "LatentPatches":
+        """The same patches, but all small if the item at this (epoch, position) is, and otherwise none."""
+        alike = copy.copy(self)
+        alike.small_share = float(self._is_small(key[0], self.cases[key[1]]))
+        return alike
+
+    def _is_small(self, epoch: int, case: Case) -> bool:
+        return numpy_generator(self.seed, "patch size", epoch, case.name).random() < self.small_share
+
     def _size(self, epoch: int, case: Case) -> Sequence[int]:
         if not self.small_size:
             return super()._size(epoch, case)
-        is_small = numpy_generator(self.seed, "patch size", epoch, case.name).random() < self.small_share
-        size = self.small_size if is_small else super()._size(epoch, case)
+        size = self.small_size if self._is_small(epoch, case) else super()._size(epoch, case)
         # Sizes differ anyway, so a small scan is spared padding that sampling would never meet.
         return tuple(map(min, size, self._whole(case)))
 
+    def _whole(self, case: Case) -> Sequence[int]:
+        return self._buckets.get(case.name) or super()._whole(case)
+
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
-        factors, (cache, item) = self._factors, self.cache.draw_copy(case, rng, self.augmented_share)
+        factors, (cache, item) = self.factors, self.cache.draw_copy(case, rng, self.augmented_share)
         latent_shape, latent_size = (-(-np.array(shape) // factors)).tolist(), (size // factors).tolist()
         points = self._points(cache, case) if self.labelled and case.label else None
         start = patch_start(latent_shape, latent_size, rng, points=points)
-        mean, deviation = (cache.read(case, key, start, latent_size) for key in ("mean", "deviation"))
-        item |= _padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), latent_size)
+        item |= self._latent(cache, case, start, latent_size, rng)
         corner = np.multiply(start, factors).tolist()
         if self.data.spatial_dims == 2:
             item["slice_place"] = slice_places(shape[2])[start[2]]
@@ -267,16 +286,23 @@ class LatentPatches(_Patches):
             item |= extra(Patch(case, corner, tuple(size), rng), item)
         return item | self.conditions(case)
 
+    def _latent(self, cache: LatentCache, case: Case, start: list, size: list, rng: np.random.Generator) -> Item:
+        mean, deviation = (cache.read(case, key, start, size) for key in ("mean", "deviation"))
+        return padded(mean + deviation * torch.from_numpy(rng.standard_normal(mean.shape, np.float32)), size)
+
+    def _drops_body(self, patch: Patch) -> bool:
+        return self.cache.body_label is not None and patch.rng.random() < self.body_dropout
+
     def _label(self, cache: LatentCache, patch: Patch) -> Tensor:
         label = (
             cache.read(patch.case, "label", patch.start, patch.size) if patch.case.label else torch.zeros(1, 1, 1, 1)
         )
-        if self.cache.body_label is not None and patch.rng.random() < self.body_dropout:
+        if self._drops_body(patch):
             label[label.short() == self.cache.body_label] = 0
-        return pad_to(label, patch.size).to(torch.uint8 if self.data.label_bits <= 8 else torch.int16)
+        return pad_to(label, patch.size).to(self.label_type)
 
     def _points(self, cache: LatentCache, case: Case) -> np.ndarray:
         """Latent voxels that show an ROI label, or any label if the case has none of those."""
         points = cache.read(case, "points").numpy()
         in_roi = np.isin(points[:, 0], self.data.roi_labels)
-        return (points[in_roi] if in_roi.any() else points)[:, 1:] // self._factors
+        return (points[in_roi] if in_roi.any() else points)[:, 1:] // self.factors

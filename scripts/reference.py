@@ -70,7 +70,11 @@ def settings_page() -> str:
 
 def _signature(item: Any) -> str:
     signature = inspect.signature(item)
-    bare = [part.replace(annotation=part.empty) for name, part in signature.parameters.items() if name != "self"]
+    bare = [
+        part.replace(annotation=part.empty)
+        for name, part in signature.parameters.items()
+        if name not in ("self", "cls")
+    ]
     text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
     return re.sub(r"<function (\w+) at \w+>", r"\1", re.sub(r"=(<factory>|\w+\(\w+=.*?\))", "=...", text))
 
@@ -92,6 +96,7 @@ def _entry(name: str, item: Any, *, methods: bool) -> str:
     call = "" if inspect.isclass(item) and issubclass(item, Exception) else f"`{name}{_signature(item)}`\n\n"
     text = f"\n### {name}\n\n{call}{_text(item)}".rstrip() + "\n"
     for key, member in vars(item).items() if methods and inspect.isclass(item) else ():
+        member = member.__func__ if isinstance(member, classmethod) and key.startswith("from_") else member
         if inspect.isfunction(member) and member.__doc__ and not key.startswith("_"):
             text += f"\n**`.{key}{_signature(member)}`** {_text(member)}\n"
     return text

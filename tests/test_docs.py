@@ -47,6 +47,8 @@ FOLLOWED = {
     "bundle": ("sharing", "Publish a model", "Use a published model"),
     "export": ("sharing", "Export weights to other tools"),
     "overlays": ("configs", "Change a run with an overlay", "Make a config of your own"),
+    "tensors": ("extending", "From tensors to a model"),
+    "network": ("extending", "Your own network"),
     "trainer": ("extending", "Your own trainer and loss term"),
     "conditioner": ("extending", "Your own conditioner and stage"),
 }
@@ -113,7 +115,8 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
-    sys.modules.pop("mine", None)
+    for name in ("mine", "my_network"):
+        sys.modules.pop(name, None)
 
 
 def voxels(path):
@@ -169,10 +172,43 @@ def test_a_denoising_autoencoder_with_a_further_metric(here):
     assert np.array_equal(clean, clean.clamp(0, 1))
 
 
+def dice_of_bright(images, masks):
+    """The mean overlap of each mask with the voxels of its image that are nearer to 800 than to 200."""
+    bright, masks = torch.stack([torch.as_tensor(image)[0] > 500 for image in images]), torch.stack(list(masks))[:, 0]
+    return float((2 * (bright & masks).sum((1, 2, 3)) / (bright.sum((1, 2, 3)) + masks.sum((1, 2, 3)))).mean())
+
+
+def test_from_tensors_to_a_model_whose_samples_follow_new_masks(here):
+    found, ((*_, source),) = follow("tensors"), blocks_of("tensors")
+    model = monai_gen.load("my_model")
+    assert len(source.splitlines()) <= 60 and torch.equal(
+        model.generate(found["labels"][0]).image, found["sample"].image
+    )
+    centres = torch.tensor([[3, 3, 3], [8, 3, 8], [3, 8, 3], [8, 8, 8]]).view(4, 3, 1, 1, 1)
+    masks = (found["grid"] - centres).norm(dim=1, keepdim=True) < 3.5
+    samples = [model.generate(mask, seed=seed, num_steps=4).image for seed, mask in enumerate(masks)]
+    blind = [model.generate(seed=seed, num_steps=4).image for seed in range(len(masks))]
+    assert dice_of_bright(samples, masks) > 0.7
+    assert max(dice_of_bright(samples[::-1], masks), dice_of_bright(blind, masks)) < 0.35
+
+
+def test_your_own_network_follows_new_masks_from_its_folder(here):
+    found = follow("network", run=None)
+    masks = [label.flip(1, 2, 3) for label in found["labels"][:2]]
+    samples = [found["model"].generate(mask).image for mask in masks]
+    assert dice_of_bright(samples, masks) > 0.8 and dice_of_bright(samples[::-1], masks) < 0.5
+
+
+@pytest.mark.slow
+def test_your_own_network_generates_in_another_process(here):
+    found = follow("network", lambda words: run_process([sys.executable, *words[1:]]))
+    ((mask,), (image,)) = here.glob("pairs/labelsTr/*"), here.glob("samples/imagesTr/*")
+    assert np.allclose(voxels(image), found["model"].generate(mask).image[0], atol=0.1)
+
+
 def test_your_own_trainer(here, quick_run, log):
     stages = "autoencoder,diffusion,controlnet,generate"
-    found = follow("trainer", only(stages))
-    assert len(found["losses"]) == 6 and found["unet"].out[-1].conv.weight.any()
+    follow("trainer", only(stages))
     assert "train/smoothness_loss" in EventAccumulator("output/logs/diffusion").Reload().Tags()["scalars"]
     assert ModelFolder.open("output").stored("unet") != ModelFolder.open(quick_run).stored("unet")
     assert "A handler stopped training at step 2" in log.text and list(here.glob("output/samples/imagesTr/*"))

@@ -115,7 +115,8 @@ class SyntheticDataset(Dataset):
                     raise UserError(f"{item} has the cases {brief(case.name for case in cases)}. List each by itself.")
                 item = replace(cases[0], name=name)
         source = {} if isinstance(item, int | Case) else {self.key: item}
-        with as_files(self.arguments | source, name=name) as files:
+        manifest = self.model.generation(self.settings).folder.manifest
+        with as_files(self.arguments | source, manifest, name=name) as files:
             if isinstance(item, Case):
                 files[self.key] = [replace(item, label=files["label"], masks=None) if "label" in files else item]
             # Without sources, the item's number is its sample's index.

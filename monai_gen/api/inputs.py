@@ -10,14 +10,17 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+import torch
 from monai.data import MetaTensor
-from monai.data.utils import orientation_ras_lps
+from monai.data.utils import orientation_ras_lps, to_affine_nd
 from nibabel.spatialimages import SpatialImage
+from torch import Tensor
 
 from monai_gen.data.io.listing import volume_stem
 from monai_gen.errors import UserError
+from monai_gen.weights.manifest import Manifest
 
-Image = str | os.PathLike | MetaTensor | SpatialImage
+Image = str | os.PathLike | Tensor | np.ndarray | SpatialImage
 
 _IMAGE_SETTINGS = {"masks": "mask", "scans": "scan", "label": "label", "lesion_mask": "lesion_mask"}
 
@@ -39,6 +42,29 @@ def file_of(image: Any) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(image))) if isinstance(image, str | os.PathLike) else None
 
 
+def _as_in_training(image: Any, kind: str, manifest: Manifest) -> Any:
+    """A tensor as a loader gives it, as one volume with an affine. Only a model with one spacing can supply that."""
+    if isinstance(image, MetaTensor):
+        values, affine, meta = image.as_tensor(), image.affine.reshape(-1, *image.affine.shape[-2:])[0], image.meta
+    elif isinstance(image, Tensor | np.ndarray) and (spacing := manifest.target_spacing):
+        # In 2D, a thick last axis is taken for the stack's.
+        affine, meta = np.diag([*spacing, max(spacing)][:3] + [1.0]), {}
+        values = image if isinstance(image, Tensor) else torch.from_numpy(image.astype(np.float32))
+    else:
+        return image
+    dims = manifest.spatial_dims
+    # A file with one sagittal slice looks like a picture with its channel first.
+    is_stack = np.array_equal(meta.get("spatial_shape", ()), values.shape[-3:]) and values.ndim > 2
+    if values.ndim == dims + 2 and len(values) == 1 and (dims == 3 or (values.shape[1] == 1 and not is_stack)):
+        values = values[0]  # It is a batch of one.
+    one_hot = getattr(manifest.with_role("mask"), "channel_labels", ()) if kind == "mask" else ()
+    if values.ndim == dims + 1 and len(values) == len(one_hot) and values.max() <= 1:
+        values = (values.cpu().movedim(0, -1) * torch.tensor(one_hot)).sum(-1)[None]
+    if dims == 2 and values.shape[:-2] in ((), (1,)) and not is_stack:
+        values = values.reshape(1, *values.shape[-2:], 1)
+    return MetaTensor(values, affine=to_affine_nd(3, affine), meta={"space": meta.get("space", "RAS")})
+
+
 def _as_nifti(image: Any, kind: str) -> nib.Nifti2Image:
     """NIfTI-2 keeps the affine in float64."""
     if isinstance(image, SpatialImage) and image.affine is not None:
@@ -58,7 +84,7 @@ def _as_nifti(image: Any, kind: str) -> nib.Nifti2Image:
 
 
 @contextmanager
-def as_files(arguments: Mapping[str, Any], *, name: str | None = None) -> Iterator[dict[str, Any]]:
+def as_files(arguments: Mapping[str, Any], manifest: Manifest, *, name: str | None = None) -> Iterator[dict[str, Any]]:
     """The arguments, with each image as a path. One in memory becomes a temporary file, called ``name`` if given."""
     with TemporaryDirectory(prefix="monai_gen-") as scratch:
         files = dict(arguments)
@@ -68,7 +94,7 @@ def as_files(arguments: Mapping[str, Any], *, name: str | None = None) -> Iterat
             if not isinstance(image, str | os.PathLike):
                 file = Path(scratch, kind, f"{name or (volume_stem(file) if file else kind)}.nii")
                 file.parent.mkdir()
-                nib.save(_as_nifti(image, kind), file)
+                nib.save(_as_nifti(_as_in_training(image, kind, manifest), kind), file)
             files[key] = file
         try:
             yield files

@@ -1,18 +1,30 @@
 """A trained model, which generates as its ``generate.yaml`` does."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
+import torch
+from monai.data import MetaTensor
 
+from monai_gen import distributed
 from monai_gen.api.dataset import SyntheticDataset
 from monai_gen.api.generation import Generation, cache_key
 from monai_gen.api.inputs import Image, as_files, whole_number
 from monai_gen.api.sample import Sample
+from monai_gen.api.temporary import TemporaryFolder
+from monai_gen.engines.batches import batch_to_device
+from monai_gen.engines.first_pass import loader_facts
 from monai_gen.errors import UserError, brief
+from monai_gen.networks import Codec, Denoiser
 from monai_gen.runner.resolution import resolve
+from monai_gen.sharing.inference import generation_config
 from monai_gen.weights import ModelFolder
+from monai_gen.weights.from_networks import store_networks
+from monai_gen.weights.saving import save_model
 
 # These go straight to ``plan_samples``, so changing them builds nothing again.
 _OF_ONE_CALL = ("masks", "scans", "label", "lesion_mask", "seed", "text", "covariate_values")
@@ -28,7 +40,9 @@ _NOT_HERE = {
 
 
 class Model:
-    """What ``load`` and ``train`` return. Networks are read when they are first needed, and then stay in memory.
+    """What ``load``, ``train`` and ``from_networks`` return.
+
+    Networks are read when they are first needed, and then stay in memory.
 
     Args:
         configs: a ``generate.yaml`` and its overlays.
@@ -47,7 +61,67 @@ class Model:
         self._configs, self._settings = list(configs), dict(settings)
         self._generations: dict[str, tuple[Mapping[str, Any], Generation]] = {}
         self._shared: dict[str, Any] = {}
+        self.temporary_folder: TemporaryFolder | None = None
         self.folder = ModelFolder(self.generation({}).folder.path)
+
+    @classmethod
+    def from_networks(
+        cls,
+        denoiser: Denoiser,
+        *,
+        codec: Codec | None = None,
+        modality: str | Sequence[str] | None = None,
+        spacing: float | Sequence[float] | None = None,
+        intensity_range: Sequence[float] | None = None,
+        scaled_range: Sequence[float] | None = None,
+        label_names: Mapping[int, str] | None = None,
+        data: Iterable | None = None,
+        **settings: Any,
+    ) -> "Model":
+        """A model with a copy of these networks' present weights. Whatever it lacks is refused now, by name.
+
+        Args:
+            denoiser: a trained one, whose networks ``monai_gen.network`` made.
+            codec: the one that its trainer was given, if any.
+            modality: that of the images, such as ``ct`` or ``mri``, or a list.
+            spacing: that of the images in mm; by default their affines'. Masks with another are resampled.
+            intensity_range: the two values in the scans' own units that were scaled to 0 and 1. Samples get these
+                units back. CT needs it, and without it other samples run from 0 to about 1000.
+            scaled_range: what ``intensity_range`` was scaled to, if not to 0-1.
+            label_names: the name of each label, by id.
+            data: the loader of images and labels, if the networks were trained outside this process's trainers.
+            settings: as for ``load``.
+        """
+        if not isinstance(denoiser, Denoiser) or not isinstance(codec, Codec | None):
+            raise UserError("from_networks takes Denoiser(unet, scheduler), and as its codec Codec(autoencoder).")
+        prepare = partial(batch_to_device, device=torch.device("cpu"))
+        with distributed.alone():
+            facts = None if data is None else loader_facts(data, prepare, masks=denoiser.follows_masks)
+        scratch = TemporaryFolder()
+        path = Path(scratch.name, "networks")
+        store_networks(
+            path,
+            denoiser,
+            codec,
+            facts,
+            modality=modality,
+            spacing=spacing,
+            intensity_range=intensity_range,
+            scaled_range=scaled_range,
+            label_names=label_names,
+        )
+        model = cls([generation_config(ModelFolder(path).manifest)], {**settings, "model_dir": path})
+        model.temporary_folder = scratch
+        _rehearse(model)
+        return model
+
+    def save(self, folder: str | os.PathLike) -> Path:
+        """Write the model to a folder that ``load``, ``model_dir`` and ``base_model`` take, and return its path.
+
+        Other files in the folder stay. A model that was saved there before moves to ``FOLDER_superseded``.
+        """
+        save_model(self.folder, Path(folder))
+        return Path(folder).expanduser()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_generations": {}, "_shared": {}}
@@ -86,8 +160,8 @@ class Model:
 
         Args:
             source: a mask, or the scan for a model that edits or translates one; also as ``mask=`` or ``scan=``. It
-                may be a patient's folder. A MetaTensor is channel first. The noise depends on the name of the file
-                that it was read from.
+                may be a patient's folder. A tensor is channel first, and a plain one has the model's own spacing. The
+                noise depends on the name of the file that it was read from.
             index: which of the source's samples to make.
             seed: the seed of the noise.
             num_steps: the number of sampling steps.
@@ -111,8 +185,9 @@ class Model:
         }
         given = {name: value for name, value in usual.items() if value is not None}
         arguments, settings = self._divided(source, given | settings)
-        with as_files(arguments) as files:
-            return self.generation(settings).sample(whole_number("index", index), files)
+        generation = self.generation(settings)
+        with as_files(arguments, generation.folder.manifest) as files:
+            return generation.sample(whole_number("index", index), files)
 
     def dataset(
         self,
@@ -160,3 +235,18 @@ class Model:
             if name in arguments and not isinstance(arguments[name], kind):
                 raise UserError(f"{name} is {arguments[name]!r}. Give {example}.")
         return arguments, named
+
+
+def _rehearse(model: Model) -> None:
+    """Read every network back, and take one sampling step unless that needs values that only the user has."""
+    manifest = model.folder.manifest
+    try:
+        for part in manifest.networks:
+            model.generation({}).folder.network(part)
+        if model.takes != "scans" and not any(item.build().columns for item in manifest.all_conditioners):
+            assert manifest.scans is not None
+            mask = torch.full((1, *manifest.scans.shape), max(manifest.labels.seen, default=0))
+            placed = MetaTensor(mask, affine=np.diag([*manifest.scans.spacing, 1.0]))
+            model.generate(placed if model.takes else None, num_steps=1, withhold_copies=False)
+    except UserError as error:
+        raise UserError(f"A model of these networks could not generate. {error}") from error

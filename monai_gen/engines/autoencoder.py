@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from monai_gen.engines.batches import Batch, entry
 from monai_gen.engines.bottleneck import Reconstruction
+from monai_gen.engines.first_pass import check_autoencoder_loader
+from monai_gen.engines.images import pad_for_autoencoder
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
@@ -98,6 +100,7 @@ class AutoencoderTrainer(BaseTrainer):
             )
             self._judge = self.compiled(self.discriminator)  # For the autoencoder's terms, so ranks exchange nothing.
             self.discriminator_step.accumulation_steps = self.optimizer_step.accumulation_steps
+        check_autoencoder_loader(self, autoencoder, input_key)
         self._attach(None, None, train_handlers)
 
     def _is_adversarial(self, output: dict[str, Any]) -> bool:
@@ -109,6 +112,7 @@ class AutoencoderTrainer(BaseTrainer):
         return self.encoder_freeze_step is not None and self.state.step >= self.encoder_freeze_step
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        pad_for_autoencoder(batch, self.autoencoder, self.input_key)
         image = entry(batch, self.input_key).float()
         target = image if self.target_key == self.input_key else entry(batch, self.target_key)
         if self._frozen:

@@ -1,6 +1,6 @@
 """Training of a denoiser, for any process and any conditioners."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,6 +9,8 @@ from torch import Tensor
 from monai_gen.diffusion.process import shift_levels
 from monai_gen.diffusion.student import NOT_TRAINABLE, StudentProcess
 from monai_gen.engines.batches import Batch
+from monai_gen.engines.first_pass import prepare_diffusion
+from monai_gen.engines.images import latent_of
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.errors import UserError
 from monai_gen.losses import RoiWeights
@@ -33,22 +35,23 @@ def elementwise_loss(loss: str | ElementwiseLoss) -> ElementwiseLoss:
 
 
 class DiffusionTrainer(BaseTrainer):
-    """Noises the latent ``batch["image"]`` and trains the denoiser to predict its process's target.
+    """Noises the latent of ``batch["image"]`` and trains the denoiser to predict its process's target.
 
     ``sample_timesteps``, ``sample_noise`` and ``loss_weights`` are the hooks to override. ``state.output`` has
-    ``image`` (as given), ``label`` (the label map, or else the target), ``noisy``, ``pred``, ``target``, ``timesteps``
-    and ``loss``.
+    ``image`` (as given), ``label`` (the label map, or else the target), ``clean`` (the normalised latent), ``noisy``,
+    ``pred``, ``target``, ``timesteps`` and ``loss``. A batch is padded to a size that the networks take.
 
     Args:
         denoiser: the U-Net with its scheduler and conditioners.
-        codec: normalises the latent. Its autoencoder is not used.
+        codec: encodes the images, and normalises their latents. If it has no ``shift`` and ``scale``, it gets them
+            from the loader's first 256 batches. Without an autoencoder, the loader gives voxels or ready latents.
         loss_function: ``l1``, ``l2``, or a function of (prediction, target) that keeps their shape.
         dropout: by conditioner's name or kind, the share of samples that get its null value, which guidance needs.
         time_shift: above 1, training spends more of its samples at high noise, where layout is decided.
         roi: weights the loss over small structures of ``batch["label"]``.
         hidden_weight: weights the loss over ``batch["region"]``, which is all that inpainting keeps of a sample.
         image_loss: a term on decoded predictions.
-        options: see ``BaseTrainer``.
+        train_handlers, options: see ``BaseTrainer``.
 
     Example::
 
@@ -67,6 +70,7 @@ class DiffusionTrainer(BaseTrainer):
         roi: RoiWeights | None = None,
         hidden_weight: float = 1.0,
         image_loss: ImageSpaceLoss | None = None,
+        train_handlers: Iterable | None = None,
         **options: Any,
     ) -> None:
         if isinstance(denoiser.process, StudentProcess):
@@ -76,6 +80,8 @@ class DiffusionTrainer(BaseTrainer):
         self.dropout, self.roi, self.image_loss = denoiser.by_name(dropout or {}), roi, image_loss
         self.hidden = None if hidden_weight == 1 else RoiWeights([1], hidden_weight)
         super().__init__(network=denoiser, **options)
+        prepare_diffusion(self, denoiser, self.codec, is_given=codec is not None)
+        self._attach(None, None, train_handlers)
 
     def sample_timesteps(self, latent: Tensor) -> Tensor:
         """(B,) timesteps, on the CPU."""
@@ -96,13 +102,14 @@ class DiffusionTrainer(BaseTrainer):
         return weights * hidden / hidden.mean(tuple(range(2, hidden.ndim)), keepdim=True)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
-        clean = self.codec.normalize(batch["image"])
+        clean = latent_of(batch, self.codec, self.denoiser.unet, self.random_like)
         noise = self.sample_noise(clean)
         timesteps = uploaded(self.sample_timesteps(clean), lambda drawn: send(drawn, clean.device))
         target, noisy = self.process.target(clean, noise, timesteps), self.process.add_noise(clean, noise, timesteps)
         return {
             "image": batch["image"],
             "label": batch.get("label", target),
+            "clean": clean,
             "noisy": noisy,
             "target": target,
             "timesteps": timesteps,
@@ -122,7 +129,7 @@ class DiffusionTrainer(BaseTrainer):
         else:
             terms = {"denoising": error * weights}
         if self.image_loss is not None:
-            timesteps, clean = output["timesteps"], self.codec.normalize(batch["image"])
+            timesteps, clean = output["timesteps"], output["clean"]
             predicted = self.process.split(output["pred"], output["noisy"], timesteps)[0]
             levels = self.process.levels(on_host(timesteps))
             with self.autocast():

@@ -13,6 +13,7 @@ from monai_gen import distributed
 from monai_gen.engines.amp import precision_with_amp
 from monai_gen.engines.batches import Batch, batch_to_device, entry, prepared_batch
 from monai_gen.engines.diffusion import ElementwiseLoss, elementwise_loss
+from monai_gen.engines.images import latent_of, pad_for_autoencoder
 from monai_gen.engines.optimizer_step import OptimizerStep
 from monai_gen.engines.workflow import HandlerFriendly
 from monai_gen.inferers.sampler import sample_latent
@@ -20,6 +21,7 @@ from monai_gen.losses.masked import masked_mean
 from monai_gen.metrics.fidelity import dice, psnr, ssim
 from monai_gen.networks import Codec, Denoiser
 from monai_gen.networks.autoencoders import reconstructed
+from monai_gen.networks.history import histories_of, keep_to_training
 from monai_gen.networks.tuning.fast import to_device
 from monai_gen.utils.devices import autocast, resolve_device
 from monai_gen.utils.seeding import torch_generator
@@ -119,6 +121,7 @@ class AutoencoderEvaluator(BaseEvaluator):
         return reconstructed(self.network, inputs)
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        pad_for_autoencoder(batch, self.network, self.input_key)
         image, target, valid = entry(batch, self.input_key).float(), entry(batch, self.target_key), batch.get("valid")
         with autocast(self.precision, image.device):
             prediction = self._reconstruct(image).float()
@@ -162,8 +165,9 @@ class DiffusionEvaluator(BaseEvaluator):
         super().__init__(network=denoiser, **options)
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        process, clean = self.denoiser.process, self.codec.normalize(batch["image"])
-        noise, scores = self.fixed_noise(batch, self.seed), {}
+        keep_to_training(self.denoiser, self.codec)
+        process, clean = self.denoiser.process, latent_of(batch, self.codec, self.denoiser.unet)
+        noise, scores = self.fixed_noise(batch | {"image": clean}, self.seed), {}
         with autocast(self.precision, clean.device):
             conditions = self.denoiser.prepare(batch)
             for level in self.levels:
@@ -183,7 +187,8 @@ class SampleEvaluator(BaseEvaluator):
 
     Args:
         denoiser: the network to sample from.
-        codec: normalises and decodes latents.
+        codec: normalises and decodes latents. The loader gives latents, unless ``monai_gen.network`` made the
+            denoiser's networks and their trainer took images.
         inferer: a ``Sampler``, or a function like it.
         guidance: a scale for each conditioner, by name.
         seed: the seed of the noise.
@@ -210,8 +215,12 @@ class SampleEvaluator(BaseEvaluator):
         super().__init__(network=denoiser, **options)
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        real = self.codec.normalize(batch["image"])
-        noise = self.fixed_noise(batch, self.seed)
+        if any(own.latents and own.latents.encoder for own in histories_of(self.denoiser)):
+            keep_to_training(self.denoiser, self.codec)
+            real = latent_of(batch, self.codec, self.denoiser.unet)
+        else:
+            real = self.codec.normalize(batch["image"])
+        noise = self.fixed_noise(batch | {"image": real}, self.seed)
         sample = sample_latent(
             self.inferer, self.denoiser, batch, noise, guidance=self.guidance, precision=self.precision
         )

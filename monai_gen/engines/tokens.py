@@ -20,6 +20,7 @@ from monai_gen.data.volume import Volume, crop_to
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.engines.batches import Batch, batch_to_device
 from monai_gen.engines.evaluators import BaseEvaluator
+from monai_gen.engines.images import latent_of
 from monai_gen.engines.trainer import BaseTrainer
 from monai_gen.engines.workflow import JobEngine
 from monai_gen.errors import UserError
@@ -39,7 +40,7 @@ class TokenTrainer(BaseTrainer):
 
     Args:
         token_model: the transformer with its codebook and conditioners.
-        codec: normalises the latent.
+        codec: encodes the images, and normalises their latents. Without an autoencoder, the loader gives latents.
         dropout: by conditioner's name or kind, the share of samples that get its null value.
         options: see ``BaseTrainer``.
 
@@ -62,7 +63,7 @@ class TokenTrainer(BaseTrainer):
         super().__init__(network=token_model, **options)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
-        tokens = self.token_model.tokens(self.codec.normalize(batch["image"]), batch.get("valid"))
+        tokens = self.token_model.tokens(latent_of(batch, self.codec), batch.get("valid"))
         inputs = self.token_model.inputs(batch, self.dropped(self.dropout, len(tokens)))
         return {"image": batch["image"], "label": tokens, "pred": self.model(tokens, inputs)}
 
@@ -80,7 +81,7 @@ class TokenEvaluator(BaseEvaluator):
         super().__init__(network=token_model, **options)
 
     def evaluate(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        tokens = self.token_model.tokens(self.codec.normalize(batch["image"]), batch.get("valid"))
+        tokens = self.token_model.tokens(latent_of(batch, self.codec), batch.get("valid"))
         with autocast(self.precision, tokens.device):
             logits = self.token_model(tokens, self.token_model.inputs(batch))
         loss = self.token_model.mean_surprise(logits, tokens)

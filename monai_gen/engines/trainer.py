@@ -125,6 +125,7 @@ class BaseTrainer(HandlerFriendly, Trainer):
         self.loss_terms = dict(loss_terms or {})
         nn.ModuleList(term for term in self.loss_terms.values() if isinstance(term, nn.Module)).to(device)
         self.chosen_weights: Mapping[str, Tensor] | None = None
+        self._last_weights: dict[str, Tensor] | None = None  # Set while the network has its final ones instead.
         self._kept_states: dict[str, Any] = {}
         self.optimizer_steps: list[OptimizerStep] = []
         self._parallel: list[DistributedDataParallel] = []
@@ -169,7 +170,10 @@ class BaseTrainer(HandlerFriendly, Trainer):
     def averaged_weights(self) -> dict[str, Tensor]:
         """A copy of the network's state on the CPU, with the EMA's weights."""
         with self.optimizer_step.averaged():
-            return {key: value.to("cpu", copy=True) for key, value in self.network.state_dict().items()}
+            return self._copy_of_weights()
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        return {key: value.to("cpu", copy=True) for key, value in self.network.state_dict().items()}
 
     @contextmanager
     def final_weights(self) -> Iterator[None]:
@@ -320,11 +324,23 @@ class BaseTrainer(HandlerFriendly, Trainer):
         self._positioned = True
 
     def run(self) -> None:  # type: ignore[override]
-        """Train until ``max_steps``. A finished trainer trains no further, and only fires ``COMPLETED``."""
+        """Train until ``max_steps``. A finished trainer trains no further, and only fires ``COMPLETED``.
+
+        The network is left with its ``final_weights``. A checkpoint, or a longer run, goes on from the last ones.
+        """
+        if self._last_weights is not None:
+            self.network.load_state_dict(self._last_weights)
+            self._last_weights = None
         if self.finished:
             logger.info("All %d steps are already done.", self.max_steps)
             self.fire_event(Events.COMPLETED)
-            return
+        else:
+            self._train()
+        if self.chosen_weights is not None or self.optimizer_step.ema_decay:
+            self._last_weights = self._copy_of_weights()
+            self.network.load_state_dict(self.chosen_weights or self.averaged_weights())
+
+    def _train(self) -> None:
         self._positioned = False
         restart_loader(self)
         self._move_to_step()
@@ -365,10 +381,12 @@ class BaseTrainer(HandlerFriendly, Trainer):
     def state_dict(self) -> Any:
         progress = {key: getattr(self.state, key) for key in (*_PROGRESS, *self.state_dict_user_keys)}
         parts = {name: component.state_dict() for name, component in self.components.items()}
+        parts["network"] = self._last_weights or parts["network"]
         kept = {name: holder.state_dict() for name, holder in self._kept_states.items()}
         return {"progress": progress, "bad_steps": self.faults.in_a_row(), **parts, **kept}
 
     def load_state_dict(self, state_dict: Mapping) -> None:
+        self._last_weights = None
         for name, component in self.components.items():
             component.load_state_dict(state_dict[name])
         for name in self._kept_states.keys() & state_dict.keys():

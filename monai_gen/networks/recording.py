@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,20 +10,9 @@ from torch import nn
 
 from monai_gen.errors import UserError, raise_problems
 from monai_gen.networks.architecture import Architecture, known_classes, register_network
-from monai_gen.utils.files import content_checksum
+from monai_gen.networks.history import History, fingerprint
 
 Network = TypeVar("Network", bound=nn.Module)
-
-
-@dataclass
-class History:
-    """What has happened to a network since ``network`` made it. The network's twins share this object.
-
-    Attributes:
-        first_weights: the ``fingerprint`` of its weights when it was new.
-    """
-
-    first_weights: str
 
 
 def network(network_class: type[Network], /, *args: Any, **arguments: Any) -> Network:
@@ -45,7 +33,7 @@ def network(network_class: type[Network], /, *args: Any, **arguments: Any) -> Ne
     register_unless_taken(network_class)
     # The seed is a draw, so that torch.manual_seed decides the weights and two networks differ.
     made = architecture.build(int(torch.randint(2**62, ())))
-    made.history = History(fingerprint(made))
+    made.monai_gen_history = History(fingerprint(made.parameters()))
     return made
 
 
@@ -88,10 +76,3 @@ def _as_python(value: Any) -> Any:
     if not isinstance(value, np.generic | np.ndarray):
         raise TypeError
     return value.tolist()
-
-
-def fingerprint(module: nn.Module) -> str:
-    """A checksum of a few values from each parameter. It changes with training, and not with the device."""
-    return content_checksum(
-        [value.detach().flatten()[:: value.numel() // 8 + 1].tolist() for value in module.parameters()]
-    )

@@ -26,7 +26,7 @@ from monai_gen.diffusion.student import StudentProcess
 from monai_gen.networks import Architecture
 from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.base import Role
-from monai_gen.networks.conditioners.masks import MaskConditioner
+from monai_gen.networks.conditioners.masks import ControlConditioner, MaskConditioner
 from monai_gen.networks.latent_spaces import Voxels, image_dims
 from monai_gen.utils.files import content_checksum
 from monai_gen.weights.organ_sizes import SizeDistribution
@@ -291,7 +291,8 @@ class Manifest(_Section):
     @property
     def label_bits(self) -> int | None:
         """The bit planes of a ControlNet that reads masks as such."""
-        if self.mask_conditioner is None or not issubclass(self.mask_conditioner.network_class, MaskConditioner):
+        kind = self.mask_conditioner.network_class if self.mask_conditioner else object
+        if not issubclass(kind, MaskConditioner) or issubclass(kind, ControlConditioner):
             return None
         return self.networks["controlnet"].architecture.arguments["conditioning_embedding_in_channels"]
 

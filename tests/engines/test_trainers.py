@@ -66,6 +66,8 @@ def make(kind, *, steps=4, batch_size=1, accumulation=1, items=None, sgd=False, 
 
 def weights(trainer):
     tensors = [tensor for step in trainer.optimizer_steps for tensor in (*step.parameters, *step.average)]
+    last = trainer.state_dict()["network"]  # After a run the network has the averaged ones.
+    tensors += [last[name] for name, value in trainer.network.named_parameters() if value.requires_grad]
     return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors])
 
 
@@ -323,6 +325,16 @@ def test_monais_ways_of_overriding_work():
     assert custom.state.output == {"loss": 7}
 
 
+def test_a_run_that_is_made_longer_goes_on_from_the_last_weights():
+    unbroken, longer = make("diffusion", steps=4), make("diffusion", steps=2)
+    unbroken.run()
+    longer.run()
+    assert all(map(torch.equal, longer.optimizer_step.parameters, longer.optimizer_step.average))
+    longer.max_steps = 4
+    longer.run()
+    assert torch.equal(weights(longer), weights(unbroken))
+
+
 def test_validation_has_fixed_noise_and_uses_the_ema():
     trainer = make("diffusion", steps=5)
 
@@ -335,8 +347,9 @@ def test_validation_has_fixed_noise_and_uses_the_ema():
     averaged = evaluator(1, weights=trainer.optimizer_step)
     ValidationHandler(1, averaged).attach(trainer)
     trainer.run()
-    again, raw = evaluator(2, weights=trainer.optimizer_step), evaluator(1)
+    again, raw = evaluator(2), evaluator(1)
     again.run()
+    trainer.load_state_dict(trainer.state_dict())
     raw.run()
     assert averaged.state.metrics["loss"] == pytest.approx(again.state.metrics["loss"], rel=1e-5)
     assert averaged.state.metrics["loss"] != pytest.approx(raw.state.metrics["loss"], rel=1e-5)

@@ -110,10 +110,7 @@ class LatentCache(_CaseCache):
         """``mean`` and ``deviation`` are (C, x, y, z); ``label`` is (1, X, Y, Z)."""
         if not (mean.isfinite().all() and deviation.isfinite().all()):
             raise UserError(f"The latent of {case.files[0]} is not finite. Use --precision fp32, or train again.")
-        flat = mean.double().flatten(1)
-        squares = (flat.square() + deviation.double().flatten(1).square()).sum(1)
-        moments = torch.stack([torch.full_like(squares, flat.shape[1]), flat.sum(1), squares])
-        tensors = {"mean": mean, "deviation": deviation, "moments": moments}
+        tensors = {"mean": mean, "deviation": deviation, "moments": moments_of(mean, deviation)}
         if self.factor == 1 and not deviation.any():  # Its zeros would be as large as the scan.
             tensors |= packed("deviation", tensors.pop("deviation").numpy(), spatial_dims=self.data.spatial_dims)
         if label is not None:
@@ -129,9 +126,21 @@ class LatentCache(_CaseCache):
 
     def statistics(self) -> tuple[list[float], list[float]]:
         """Each channel's mean, and one over its deviation, for posterior draws of all the training cases."""
-        count, total, squares = torch.stack([self.read(case, "moments") for case in self.data.train]).sum(0)
-        mean = total / count
-        return mean.tolist(), (squares / count - mean.square()).clamp(min=1e-12).rsqrt().tolist()
+        return statistics_of([self.read(case, "moments") for case in self.data.train])
+
+
+def moments_of(mean: Tensor, deviation: Tensor) -> Tensor:
+    """The count, the sum and the sum of squares, by channel, for draws from a (C, ...) posterior."""
+    flat = mean.double().flatten(1)
+    squares = (flat.square() + deviation.double().flatten(1).square()).sum(1)
+    return torch.stack([torch.full_like(squares, flat.shape[1]), flat.sum(1), squares])
+
+
+def statistics_of(moments: Sequence[Tensor]) -> tuple[list[float], list[float]]:
+    """Each channel's mean, and one over its deviation."""
+    count, total, squares = torch.stack(list(moments)).sum(0)
+    mean = total / count
+    return mean.tolist(), (squares / count - mean.square()).clamp(min=1e-12).rsqrt().tolist()
 
 
 def label_points(label: np.ndarray, name: str) -> Tensor:

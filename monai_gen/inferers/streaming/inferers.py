@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from monai.inferers import Inferer
+from monai.networks.nets import VQVAE
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from monai_gen.inferers.streaming.memory_plan import Step
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
 from monai_gen.networks.by_axis import FoldedAutoencoder
 from monai_gen.networks.latent_spaces import SlicewiseAutoencoder, Voxels, beside, image_dims
+from monai_gen.networks.rescaled import RescaledAutoencoder
 from monai_gen.utils.device_memory import default_device_memory_gb, is_out_of_host_memory, is_out_of_memory
 from monai_gen.utils.devices import autocast, compute_dtype, free_memory_gb, reusing_freed_memory
 from monai_gen.utils.tf32 import without_tf32
@@ -192,6 +194,8 @@ class StreamingDecoder(_StreamingInferer):
         def finish(values: Tensor) -> Tensor:
             return values.argmax(-1, keepdim=True).short() if argmax else values.float()
 
+        if isinstance(network, RescaledAutoencoder) and not isinstance(network.autoencoder, VQVAE):
+            return network.to_unit_range(self(inputs, network.autoencoder))
         if not (argmax and isinstance(network, FoldedAutoencoder)) and _can_stream(inputs, network, decoder_layers):
             image = self._stream(inputs, network, finish, encode=False, argmax=argmax)
             image = network.unfolded(image) if isinstance(network, FoldedAutoencoder) else image
@@ -221,6 +225,8 @@ class StreamingEncoder(_StreamingInferer):
         def finish(slab: Tensor) -> Tensor:
             return as_slab(torch.cat(posterior(as_batch(slab)), dim=1))
 
+        if isinstance(network, RescaledAutoencoder) and not isinstance(network.autoencoder, VQVAE):
+            return self(network.to_own_range(inputs), network.autoencoder)
         blocks = network.folded(inputs) if isinstance(network, FoldedAutoencoder) else inputs
         if not _can_stream(blocks, network, encoder_layers):
             mean, deviation = self._whole(network.encode, inputs, network)

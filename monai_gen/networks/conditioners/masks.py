@@ -54,14 +54,19 @@ class ControlConditioner(MaskConditioner):
     """``label`` for a ControlNet that takes ``in_channels``. It is a ``Denoiser``'s default.
 
     A label with that many channels, such as a one-hot one, is given as it is. A label map is given as bit planes.
+
+    Args:
+        channel_labels: the id of each channel, for a ControlNet that knows one-hot labels. A label map is made one-hot.
     """
 
-    def __init__(self, in_channels: int) -> None:
-        Conditioner.__init__(self, in_channels=in_channels)
-        self.in_channels, self.lesions = in_channels, {}
+    def __init__(self, in_channels: int, channel_labels: Sequence[int] = ()) -> None:
+        Conditioner.__init__(self, in_channels=in_channels, channel_labels=list(channel_labels))
+        self.in_channels, self.channel_labels, self.lesions = in_channels, list(channel_labels), {}
 
     def forward(self, batch: Batch) -> Inputs:
         label = self._take(batch, "label")
+        if self.channel_labels and label.shape[1] == 1:
+            label = torch.cat([label == value for value in self.channel_labels], dim=1)
         return {"control": label.float()} if label.shape[1] == self.in_channels else super().forward(batch)
 
 

@@ -1,0 +1,109 @@
+"""What a network that was made in Python has been trained on, so that a model of it needs no more arguments."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from monai_gen.data.training.loader_facts import LoaderFacts
+from monai_gen.errors import UserError
+from monai_gen.networks.architecture import Architecture
+from monai_gen.networks.autoencoders import encoder_state
+from monai_gen.networks.codec import Codec
+from monai_gen.networks.denoiser import Denoiser
+from monai_gen.utils.files import content_checksum
+
+UNTRAINED = "The {name} is untrained. Run its trainer, with an optimizer that has its parameters."
+NO_STATISTICS = (
+    "The codec has no latent statistics, and those that the denoiser was trained with are not known. Give the codec "
+    "that its trainer had, or state them: Codec(autoencoder, shift=..., scale=...), with scale=1 for unscaled latents."
+)
+
+
+@dataclass(frozen=True)
+class LatentSpace:
+    """A codec's latents: its encoder's ``fingerprint``, which is None for the identity, and its statistics."""
+
+    encoder: str | None
+    statistics: tuple[list[float], list[float]] | None
+
+    @classmethod
+    def of(cls, codec: Codec) -> "LatentSpace":
+        network = codec.autoencoder
+        state = encoder_state(network) if isinstance(network, nn.Module) else {}
+        statistics = codec.shift.flatten().tolist(), codec.scale.flatten().tolist()
+        return cls(
+            None if codec.is_identity else fingerprint(state.values()), statistics if codec.has_statistics else None
+        )
+
+    def impose_on(self, codec: Codec) -> None:
+        """Give a codec these statistics if it has none, and refuse one that makes other latents."""
+        own = LatentSpace.of(codec)
+        if self.encoder is not None and own.encoder is None:
+            raise UserError("The denoiser was trained on an autoencoder's latents. Give that codec here too.")
+        if self.encoder not in (None, own.encoder):
+            raise UserError(
+                "The denoiser was trained with another autoencoder, or this one has been trained since. Give the one "
+                "that it was trained with, or train the denoiser again."
+            )
+        if self.statistics and not own.statistics:
+            codec.set_statistics(*self.statistics)
+        elif self.statistics and own.statistics and not all(map(np.allclose, self.statistics, own.statistics)):
+            raise UserError(
+                f"The codec's shift and scale are {own.statistics}, and the denoiser was trained with "
+                f"{self.statistics}. Give the codec that it was trained with."
+            )
+
+
+@dataclass
+class History:
+    """What has happened to a network since ``monai_gen.network`` made it. The network's twins share this object.
+
+    Attributes:
+        first_weights: the ``fingerprint`` of its weights when it was new.
+        data, latents: what a diffusion trainer's loader gave it, and through which codec.
+    """
+
+    first_weights: str
+    data: LoaderFacts | None = None
+    latents: LatentSpace | None = None
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """A checksum of a few values from each tensor. It changes with training, and not with the device."""
+    return content_checksum([value.detach().flatten()[:: value.numel() // 8 + 1].tolist() for value in tensors])
+
+
+def history_of(network: Any) -> History | None:
+    """None unless ``monai_gen.network`` made it."""
+    return getattr(network, "monai_gen_history", None)
+
+
+def histories_of(denoiser: Denoiser) -> list[History]:
+    """Those of its U-Net and its ControlNet, in that order, as far as they have one."""
+    parts = (getattr(denoiser, name, None) for name in ("unet", "controlnet"))
+    return list(filter(None, map(history_of, parts)))
+
+
+def keep_to_training(denoiser: Denoiser, codec: Codec) -> None:
+    """``LatentSpace.impose_on``, for the latents that each of the denoiser's networks was trained on."""
+    for history in histories_of(denoiser):
+        if history.latents is not None:
+            history.latents.impose_on(codec)
+
+
+def why_not_storable(part: nn.Module, *, trained: bool = True) -> str | None:
+    """What keeps a network out of a model, with the fix. Without ``trained``, it may still be new."""
+    name = type(part).__name__
+    if not isinstance(architecture := getattr(part, "architecture", None), Architecture):
+        return (
+            f"The arguments of the {name} are not known. Make it with monai_gen.network({name}, ...). If it is "
+            "trained already, give the new one its weights with load_state_dict."
+        )
+    is_new = (history := history_of(part)) is not None and history.first_weights == fingerprint(part.parameters())
+    # A class that brings its own weights starts the same from every seed.
+    if trained and is_new and fingerprint(architecture.build().parameters()) != fingerprint(part.parameters()):
+        return UNTRAINED.format(name=name)
+    return None

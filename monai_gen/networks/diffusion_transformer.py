@@ -114,7 +114,7 @@ class DiffusionTransformer(nn.Module):
             tokens = self.across_slices[index](tokens, slice_places) if self.across_slices else tokens
         first: Any = self.transformer_blocks[0]
         shift, scale = self.proj_out_1(F.silu(first.norm1.emb(timesteps, condition, tokens.dtype)))[:, None].chunk(2, 2)
-        grid = rearrange(self.norm_out(tokens) * (1 + scale) + shift, "b (x y) c -> b c x y", x=rows)
+        grid = rearrange(self.norm_out(tokens) * (1 + scale) + shift, "b (x y) c -> b c x y", x=rows).contiguous()
         output = rearrange(F.pixel_shuffle(self.out(grid), self.size_multiple), "(b z) c x y -> b c x y z", z=slices)
         return output.movedim(-1, 2 + self.slice_axis) if x.ndim == 5 else output[..., 0]
 

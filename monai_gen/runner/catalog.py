@@ -114,7 +114,8 @@ add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
 _LATENT_SPACE = "learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned."
 add("latent_space", str | Path, None, f"What diffusion works on: {_LATENT_SPACE}", _TEXT, _FREE, _COMPONENT)
 add("backbone", str, "unet", "The denoiser: unet, dit, or the name of a registered class.", _TEXT)
-add("pretrained_backbone", str, None, "A diffusers DiT's name or folder, from which the backbone dit starts.", _TEXT)
+_PRETRAINED = "A diffusers DiT's name or folder, from which the backbone dit starts."
+add("pretrained_backbone", str | Path, None, _PRETRAINED, _TEXT, _COMPONENT)
 _MASK_INPUT = Literal["auto", "controlnet", "concat", "unused"]
 add("mask_input", _MASK_INPUT, "auto", "How masks are read: controlnet, concat or unused; auto prefers a ControlNet.")
 add("time_budget", Positive, None, "Minutes for the whole run, which then decide its size and steps.", _FREE)

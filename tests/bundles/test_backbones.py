@@ -183,7 +183,7 @@ def test_a_unet_reads_a_concatenated_mask_with_a_body_and_also_learns_from_unlab
 def test_lora_on_a_pretrained_transformer_gives_a_model_that_needs_no_source(tmp_path):
     stock = save_dit(tmp_path / "source").state_dict()
     (tmp_path / "source/README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
-    settings = {"backbone": "dit", "pretrained_backbone": str(tmp_path / "source"), "lora_rank": 1, "spatial_dims": 2}
+    settings = {"backbone": "dit", "pretrained_backbone": tmp_path / "source", "lora_rank": 1, "spatial_dims": 2}
     model = interrupted_and_whole(tmp_path, **settings)
     shutil.rmtree(tmp_path / "source")
     name, tensors = "transformer_blocks.1.attn1.to_v.weight", model.tensors("unet")

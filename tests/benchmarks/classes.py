@@ -1,7 +1,7 @@
 """On 2D phantoms: does a balanced synthetic set help a classifier, and does a counterfactual change only the lesion?
 
 python -m tests.benchmarks.classes classifier FOLDER [--seeds 0,1,2,3,4] [--SETTING VALUE]
-python -m tests.benchmarks.classes counterfactual FOLDER [--SETTING VALUE]
+python -m tests.benchmarks.classes counterfactual FOLDER [--ddpm] [--SETTING VALUE]
 
 A phantom's ``finding`` is ``lesion`` or ``healthy``. Each command trains its own model in FOLDER, unless that has one,
 and further settings go to that training. Every figure is from phantoms that no network was trained on.
@@ -56,9 +56,9 @@ def write_cases(folder, count, lesion_every):
     return table
 
 
-def trained(folder, data, settings):
+def trained(folder, data, settings, overlays=()):
     if not any(folder.glob("model/unet-*")):
-        run_config("pipeline", data=data, output_dir=folder, **TRAINING | settings)
+        run_config("pipeline", *overlays, data=data, output_dir=folder, **TRAINING | settings)
     return folder / "model"
 
 
@@ -117,10 +117,12 @@ def classifier(folder, seeds=(0, 1, 2, 3, 4), run="rare", **settings):
         print(f"{name}: balanced accuracy {accuracy}, AUC {auc}")
 
 
-def counterfactual(folder, **settings):
-    folder = Path(folder)
-    model = trained(folder / "even_run", write_cases(folder / "even", NUM_REAL, 2), settings)
-    table, samples = write_cases(folder / "edited", NUM_EDITED, 2), folder / "counterfactuals"
+def counterfactual(folder, ddpm=False, **settings):
+    folder, run = Path(folder), "ddpm" if ddpm else "even"
+    model = trained(
+        folder / f"{run}_run", write_cases(folder / "even", NUM_REAL, 2), settings, ["overlays/ddpm"] * ddpm
+    )
+    table, samples = write_cases(folder / "edited", NUM_EDITED, 2), folder / f"{run}_counterfactuals"
     wanted = {"finding": list(FINDINGS)}
     run_config(
         "generate", model_dir=model, output_dir=samples, scans=table, edit="counterfactual", covariate_values=wanted

@@ -32,7 +32,7 @@ from monai_gen.utils.devices import (
     uploads_in_background,
     without_cudnn_attention,
 )
-from monai_gen.utils.internals import restart_loader
+from monai_gen.utils.internals import restart_loader, settle_buckets
 from monai_gen.utils.seeding import seeded, torch_generator
 from monai_gen.utils.tf32 import without_tf32
 
@@ -139,6 +139,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
         self.add_event_handler(Events.EPOCH_STARTED, self._position_loader)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._count_batch)
         self._positioned = False
+        if prepare_batch is batch_to_device and hasattr(train_data_loader, "feed"):
+            train_data_loader.feed(device)
         self._attach(key_train_metric, additional_metrics, train_handlers)
 
     def add_network(
@@ -147,8 +149,10 @@ class BaseTrainer(HandlerFriendly, Trainer):
         """Move a network to the device and have it saved with its optimiser. Returns what to call, and its step."""
         device = self.state.device
         model: Any = to_device(network, device)
-        if compiles_its_parts := self.compile and hasattr(network, "compile_parts"):
+        if self.compile and hasattr(network, "compile_parts"):
             model.compile_parts(self.compiled)
+        else:
+            model = self.compiled(model)
         step = optimizer if isinstance(optimizer, OptimizerStep) else OptimizerStep(optimizer)
         step.bind(device, loss_scaling=self.precision == "fp16")
         self.components |= {name: network, f"{name}_optimizer": step}
@@ -156,8 +160,9 @@ class BaseTrainer(HandlerFriendly, Trainer):
         if distributed.world_size() > 1:
             devices = [device] if device.type == "cuda" else None
             model = DistributedDataParallel(model, devices, broadcast_buffers=False, gradient_as_bucket_view=True)
+            settle_buckets(model)
             self._parallel.append(model)
-        return model if compiles_its_parts else self.compiled(model), step
+        return model, step
 
     def compiled(self, function: Callable) -> Callable:
         """A network or function through ``torch.compile`` if ``compile`` is set, and otherwise as it is."""

@@ -116,6 +116,19 @@ def callers(kind: type[T] | tuple[type[T], ...]) -> Iterator[T]:
         frame = frame.f_back
 
 
+def settle_buckets(model: Any) -> None:
+    """Give a ``DistributedDataParallel`` its final buckets before the first step, by a backward pass that is dropped.
+
+    It regroups them after its first pass. Three or more ranks then add in another order than in a resumed run.
+    """
+    model.reducer.prepare_for_forward()
+    model.reducer.prepare_for_backward([])
+    with torch.enable_grad():
+        torch.stack([own.sum().float() for own in model.parameters() if own.requires_grad]).sum().backward()
+    model.reducer._rebuild_buckets()
+    model.zero_grad()
+
+
 def default_store() -> Any:
     """The key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()

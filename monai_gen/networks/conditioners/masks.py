@@ -15,7 +15,7 @@ from monai_gen.errors import UserError
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.utils.devices import send
-from monai_gen.utils.host_copies import derived, on_host
+from monai_gen.utils.host_copies import derived, on_host, uploaded
 
 
 @register_network
@@ -46,7 +46,8 @@ class MaskConditioner(Conditioner):
             return super().null(inputs)
         label = inputs["control"]
         healthy = [remove_lesions(np.atleast_3d(item[0]), self.lesions) for item in on_host(label).numpy()]
-        return {"control": send(torch.from_numpy(np.stack(healthy)).reshape(label.shape), label.device)}
+        stacked = torch.from_numpy(np.stack(healthy)).reshape(label.shape)
+        return {"control": uploaded(stacked, lambda x: send(x, label.device))}
 
 
 @register_network

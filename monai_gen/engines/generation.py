@@ -100,7 +100,7 @@ class SampleGenerator(SampleMaker, JobEngine):
         # The number of samples decides between a best estimate and draws, and the two must not be mixed.
         if "filled" in record and record["num_steps"] != getattr(self.synthesizer.inferer, "num_steps", None):
             return False
-        is_alike = not lacks_dicom and record["modality"] == self.modality_of(request)
+        is_alike = not lacks_dicom and record["modality"] == request.notes.get("modality", self.modality_of(request))
         return is_alike and is_made_for(request, record, self.folder.path, self.save_labels)
 
     def _is_saved(self, request: SampleRequest) -> bool:

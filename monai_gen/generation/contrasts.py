@@ -10,10 +10,10 @@ import numpy as np
 from monai_gen.data.cases import Case
 from monai_gen.data.contrast_roles import ContrastRoles, Names, chosen_contrasts, find_contrast
 from monai_gen.data.intensity import Channel, IntensityRule
-from monai_gen.data.io.alignment import align_contrast
+from monai_gen.data.io.alignment import align_contrast, covered_share
 from monai_gen.data.io.columns import known_modality
 from monai_gen.data.io.contrast_sets import contrast_key, is_unnamed, read_contrasts, split_contrast
-from monai_gen.data.io.contrasts import Contrast
+from monai_gen.data.io.contrasts import Contrast, joint_modality
 from monai_gen.data.training.pairs import stacked_sources
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, collected, raise_problems
@@ -77,7 +77,7 @@ class ContrastFiller:
         return chosen
 
     def to_fill(self, cases: Sequence[Case]) -> list[Case]:
-        """The cases, with the modality of what is written. A run's pairs that read the same scans count once."""
+        """The cases, if all can be used. A run's pairs that read the same scans count once."""
         distinct, problems = dict[object, Case](), list[str]()
         if any(own.is_source for case in cases for own in case.contrasts):
             # In a list with source columns, a row that has only its image must not have that taken for a source.
@@ -89,7 +89,7 @@ class ContrastFiller:
         raise_problems(f"{len(problems)} case(s) cannot be used:", problems)
         if not any(self.notes(case)["filled"] for case in cases):
             logger.warning("No contrast is missing, so the scans stay as they are. target_contrasts draws one anew.")
-        return [replace(case, modality=self.channels[0].modality) for case in distinct.values()]
+        return list(distinct.values())
 
     def to_read(self, case: Case) -> list[Contrast]:
         """The case's sources in the model's order, and with its names and ways of scaling."""
@@ -151,6 +151,7 @@ class ContrastFiller:
         """What the sample's record says."""
         read = [own.name for own in self.to_read(case)]
         return {
+            "modality": joint_modality({channel.modality for channel in self.channels}),
             "channels": [channel.model_dump(exclude_none=True) for channel in self.channels],
             "read": read,
             "filled": [channel.name for channel in self.channels if channel.name not in read],
@@ -164,7 +165,8 @@ class ContrastFiller:
         ras, written = mask.to_ras(), [channel.name for channel in self.channels]
         kept = {}
         for own, scan in zip(read, scans, strict=True):
-            values = align_contrast(scan, ras, paths=(own.file, read[0].file))  # It also refuses a distant scan.
-            kept |= {own.name: values} if own.name in written else {}
+            covered_share(scan, scans[0], paths=(own.file, read[0].file))  # It refuses a distant scan.
+            if own.name in written:
+                kept[own.name] = align_contrast(scan, ras, paths=(own.file, read[0].file))
         source, region = stacked_sources(self.roles.sources, read, scans, self.rule, ras)
         return GivenContrasts(mask, source, region, entries=kept, roles=self.roles, channels=self.channels)

@@ -15,6 +15,7 @@ from jinja2 import Environment, StrictUndefined
 from monai_gen import __version__
 from monai_gen.errors import UserError
 from monai_gen.evaluation.page import written
+from monai_gen.generation.contrasts import roles_of
 from monai_gen.metrics.intervals import Estimate
 from monai_gen.networks.latent_spaces import image_channels
 from monai_gen.weights import ModelFolder
@@ -77,6 +78,9 @@ class Description:
     @property
     def task(self) -> str:
         manifest = self.model.manifest
+        if roles := roles_of(manifest):
+            targets, sources = (_as_text(", ".join(names)) for names in (roles.targets, roles.sources))
+            return f"Draws {targets} from whichever of {sources} a case has"
         made = "images that follow a label map" if manifest.follows_masks else "images"
         return _TASKS.get(manifest.scan_task or "", f"Generates synthetic {manifest.spatial_dims}D {made}")
 

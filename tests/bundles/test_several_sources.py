@@ -170,7 +170,8 @@ def test_one_model_completes_a_cohort_and_leaves_the_given_scans_unchanged(run, 
     assert list(index["channel_names"].values()) == list(NAMES) and "summaries" not in index
     for (patient, has), row in zip(HAS.items(), index["training"], strict=True):
         image = nib.load(tmp_path / row["image"])
-        assert (row["name"], row["num_steps"]) == (f"{patient}_000", 1) and np.allclose(image.affine, AFFINE)
+        assert (row["name"], row["modality"], row["num_steps"]) == (f"{patient}_000", "mri", 1)
+        assert np.allclose(image.affine, AFFINE)
         assert row["filled"] == [name for name in NAMES if name not in has]
         for name, values in zip(NAMES, np.moveaxis(image.get_fdata(), -1, 0), strict=True):
             assert np.array_equal(values, scan(patient, name)) == (name in has)
@@ -187,6 +188,43 @@ def test_several_samples_are_draws_with_an_uncertainty(run, cohort, tmp_path):
     assert spread.any((0, 1, 2)).tolist() == [False, True, False]
 
 
+def test_python_gives_one_result_however_the_contrasts_are_given(model, cohort, tmp_path):
+    paths = {name: cohort / file("p0", name) for name in NAMES}
+    expected = model.generate({"t1": paths["t1"], "t1c": paths["t1c"], "flair": None}).image[1]
+    two = save_nifti(tmp_path / "p0.nii", np.stack([scan("p0", "t1c"), scan("p0", "t1")], -1), AFFINE)
+    other_flair = nib.Nifti1Image(np.ones((3, 3, 3), np.float32).cumsum(0), np.eye(4))
+    for given, settings in (
+        ({"T1ce": nib.load(paths["t1c"]), "T1w": nib.load(paths["t1"])}, {}),
+        (paths | {"flair": other_flair}, {}),
+        (cohort / "p0", {}),
+        (cohort / "stacked/all/p0.nii.gz", {}),
+        (two, {"source_contrasts": ["t1c", "t1"]}),
+    ):
+        assert torch.equal(model.generate(given, target_contrasts="flair", **settings).image, expected[None])
+    alone = model.generate(paths["t1"])
+    assert alone.record["filled"] == ["flair", "t1c"] and not torch.equal(alone.image[1], expected)
+    assert not torch.equal(alone.image[1], alone.image[2])
+    assert torch.equal(model.dataset([{"t1": paths["t1"], "t1c": paths["t1c"]}])[0]["image"][1], expected)
+
+
+def test_generation_refuses_what_it_cannot_read(model, cohort, quick_run, tmp_path):
+    t1, unnamed = cohort / file("p0", "t1"), save_nifti(tmp_path / "x.nii", scan("p0", "flair"), AFFINE)
+    far = save_nifti(tmp_path / "far.nii", scan("p0", "t1c"), nib.affines.from_matvec(np.eye(3), (900, 0, 0)))
+    for given, settings, message in (
+        ({"t1": t1, "t2": unnamed}, {}, "p0 has the contrast 't2', and the model knows only t1, flair, t1c"),
+        ({"t2": unnamed}, {}, "x has the contrast 't2'"),
+        (save_nifti(tmp_path / "x_T2w.nii", scan("p0", "t1")), {}, "x_T2w has the contrast 'T2w'"),
+        (t1, {"target_contrasts": "t1"}, "p0_t1 has nothing to read"),
+        (t1, {"target_contrasts": "dwi"}, "target_contrasts has 'dwi'"),
+        (unnamed, {}, "Nothing says which of the contrasts .* the case x has"),
+        ({"t1": t1, "t1c": far}, {}, "far.nii and .* cover different places"),
+    ):
+        with pytest.raises(UserError, match=message):
+            model.generate(given, **settings)
+    with pytest.raises(UserError, match="not trained on named contrasts. Unset target_contrasts"):
+        monai_gen.load(quick_run).generate(target_contrasts="flair")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("overlays", [(), ("translation:overlays/controlnet",)])
 def test_a_volume_model_writes_two_contrasts_in_their_own_units(overlays, cohort, tmp_path):
@@ -200,3 +238,25 @@ def test_a_volume_model_writes_two_contrasts_in_their_own_units(overlays, cohort
     sample = monai_gen.load(tmp_path).generate(save_nifti(tmp_path / "x.nii", scan("p0", "t1"), AFFINE))
     assert sample.image.shape == (2, *SHAPE) and np.allclose(sample.image.affine, AFFINE)
     assert sample.image[0].max() < 2 < sample.image[1].max()
+
+
+@pytest.mark.slow
+def test_a_model_learns_to_use_every_source_that_is_there(tmp_path):
+    """The target is the sum of two independent sources, so either one explains half of its variance."""
+
+    def row(patient):
+        rng = np.random.default_rng(patient)
+        a, b = np.kron(rng.random((2, 4, 4, 8)), np.ones((4, 4, 1))).astype(np.float32)
+        scans = {"a": a, "b": b, "sum": a + b}
+        return {name: str(save_nifti(tmp_path / f"{patient}_{name}.nii", x)) for name, x in scans.items()}
+
+    data = listing(tmp_path, "list.json", [{"image": row(patient)} for patient in range(12)], modality="MRI")
+    settings = {"latent_space": "voxels", "spatial_dims": 2, "unet_channels": [16, 16], "max_steps": 200}
+    model = monai_gen.train("translation", data=data, output_dir=tmp_path / "run", **SHORT | settings)
+    new = row(99)
+    truth = nib.load(new["sum"]).get_fdata().ravel()
+    both, *alone = (
+        np.corrcoef(model.generate({name: new[name] for name in names}).image[2].ravel(), truth)[0, 1]
+        for names in ("ab", "a", "b")
+    )
+    assert both > 0.9 and all(0.5 < own < 0.8 for own in alone), (both, alone)

@@ -148,7 +148,7 @@ class ContrastReader:
             there = brief(contrast.path for contrast in contrasts if contrast.path)
             raise UserError(f"has no file for the channel(s) {brief(missing)}, only {there}. Add it, or drop the case.")
         chosen = self._with_modalities(chosen, stated)
-        modality = _together({contrast.modality for contrast in chosen})
+        modality = joint_modality({contrast.modality for contrast in chosen})
         if (said := known_modality(str(self.modality or stated or ""))) and _kind(said) == _kind(modality or ""):
             modality = said
         channels = [contrast.channel for contrast in chosen]
@@ -168,8 +168,8 @@ class ContrastReader:
         """The modality that a row asks for. A mask needs none, so the header's counts only if it is known."""
         if text := self.modality or stated:
             parts = text if isinstance(text, list | tuple) else re.split(r"[,/+]", str(text))
-            return _together({_modality(str(part)) for part in parts})
-        return _together({contrast.modality for contrast in self.declared})
+            return joint_modality({_modality(str(part)) for part in parts})
+        return joint_modality({contrast.modality for contrast in self.declared})
 
     def _contrasts(self, image: object) -> tuple[list[Contrast], bool]:
         """All that the row has, and whether one file holds them."""
@@ -196,7 +196,7 @@ class ContrastReader:
             return self._described(files * len(self.declared), []), True
         if len(self.declared) == 1:
             return [replace(self.declared[0], path=files[0])], True
-        modality = _together({contrast.modality for contrast in self.declared})
+        modality = joint_modality({contrast.modality for contrast in self.declared})
         return [Contrast("channel 0", None if modality == "multimodal" else modality, path=files[0])], True
 
     def _described(self, files: Sequence[Path | None], names: Sequence[str]) -> list[Contrast]:
@@ -250,7 +250,8 @@ class ContrastReader:
         return [own if own.modality and own in kept else replace(own, modality=name) for own in chosen]
 
 
-def _together(modalities: set[str | None]) -> str | None:
+def joint_modality(modalities: set[str | None]) -> str | None:
+    """That of a scan whose channels have these."""
     if len(modalities) <= 1:
         return next(iter(modalities), None)
     kinds = {_kind(modality or "unknown") for modality in modalities}

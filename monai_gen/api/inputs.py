@@ -18,6 +18,7 @@ from torch import Tensor
 
 from monai_gen.data.io.listing import volume_stem
 from monai_gen.errors import UserError
+from monai_gen.utils.files import write_json
 from monai_gen.weights.manifest import Manifest
 
 Image = str | os.PathLike | Tensor | np.ndarray | SpatialImage
@@ -83,6 +84,27 @@ def _as_nifti(image: Any, kind: str) -> nib.Nifti2Image:
     return nib.Nifti2Image(array.astype(np.float32), affine)
 
 
+def _as_file(image: Any, kind: str, manifest: Manifest, folder: Path, name: str | None) -> Path | None:
+    file = file_of(image)
+    if not isinstance(image, str | os.PathLike):
+        file = folder / f"{name or (volume_stem(file) if file else kind)}.nii"
+        folder.mkdir(parents=True)
+        nib.save(_as_nifti(_as_in_training(image, kind, manifest), kind), file)
+    return file
+
+
+def _as_data_list(contrasts: Mapping[Any, Any], manifest: Manifest, folder: Path, name: str | None) -> Path:
+    """A list of one case, from its images by contrast. None stands for a missing one."""
+    row: dict[str, str | None] = dict.fromkeys(map(str, contrasts))
+    for place, (contrast, image) in enumerate(contrasts.items()):
+        if image is not None:
+            # A case whose files are named only after their contrasts takes their folder's name.
+            parent = file.parent.name if (file := file_of(image)) else "scan"
+            row[str(contrast)] = str(_as_file(image, "scan", manifest, folder / str(place) / parent, name))
+    write_json(path := folder / "contrasts.json", [{"image": row}])
+    return path
+
+
 @contextmanager
 def as_files(arguments: Mapping[str, Any], manifest: Manifest, *, name: str | None = None) -> Iterator[dict[str, Any]]:
     """The arguments, with each image as a path. One in memory becomes a temporary file, called ``name`` if given."""
@@ -90,12 +112,10 @@ def as_files(arguments: Mapping[str, Any], manifest: Manifest, *, name: str | No
         files = dict(arguments)
         for key in _IMAGE_SETTINGS.keys() & arguments.keys():
             image, kind = arguments[key], _IMAGE_SETTINGS[key]
-            file = file_of(image)
-            if not isinstance(image, str | os.PathLike):
-                file = Path(scratch, kind, f"{name or (volume_stem(file) if file else kind)}.nii")
-                file.parent.mkdir()
-                nib.save(_as_nifti(_as_in_training(image, kind, manifest), kind), file)
-            files[key] = file
+            if key == "scans" and isinstance(image, Mapping):
+                files[key] = _as_data_list(image, manifest, Path(scratch), name)
+            else:
+                files[key] = _as_file(image, kind, manifest, Path(scratch, kind), name)
         try:
             yield files
         except UserError as error:

@@ -143,7 +143,7 @@ class Model:
 
     def generate(
         self,
-        source: Image | None = None,
+        source: Image | Mapping[str, Image | None] | None = None,
         *,
         index: SupportsIndex = 0,
         seed: SupportsIndex | None = None,
@@ -161,7 +161,8 @@ class Model:
         Args:
             source: a mask, or the scan for a model that edits or translates one; also as ``mask=`` or ``scan=``. It
                 may be a patient's folder. A tensor is channel first, and a plain one has the model's own spacing. The
-                noise depends on the name of the file that it was read from.
+                noise depends on the name of the file that it was read from. A model of named contrasts also takes them
+                as ``{"t1": ..., "t1c": ...}``.
             index: which of the source's samples to make.
             seed: the seed of the noise.
             num_steps: the number of sampling steps.

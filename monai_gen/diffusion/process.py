@@ -17,6 +17,8 @@ from torch import Tensor
 from monai_gen.errors import UserError
 from monai_gen.utils.devices import send
 
+_DRAWING_OF_LEVELS = {"base_voxels", "shift", "logit_normal", "whole_timesteps"}
+
 
 def shift_levels(levels: Tensor, ratio: float) -> Tensor:
     """Move levels towards noise, dividing the signal-to-noise amplitude of a flow by ``ratio``."""
@@ -54,6 +56,16 @@ class Process(BaseModel, ABC):
 
     def check_sampling(self, *, num_steps: int | None = None, solver: Any = None, timesteps: Any = None) -> None:
         """Refuse a way of sampling that the networks were not trained for. Only a student has any."""
+
+    def check_fits(self, trained: "Process", owner: str) -> None:
+        """Refuse this process, which is ``owner``'s, for a U-Net that has learnt the target of another."""
+        own, other = (item.model_dump(exclude=_DRAWING_OF_LEVELS) for item in (self, trained))
+        if differing := [key for key in own if own[key] != other.get(key)]:
+            raise UserError(
+                f"The {owner}'s scheduler differs from the one that the U-Net was trained with, in its {differing[0]}. "
+                "Only the drawing of noise levels may differ. Use the U-Net's scheduler, or train the U-Net with this "
+                "one."
+            )
 
     def _coefficients(self, timesteps: Tensor, like: Tensor) -> tuple[Tensor, Tensor, Tensor | float, Tensor | float]:
         alpha, sigma = self.mixture(timesteps.to(like.device).reshape(-1, *[1] * (like.ndim - 1)))

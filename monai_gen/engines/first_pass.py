@@ -114,16 +114,18 @@ def prepare_diffusion(trainer: BaseTrainer, denoiser: Denoiser, codec: Codec, *,
     if not (codec.has_statistics or _has_frozen_unet(denoiser)) and (is_given or is_wide):
         codec.set_statistics(*statistics_of([own for share in distributed.gather(moments) for own in share]))
     for history in _of_trained_networks(denoiser):
-        history.data = facts
+        history.data, history.process = facts, denoiser.process
     kept = KeptLatentSpace(codec, denoiser)
     kept.note()
     trainer.keep_state("latent_space", kept)
 
 
 def _keep_to_earlier_latents(denoiser: Denoiser, codec: Codec) -> None:
-    """A frozen U-Net needs the latents that it knows. One that trains keeps their statistics if it can."""
+    """A frozen U-Net needs the latents and the noise that it knows. One that trains keeps its statistics if it can."""
     earlier = history.latents if (history := history_of(denoiser.unet)) else None
     is_frozen = _has_frozen_unet(denoiser)
+    if is_frozen and history and history.process:
+        denoiser.process.check_fits(history.process, "ControlNet")
     if earlier and (is_frozen or (earlier.encoder == LatentSpace.of(codec).encoder and not codec.has_statistics)):
         earlier.impose_on(codec)
     if is_frozen and not (codec.is_identity or codec.has_statistics):

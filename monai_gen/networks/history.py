@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from monai_gen.data.training.loader_facts import LoaderFacts
+from monai_gen.diffusion.process import Process
 from monai_gen.errors import UserError
 from monai_gen.networks.architecture import Architecture
 from monai_gen.networks.autoencoders import encoder_state
@@ -63,12 +64,13 @@ class History:
 
     Attributes:
         first_weights: the ``fingerprint`` of its weights when it was new.
-        data, latents: what a diffusion trainer's loader gave it, and through which codec.
+        data, latents, process: what a diffusion trainer's loader gave it, through which codec, and with which noise.
     """
 
     first_weights: str
     data: LoaderFacts | None = None
     latents: LatentSpace | None = None
+    process: Process | None = None
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
@@ -88,8 +90,10 @@ def histories_of(denoiser: Denoiser) -> list[History]:
 
 
 def keep_to_training(denoiser: Denoiser, codec: Codec) -> None:
-    """``LatentSpace.impose_on``, for the latents that each of the denoiser's networks was trained on."""
+    """Give the codec the statistics of training if it has none. Refuse other latents or noise than training had."""
     for history in histories_of(denoiser):
+        if history.process is not None:
+            denoiser.process.check_fits(history.process, "denoiser")
         if history.latents is not None:
             history.latents.impose_on(codec)
 

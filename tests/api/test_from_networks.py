@@ -62,16 +62,18 @@ def new(kind, dims=3, width=2, **changes):
 def trainer_of(kind, network, cases, steps=2, **parts):
     optimizer = OptimizerStep(torch.optim.Adam(network.parameters(), 0.05), ema_decay=0.9)
     loader = DataLoader(cases, batch_size=2)
-    return kind(optimizer=optimizer, train_data_loader=loader, max_steps=steps, device="cpu", precision="fp32", **parts)
+    parts = {"device": "cpu", "precision": "fp32"} | parts
+    return kind(optimizer=optimizer, train_data_loader=loader, max_steps=steps, **parts)
 
 
-def train_all(cases, dims=3, scheduler=RFlowScheduler, **control):
+def train_all(cases, dims=3, device="cpu", **control):
     autoencoder, unet = new(AutoencoderKL, dims), new(DiffusionModelUNet, dims)
-    trainer_of(AutoencoderTrainer, autoencoder, cases, autoencoder=autoencoder).run()
+    common = {"cases": cases, "device": device}
+    trainer_of(AutoencoderTrainer, autoencoder, autoencoder=autoencoder, **common).run()
     codec, controlnet = Codec(autoencoder), new(ControlNet, dims, **control)
-    trainer_of(DiffusionTrainer, unet, cases, denoiser=Denoiser(unet, scheduler()), codec=codec).run()
-    denoiser = Denoiser(unet, scheduler(), controlnet=controlnet)
-    trainer = trainer_of(ControlNetTrainer, controlnet, cases, 4, denoiser=denoiser, codec=Codec(autoencoder))
+    trainer_of(DiffusionTrainer, unet, denoiser=Denoiser(unet, RFlowScheduler()), codec=codec, **common).run()
+    denoiser = Denoiser(unet, RFlowScheduler(), controlnet=controlnet)
+    trainer = trainer_of(ControlNetTrainer, controlnet, steps=4, denoiser=denoiser, codec=Codec(autoencoder), **common)
     trainer.run()
     return SimpleNamespace(**locals())
 
@@ -178,6 +180,7 @@ def test_what_is_missing_is_refused_by_name(trained):
         (trained.unet, {}, "takes Denoiser"),
         (Denoiser(stock, RFlowScheduler()), {}, r"monai_gen.network\(DiffusionModelUNet"),
         (Denoiser(new(DiffusionModelUNet), RFlowScheduler()), {}, "DiffusionModelUNet is untrained"),
+        (Denoiser(trained.unet, DDPMScheduler()), {}, "scheduler differs"),
         (copied, {}, "ControlNet is untrained"),
         (None, {"codec": Codec(new(AutoencoderKL))}, "AutoencoderKL is untrained"),
         (None, {"codec": None}, "Give that codec"),
@@ -214,6 +217,13 @@ def test_a_loader_that_no_model_could_follow_is_refused_before_training(trained,
     denoiser = Denoiser(trained.unet, RFlowScheduler(), controlnet=controlnet)
     with pytest.raises(UserError, match=message):
         trainer_of(ControlNetTrainer, controlnet, cases, denoiser=denoiser, codec=trained.codec)
+
+
+def test_a_controlnet_needs_the_codec_and_the_scheduler_of_its_unet(trained):
+    for scheduler, codec, message in ((DDPMScheduler, trained.codec, "differs"), (RFlowScheduler, None, "that codec")):
+        denoiser = Denoiser(trained.unet, scheduler(), controlnet=new(ControlNet))
+        with pytest.raises(UserError, match=message):
+            trainer_of(ControlNetTrainer, denoiser.controlnet, trained.cases, denoiser=denoiser, codec=codec)
 
 
 def test_a_trainer_standardises_latents_pads_images_and_resumes_with_its_statistics(trained):

@@ -22,8 +22,6 @@ from monai_gen.weights.families.conditioning import learned_parts, with_seeded_w
 from monai_gen.weights.manifest import Labels, Scans
 from monai_gen.weights.run_model import RunModel
 
-_DRAWING_OF_LEVELS = {"base_voxels", "shift", "logit_normal", "whole_timesteps"}
-
 
 def _continues_base(model: RunModel, conditioner: Conditioner) -> bool:
     base = model.base_manifest.mask_conditioner
@@ -75,13 +73,8 @@ def start_controlnet(
 
 def controlnet_process(model: RunModel, scheduler: Any) -> Process:
     """The scheduler's process. It may differ from the frozen U-Net's only in how it draws noise levels."""
-    process, stored = process_for(scheduler), model.process()
-    own, trained = (item.model_dump(exclude=_DRAWING_OF_LEVELS) for item in (process, stored))
-    if differing := [key for key in own if own[key] != trained.get(key)]:
-        raise UserError(
-            f"The ControlNet's scheduler differs from the one that the U-Net was trained with, in its {differing[0]}. "
-            "Only the drawing of noise levels may differ. Use the U-Net's scheduler, or train the U-Net with this one."
-        )
+    process = process_for(scheduler)
+    process.check_fits(model.process(), "ControlNet")
     return process
 
 

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -72,28 +72,41 @@ class CommonGrid:
         return thumbnail[..., ((torch.arange(self.shape[2]) + 0.5) * thumbnail.shape[2] / self.shape[2]).long()]
 
 
+@cache
+def _blur(size: int, sigma: float) -> Tensor:
+    """SciPy's Gaussian filter as a matrix. On so short an axis, a product is several times as fast."""
+    return torch.from_numpy(ndimage.gaussian_filter1d(np.eye(size, dtype=np.float32), sigma))
+
+
+def _blurred(volumes: Tensor, sigma: float) -> Tensor:
+    for size in volumes.shape[1:]:  # Each product moves its axis to the end.
+        volumes = volumes.movedim(1, -1) @ _blur(size, sigma)
+    return volumes
+
+
 def _detail(thumbnail: Tensor) -> Tensor:
     """Band-passed, and 0 outside the scan: without noise, and without the slow shading that all scans share."""
-    values, inside = thumbnail.nan_to_num().numpy(), thumbnail.isfinite().float().numpy()
-    fine, coarse = (
-        ndimage.gaussian_filter(values, sigma) / ndimage.gaussian_filter(inside, sigma).clip(1e-6) for sigma in (0.8, 4)
-    )
-    return torch.from_numpy((fine - coarse) * inside)
+    both = torch.stack([thumbnail.nan_to_num(), thumbnail.isfinite()]).float()
+    fine, coarse = (values / share.clamp(1e-6) for values, share in (_blurred(both, sigma) for sigma in (0.8, 4)))
+    return (fine - coarse) * both[1]
 
 
 def sketch(thumbnail: Tensor) -> Tensor:
     """A unit vector of at most 16**3 numbers that stands for a thumbnail."""
-    return _sketches(_detail(thumbnail), reach=0)[0]
+    return F.normalize(next(_sketches(_detail(thumbnail), 0, [()])), dim=1)[0]
 
 
-def _sketches(detail: Tensor, reach: int) -> Tensor:
-    """(shifts, width): a sketch at every second shift up to ``reach``."""
-    shifted = F.pad(detail, [reach * (size > 1) for size in reversed(detail.shape) for _ in range(2)])
-    for axis, size in enumerate(detail.shape):
-        block = math.ceil(size / _SKETCH_SIDE)
-        means = shifted.unfold(axis, block, 1).mean(-1)
-        shifted = means.unfold(axis, size - block + 1, 2)[..., ::block]
-    return F.normalize(shifted.flatten(3).flatten(0, 2), dim=1)
+def _sketches(detail: Tensor, reach: int, flips: Iterable[Sequence[int]]) -> Iterator[Tensor]:
+    """For each set of axes to flip, (shifts, width): the means of blocks at every second shift up to ``reach``."""
+    means = F.pad(detail, [reach * (size > 1) for size in reversed(detail.shape) for _ in range(2)])
+    blocks = [math.ceil(size / _SKETCH_SIDE) for size in detail.shape]
+    for axis, block in enumerate(blocks):
+        means = means.unfold(axis, block, 1).mean(-1)
+    for flip in flips:
+        shifted = means.flip(flip)
+        for axis, (size, block) in enumerate(zip(detail.shape, blocks, strict=True)):
+            shifted = shifted.unfold(axis, size - block + 1, 2)[..., ::block]
+        yield shifted.flatten(3).flatten(0, 2)
 
 
 @dataclass(frozen=True)
@@ -162,17 +175,27 @@ class CopyDetector:
         axes = [axis for axis, size in enumerate(parts[0].shape) if size > 1]
         flips = [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
         least = _LEAST_SLICE_DETAIL * max(detail.norm() for detail in details)
-        views = [(place, flip) for place, detail in enumerate(details) if detail.norm() >= least for flip in flips]
         allowed = ~torch.isin(self._places[:, 0], torch.tensor(without, dtype=torch.int64))
         rough = []
-        for view in views:
-            scores = (_sketches(details[view[0]].flip(view[1]), _MAX_SHIFT) @ self._sketches.T).amax(0)
-            best = scores.masked_fill(~allowed, -2).topk(min(_CANDIDATES, int(allowed.sum())))
-            rough += [(float(score), view, self._places[row].tolist()) for score, row in zip(*best, strict=True)]
+        for place in (place for place, detail in enumerate(details) if detail.norm() >= least):
+            for flip, own in zip(flips, _sketches(details[place], _MAX_SHIFT, flips), strict=True):
+                scores = (own @ self._sketches.T / own.norm(dim=1, keepdim=True).clamp(1e-12)).amax(0)
+                best = scores.masked_fill(~allowed, -2).topk(min(_CANDIDATES, int(allowed.sum())))
+                rough += zip(best.values.tolist(), itertools.repeat((place, flip)), self._places[best.indices].tolist())
+
+        # Candidates often share their flip or their training scan.
+        @cache
+        def own_spectra(place: int, flip: tuple[int, ...]) -> Tensor:
+            return _spectra(details[place].flip(flip), parts[place].flip(flip)).conj_physical()
+
+        @cache
+        def their_spectra(index: int, place: int) -> Tensor:
+            other = self._parts(self.training[index])[place]
+            return _spectra(_detail(other), other)[[0, 2, 1]]
+
         matches = []
         for _, (place, flip), (index, theirs) in sorted(rough, reverse=True)[:_CANDIDATES]:
-            other, inside = self._parts(self.training[index])[theirs], parts[place].isfinite().float()
-            similarity, shift = _correlation(details[place].flip(flip), inside.flip(flip), other)
+            similarity, shift = _correlation(own_spectra(place, flip) * their_spectra(index, theirs))
             matches.append(Match(similarity, index, flip, shift, (place, theirs) if self.spatial_dims == 2 else None))
         return max(matches, key=lambda match: match.similarity)
 
@@ -219,14 +242,19 @@ class CopyDetector:
         return float(F.cosine_similarity(rest[:, 0], rest[:, 1], dim=0)) > limit
 
 
-def _correlation(detail: Tensor, inside: Tensor, other: Tensor) -> tuple[float, tuple[int, ...]]:
-    """The highest correlation within the overlap with a thumbnail, and its shift, from every shift at once."""
+def _spectra(detail: Tensor, thumbnail: Tensor) -> Tensor:
+    """Of the detail, its square and the scan's extent, with room for every shift. Z is the axis that is halved."""
     size = [-(-(n + _MAX_SHIFT) // 8) * 8 if n > 1 else 1 for n in detail.shape]
-    theirs = _detail(other)
-    own = torch.fft.rfftn(torch.stack([detail, detail.square(), inside]), size)
-    their = torch.fft.rfftn(torch.stack([theirs, other.isfinite().float(), theirs.square()]), size)
+    return torch.fft.rfftn(torch.stack([detail, detail.square(), thumbnail.isfinite().float()]), size)
+
+
+def _correlation(spectra: Tensor) -> tuple[float, tuple[int, ...]]:
+    """The highest correlation within two thumbnails' overlap, and its shift, from the products of their spectra."""
+    size = [*spectra.shape[1:3], max(2 * spectra.shape[3] - 2, 1)]
     x, y, z = shifts = [torch.arange(-_MAX_SHIFT, _MAX_SHIFT + 1) if n > 1 else torch.tensor([0]) for n in size]
-    product, *energies = torch.fft.irfftn(own.conj() * their, size)[:, x][:, :, y][:, :, :, z]
+    # An axis at a time, so that only the few shifts are carried on.
+    near = torch.fft.ifft(torch.fft.ifft(spectra, dim=1)[:, x], dim=2)[:, :, y]
+    product, *energies = torch.fft.irfft(near, size[2])[..., z]
     # The floor keeps a sliver of overlap from matching by chance.
     a, b = (energy.clamp(min=0.5 * float(energy.max()) + 1e-12) for energy in energies)
     correlation = product / (a * b).sqrt()

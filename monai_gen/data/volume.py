@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,6 +85,17 @@ class Volume:
 
 def _reorient(array: np.ndarray, change: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray([orientations.apply_orientation(channel, change) for channel in array])
+
+
+def mean_and_deviation(volumes: Iterator[Volume]) -> tuple[Volume, Volume]:
+    """Voxel by voxel, of two or more volumes on one grid, which are held one at a time."""
+    first, count = next(volumes), 1
+    total, squares = np.zeros((2, *first.array.shape))
+    for volume in volumes:
+        difference = volume.array - first.array
+        total, squares, count = total + difference, squares + difference**2, count + 1
+    mean, variance = first.array + total / count, (squares - total**2 / count).clip(0) / (count - 1)
+    return Volume(mean.astype(np.float32), first.affine), Volume((variance**0.5).astype(np.float32), first.affine)
 
 
 def share_inside(shape: Sequence[int], affine: np.ndarray, other: Sequence[int], other_affine: np.ndarray) -> float:

@@ -1,22 +1,21 @@
 """A folder of generated samples, laid out as a Decathlon data set."""
 
+import glob
 import gzip
 import io
 import logging
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from monai_gen.data.intensity import Channel, IntensityRule
 from monai_gen.data.io.dicom.writing import require_dicom_writer, write_dicom
 from monai_gen.data.io.formats import read_volume, write_volume
-from monai_gen.data.volume import Volume
+from monai_gen.data.volume import Volume, mean_and_deviation
 from monai_gen.errors import UserError, brief, raise_problems
 from monai_gen.generation.sample_index import (
     PRIVATE,
@@ -28,6 +27,7 @@ from monai_gen.generation.sample_index import (
     shared_part,
 )
 from monai_gen.generation.sheet import sample_sheet
+from monai_gen.utils.file_notes import notes_on
 from monai_gen.utils.files import array_checksum, content_checksum, move_aside, path_inside, read_json, write_json
 from monai_gen.utils.output_folder import BOOKKEEPING, OutputFolder
 
@@ -100,7 +100,10 @@ class SampleFolder:
 
     def records(self) -> list[dict[str, Any]]:
         """Of every finished sample."""
-        return [record for path in sorted(self._records.glob("[!.]*.json")) if (record := self.record(path.stem))]
+        return [record for name in self._names() if (record := self.record(name))]
+
+    def _names(self) -> list[str]:
+        return [name.removesuffix(".json") for name in sorted(glob.glob("*.json", root_dir=self._records))]
 
     def _stored_record(self, name: str) -> dict[str, Any]:
         record = {}
@@ -147,7 +150,8 @@ class SampleFolder:
 
     def adopt_earlier_release(self) -> None:
         """Take over the records of a folder from before checksums were kept, and an index that still matches them."""
-        records = [own for own in self.records() if not self._private_file(own["name"]).exists()]
+        kept = set(glob.glob("*.json", root_dir=self.path / BOOKKEEPING / "samples"))
+        records = [own for name in self._names() if f"{name}.json" not in kept and (own := self.record(name))]
         if not records:
             return
         index_file = self.path / "dataset.json"
@@ -277,41 +281,60 @@ class SampleFolder:
     def write_index(self, label_names: Mapping[int, str]) -> dict[str, Any]:
         """Write ``dataset.json`` and the contact sheet for every finished sample, and return the first."""
         with self._output.turn():
-            self.set_aside(self.damaged(), "are damaged")
-            records = [shared_part(own) | {"from_patient": from_patient_of(own)} for own in self.records()]
+            records = self._listed_records()
             saved, index = [record for record in records if "image" in record], sample_index(records, label_names)
             if summaries := self._summarize([record for record in saved if record.get("from_scan") in _SUMMARIZED]):
                 index["summaries"] = summaries
             if saved:
-                self._draw(saved[:_SHEET_SAMPLES], label_names)
+                self._derive([self.contact_sheet.name], saved[:_SHEET_SAMPLES], self._draw, dict(label_names))
             self._output.write_json("dataset.json", index)
         return index
+
+    def _listed_records(self) -> list[Record]:
+        """Set damaged samples aside, and give what is shared of the others. Each is read once, however many follow."""
+        notes, listed, damaged = notes_on(self._output.path), list[Record](), []
+        for name in self._names():
+            if shared := notes.get(name):
+                listed.append(shared)
+            elif (record := self.record(name)) and self._is_whole(record):
+                listed.append(shared_part(record) | {"from_patient": from_patient_of(record)})
+                notes.note(
+                    name, listed[-1], [self._records / f"{name}.json", self._private_file(name), *self._files(record)]
+                )
+            elif record:
+                damaged.append(name)
+        self.set_aside(damaged, "are damaged")
+        return listed
+
+    def _derive(self, files: Sequence[str], records: Sequence[Record], write: Callable[..., None], *more: Any) -> None:
+        """``write(files, records, *more)``, unless this process has done so and nothing has changed since."""
+        notes, key = notes_on(self._output.path), tuple(files)
+        if notes.get(key) != (records, more):
+            write(files, records, *more)
+            sources = (file for record in records for file in self._files(record))
+            notes.note(key, (records, more), [*(self.path / file for file in files), *sources])
 
     def _summarize(self, records: Sequence[Record]) -> dict[str, dict[str, str]]:
         """For each scan with several samples, write their mean and their standard deviation, voxel by voxel."""
         by_case, written = defaultdict(list), {}
         for record in records:
-            by_case[record["case"]].append(path_inside(self.path, record["image"]))
-        for case, paths in by_case.items():
-            if len(paths) > 1:
-                first = read_volume(paths[0])
-                total, squares = np.zeros((2, *first.array.shape))
-                for path in paths[1:]:
-                    difference = read_volume(path).array - first.array
-                    total, squares = total + difference, squares + difference**2
-                variance = (squares - total**2 / len(paths)).clip(0) / (len(paths) - 1)
-                arrays = {"mean": first.array + total / len(paths), "uncertainty": variance**0.5}
-                written[case] = {key: f"./{key}/{case}.nii.gz" for key in arrays}
-                for key, array in arrays.items():
-                    volume = Volume(array.astype(np.float32), first.affine)
-                    write_sample_volume(self._output, written[case][key], volume, "scan")
+            by_case[record["case"]].append(record)
+        for case, own in by_case.items():
+            if len(own) > 1:
+                written[case] = {key: f"./{key}/{case}.nii.gz" for key in ("mean", "uncertainty")}
+                self._derive(list(written[case].values()), own, self._write_moments)
         return written
 
-    def _draw(self, records: Sequence[Record], label_names: Mapping[int, str]) -> None:
+    def _write_moments(self, files: Sequence[str], records: Sequence[Record]) -> None:
+        volumes = (read_volume(path_inside(self.path, record["image"])) for record in records)
+        for file, volume in zip(files, mean_and_deviation(volumes), strict=True):
+            write_sample_volume(self._output, file, volume, "scan")
+
+    def _draw(self, files: Sequence[str], records: Sequence[Record], label_names: Mapping[int, str]) -> None:
         samples = (
             (record, {key: read_volume(path_inside(self.path, record[key])) for key in VOLUME_KINDS if key in record})
             for record in records
         )
         channels = [Channel(**channel) for channel in records[0].get("channels", ())]
-        with self._output.writing(self.contact_sheet.name) as partial:
+        with self._output.writing(files[0]) as partial:
             sample_sheet(samples, label_names, channels).save(partial)

@@ -16,7 +16,7 @@ from monai.data import DataLoader
 import monai_gen
 from monai_gen import UserError
 from monai_gen.data import read_image
-from monai_gen.generation import Synthesizer, plan_samples
+from monai_gen.generation import Synthesizer, plan_samples, sample_folder
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.teacher_requests import TeacherRequests, plan_teacher_requests
 from monai_gen.utils.files import file_checksum
@@ -196,6 +196,30 @@ def test_an_edited_sample_and_an_edited_file_both_stay(model, mask, tmp_path):
     assert [row["labels"][-1] for row in read_json(tmp_path / "out/dataset.json")["training"]] == ["2", "3", "3"]
 
 
+def test_a_save_reads_no_earlier_sample_again_unless_that_was_touched(model, mask, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample_folder, "_SHEET_SAMPLES", 2)
+    sample, out, read = model.generate(mask), tmp_path / "out", []
+    for name in ("read_json", "read_volume"):
+        reader = getattr(sample_folder, name)
+        monkeypatch.setattr(sample_folder, name, lambda path, reader=reader: read.append(path.name) or reader(path))
+
+    def save(name):
+        sample.name = name
+        read.clear()
+        sample.save(out)
+        listed = "".join(row["name"] for row in read_json(out / "dataset.json")["training"])
+        return listed, (out / "contact_sheet.png").read_bytes()
+
+    *_, (_, sheet) = map(save, "abc")
+    assert save("d") == ("abcd", sheet) and set(read) == {"dataset.json", "d.json"}
+    (out / "imagesTr/a.nii.gz").unlink()
+    (out / "labelsTr/d.nii.gz").write_bytes(b"cut short")
+    listed, redrawn = save("e")
+    assert listed == "bce" and redrawn != sheet and list(out.glob("superseded/*/labelsTr/d.nii.gz"))
+    (out / "contact_sheet.png").unlink()
+    assert save("f") == ("bcef", redrawn)
+
+
 def test_a_second_model_does_not_rename_a_folders_labels(model, mask, tmp_path):
     sample = model.generate(mask)
     sample.save(tmp_path / "out")
@@ -224,7 +248,9 @@ def test_masks_with_one_name_get_noise_of_their_own_in_memory_as_on_disk(model, 
 def test_a_late_item_plans_only_itself_and_no_call_reads_the_config_again(model, monkeypatch):
     items, made, init = model.dataset(length=50_000), [], SampleRequest.__init__
     monkeypatch.setattr(SampleRequest, "__init__", lambda *own, **named: made.append(init(*own, **named)))
-    monkeypatch.setattr("monai_gen.api.model.resolve", None)
+    model.generate()
+    for name in ("api.model.resolve", "api.generation.new_parser", "weights.ModelFolder.network"):
+        monkeypatch.setattr(f"monai_gen.{name}", None)
     assert torch.equal(items[-1]["image"], model.generate(index=np.int64(49_999), seed=0).image)
     assert len(made) < 20
 

@@ -1,6 +1,7 @@
 """What the user sees: progress notes, and a short last message when something that they can fix goes wrong."""
 
 import errno
+import gc
 import logging
 import os
 import signal
@@ -115,6 +116,7 @@ def install_messages() -> None:
     show_messages()
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = _report
+        gc.freeze()  # Each full collection, and several at exit, would otherwise walk all that the imports made.
     # A cluster's warning of preemption asks for a checkpoint. Between trainers there is nothing to save.
     if hasattr(signal, "SIGUSR1") and signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
         with suppress(ValueError):  # Only the main thread may set handlers.

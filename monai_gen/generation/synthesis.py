@@ -48,6 +48,7 @@ class Synthesizer:
         body_label: if the model has one, CT outside the mask is set to air.
         precision: that of the denoiser's arithmetic, such as ``fp32`` or ``bf16``.
         cast: store the denoiser's weights in ``precision``, in place. That halves their memory and spares casts.
+        compile: call the denoiser through ``torch.compile``, as ``Guided`` does.
         shared_noise: in 2D, the share of the noise's variance that a stack's slices have in common.
 
     Example::
@@ -72,11 +73,12 @@ class Synthesizer:
         body_label: int | None = None,
         precision: str = "auto",
         cast: bool = False,
+        compile: bool = False,
         shared_noise: float = 0.9,
     ) -> None:
         if not 0 <= shared_noise <= 1:
             raise UserError(f"shared_noise is {shared_noise}. Give a share from 0 to 1.")
-        self.guided = Guided(denoiser)
+        self.guided = Guided(denoiser, compile=compile)
         self.guided.check_guidance(guidance or {})
         if isinstance(denoiser, Denoiser) and isinstance(inferer, Sampler):
             inferer.check(denoiser.process)

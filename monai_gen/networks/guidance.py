@@ -1,7 +1,7 @@
 """Sampling from a trained network with guidance."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,19 @@ from monai_gen.errors import UserError
 from monai_gen.networks.conditioned import EARLY, Conditioned, Conditions, cannot_guide
 from monai_gen.networks.conditioners.base import Batch, Inputs
 from monai_gen.networks.stacking import MAX_STACKED_VOXELS, layout, stacked
+from monai_gen.utils.compiling import compiled
 from monai_gen.utils.device_memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
+
+
+def _run(network: Callable[..., Tensor], noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+    return network(noisy, timesteps, inputs)
+
+
+def _run_compiled(network: Callable[..., Tensor], noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+    # Later steps would otherwise have the prediction's layout, and take a graph of their own.
+    return compiled(_run)(network, noisy.contiguous(), timesteps, inputs)
 
 
 class Guided(nn.Module):
@@ -22,6 +32,8 @@ class Guided(nn.Module):
 
     Args:
         network: the denoiser or token model.
+        compile: call a denoiser through ``torch.compile``. Each shape of latent is compiled once, for every solver,
+            number of steps and guidance scale.
 
     Example::
 
@@ -29,10 +41,10 @@ class Guided(nn.Module):
         latent = Sampler()(noise, guided, guided.prepare({"label": label}, {"mask": 2}))
     """
 
-    def __init__(self, network: Conditioned) -> None:
+    def __init__(self, network: Conditioned, *, compile: bool = False) -> None:
         super().__init__()
         self.network: Any = network
-        self._max_stacked_voxels = MAX_STACKED_VOXELS
+        self._max_stacked_voxels, self._run = MAX_STACKED_VOXELS, _run_compiled if compile else _run
 
     def __getattr__(self, name: str) -> Any:
         network = super().__getattr__("network")
@@ -87,12 +99,12 @@ class Guided(nn.Module):
         conditions = conditions or Conditions()
         parts = [conditions.inputs, *(inputs for _, inputs in conditions.guides)]
         together = self._predict_together(noisy, timesteps, parts)
-        predictions = iter(together or (self.network(noisy, timesteps, inputs) for inputs in parts))
+        predictions = iter(together or (self._run(self.network, noisy, timesteps, inputs) for inputs in parts))
         prediction = conditional = next(predictions)
         for (scale, _), unconditional in zip(conditions.guides, predictions, strict=True):
             prediction = prediction + (scale - 1) * (conditional - unconditional)
         if conditions.early_scale != 1:
-            early = self.network.predict_early(noisy, timesteps, conditions.inputs)
+            early = self._run(self.network.predict_early, noisy, timesteps, conditions.inputs)
             prediction = prediction + (conditions.early_scale - 1) * (conditional - early)
         return prediction
 
@@ -107,7 +119,7 @@ class Guided(nn.Module):
             return None
         try:
             times = timesteps.expand(len(noisy)).repeat(count)
-            return self.network(torch.cat([noisy] * count), times, stacked(parts)).chunk(count)
+            return self._run(self.network, torch.cat([noisy] * count), times, stacked(parts)).chunk(count)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -76,6 +76,7 @@ add("memory_limit_gb", Positive, None, "Host memory for encoding and decoding; n
 add("scratch_dir", Path, None, "A folder for what does not fit memory; null is the temporary one.", _TEXT, _FREE)
 add("gpu_memory_gb", Positive, None, "Count the memory for a GPU of this size, in place of timing this machine.")
 add("gpu_precision", Literal["fp32", "bf16", "fp16"], "bf16", "The precision of the GPU whose memory is counted.")
+add("compile", bool, False, "Use torch.compile: in training, or in generate.yaml for sampling.", _NOTED)
 
 add = _section("Data")
 add("data", Path, None, "A folder of scans or a data list; null is the built-in phantoms.", _INPUT, _FREE)
@@ -124,7 +125,6 @@ add("batch_size", _COUNT, None, "Batch size of every stage, on each rank; null i
 add("learning_rate", Positive, None, "Peak learning rate of every stage; null is the recipe's.")
 add("accumulation_steps", _COUNT, 1, "Number of batches in each optimiser step.", _NOTED)
 add("activation_checkpointing", bool, False, "Train in less memory and more time.", _NOTED)
-add("compile", bool, False, "Compile the trained network with torch.compile.", _NOTED)
 add("keep_best", bool, False, "Store the weights that validated best, not the last.", _FREE)
 add("patience", _COUNT, None, "Stop a stage after this many validations without a better score.", _FREE)
 add("num_previews", NonNegativeInt, 2, "Number of cases in each preview picture.", _FREE)

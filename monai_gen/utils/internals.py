@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -51,6 +51,13 @@ def tensors_in(nested: Any) -> list[Tensor]:
 def version_of(tensor: Tensor) -> int:
     """A count that grows with each change in place."""
     return tensor._version
+
+
+def with_unrelated_sizes() -> AbstractContextManager:
+    """A block in which the compiler does not take sizes that happen to be equal to be always so."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
 def twin_of(module: Module) -> Module:

@@ -71,11 +71,11 @@ def attention_error(device):
 
 
 @torch.no_grad()
-def streaming_error(device):
+def streaming_error(device, compile=False):
     torch.manual_seed(0)
     network, latent = small_autoencoder(), torch.randn(1, 2, 12, 8, 8)
     whole = network.decode(latent)
-    return relative_error(StreamingDecoder(precision="fp32")(latent, network.to(device)).cpu(), whole)
+    return relative_error(StreamingDecoder(precision="fp32", compile=compile)(latent, network.to(device)).cpu(), whole)
 
 
 # Each check's error on a device, and the most that it may be.
@@ -85,6 +85,7 @@ CHECKS = {
     "a step with recomputation": (lambda device: step_error(device=device, recompute=True), 4e-4),
     "attention's gradients": (attention_error, 0.05),
     "streamed decoding": (streaming_error, 1e-4),
+    "compiled decoding": (lambda device: streaming_error(device, compile=True), 1e-4),
     "a compiled step": (lambda device: step_error(device=device, compile=True), 2e-3),
 }
 

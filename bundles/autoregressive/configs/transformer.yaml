@@ -17,6 +17,7 @@ precision: auto             # The precision: auto, fp32, bf16 or fp16.
 device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
+compile: false              # Use torch.compile: in training, or in generate.yaml for sampling.
 
 # === Further settings: data
 data_root: null             # The folder where a list's relative paths start; null is the list's own.
@@ -52,7 +53,6 @@ time_budget: null           # Minutes for the whole run, which then decide its s
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
 accumulation_steps: 1       # Number of batches in each optimiser step.
-compile: false              # Compile the trained network with torch.compile.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.

@@ -14,6 +14,7 @@ seed: 0                     # The seed of the weights, the split, training noise
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
 precision: auto             # The precision: auto, fp32, bf16 or fp16.
+compile: false              # Use torch.compile: in training, or in generate.yaml for sampling.
 
 # === Further settings: data
 data_root: null             # The folder where a list's relative paths start; null is the list's own.
@@ -48,7 +49,6 @@ time_budget: null           # Minutes for the whole run, which then decide its s
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
 accumulation_steps: 1       # Number of batches in each optimiser step.
-compile: false              # Compile the trained network with torch.compile.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.

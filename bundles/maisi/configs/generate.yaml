@@ -19,6 +19,7 @@ precision: auto             # The precision: auto, fp32, bf16 or fp16.
 device_memory_gb: null      # GPU memory for batches and decoding; null is 80% of what is free.
 memory_limit_gb: null       # Host memory for encoding and decoding; null is half of what is free.
 scratch_dir: null           # A folder for what does not fit memory; null is the temporary one.
+compile: false              # Use torch.compile: in training, or in generate.yaml for sampling.
 
 # === Further settings: data
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
@@ -136,6 +137,7 @@ decoder:
   device_memory_gb: "@device_memory_gb"
   memory_limit_gb: "@memory_limit_gb"
   scratch_dir: "@scratch_dir"
+  compile: "@compile"
 
 codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
 sentence_encoder: $TextEncoder(@text_encoder)
@@ -206,6 +208,7 @@ synthesizer:
   body_label: $@model.manifest.labels.body
   precision: "@precision"
   cast: true
+  compile: "@compile"
 
 # The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
 real_scans:

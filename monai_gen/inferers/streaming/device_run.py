@@ -17,15 +17,22 @@ from monai_gen.inferers.streaming.geometry import INPUT, Geometry
 from monai_gen.inferers.streaming.sweeps import Placement, Sweep
 from monai_gen.inferers.streaming.tiers import TieredActivation, Window
 from monai_gen.inferers.streaming.transfers import link_to
+from monai_gen.utils.compiling import compiled
 
 
 def run_on_device(
-    plan: DevicePlan, volume: Tensor, finish: Callable[[Tensor], Tensor], *, geometry: Geometry, scratch_dir: Path
+    plan: DevicePlan,
+    volume: Tensor,
+    finish: Callable[[Tensor], Tensor],
+    *,
+    geometry: Geometry,
+    scratch_dir: Path,
+    compile: bool = False,
 ) -> Tensor:
     """(C, X, Y, Z) to (X, Y, Z, C) on the volume's device, with ``finish`` applied to each slab of the last layer."""
     with ExitStack() as cleanup:
         # A scratch file has no name, so the system removes it even if the process is killed.
-        run = _Run(plan, geometry, lambda: cleanup.enter_context(tempfile.TemporaryFile(dir=scratch_dir)))
+        run = _Run(plan, geometry, lambda: cleanup.enter_context(tempfile.TemporaryFile(dir=scratch_dir)), compile)
         cleanup.callback(run.link.abandon)
         run.stored[INPUT] = TieredActivation(Placement(0, volume.shape[1], 0, plan.input_piece), run.link)
         run.stored[INPUT].adopt(volume.movedim(0, -1).float())
@@ -43,10 +50,11 @@ def _next_slab(layer: DeviceLayer, thickness: int, dtype: torch.dtype, start: in
 
 
 class _Run:
-    def __init__(self, plan: DevicePlan, geometry: Geometry, open_file: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, plan: DevicePlan, geometry: Geometry, open_file: Callable[[], IO[bytes]], compile: bool) -> None:
         self.link = link_to(geometry.layers[0].conv.weight.device, plan.buffer_bytes)
         self.stored: dict[int, TieredActivation] = {}
         self._geometry, self._open_file, self._layout = geometry, open_file, layout_of(geometry.layers)
+        self._compile, self._moments = compile, compiled(plane_moments, dynamic=True) if compile else plane_moments
         self._affines: dict[int, tuple[Tensor, Tensor]] = {}
         self._files: dict[int, IO[bytes]] = {}
 
@@ -58,7 +66,7 @@ class _Run:
         for start, stop in self._ranges(sweep):
             slab = layer(start, stop)
             if norm is not None:
-                moments.append(plane_moments(slab))
+                moments.append(self._moments(slab.detach()))
             if output is not None:
                 output.append(slab.to(geometry.dtype))
             del slab
@@ -115,6 +123,7 @@ class _Run:
                 affine=self._affines.get(index),
                 dtype=geometry.layer_dtype(index),
                 layout=self._layout,
+                compile=self._compile,
             )
             thickness = geometry.thickness(index, sweep.target, sweep.thickness)
             windows[index] = Window(partial(_next_slab, layer, thickness, geometry.dtype))

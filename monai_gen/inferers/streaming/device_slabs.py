@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from monai_gen.inferers.streaming.layers import Layer
 from monai_gen.inferers.streaming.slabs import as_batch, as_slab
+from monai_gen.utils.compiling import compiled
 
 Read = Callable[[int, int], list[Tensor]]
 
@@ -15,6 +16,11 @@ Read = Callable[[int, int], list[Tensor]]
 def plane_moments(slab: Tensor) -> Tensor:
     """(2, planes, channels): each plane's variance and mean, so that the totals do not depend on the slab size."""
     return torch.stack(torch.var_mean(slab.float(), dim=(1, 2), correction=0))
+
+
+def _activate(out: Tensor, piece: Tensor, gain: Tensor, offset: Tensor) -> None:
+    """Compiled, this is one pass over the values."""
+    out.copy_(F.silu(torch.addcmul(offset, piece, gain)))
 
 
 def norm_affine(norm: nn.GroupNorm, moments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -41,6 +47,7 @@ class DeviceLayer:
     Args:
         source, skip: give planes of the layer's input, of ``depth`` planes, and of its shortcut's.
         affine: its GroupNorm, as a gain and an offset for each channel.
+        compile: normalise and activate in one compiled kernel.
     """
 
     def __init__(
@@ -53,10 +60,11 @@ class DeviceLayer:
         affine: tuple[Tensor, Tensor] | None,
         dtype: torch.dtype,
         layout: torch.memory_format,
+        compile: bool = False,
     ) -> None:
         self._layer, self._source, self._skip, self._depth = layer, source, skip, depth
         self._affine, self._dtype, self._layout = affine, dtype, layout
-        self._weights = self._cast(layer.conv)
+        self._weights, self._fused = self._cast(layer.conv), compile and layer.silu and affine is not None
         self._shortcut = self._cast(layer.shortcut) if isinstance(layer.shortcut, nn.Conv3d) else None
 
     def _cast(self, conv: nn.Conv3d | nn.ConvTranspose3d) -> tuple[Tensor, Tensor | None]:
@@ -97,9 +105,12 @@ class DeviceLayer:
         for part, piece in zip(inner.split([len(piece) for piece in pieces]), pieces, strict=True):
             if self._affine is None:
                 part.copy_(piece)
+            elif self._fused:  # Detached, they are no views, and the compiler does not look at what they are part of.
+                compiled(_activate, dynamic=True)(part.detach(), piece.detach(), *self._affine)
             else:
                 torch.addcmul(self._affine[1], piece, self._affine[0], out=part)
-        return F.silu(batch, inplace=True) if self._layer.silu else batch  # It leaves the zeros as they are.
+        # It leaves the zeros as they are.
+        return F.silu(batch, inplace=True) if self._layer.silu and not self._fused else batch
 
     def _upsampled(self, start: int, stop: int) -> Tensor:
         first, last = max((start - 1) // 2, 0), min(stop // 2 + 1, self._depth)

@@ -66,6 +66,7 @@ class _StreamingInferer(Inferer):
         memory_limit_gb: float | None = None,
         scratch_dir: Path | str | None = None,
         device_memory_gb: float | None = None,
+        compile: bool = False,
     ) -> None:
         for name, value in (("memory_limit_gb", memory_limit_gb), ("device_memory_gb", device_memory_gb)):
             if value is not None and not value > 0:
@@ -73,7 +74,7 @@ class _StreamingInferer(Inferer):
         self.precision = precision
         self.memory_limit_gb = free_memory_gb() / 2 if memory_limit_gb is None else memory_limit_gb
         self.scratch_dir = Path(scratch_dir or tempfile.gettempdir())
-        self.device_memory_gb = device_memory_gb
+        self.device_memory_gb, self.compile = device_memory_gb, compile
         # Lowered when memory runs out, and kept, so that the next volume does not fail in the same way.
         self._device_ceiling = self._host_ceiling = _UNLIMITED
 
@@ -157,7 +158,9 @@ class _StreamingInferer(Inferer):
         def one(volume: Tensor) -> Tensor:
             if isinstance(plan, DevicePlan):
                 volume = volume if volume.device == device else volume.cpu()
-                return run_on_device(plan, volume, finish, geometry=geometry, scratch_dir=self.scratch_dir)
+                return run_on_device(
+                    plan, volume, finish, geometry=geometry, scratch_dir=self.scratch_dir, compile=self.compile
+                )
             dtype, limit = geometry.dtype, self._host_room
             return run_on_cpu(plan, volume.cpu(), finish, dtype=dtype, limit=limit, scratch_dir=self.scratch_dir)
 
@@ -183,6 +186,8 @@ class StreamingDecoder(_StreamingInferer):
         scratch_dir: a folder for activations beyond that; by default, the system's temporary folder.
         device_memory_gb: GiB on the accelerator, counting the autoencoder's weights but not an input and output that
             the caller keeps there. By default, 80% of what is free at each call. It is ignored on a CPU.
+        compile: on an accelerator, fuse the passes between a slab's convolutions with ``torch.compile``. A CPU's
+            slabs, and an autoencoder that runs whole, are never compiled.
 
     Example::
 
@@ -208,7 +213,7 @@ class StreamingEncoder(_StreamingInferer):
     """``encoder(image, autoencoder)`` equals ``autoencoder.encode(image)``: the posterior's mean and deviation.
 
     Args:
-        precision, memory_limit_gb, scratch_dir, device_memory_gb: see ``StreamingDecoder``.
+        precision, memory_limit_gb, scratch_dir, device_memory_gb, compile: see ``StreamingDecoder``.
 
     Example::
 

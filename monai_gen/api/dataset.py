@@ -69,13 +69,20 @@ class SyntheticDataset(Dataset):
         transform: Callable | None = None,
         length: int | None = None,
     ) -> None:
-        self.model, self.arguments, self.settings, self.key = model, dict(arguments), settings, model.takes or "masks"
-        sources, generation = self.arguments.pop(self.key, None), model.generation(settings)
+        generation = model.generation(settings)
+        self.model, self.arguments, self.settings = model, dict(arguments), settings
+        self.key, rows = generation.takes or "masks", generation.rows(arguments)
+        sources, self._num_rows = self.arguments.pop(self.key, None), len(rows)
+        if any(rows):
+            self.arguments["covariate_values"] = rows  # A table is read once.
+        if sources is None and length is None and len(rows) > 1:
+            length = len(rows)
         if (sources is None) == (length is None) or length == 0:
             raise UserError(f"Give dataset() its {self.key}, or else a length from 1, and not both.")
-        super().__init__(self._listed(sources) if length is None else range(whole_number("length", length)), transform)
-        if "label" in self.arguments and (len(self.data) > 1 or self.key != "scans"):
+        listed = self._listed(sources) if length is None else range(whole_number("length", length))
+        if "label" in self.arguments and (len(listed) > 1 or self.key != "scans"):
             raise UserError("label is the label map of a single scan. Pair scans with their labels in a data list.")
+        super().__init__([item for item in listed for _ in rows] if length is None else listed, transform)
         self._readings = torch.zeros(len(self.data), dtype=torch.int64).share_memory_()
         self._rank, self._seed = distributed.rank(), self.arguments.get("seed", generation.seed)
         # Mistakes show now, and loader workers find the networks built.
@@ -84,7 +91,7 @@ class SyntheticDataset(Dataset):
 
     def _listed(self, sources: Any) -> list[Any]:
         """Cases, or images with their names."""
-        if self.model.takes is None:
+        if self.model.generation(self.settings).takes is None:
             raise UserError(f"The model in {self.model.folder.path} takes no masks. Give dataset() a length.")
         planning = self.model.generation(self.settings).plan.keywords
         split = planning["mask_split"]
@@ -120,17 +127,19 @@ class SyntheticDataset(Dataset):
             if isinstance(item, Case):
                 files[self.key] = [replace(item, label=files["label"], masks=None) if "label" in files else item]
             # Without sources, the item's number is its sample's index.
-            yield item if isinstance(item, int) else 0, files
+            yield item if isinstance(item, int) else place % self._num_rows, files
 
     def set_epoch(self, epoch: int) -> None:
         """Go on as if every item had been read this many times, as when training resumes."""
         self._readings.fill_(epoch)
 
     def _transform(self, index: int) -> Any:
-        reading = int(self._readings[index])
+        generation, reading = self.model.generation(self.settings), int(self._readings[index])
         self._readings[index] += 1
         seed = derive_seed(self._seed, "reading", reading, self._rank) if reading or self._rank else self._seed
         with self._call_of(index) as (sample_index, arguments):
-            sample = self.model.generation(self.settings).sample(sample_index, arguments | {"seed": seed})
-        item = {"image": sample.image} | ({} if sample.label is None else {"label": sample.label})
+            sample = generation.sample(sample_index, arguments | {"seed": seed})
+        volumes = {"image": sample.image, "label": sample.label, "difference": sample.difference}
+        item = {**sample.record.get("fields", {}), **{key: x for key, x in volumes.items() if x is not None}}
+        item |= {name: torch.tensor(own.as_target(item[name])) for name, own in generation.columns.covariates.items()}
         return self.transform(item)

@@ -19,6 +19,7 @@ from monai_gen.api.temporary import TemporaryFolder
 from monai_gen.engines.batches import batch_to_device
 from monai_gen.engines.first_pass import loader_facts
 from monai_gen.errors import UserError, brief
+from monai_gen.generation.fields import Values
 from monai_gen.networks import Codec, Denoiser
 from monai_gen.runner.resolution import resolve
 from monai_gen.sharing.inference import generation_config
@@ -27,7 +28,7 @@ from monai_gen.weights.from_networks import store_networks
 from monai_gen.weights.saving import save_model
 
 # These go straight to ``plan_samples``, so changing them builds nothing again.
-_OF_ONE_CALL = ("masks", "scans", "label", "lesion_mask", "seed", "text", "covariate_values")
+_OF_ONE_CALL = ("masks", "scans", "label", "lesion_mask", "seed", "text", "covariate_values", "scan_values")
 _KEPT_GENERATIONS = 8
 # One rejected item would end a long training, so a data set draws more often than a single call.
 _DATASET_ATTEMPTS = 10
@@ -134,8 +135,13 @@ class Model:
     @property
     def takes(self) -> str | None:
         """``masks``, ``scans``, or None for a model that starts from neither."""
-        manifest = self.folder.manifest
-        return "scans" if manifest.scan_task else "masks" if manifest.follows_masks else None
+        return self.generation({}).takes
+
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """Each categorical covariate's classes, in the order of the numbers that ``dataset`` gives for them."""
+        covariates = self.generation({}).columns.covariates
+        return {column: list(own.categories) for column, own in covariates.items() if own.categories}
 
     @property
     def label_names(self) -> dict[int, str]:
@@ -151,7 +157,7 @@ class Model:
         modality: str | None = None,
         mask_guidance: float | None = None,
         text: str | None = None,
-        covariate_values: Mapping[str, Any] | None = None,
+        covariate_values: Values | None = None,
         label: Image | None = None,
         lesion_mask: Image | None = None,
         **settings: Any,
@@ -169,7 +175,8 @@ class Model:
             modality: one that the model knows, such as ``ct`` or ``mri_t1``.
             mask_guidance: how strongly the image is pushed towards the mask. 1 is off.
             text: the sentence, for a model that was trained on text.
-            covariate_values: such as ``{"age": 60}``, for a model that was trained on them.
+            covariate_values: such as ``{"age": 60}``, for a model that was trained on them. With lists, rows or a
+                table's file, ``index`` runs through the rows.
             label: the label map of the scan.
             lesion_mask: where in the scan to insert a lesion.
             settings: any other of ``generate.yaml``'s, such as ``solver`` or ``edit``.
@@ -200,10 +207,13 @@ class Model:
     ) -> SyntheticDataset:
         """A MONAI ``Dataset`` of ``{"image", "label"}``, with a new image each time that an item is read.
 
+        An item also has each covariate under its column's name: a number, or a class's place in ``categories``. One
+        that is not set is NaN or -1. With several rows of ``covariate_values``, each source has an item for each row.
+
         Args:
             sources: masks, or scans for a model that takes those: a folder, a data list, or a list of images.
             transform: a MONAI dictionary transform.
-            length: the number of items, where there are no sources.
+            length: the number of items, where there are no sources. They take the rows in turn; by default once.
             settings: as for ``generate``. ``max_attempts`` is 10 here.
         """
         attempts = {"max_attempts": self._settings.get("max_attempts", _DATASET_ATTEMPTS)}
@@ -227,14 +237,14 @@ class Model:
             f"{key}s" if key in ("mask", "scan") else key: value.item() if isinstance(value, np.generic) else value
             for key, value in settings.items()
         }
-        if source is not None and named.setdefault(self.takes or "masks", source) is not source:
-            raise UserError(f"The {self.takes or 'masks'} are given twice. Leave one out.")
         arguments = {name: value for name in _OF_ONE_CALL if (value := named.pop(name, None)) is not None}
+        key = self.generation(named).takes or "masks"
+        if source is not None and arguments.setdefault(key, source) is not source:
+            raise UserError(f"The {key} are given twice. Leave one out.")
         if "seed" in arguments:
             arguments["seed"] = whole_number("seed", arguments["seed"])
-        for name, kind, example in (("text", str, "a sentence"), ("covariate_values", Mapping, "a dictionary")):
-            if name in arguments and not isinstance(arguments[name], kind):
-                raise UserError(f"{name} is {arguments[name]!r}. Give {example}.")
+        if not isinstance(arguments.get("text", ""), str):
+            raise UserError(f"text is {arguments['text']!r}. Give a sentence.")
         return arguments, named
 
 

@@ -1,6 +1,6 @@
 """On 2D phantoms: does a balanced synthetic set help a classifier, and does a counterfactual change only the lesion?
 
-python -m tests.benchmarks.classes classifier FOLDER [--seeds 0,1,2,3,4] [--SETTING VALUE]
+python -m tests.benchmarks.classes classifier FOLDER [--seeds 0,1,2] [--steps 1500] [--SETTING VALUE]
 python -m tests.benchmarks.classes counterfactual FOLDER [--ddpm] [--SETTING VALUE]
 
 A phantom's ``finding`` is ``lesion`` or ``healthy``. Each command trains its own model in FOLDER, unless that has one,
@@ -32,7 +32,7 @@ TRAINING = {"spatial_dims": 2, "covariates": "finding", "ct_window": WINDOW, "st
 TRAINING |= {"diffusion_batch_size": 16, "diffusion_steps": 1000}
 LESION_BELOW = -10  # In HU, halfway between a lesion and the liver.
 NUM_REAL, NUM_TESTED, NUM_EDITED = 400, 400, 40
-CLASSIFIER_STEPS, CLASSIFIER_BATCH = 400, 32
+CLASSIFIER_BATCH = 32
 
 
 def phantom_slice(key, finding):
@@ -72,15 +72,15 @@ def labelled(folder, rows):
     return scaled([read_volume(folder / f).array for f in files]), torch.tensor(list(map(FINDINGS.index, findings)))
 
 
-def scores(images, classes, test, seed, *, oversample=False):
+def scores(images, classes, test, seed, steps, *, oversample=False):
     """Balanced accuracy and AUC. Every training set gets this network, these steps and these shifts."""
     torch.manual_seed(seed)
     blocks = [[nn.Conv2d(*widths, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)] for widths in ((1, 8), (8, 16), (16, 32))]
     network = nn.Sequential(*sum(blocks, []), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, 2))
     optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, CLASSIFIER_STEPS)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     weights = 1 / classes.bincount()[classes] if oversample else torch.ones(len(classes))
-    order = WeightedRandomSampler(weights, CLASSIFIER_STEPS * CLASSIFIER_BATCH)
+    order = WeightedRandomSampler(weights, steps * CLASSIFIER_BATCH)
     for batch, target in DataLoader(TensorDataset(images, classes), CLASSIFIER_BATCH, sampler=order):
         optimizer.zero_grad()
         nn.functional.cross_entropy(network(batch.roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3))), target).backward()
@@ -93,7 +93,7 @@ def scores(images, classes, test, seed, *, oversample=False):
     )
 
 
-def classifier(folder, seeds=(0, 1, 2, 3, 4), run="rare", **settings):
+def classifier(folder, seeds=(0, 1, 2), steps=1500, run="rare", **settings):
     """``run`` names the generator's folder, so that several can share the phantoms."""
     folder = Path(folder)
     table, samples = write_cases(folder / "real", NUM_REAL, 20), folder / f"{run}_samples"
@@ -112,7 +112,7 @@ def classifier(folder, seeds=(0, 1, 2, 3, 4), run="rare", **settings):
     test = scaled([phantom_slice(("tested", n), FINDINGS[own])[0].array for n, own in enumerate(classes)]), classes
     arms = {"real": (real, False), "real, oversampled": (real, True), "synthetic": (synthetic, False)}
     for name, (data, oversample) in arms.items():
-        results = np.array([scores(*data, test, seed, oversample=oversample) for seed in np.atleast_1d(seeds)])
+        results = np.array([scores(*data, test, seed, steps, oversample=oversample) for seed in np.atleast_1d(seeds)])
         accuracy, auc = (f"{own.mean():.3f} ({own.min():.3f} to {own.max():.3f})" for own in results.T)
         print(f"{name}: balanced accuracy {accuracy}, AUC {auc}")
 

@@ -83,11 +83,11 @@ def frozen_twin_of(module: Module) -> Module:
 def forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Iterator[None]:
     """``register_forward_hook`` for a block. That one counts its hooks in a global, which splits a compiled graph."""
     hooks: Any = module._forward_hooks
-    hooks[-1] = hook
+    module._forward_hooks = {**hooks, -1: hook}  # The compiler cannot change that dictionary in place.
     try:
         yield
     finally:
-        del hooks[-1]
+        module._forward_hooks = hooks
 
 
 def add_residuals_out_of_place(unet: Any) -> None:

@@ -83,7 +83,8 @@ def compilations(name, steps):
         trainer.network.eval()  # As validation and previews do.
         trainer.averaged_weights()
 
-    trainer = tiny_trainer(name, max_steps=steps, compile=True, compile_kwargs={"backend": backend})
+    # Some breaks make the compiler pass over a function without counting them. With fullgraph, any break is an error.
+    trainer = tiny_trainer(name, max_steps=steps, compile=True, compile_kwargs={"backend": backend, "fullgraph": True})
     trainer.add_event_handler(Events.ITERATION_COMPLETED, use_the_average)
     trainer.run()
     return first[0], list(counters["graph_break"]), len(graphs) - first[0], trainer

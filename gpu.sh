@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks, trains and times this package on a GPU, in ten minutes, and writes a table to paste. See ./gpu.sh --help
+# Checks, trains and times this package on a GPU, in under ten minutes, and writes a table to paste. See ./gpu.sh --help
 # It runs from this checkout on a Python that has PyTorch and MONAI, with no network. Only if there is none does it install.
 set -euo pipefail
 source "$(dirname "$0")/scripts/environment.sh"

@@ -16,19 +16,26 @@ from tests.support import relative_error
 
 REFERENCE, NO_MEMORY = "stock", "out of memory"
 LAYOUTS = {"ours, contiguous": torch.contiguous_format, "ours, channels-last": torch.channels_last_3d}
+COMPILED = "ours, compiled"
+OURS = (*LAYOUTS, COMPILED)
 
 
-def both_layouts(workload):
-    return {side: partial(workload, layout=layout) for side, layout in LAYOUTS.items()}
+def our_sides(workload):
+    sides = {side: partial(workload, layout=layout) for side, layout in LAYOUTS.items()}
+    return sides | {COMPILED: partial(workload, compile=True)}
 
 
 TASKS = {
-    "decode": both_layouts(work.our_decode)
+    "decode": our_sides(work.our_decode)
     | {REFERENCE: partial(work.stock_decode, windows=False), "stock, in windows": work.stock_decode},
-    "step": both_layouts(work.our_step) | {REFERENCE: work.stock_step},
-    "train": both_layouts(work.our_training) | {REFERENCE: work.stock_training},
+    "step": our_sides(work.our_step) | {REFERENCE: work.stock_step},
+    "train": our_sides(work.our_training) | {REFERENCE: work.stock_training},
+    "volume": our_sides(work.our_volume)
+    | {REFERENCE: partial(work.stock_volume, windows=False), "stock, in windows": work.stock_volume},
 }
-TITLES = {"decode": "Decode", "step": "Sampling step", "train": "Training step"}
+TITLES = {"decode": "Decode", "step": "Sampling step", "train": "Training step", "volume": "Mask to volume"}
+# The speed-up that is aimed at, for a task and a size.
+TARGETS = {("step", 256): 2, ("train", 256): 2, ("volume", 256): 4, ("volume", 512): 4}
 # Both sides round to 16 bits, in different types.
 TOLERANCE = 0.1
 
@@ -41,7 +48,7 @@ def measure_side(task, side, sizes, device, folder):
     """Leaves a file for each size as soon as it is done, so that running out of time loses only the larger ones."""
     for size in sizes:
         # A large decode is too long to repeat, and the smaller one has warmed the libraries up.
-        warm_calls = WARM_CALLS.get(task, int(size == sizes[0]))
+        warm_calls = WARM_CALLS.get(task, int(size == sizes[0] or side == COMPILED))
         try:
             figures, output = measured(
                 TASKS[task][side]((size // 4,) * 3, device, "auto"), device, warm_calls=warm_calls
@@ -57,12 +64,14 @@ def measure_side(task, side, sizes, device, folder):
         torch.cuda.empty_cache()
 
 
-def measure_task(task, sizes, device, seconds, log):
-    """The result for each (task, size, side)."""
+def measure_task(task, sizes, device, seconds, log, *, compile=False):
+    """The result for each (task, size, side). Compiling comes last, and so has all the time that is left."""
     deadline, results = time.monotonic() + seconds, {}
-    for done, side in enumerate(TASKS[task]):
+    stock = [side for side in TASKS[task] if side not in OURS]
+    sides = [*stock, COMPILED] if compile else [*LAYOUTS, *stock]
+    for done, side in enumerate(sides):
         # Twice an equal share, near enough: most sides need less, and one that hangs must leave time for the others.
-        share = (deadline - time.monotonic()) * 2 / (len(TASKS[task]) - done + 1)
+        share = (deadline - time.monotonic()) * 2 / (len(sides) - done + 1)
         failure = run_for(share, [__spec__.name, task, side, device, log.parent, *sizes], log)
         for size in sizes:
             path = result_file(log.parent, task, side, size)
@@ -70,21 +79,38 @@ def measure_task(task, sizes, device, seconds, log):
     return results
 
 
+def stock_seconds(found):
+    """Of the quickest stock side that finished."""
+    return min((own["seconds"] for side, own in found.items() if side not in OURS and "seconds" in own), default=None)
+
+
+def targets(results):
+    """For each of our sides that has one: its title, the target, the speed-up, and whether that is enough."""
+    rows = []
+    for (task, size, side), result in results.items():
+        if side in OURS and (least := TARGETS.get((task, size))):
+            stock = stock_seconds({key[2]: own for key, own in results.items() if key[:2] == (task, size)})
+            ratio = stock / result["seconds"] if stock and "seconds" in result else 0
+            measured = f"{ratio:.2f}" if ratio else "not measured"
+            rows.append([f"{TITLES[task]}, {size}³, {side}", f"{least} times as fast", measured, ratio >= least])
+    return rows
+
+
 def table(results):
     """Markdown lines, and whether our sides are sound. Speed-ups are over the quickest stock side that finished."""
     lines, sound = ["| Work | Side | Seconds | Speed-up | GiB | Error |", "|---" * 6 + "|"], True
     for task, size in dict.fromkeys(key[:2] for key in results):
         found = {key[2]: result for key, result in results.items() if key[:2] == (task, size)}
-        stock = [result["seconds"] for side, result in found.items() if side not in LAYOUTS and "seconds" in result]
-        reference = next((side for side in (REFERENCE, *LAYOUTS) if "sample" in found[side]), None)
+        stock = stock_seconds(found)
+        reference = next((side for side in (REFERENCE, *OURS) if "sample" in found.get(side, ())), None)
         for side, result in found.items():
             if "failure" in result:
                 cells = [result["failure"].replace("|", "/"), "", "", ""]
-                sound &= side not in LAYOUTS or result["failure"] in (NO_MEMORY, NO_TIME)
+                sound &= side not in OURS or result["failure"] in (NO_MEMORY, NO_TIME)
             else:
                 error = relative_error(result["sample"], found[reference or side]["sample"])
-                sound &= side not in LAYOUTS or error < TOLERANCE
-                speed_up = f"{min(stock) / result['seconds']:.2f}" if stock else ""
+                sound &= side not in OURS or error < TOLERANCE
+                speed_up = f"{stock / result['seconds']:.2f}" if stock else ""
                 shown = "" if reference is None else "reference" if side == reference else f"{error:.1e}"
                 cells = [f"{result['seconds']:.3f}", speed_up, f"{result['memory']:.2f}", shown]
             lines.append(f"| {TITLES[task]}, {size}³ | {side} | {' | '.join(cells)} |")

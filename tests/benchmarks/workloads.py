@@ -16,7 +16,7 @@ from monai_gen.engines import ControlNetTrainer, make_optimizer
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.inferers import Sampler, StreamingDecoder
 from monai_gen.losses import RoiWeights
-from monai_gen.networks import Architecture, Codec, Denoiser
+from monai_gen.networks import Architecture, Codec, Denoiser, Guided
 from monai_gen.networks.conditioners.masks import MaskConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.tuning.fast import cast_weights, channels_last, freeze
@@ -118,9 +118,9 @@ def stock_decode(shape, device, precision, windows=True):
     return lambda: decode(latent)
 
 
-def our_decode(shape, device, precision, limit=None, layout=None):
+def our_decode(shape, device, precision, limit=None, layout=None, compile=False):
     autoencoder, latent = laid_out(network("autoencoder", device), layout), inputs(shape, "cpu")["image"]
-    return lambda: StreamingDecoder(precision=precision, memory_limit_gb=limit)(latent, autoencoder)
+    return lambda: StreamingDecoder(precision=precision, memory_limit_gb=limit, compile=compile)(latent, autoencoder)
 
 
 def stock_step(shape, device, precision):
@@ -135,16 +135,17 @@ def stock_step(shape, device, precision):
     return step
 
 
-def our_step(shape, device, precision, layout=None):
+def our_step(shape, device, precision, layout=None, compile=False):
     batch = inputs(shape, device)
     denoiser = cast_weights(loaded_denoiser(device, layout), compute_dtype(precision, device))
+    guided = Guided(denoiser, compile=compile)
     with autocast(precision, device):
-        conditions = denoiser.prepare(batch)
+        conditions = guided.prepare(batch)
 
     @torch.no_grad()
     def step():
         with autocast(precision, device):
-            return denoiser(batch["image"], torch.full((1,), TIME, device=device), conditions)
+            return guided(batch["image"], torch.full((1,), TIME, device=device), conditions)
 
     return step
 
@@ -169,7 +170,7 @@ def stock_training(shape, device, precision, keep_gradients=False):
     return step
 
 
-def our_training(shape, device, precision, keep_gradients=False, checkpointing=False, layout=None):
+def our_training(shape, device, precision, keep_gradients=False, checkpointing=False, layout=None, compile=False):
     batch, denoiser = inputs(shape, device), our_denoiser(device, layout, activation_checkpointing=checkpointing)
 
     class FixedDraws(ControlNetTrainer):
@@ -187,6 +188,7 @@ def our_training(shape, device, precision, keep_gradients=False, checkpointing=F
         max_steps=0,
         device=device,
         precision=precision,
+        compile=compile,
     )
     trainer.optimizer_step.set_to_none = not keep_gradients
 
@@ -204,9 +206,9 @@ def our_training(shape, device, precision, keep_gradients=False, checkpointing=F
     return step
 
 
-def stock_volume(shape, device, precision):
+def stock_volume(shape, device, precision, windows=True):
     batch = inputs(shape, device)
-    (predict, _), decode = stock_predictor(batch, device), stock_decoder(shape, device, precision)
+    (predict, _), decode = stock_predictor(batch, device), stock_decoder(shape, device, precision, windows)
     scheduler = RFlowScheduler(use_discrete_timesteps=False, use_timestep_transform=True)
     scheduler.set_timesteps(30, input_img_size_numel=np.prod(shape))
 
@@ -216,13 +218,13 @@ def stock_volume(shape, device, precision):
         with stock_autocast(device, precision):
             for time, following in zip(times, [*times[1:], 0], strict=True):
                 latent, _ = scheduler.step(predict(latent, time), time, latent, following)
-        decode(latent)
+        decode(latent).cpu()
         return latent  # Windows change the image, so the latents are what can agree.
 
     return generate
 
 
-def synthesis(shape, precision, denoiser, autoencoder, sampler, *, image=False):
+def synthesis(shape, precision, denoiser, autoencoder, sampler, *, image=False, compile=False):
     """The call gives the latent, or else the image."""
     batch, latents = inputs(shape, "cpu"), []
 
@@ -230,8 +232,10 @@ def synthesis(shape, precision, denoiser, autoencoder, sampler, *, image=False):
         latents.append(sampler(*arguments))
         return latents[-1]
 
-    codec = Codec(autoencoder, decoder=StreamingDecoder(precision=precision))
-    synthesizer = Synthesizer(denoiser=denoiser.eval(), codec=codec, inferer=inferer, precision=precision)
+    codec = Codec(autoencoder, decoder=StreamingDecoder(precision=precision, compile=compile))
+    synthesizer = Synthesizer(
+        denoiser=denoiser.eval(), codec=codec, inferer=inferer, precision=precision, compile=compile
+    )
     mask = Volume(batch["label"][0].numpy(), np.diag([1.5, 1.5, 1.5, 1]))
 
     def generate():
@@ -241,9 +245,10 @@ def synthesis(shape, precision, denoiser, autoencoder, sampler, *, image=False):
     return generate
 
 
-def our_volume(shape, device, precision, image=False, **sampling):
+def our_volume(shape, device, precision, image=False, layout=None, compile=False, **sampling):
     sampler = Sampler(**{"num_steps": 30, "solver": "euler"} | sampling)
-    return synthesis(shape, precision, loaded_denoiser(device), network("autoencoder", device), sampler, image=image)
+    networks = loaded_denoiser(device, layout), laid_out(network("autoencoder", device), layout)
+    return synthesis(shape, precision, *networks, sampler, image=image, compile=compile)
 
 
 def student_volume(shape, device, precision, calls=2):

@@ -108,4 +108,4 @@ def test_a_gpu_count_follows_each_axis(tmp_path):
     settings = {"data": write_cts(tmp_path, (80, 80, 44)), "preset": "small", "gpu_memory_gb": 16}
     run_config("plan", output_dir=tmp_path / "run", autoencoder_channels=[16, 16, 32], latent_patch_size=8, **settings)
     work = {stage["name"]: stage["work"] for stage in read_json(tmp_path / "run/plan.json")["stages"]}
-    assert work["diffusion"] == work["controlnet"] == "2 x 32x32x16"
+    assert work["diffusion"] == work["controlnet"] == "3 x 32x32x16"  # One patch of each training scan.

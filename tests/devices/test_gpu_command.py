@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from tests.benchmarks import gpu, gpu_timing
+from tests.benchmarks import gpu, gpu_busy, gpu_timing
 from tests.benchmarks.processes import NO_TIME, run_for
 
 CONTIGUOUS, CHANNELS_LAST = gpu_timing.LAYOUTS
@@ -87,3 +87,30 @@ def test_the_users_settings_replace_the_commands_own(tmp_path):
     options = gpu.parse(["--data", str(tmp_path), "--device", "cpu", "--", "--preset", "medium", "--time_budget=5"])
     words = " ".join(gpu.command_for("data", options, tmp_path))
     assert words.endswith("--preset medium --time_budget=5") and "tiny" not in words and "max_steps" not in words
+
+
+def test_training_alone_gets_eight_minutes_and_the_report_withholds_nothing(tmp_path):
+    def words(part):
+        options = gpu.parse([part, "--data", str(tmp_path), "--device", "cpu"])
+        options.device = torch.device("cuda")
+        return gpu.command_for(part, options, tmp_path)
+
+    assert "--time_budget=8" in words("data") and "--withhold_copies=false" in words("report")
+
+
+def test_a_target_is_met_only_against_the_quickest_stock_side():
+    sides = {CONTIGUOUS: finished(1), CHANNELS_LAST: {"failure": NO_TIME}, "stock": finished(3)}
+    results = {("volume", 512, side): own for side, own in (sides | {"stock, in windows": finished(9)}).items()}
+    assert [row[2:] for row in gpu_timing.targets(results)] == [["3.00", False], ["not measured", False]]
+    results["volume", 512, "stock"] = {"failure": gpu_timing.NO_MEMORY}
+    assert gpu_timing.targets(results)[0][2:] == ["9.00", True]
+
+
+def test_overlapping_kernels_count_once():
+    assert gpu_busy.covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+
+
+def test_the_table_gathers_several_commands(tmp_path):
+    for part in ("checks", "small"):
+        gpu.main([part, "--minutes", "0.01", "--device", "cpu", "--output", str(tmp_path)])
+    assert (tmp_path / "table.md").read_text().count(NO_TIME) == 2

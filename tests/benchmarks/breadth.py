@@ -1,6 +1,6 @@
 """Times every feature from the command line and from Python, on a small input and on one ten times as large.
 
-python -m tests.benchmarks.breadth [NAME ...] [--cpu-time] [--folder FOLDER]
+python -m tests.benchmarks.breadth [NAME ...] [--cpu-time] [--jobs 2] [--folder FOLDER]
 
 Importing MONAI takes longer than most of these, so it is timed once, as `start`. Every other command runs in a fork of
 a process that has imported MONAI and nothing of this package. Python's calls follow the small command in its fork, so
@@ -21,10 +21,13 @@ from functools import partial
 from pathlib import Path
 
 import monai.bundle  # noqa: F401
+import torch
+from filelock import FileLock
 
 from tests.benchmarks.features import FEATURES, Inputs
 
 GROWTH = 10
+FORK = multiprocessing.get_context("fork")
 HEADINGS = ("Feature", "Small input", "Command, s", "Python, s", "Start-up, s", "Growth", "Peak, MiB")
 
 
@@ -39,7 +42,7 @@ def timed(clock, call, *args, **kwargs):
 
 
 def forked(log, call, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=_write_to, initargs=(log,)) as pool:
+    with ProcessPoolExecutor(1, FORK, initializer=_write_to, initargs=(log,)) as pool:
         return pool.submit(call, *args).result()
 
 
@@ -51,7 +54,8 @@ def _write_to(log):
 
 def settings_of(name, inputs):
     feature = FEATURES[name]
-    return [feature.settings(inputs, size) for size in (feature.size, GROWTH * feature.size)]
+    with FileLock(inputs.root / "lock"):  # Features share their inputs.
+        return [feature.settings(inputs, size) for size in (feature.size, GROWTH * feature.size)]
 
 
 def arguments(feature, settings, output):
@@ -96,7 +100,7 @@ def feature_row(name, clock, root):
     )
 
 
-def start_rows(clock, root):
+def start_row(clock, root):
     """New interpreters, from their start to their exit."""
     settings = forked(root / "log.txt", settings_of, "generate", Inputs(root))[0]
     model, mask = settings["model_dir"], min(settings["masks"].iterdir())
@@ -108,25 +112,31 @@ def start_rows(clock, root):
     return "`start`", "A new process for 1 mask", f"{command:.1f}", f"{python:.1f}", f"{bare:.1f} for MONAI", "", ""
 
 
+def row_of(name, clock, root):
+    return start_row(clock, root) if name == "start" else feature_row(name, clock, root)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["start", *FEATURES], help=", ".join(["start", *FEATURES]))
     parser.add_argument("--cpu-time", action="store_true", help="give CPU seconds, for a machine that is not idle")
+    parser.add_argument("--jobs", type=int, default=2, help="features that run at once, on one thread each")
     parser.add_argument("--folder", type=Path, help="keeps the inputs for the next run, and the log")
     options = parser.parse_args()
     if unknown := set(options.names) - {"start", *FEATURES}:
         parser.error(f"there is no {', '.join(sorted(unknown))}")
     clock, failed = cpu_time if options.cpu_time else time.perf_counter, []
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|", flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(options.jobs, FORK) as pool:
         (root := (options.folder or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
-        for name in options.names:
-            try:
-                row = start_rows(clock, root) if name == "start" else feature_row(name, clock, root)
-            except (Exception, SystemExit) as error:
-                failed.append(f"{name} failed: {error.__cause__ or error!r}"[-1500:])
+        rows = {name: pool.submit(row_of, name, clock, root) for name in options.names}
+        for name, row in rows.items():
+            if error := row.exception():
+                failed.append(f"{name} failed: {str(error.__cause__ or error)[-1500:]}")
             else:
-                print(f"| {' | '.join(row)} |", flush=True)
+                print(f"| {' | '.join(row.result())} |", flush=True)
     sys.exit("\n".join(failed) or 0)
 
 

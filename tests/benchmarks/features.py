@@ -195,14 +195,14 @@ FEATURES = {
     "plan": Feature(
         (), 2000, "masks", lambda inputs, n: {"model_dir": inputs.model(), "masks": inputs.many_masks(n)}, python=_plan
     ),
-    "generate": Feature(("generate",), 4, "masks", _from_masks, python=_generate_and_save),
-    "dataset": Feature((), 4, "masks", _from_masks, python=_read_dataset),
+    "generate": Feature(("generate",), 3, "masks", _from_masks, python=_generate_and_save),
+    "dataset": Feature((), 3, "masks", _from_masks, python=_read_dataset),
     "segment": _from_scans("few_labels:segment", "segmenter"),
     "likelihood": _from_scans("autoregressive:likelihood", "tokens"),
-    "report": Feature(("evaluate",), 4, "samples", _report),
+    "report": Feature(("evaluate",), 3, "samples", _report),
     "nnunet": Feature(
         ("to_nnunet",),
-        4,
+        3,
         "scans and samples",
         lambda inputs, n: {"data": inputs.phantoms(n, seed=1), "samples": inputs.result("generate", n), "num_folds": 2},
     ),
@@ -211,7 +211,7 @@ FEATURES = {
     "onnx": _export("exchange", "weights_dir", weight_format="onnx"),
     "package": _export("package", "bundle_dir"),
     "dicom_in": Feature(
-        ("check",), 4, "series with a SEG", lambda inputs, count: {"data": inputs.series(count), "modality": "ct"}
+        ("check",), 2, "series with a SEG", lambda inputs, count: {"data": inputs.series(count), "modality": "ct"}
     ),
     "dicom_out": Feature(
         ("generate",),

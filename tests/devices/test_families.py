@@ -70,6 +70,9 @@ def train_and_generate(family, folder):
     scan = next(run.glob("phantoms/*/imagesTr/*000.nii.gz"))
     if family == "tokens":
         run_config("autoregressive:likelihood", scans=scan, **common)
+    elif family == "covariates":
+        values = {"scan_values": {"lesion_radius": 3}, "covariate_values": {"lesion_radius": 7}}
+        run_config("generate", scans=scan, edit="counterfactual", covariate_guidance=2, num_steps=2, **values, **common)
     elif family == "mask_model":
         run_config("generate", generate_masks=True, num_steps=2, **common | {"requests::mask_steps": 2})
 

@@ -110,6 +110,9 @@ def classifier(folder, seeds=(0, 1, 2), steps=1500, run="rare", **settings):
         real = labelled(table.parent, [(row["image"], row["finding"]) for row in csv.DictReader(stream)])
     classes = torch.arange(NUM_TESTED) % 2
     test = scaled([phantom_slice(("tested", n), FINDINGS[own])[0].array for n, own in enumerate(classes)]), classes
+    print(
+        f"a classifier of the test phantoms finds {scores(*test, synthetic, 0, 500)[0]:.1%} of samples in their class"
+    )
     arms = {"real": (real, False), "real, oversampled": (real, True), "synthetic": (synthetic, False)}
     for name, (data, oversample) in arms.items():
         results = np.array([scores(*data, test, seed, steps, oversample=oversample) for seed in np.atleast_1d(seeds)])

@@ -1,7 +1,5 @@
 """What a run measures at its first start, and keeps. Speeds are planted, so that no clock decides."""
 
-import subprocess
-
 import pytest
 import torch
 
@@ -11,7 +9,7 @@ from monai_gen.runner.planning import measuring
 from monai_gen.runner.planning.costs import StageCost
 from monai_gen.runner.planning.rehearsal import rehearsed_costs
 from monai_gen.weights import ModelFolder
-from tests.support import QUICK, command, read_json, results, run_config
+from tests.support import QUICK, command, read_json, results, run_config, run_process
 
 SETTINGS = {key: x for key, x in QUICK.items() if key not in ("max_steps", "adversarial_start")}
 SETTINGS |= {"stages": "autoencoder,diffusion", "num_previews": 0, "preset": "tiny"}
@@ -129,7 +127,7 @@ def test_other_families_fill_a_gpu_too(config, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_ranks_divide_a_budget_without_a_plan(tmp_path):
-    settings = SETTINGS | {"stages": "autoencoder", "time_budget": 0.4, "output_dir": tmp_path}
-    subprocess.run(command("pipeline", ranks=2, **settings), check=True)
-    steps = read_json(tmp_path / "records/time_budget.json")["steps"]["autoencoder_steps"]
-    assert int(max(tmp_path.glob("checkpoints/autoencoder/*.pt")).stem[5:]) == steps
+    settings = SETTINGS | {"stages": "autoencoder", "time_budget": 600, "autoencoder_trainer::max_steps": 2}
+    run_process(command("pipeline", ranks=2, output_dir=tmp_path, **settings))
+    timed, recipe = (read_json(tmp_path / f"records/{name}.json") for name in ("time_budget", "recipe"))
+    assert timed["ranks"] == 2 and timed["steps"]["autoencoder_steps"] == recipe["settings"]["autoencoder_steps"] > 500

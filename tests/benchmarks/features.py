@@ -154,19 +154,14 @@ def _plan(output, model_dir, masks):
 
 def _report(inputs, count):
     """With every measure but the feature distances, which need a download."""
-    given = {
-        "model_dir": inputs.model(),
-        "samples": inputs.result("generate", count),
-        "segmenter_steps": 2,
-        "segmenter_channels": "4,8",
-    }
+    given = {"model_dir": inputs.model(), "samples": inputs.result("generate", count), "segmenter_steps": 2}
     return given | {"measures": "intensity,spectrum,variety,masks,copies,usefulness,autoencoder"}
 
 
 def _export(config, output, **settings):
     # Weights grow with the square of the width.
     def of(inputs, size):
-        return {"model_dir": inputs.model({1: 16, 10: 56}[size])} | settings
+        return {"model_dir": inputs.model({1: 16, 10: 48}[size])} | settings
 
     return Feature((config,), 1, "model", of, output)
 

@@ -111,7 +111,8 @@ def requests_from_masks(cases: Sequence[Case], num_samples: int, first_index: in
     check_count(len(cases) * num_samples)
     requests, problems = list[SampleRequest](), list[str]()
     with ThreadPoolExecutor(_READERS) as readers:
-        examined = map(_examined, cases) if all(map(_is_tiny, cases)) else readers.map(_examined, cases)
+        some = cases[:: len(cases) // 100 + 1]
+        examined = map(_examined, cases) if all(map(_is_tiny, some)) else readers.map(_examined, cases)
         found = tqdm(examined, "reading masks", len(cases), unit="mask", delay=2)
         for case, facts in zip(cases, found, strict=True):
             if isinstance(facts, UserError):

@@ -22,6 +22,7 @@ from monai_gen.errors import UserError
 
 _PARTIAL = f".partial-{'[0-9a-f]' * 8}-"
 _LOCK = ".lock"
+_SORTED_JSON = json.JSONEncoder(sort_keys=True, default=str)
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -156,7 +157,7 @@ def weights_checksum(network: Any) -> str:
 
 def content_checksum(*parts: Any) -> str:
     """The SHA-256 of plain values, independent of the order of dictionary keys."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+    return hashlib.sha256(_SORTED_JSON.encode(parts).encode()).hexdigest()
 
 
 def path_inside(folder: Path, name: str) -> Path:

@@ -65,7 +65,7 @@ def file_names(value: object) -> list[str]:
 
 def absolute(path: Path | str) -> Path:
     """The path without ``..``, which leads out of a link's target as it does for the system. Other links stay."""
-    result = Path(path).absolute()
+    result = (path if isinstance(path, Path) else Path(path)).absolute()
     if ".." not in (parts := result.parts):
         return result
     for part in parts:

@@ -14,6 +14,7 @@ from monai_gen.data.io.dicom.files import (
     contour_kind,
     contours_below,
     dicom_damage_named,
+    dicom_files,
     first_dicom,
     folders_below,
     is_dicom_file,
@@ -90,7 +91,9 @@ def _listed_rows(folder: Path, rows: Sequence[Cells], masks_only: bool) -> list[
 def _rows_of_other_layouts(folder: Path, masks_only: bool) -> list[Cells]:
     """DICOM series, loose volumes, a folder for each patient, or one patient's folder."""
     volumes = [folder] if is_dicom_folder(folder) else list_volumes(folder)
-    rows = _with_patients(folder, _with_contours(folder, _with_segmentations(volumes)))
+    rows = _with_segmentations(volumes)
+    if dicom_files(folder) or list(folders_below(folder)) != [folder]:  # Only DICOM has contours and patients' ids.
+        rows = _with_patients(folder, _with_contours(folder, rows))
     if 0 < len(volumes) <= _MOST_FILES_OF_A_PATIENT and (own := _row_of_whole_folder(folder, volumes)):
         return [own]
     _check_scans(folder, rows)

@@ -25,7 +25,7 @@ _TYPES = {nib.nifti1.data_type_codes[name]: np.dtype(name) for name in ("uint8",
 def _first_bytes(path: Path, most: int = 0) -> bytes:
     """A small file, or the start of any, unpacked. It is empty if that fails."""
     with suppress(OSError, zlib.error), open(path, "rb", buffering=0) as stream:
-        start = stream.read(_SMALL_BYTES)
+        start = stream.read(4 * most or _SMALL_BYTES)
         if not path.name.lower().endswith(".gz"):
             return start
         if most:

@@ -1,6 +1,6 @@
 """FLAIR from T1 and contrast T1: one model that reads both or either, beside a regression U-Net and an intensity map.
 
-python -m tests.benchmarks.several_sources regression train generate score --data glioma/all.json
+python -m tests.benchmarks.several_sources regression train generate score sampling --data glioma/all.json
 
 The list has the contrasts t1, flair and t1c, tumour labels and a validation section. Errors are in percent of the
 real FLAIR's 99.5th percentile.
@@ -8,6 +8,7 @@ real FLAIR's 99.5th percentile.
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from ignite.engine import Events
 from monai.networks.nets import BasicUNet
 from PIL import Image
 
+import monai_gen
 from monai_gen.data import read_data_list, read_image
 from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io import pictures
@@ -96,6 +98,19 @@ def intensity_map(scans, source):
     return lambda scan: np.interp(scan[source], *curve)
 
 
+def slices(volumes, place):
+    return [(key, Image.fromarray(np.uint8(230 * x[..., place].T[::-1].clip(0, 1.1)))) for key, x in volumes.items()]
+
+
+def compare(title, errors):
+    """Each mean, its paired difference from the first with a 95% interval, and in how many patients it is worse."""
+    print(title)
+    for key, own in errors.items():
+        gaps = np.subtract(own, next(iter(errors.values())))
+        gap, worse = mean_of(gaps), (gaps > 0).sum()
+        print(f"  {key:22}{np.mean(own):6.2f} {gap.value:+.2f} ({gap.low:+.2f} to {gap.high:+.2f}), {worse}/{len(own)}")
+
+
 def score(options):
     training, regressed = scans_of(options, False), np.load(options.folder / "regression.npz")
     maps = {f"intensity map of {name}": intensity_map(training, index) for name, index in (("t1", T1), ("t1c", T1C))}
@@ -111,25 +126,34 @@ def score(options):
             measures = error[head].mean(), np.sqrt(np.square(error[head]).mean()), error[tumour].mean()
             errors.setdefault(key, []).append(measures)
         shown = {"T1": scan[T1], "contrast T1": scan[T1C], "real FLAIR": scan[FLAIR]} | dict(list(guesses.items())[:4])
-        middle = tumour.sum((0, 1)).argmax()
-        panels += [
-            (key, Image.fromarray(np.uint8(230 * x[..., middle].T[::-1].clip(0, 1.1)))) for key, x in shown.items()
-        ]
+        panels += slices(shown, tumour.sum((0, 1)).argmax())
     pictures.contact_sheet(panels[: 7 * 7], columns=7).save(options.folder / "picture.png")
-    print("Each with its paired difference from both sources, the 95% interval, and in how many patients it is worse.")
     for column, title in enumerate(("Mean absolute error, head", "RMS error, head", "Mean absolute error, tumour")):
-        print(title)
-        for key, rows in errors.items():
-            own = np.array(rows)[:, column]
-            gaps = own - np.array(errors["both"])[:, column]
-            gap, worse = mean_of(gaps), (gaps > 0).sum()
-            print(
-                f"  {key:22}{own.mean():6.2f} {gap.value:+.2f} ({gap.low:+.2f} to {gap.high:+.2f}), {worse}/{len(own)}"
-            )
+        compare(title, {key: np.array(rows)[:, column] for key, rows in errors.items()})
+
+
+def sampling(options):
+    """The default against other ways to sample, on the three held-out patients with the fewest slices."""
+    model, errors, panels = monai_gen.load(options.folder / "run"), {}, []
+    for case, scan in sorted(scans_of(options, True), key=lambda pair: pair[1].shape[-1])[:3]:
+        generate = partial(model.generate, {"t1": case.images[T1], "t1c": case.images[T1C]})
+        draws = [generate(num_steps=15, index=index).image for index in range(4)]
+        guesses = {
+            "default": generate().image,
+            "guidance 1.5": generate(**{"guidance::scan": 1.5}).image,
+            "one draw": draws[0],
+            "mean of four draws": sum(draws) / len(draws),
+        }
+        guesses = {key: guess[0].numpy() / 1000 for key, guess in guesses.items()}
+        for key, guess in guesses.items():
+            errors.setdefault(key, []).append(100 * np.abs(guess - scan[FLAIR])[~background_of(scan)].mean())
+        panels += slices({"real FLAIR": scan[FLAIR]} | guesses, scan.shape[-1] // 2)
+    pictures.contact_sheet(panels, columns=5).save(options.folder / "sampling.png")
+    compare("Mean absolute error, head", errors)
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (regression, train, generate, score)}
+    tasks = {task.__name__: task for task in (regression, train, generate, score, sampling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+", choices=tasks)
     parser.add_argument("--data", type=Path, required=True)

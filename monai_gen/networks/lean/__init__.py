@@ -1,0 +1,1 @@
+"""A denoiser that is built for volumes, and its ControlNet."""

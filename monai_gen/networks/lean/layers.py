@@ -33,42 +33,20 @@ def normed(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
-def _convolution(width: int, kernel: Sequence[int]) -> nn.Module:
-    return Conv[Conv.CONV, len(kernel)](width, width, tuple(kernel), padding=tuple(side // 2 for side in kernel))
-
-
-def _convolved(convolution: nn.Module, x: Tensor) -> Tensor:
-    return convolution(x.movedim(-1, 1)).movedim(1, -1)
-
-
 class ResidualLayer(nn.Module):
-    """Adds ``branch``, of ``inner`` channels, to its input. It starts as the identity."""
+    """Adds a ``branch`` of ``inner`` channels, which reads the normalised input. It starts as the identity."""
 
     def __init__(self, width: int, inner: int, embedding_width: int) -> None:
         super().__init__()
         self.modulation: Any = zero_module(nn.Linear(embedding_width, 2 * width))
         self.project: Any = zero_module(nn.Linear(inner, width))
 
-    def modulated(self, x: Tensor, steering: Steering) -> Tensor:
-        scale, shift = self.modulation(steering.embedding).chunk(2, dim=-1)
-        return torch.addcmul(shift, x, 1 + scale)
-
     def branch(self, x: Tensor, steering: Steering) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x: Tensor, steering: Steering) -> Tensor:
-        return x + self.project(self.branch(x, steering))
-
-
-class FineConvolution(ResidualLayer):
-    """One convolution and no normalisation, for the level with the most voxels."""
-
-    def __init__(self, width: int, embedding_width: int, kernel: Sequence[int]) -> None:
-        super().__init__(width, width, embedding_width)
-        self.convolution = _convolution(width, kernel)
-
-    def branch(self, x: Tensor, steering: Steering) -> Tensor:
-        return F.silu(self.modulated(_convolved(self.convolution, x), steering))
+        scale, shift = self.modulation(steering.embedding).chunk(2, dim=-1)
+        return x + self.project(self.branch(torch.addcmul(shift, normed(x), 1 + scale), steering))
 
 
 class GatedConvolution(ResidualLayer):
@@ -77,11 +55,13 @@ class GatedConvolution(ResidualLayer):
     def __init__(self, width: int, embedding_width: int, kernel: Sequence[int]) -> None:
         narrow = -(-width // 2)
         super().__init__(width, narrow, embedding_width)
-        self.expand, self.convolution = nn.Linear(width, 2 * narrow), _convolution(narrow, kernel)
+        self.expand = nn.Linear(width, 2 * narrow)
+        padding = tuple(side // 2 for side in kernel)
+        self.convolution = Conv[Conv.CONV, len(kernel)](narrow, narrow, tuple(kernel), padding=padding)
 
     def branch(self, x: Tensor, steering: Steering) -> Tensor:
-        features, gate = self.expand(self.modulated(normed(x), steering)).chunk(2, dim=-1)
-        return _convolved(self.convolution, features.contiguous()) * F.silu(gate + 1)
+        features, gate = self.expand(x).chunk(2, dim=-1)
+        return self.convolution(features.contiguous().movedim(-1, 1)).movedim(1, -1) * F.silu(gate + 1)
 
 
 class FeedForward(ResidualLayer):
@@ -90,7 +70,7 @@ class FeedForward(ResidualLayer):
         self.expand = nn.Linear(width, 2 * width)
 
     def branch(self, x: Tensor, steering: Steering) -> Tensor:
-        return F.silu(self.expand(self.modulated(normed(x), steering)))
+        return F.silu(self.expand(x))
 
 
 def _in_heads(width: int) -> int:
@@ -103,7 +83,7 @@ class SelfAttention(ResidualLayer):
         self.expand, self.window = nn.Linear(width, 3 * _in_heads(width)), window
 
     def branch(self, x: Tensor, steering: Steering) -> Tensor:
-        heads = self.expand(self.modulated(normed(x), steering)).unflatten(-1, (-1, HEAD_WIDTH))
+        heads = self.expand(x).unflatten(-1, (-1, HEAD_WIDTH))
         query_and_key, value = heads.tensor_split([heads.shape[-2] // 3 * 2], dim=-2)
         query, key = rotated(normed(query_and_key), x.shape[1:-1]).chunk(2, dim=-2)
         return attend_in_windows(query, key, value, self.window).flatten(-2)
@@ -115,7 +95,7 @@ class CrossAttention(ResidualLayer):
         self.query, self.read = nn.Linear(width, _in_heads(width)), nn.Linear(context_width, 2 * _in_heads(width))
 
     def branch(self, x: Tensor, steering: Steering) -> Tensor:
-        query = self.query(self.modulated(normed(x), steering)).flatten(1, -2).unflatten(-1, (-1, HEAD_WIDTH))
+        query = self.query(x).flatten(1, -2).unflatten(-1, (-1, HEAD_WIDTH))
         key, value = self.read(steering.context).unflatten(-1, (-1, HEAD_WIDTH)).chunk(2, dim=-2)
         return attend(normed(query), normed(key), value).reshape(*x.shape[:-1], -1)
 

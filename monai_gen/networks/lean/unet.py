@@ -1,4 +1,4 @@
-"""``LeanUNet`` and ``LeanControlNet``, which share the way down."""
+"""``LeanControlNet`` and ``LeanUNet``, which share the way down."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ from monai.networks.nets.controlnet import ControlNetConditioningEmbedding
 from monai.networks.nets.diffusion_model_unet import zero_module
 from torch import Tensor, nn
 
+from monai_gen.networks.architecture import register_network
+from monai_gen.networks.by_axis import shrink_by_axis
 from monai_gen.networks.lean.layers import (
     CrossAttention,
     Down,
     FeedForward,
-    FineConvolution,
     GatedConvolution,
     Level,
     SelfAttention,
@@ -32,6 +33,8 @@ _WINDOWS = {2: 32, 3: 10}
 
 class _Encoder(nn.Module):
     """The embeddings and the way down. ``LeanUNet`` describes the arguments."""
+
+    augmentation_layer = "time_embed"
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class _Encoder(nn.Module):
         kernel = [3] * self.spatial_dims if deepest else [3 if step > 1 else 1 for step in self.strides[depth]]
         level = Level()
         for _ in range(count):
-            level.append((GatedConvolution if depth else FineConvolution)(*sizes, kernel))
+            level.append(GatedConvolution(*sizes, kernel))
             if self.attends[depth]:
                 level.append(SelfAttention(*sizes, _WINDOWS[self.spatial_dims]))
             if self.context_width and (self.attends[depth] or deepest):
@@ -107,11 +110,62 @@ class _Encoder(nn.Module):
         return outputs
 
 
+@register_network
+class LeanControlNet(_Encoder):
+    """A copy of a ``LeanUNet``'s way down that also reads a mask, and gives a residual for each level.
+
+    Args:
+        conditioning_embedding_in_channels, conditioning_embedding_num_channels: as in MONAI's ControlNet. Each width
+            after the first halves the mask.
+        factor: image voxels for each latent voxel along each axis, if the axes differ.
+
+    The other arguments must be the U-Net's.
+
+    Example::
+
+        controlnet = LeanControlNet(spatial_dims=3, in_channels=4, conditioning_embedding_num_channels=[8, 16])
+        denoiser = Denoiser(trained_network, RFlowScheduler(), controlnet=controlnet)
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        in_channels: int,
+        channels: Sequence[int] = (32, 96, 128),
+        num_res_blocks: int = 2,
+        attention_levels: Sequence[bool] | None = None,
+        strides: Sequence[Sequence[int]] | None = None,
+        with_conditioning: bool = False,
+        cross_attention_dim: int | None = None,
+        num_class_embeds: int | None = None,
+        conditioning_embedding_in_channels: int = 8,
+        conditioning_embedding_num_channels: Sequence[int] = (8, 16, 32),
+        factor: Sequence[int] | None = None,
+    ) -> None:
+        sizes = spatial_dims, in_channels, channels, num_res_blocks, attention_levels, strides
+        super().__init__(*sizes, cross_attention_dim if with_conditioning else None, num_class_embeds, {})
+        self.controlnet_cond_embedding = ControlNetConditioningEmbedding(
+            spatial_dims, conditioning_embedding_in_channels, channels[0], conditioning_embedding_num_channels
+        )
+        if factor is not None:
+            shrink_by_axis(self.controlnet_cond_embedding, factor)
+        self.residuals = nn.ModuleList(zero_module(nn.Linear(width, width)) for width in channels)
+
+    def forward(
+        self, x: Tensor, timesteps: Tensor, controlnet_cond: Tensor, **inputs: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        start = self.conv_in(x) + self.controlnet_cond_embedding(controlnet_cond)
+        outputs = self._descend(start, self._steering(timesteps, inputs))
+        *down, middle = (layer(output).movedim(-1, 1) for layer, output in zip(self.residuals, outputs, strict=True))
+        return down, middle
+
+
+@register_network
 class LeanUNet(_Encoder):
     """A denoiser that is thin at the latent's own size, and does most of its work on coarser grids.
 
-    The first level has plain convolutions. The others have narrow gated convolutions, and wide layers that read one
-    voxel at a time. Attention runs in windows, so the cost of a call is proportional to the number of voxels.
+    Every level has narrow gated convolutions, and those after the first have wide layers that read one voxel at a
+    time. Attention runs in windows, so the cost of a call is proportional to the number of voxels.
 
     Args:
         spatial_dims: 2 or 3.
@@ -131,6 +185,8 @@ class LeanUNet(_Encoder):
         network = LeanUNet(spatial_dims=3, in_channels=4, out_channels=4, strides=[[2, 2, 1], [2, 2, 2]])
         denoiser = Denoiser(network, RFlowScheduler())
     """
+
+    controlnet_class = LeanControlNet
 
     def __init__(
         self,
@@ -184,49 +240,3 @@ class LeanUNet(_Encoder):
             features = self.up_levels[depth](skips[depth] + self.ups[depth](features), steering)
         gain = self.skip_gain(steering.embedding).movedim(-1, 1)
         return self.out(features.movedim(-1, 1)) + gain * x[:, : self.out_channels]
-
-
-class LeanControlNet(_Encoder):
-    """A copy of a ``LeanUNet``'s way down that also reads a mask, and gives a residual for each level.
-
-    Args:
-        conditioning_embedding_in_channels, conditioning_embedding_num_channels: as in MONAI's ControlNet. Each width
-            after the first halves the mask.
-        factor: image voxels for each latent voxel along each axis, if the axes differ.
-
-    The other arguments must be the U-Net's.
-
-    Example::
-
-        controlnet = LeanControlNet(spatial_dims=3, in_channels=4, conditioning_embedding_num_channels=[8, 16])
-        denoiser = Denoiser(trained_network, RFlowScheduler(), controlnet=controlnet)
-    """
-
-    def __init__(
-        self,
-        spatial_dims: int,
-        in_channels: int,
-        channels: Sequence[int] = (32, 96, 128),
-        num_res_blocks: int = 2,
-        attention_levels: Sequence[bool] | None = None,
-        strides: Sequence[Sequence[int]] | None = None,
-        with_conditioning: bool = False,
-        cross_attention_dim: int | None = None,
-        num_class_embeds: int | None = None,
-        conditioning_embedding_in_channels: int = 8,
-        conditioning_embedding_num_channels: Sequence[int] = (8, 16, 32),
-    ) -> None:
-        sizes = spatial_dims, in_channels, channels, num_res_blocks, attention_levels, strides
-        super().__init__(*sizes, cross_attention_dim if with_conditioning else None, num_class_embeds, {})
-        self.controlnet_cond_embedding = ControlNetConditioningEmbedding(
-            spatial_dims, conditioning_embedding_in_channels, channels[0], conditioning_embedding_num_channels
-        )
-        self.residuals = nn.ModuleList(zero_module(nn.Linear(width, width)) for width in channels)
-
-    def forward(
-        self, x: Tensor, timesteps: Tensor, controlnet_cond: Tensor, **inputs: Tensor
-    ) -> tuple[list[Tensor], Tensor]:
-        start = self.conv_in(x) + self.controlnet_cond_embedding(controlnet_cond)
-        outputs = self._descend(start, self._steering(timesteps, inputs))
-        *down, middle = (layer(output).movedim(-1, 1) for layer, output in zip(self.residuals, outputs, strict=True))
-        return down, middle

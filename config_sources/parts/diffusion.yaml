@@ -2,6 +2,7 @@
 
 #: use parts/conditioning.yaml
 recipe::lora_rank: "@lora_rank"
+recipe::backbone: "@backbone"
 
 # === The diffusion stage
 # The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
@@ -22,6 +23,7 @@ unet_network:
   out_channels: $@model.latent_channels()
   num_channels: $@recipe.unet_channels
   num_res_blocks: $@recipe.unet_res_blocks
+  level_strides: $@recipe.unet_strides
   norm_num_groups: $@recipe.unet_norm_groups
   attention_levels: $[depth <= @recipe.unet_attention_levels for depth in range(len(@recipe.unet_channels), 0, -1)]
   num_head_channels: $min(32, @recipe.unet_channels[-1])

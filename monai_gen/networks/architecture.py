@@ -216,9 +216,12 @@ def controlnet_architecture(
 ) -> Architecture:
     """Complete a ControlNet with its U-Net's sizes, and give its mask embedding a level for each halving.
 
-    ``sizes`` are ``spatial_dims`` and ``in_channels``, for a backbone that has no such arguments.
+    ``sizes`` are ``spatial_dims`` and ``in_channels``, for a backbone that has no such arguments. A backbone's own
+    ``controlnet_class`` takes the place of MAISI's.
     """
     own = Architecture.of(declared)
+    if own.network_class is ControlNetMaisi and (partner := getattr(unet.network_class, "controlnet_class", None)):
+        own = Architecture(name=partner.__name__, arguments=own.arguments)
     accepted = inspect.signature(own.network_class).parameters
     arguments = {key: value for key, value in (sizes | unet.arguments).items() if key in accepted}
     name = "num_channels" if "num_channels" in accepted else "channels"
@@ -229,7 +232,7 @@ def controlnet_architecture(
             f"controlnet_network::{name}, or set mask_input to concat."
         )
     arguments[name] = own.arguments.get(name) or unet.channels
-    if not issubclass(unet.network_class, MonaiUNet):
+    if issubclass(own.network_class, ControlNet) and not issubclass(unet.network_class, MonaiUNet):
         channels = arguments[name]
         fitting = {"norm_num_groups": math.gcd(8, *channels), "num_head_channels": math.gcd(32, *channels)}
         arguments = fitting | {"num_res_blocks": 1, "attention_levels": [False] * len(channels)} | arguments
@@ -241,6 +244,7 @@ def controlnet_architecture(
     arguments["conditioning_embedding_num_channels"] = ([widths[0]] * levels + list(widths))[-levels:]
     if not isinstance(factor, Sequence):
         return Architecture(name=own.name, arguments=arguments)
-    if own.name != "ControlNetMaisi":
+    if "factor" not in accepted and own.network_class is not ControlNetMaisi:
         raise UserError(f"The autoencoder compresses by {list(factor)}, which {own.name} cannot. Use ControlNetMaisi.")
-    return Architecture(name=ByAxisControlNet.__name__, arguments=arguments | {"factor": list(factor)})
+    name = own.name if "factor" in accepted else ByAxisControlNet.__name__
+    return Architecture(name=name, arguments=arguments | {"factor": list(factor)})

@@ -13,19 +13,24 @@ from monai_gen.errors import UserError, suggestion
 from monai_gen.networks.architecture import Architecture, known_classes
 from monai_gen.networks.conditioners.base import Conditioner
 from monai_gen.networks.diffusion_transformer import DiffusionTransformer
+from monai_gen.networks.lean.unet import LeanUNet
 from monai_gen.networks.protocols import takes
 from monai_gen.networks.recording import register_unless_taken
 
 logger = logging.getLogger(__name__)
 
-SHIPPED_BACKBONES: dict[str, type[nn.Module]] = {"unet": DiffusionModelUNetMaisi, "dit": DiffusionTransformer}
+SHIPPED_BACKBONES: dict[str, type[nn.Module]] = {
+    "unet": DiffusionModelUNetMaisi,
+    "lean": LeanUNet,
+    "dit": DiffusionTransformer,
+}
 
 # The arguments that the configs offer to every backbone. A class gets those that its constructor names.
 OFFERED = frozenset({
     "spatial_dims", "in_channels", "out_channels", "num_channels", "num_res_blocks", "norm_num_groups",
     "attention_levels", "num_head_channels", "resblock_updown", "include_fc", "num_class_embeds",
     "include_spacing_input", "include_top_region_index_input", "include_bottom_region_index_input",
-    "with_conditioning", "cross_attention_dim",
+    "with_conditioning", "cross_attention_dim", "level_strides",
 })  # fmt: skip
 
 

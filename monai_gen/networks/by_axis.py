@@ -43,11 +43,15 @@ class FoldedAutoencoder(AutoencoderKL):
         return self.unfolded(super().decode(z))
 
 
+def shrink_by_axis(embedding: Any, factor: Sequence[int]) -> None:
+    """Let a ControlNet's mask embedding shrink each axis by its own factor. Coarse axes are halved last."""
+    for left, block in enumerate(reversed(embedding.blocks[1::2])):
+        block.conv.stride = tuple(2 if own > 2**left else 1 for own in factor)
+
+
 class ByAxisControlNet(ControlNetMaisi):
-    """MAISI's ControlNet, whose mask embedding shrinks each axis by its own ``factor``. Coarse axes are halved last."""
+    """MAISI's ControlNet, whose mask embedding shrinks each axis by its own ``factor``."""
 
     def __init__(self, *, factor: Sequence[int], **arguments: Any) -> None:
         super().__init__(**arguments)
-        blocks: Any = self.controlnet_cond_embedding.blocks
-        for left, block in enumerate(reversed(blocks[1::2])):
-            block.conv.stride = tuple(2 if own > 2**left else 1 for own in factor)
+        shrink_by_axis(self.controlnet_cond_embedding, factor)

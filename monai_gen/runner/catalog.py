@@ -114,7 +114,7 @@ add("preset", Annotated[str, AfterValidator(_preset)], "auto", _PRESET)
 add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
 _LATENT_SPACE = "learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned."
 add("latent_space", str | Path, None, f"What diffusion works on: {_LATENT_SPACE}", _TEXT, _FREE, _COMPONENT)
-add("backbone", str, "unet", "The denoiser: unet, dit, or the name of a registered class.", _TEXT)
+add("backbone", str, "unet", "The denoiser: unet, lean, dit, or the name of a registered class.", _TEXT)
 _PRETRAINED = "A diffusers DiT's name or folder, from which the backbone dit starts."
 add("pretrained_backbone", str | Path, None, _PRETRAINED, _TEXT, _COMPONENT)
 _MASK_INPUT = Literal["auto", "controlnet", "concat", "unused"]

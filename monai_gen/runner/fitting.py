@@ -136,6 +136,7 @@ def plan_recipe(
     batch_size: int | None = None,
     accumulation_steps: int = 1,
     lora_rank: int = 0,
+    backbone: str = "unet",
     kept: Mapping[str, Any] | None = None,
     **values: Any,
 ) -> Recipe:
@@ -146,7 +147,7 @@ def plan_recipe(
         preset: ``auto`` is ``tiny`` without a ``time_budget``, and with one the largest size that it affords.
         family: the kind of model, such as ``inpainting``. Each has a few rows of the table of its own.
         hardware: the devices' memory and what steps cost there. Without it, the recipe follows the scans alone.
-        time_budget, max_steps, batch_size, accumulation_steps, lora_rank: the settings of these names.
+        time_budget, max_steps, batch_size, accumulation_steps, lora_rank, backbone: the settings of these names.
         kept: the values that a run began with. They win over the preset.
         values: the user's own, which win over all. What depends on them follows.
 
@@ -168,12 +169,12 @@ def plan_recipe(
 
     def fitted(size: Size) -> Recipe:
         scales = {"width_scale": size.width_scale, "patch_scale": size.patch_scale}
-        fit = _Fit(preset_values(size.preset, family, **kind) | scales, fixed)
+        fit = _Fit(preset_values(size.preset, family, backbone=backbone, **kind) | scales, fixed)
         if survey and survey.is_frozen and survey.dims == 3 and "latent_patch_size" not in FAMILIES[family]:
             fit.side = fit.side or _MAISI_SIDE
         if survey and (fit.values["planned_recipe"] or (survey.is_frozen and "planned_recipe" not in given)):
             factors = np.array(survey.factor or fit.autoencoder(survey))[: survey.dims]
-            fit.denoiser(survey, factors, small_patches=small_patches)
+            fit.denoiser(survey, factors, small_patches=small_patches, is_lean=backbone == "lean")
         if survey and fit.values["planned_recipe"]:
             fit.choose("add_body", survey.wants_body)
             fit.autoguidance(survey, allowed=not lora_rank and family not in _READ_A_VOLUME)
@@ -243,7 +244,7 @@ class _Fit:
             self.choose("autoencoder_patch_size", sizes)
         return factors
 
-    def denoiser(self, survey: Survey, factors: np.ndarray, *, small_patches: bool) -> None:
+    def denoiser(self, survey: Survey, factors: np.ndarray, *, small_patches: bool, is_lean: bool) -> None:
         if not self.side:
             return
         budget, is_fine = self.side**survey.dims, _is_fine(survey, factors)
@@ -256,12 +257,17 @@ class _Fit:
         if survey.keeps_generator:
             return
         widths = self.preset["unet_channels"]
-        if is_fine:
+        if is_fine and not is_lean:
             widths = [max(widths[0] // 2, self.values["unet_norm_groups"]), *widths]
+        if is_fine:
             self.choose("flow_base_voxels", budget // 8)
             self.choose("flow_sample_method", "uniform")
         levels = int(np.clip(math.floor(math.log2(patch.min() / _DEEPEST)) + 1, _FEWEST_LEVELS, _MOST_LEVELS))
-        self.choose("unet_channels", (widths + [widths[-1]] * levels)[:levels])
+        widths = self.choose("unet_channels", (widths + [widths[-1]] * levels)[:levels])
+        if is_lean:
+            spacing = (np.median(survey.spacings, axis=0).round(3) * factors).tolist()
+            reached = np.array([halved(spacing, depth) for depth in range(len(widths))])
+            self.choose("unet_strides", (reached[1:] // reached[:-1]).tolist())
         if is_fine or (np.percentile(survey.shapes, 90, axis=0) / factors > _LONGER * patch).any():
             self.choose("conditions", [*self.preset["conditions"], "position"])
 

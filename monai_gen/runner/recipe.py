@@ -17,6 +17,7 @@ Scale = Annotated[float, Field(ge=0.1, le=16)]
 Loss = Literal["l1", "l2"]
 Widths: Any = list_of(PositiveInt, 1)
 Size: Any = size_of(PositiveInt, 2)
+Strides = list[list[PositiveInt]]
 Conditions: Any = list_of(Literal["spacing", "modality", "region", "position"])
 
 
@@ -153,6 +154,7 @@ class Recipe(BaseModel):
         "Width of each level of the U-Net and the ControlNet.",
         _row([16, 32, 32], [32, 64, 64], [64, 128, 192, 256], [64, 128, 256, 512], small_2d=[32, 48, 64, 96]),
     )
+    unet_strides: Strides | None = _value("The lean backbone's factors from each level to the next, by axis.", None)
     unet_res_blocks: PositiveInt = _value("Residual blocks in each level of the U-Net.", 1, 1, 1, 2)
     unet_norm_groups: PositiveInt = _value("Groups of the U-Net's GroupNorm.", 4, 8, 32, 32)
     unet_attention_levels: NonNegativeInt = _value("How many of the U-Net's deepest levels have attention.", 0, 0, 1, 2)
@@ -281,10 +283,23 @@ FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 
+# The rows in which a backbone differs from MONAI's U-Net.
+BACKBONES: dict[str, dict[str, dict[str, Any]]] = {
+    "lean": {
+        "unet_channels": _row([16, 48, 64], [24, 64, 96], [64, 128, 256, 384], [64, 192, 384, 512]),
+        "unet_res_blocks": _row(1, 2, 2, 3),
+        "unet_attention_levels": _row(1, 1, 1, 2),
+        "diffusion_learning_rate": _row(1e-2, 6e-3, 2e-3, 1e-4),
+    }
+}
 
-def preset_values(preset: str, family: str, *, flat: bool = False, large: bool = False) -> dict[str, Any]:
+
+def preset_values(
+    preset: str, family: str, *, backbone: str = "unet", flat: bool = False, large: bool = False
+) -> dict[str, Any]:
     """A preset's column of the table, for scans that are ``flat`` (2D) or not, and ``large`` or not."""
     exceptions = {"_2d_large": flat and large, "_2d": flat, "_large": large, "": True}
     columns = [preset + suffix for suffix, applies in exceptions.items() if applies]
-    chosen = {name: next(row[key] for key in columns if key in row) for name, row in (_ROWS | FAMILIES[family]).items()}
+    rows = _ROWS | FAMILIES[family] | BACKBONES.get(backbone, {})
+    chosen = {name: next(row[key] for key in columns if key in row) for name, row in rows.items()}
     return {name: RECIPE_VALUES[name].read(value) for name, value in chosen.items()}

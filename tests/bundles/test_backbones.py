@@ -21,7 +21,7 @@ from tests.few_steps.test_bundle import distil, masks_of
 from tests.support import QUICK, ROOT, read_json, results, run_config
 
 SHORT = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "num_phantoms": 4, "withhold_copies": False}
-OWN = ["VoxelMixer", pytest.param("dit", marks=pytest.mark.slow)]
+OWN = ["VoxelMixer", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dit", "lean"))]
 
 
 def pipeline(folder, **settings):
@@ -51,7 +51,8 @@ def assert_follows_masks(folder, masks):
 @pytest.fixture(scope="module", params=OWN)
 def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("backbone") / "run"
-    pipeline(folder, backbone=request.param, early_share=0.5, augmented_copies=1, covariates="lesion_radius")
+    settings = {"early_share": 0.5, "augmented_copies": 1, "covariates": "lesion_radius"}
+    pipeline(folder, backbone=request.param, mask_input="concat" if request.param == "lean" else "auto", **settings)
     return folder
 
 
@@ -157,6 +158,18 @@ def test_a_class_that_takes_residuals_gets_a_controlnet(tmp_path):
     assert_follows_masks(tmp_path, masks_of(tmp_path))
 
 
+def test_the_lean_backbone_spares_thick_slices_and_gets_its_own_controlnet(tmp_path):
+    phantoms = write_phantoms(tmp_path / "data", count=4, shape=(16, 16, 8))
+    for path in phantoms.glob("*Tr/*"):
+        nib.save(nib.Nifti1Image(np.asarray(nib.load(path).dataobj), np.diag([1.5, 1.5, 9, 1])), path)
+    settings = {"planned_recipe": True, "unet_channels": [8, 8, 8], "autoencoder_channels": [4, 4]}
+    model = pipeline(tmp_path, backbone="lean", data=phantoms, **settings)
+    unet, controlnet = (model.stored(part).architecture for part in ("unet", "controlnet"))
+    assert controlnet.name == "LeanControlNet" and controlnet.arguments["factor"] == [2, 2, 1]
+    assert unet.arguments["level_strides"] == controlnet.arguments["level_strides"] == [[2, 2, 1], [2, 2, 2]]
+    assert_follows_masks(tmp_path, phantoms / "labelsTr")
+
+
 @pytest.mark.slow
 def test_a_unet_reads_a_concatenated_mask_with_a_body_and_also_learns_from_unlabelled_scans(tmp_path):
     path = write_phantoms(tmp_path, count=6, shape=(16, 16, 16)) / "dataset.json"
@@ -217,7 +230,7 @@ def test_few_labels_makes_its_pairs_without_a_controlnet(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backbone", ["unet", "dit"])
+@pytest.mark.parametrize("backbone", ["unet", "lean", "dit"])
 @pytest.mark.parametrize("latent_space", ["learned", "voxels", "pretrained"])
 def test_each_kind_of_latent_trains_resumes_exactly_and_generates_from_a_stored_folder(
     latent_space, backbone, tmp_path
@@ -228,7 +241,7 @@ def test_each_kind_of_latent_trains_resumes_exactly_and_generates_from_a_stored_
     latent_space = source if latent_space == "pretrained" else latent_space
     model = interrupted_and_whole(tmp_path, backbone=backbone, latent_space=latent_space)
     assert (tmp_path / "whole/checkpoints/autoencoder").exists() == (latent_space == "learned")
-    assert model.has("controlnet") == (backbone == "unet")
+    assert model.has("controlnet") == (backbone != "dit")
 
     shutil.rmtree(source)
     moved, masks = shutil.move(model.path, tmp_path / "moved"), masks_of(tmp_path / "whole")

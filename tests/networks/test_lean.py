@@ -66,10 +66,10 @@ def test_the_arithmetic_for_a_voxel_stays_bounded_on_large_latents():
 
 
 @pytest.mark.parametrize(
-    ("strides", "size"), [(None, (8, 44)), (None, (4, 8, 44)), ([[2, 2, 1], [2, 2, 2]], (8, 4, 2))], ids=str
+    ("level_strides", "size"), [(None, (8, 44)), (None, (4, 8, 44)), ([[2, 2, 1], [2, 2, 2]], (8, 4, 2))], ids=str
 )
-def test_every_input_changes_its_own_sample_alone(strides, size):
-    network = woken(LeanUNet(len(size), out_channels=2, strides=strides, **SMALL, **EVERY_INPUT))
+def test_every_input_changes_its_own_sample_alone(level_strides, size):
+    network = woken(LeanUNet(len(size), out_channels=2, level_strides=level_strides, **SMALL, **EVERY_INPUT))
     inputs = {
         "x": torch.randn(2, 3, *size),
         "timesteps": torch.tensor([100.0, 900.0]),

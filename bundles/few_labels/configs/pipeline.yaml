@@ -56,7 +56,7 @@ categorical: []             # Covariates whose numbers are only names, such as s
 base_model: null            # A model folder to start from.
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-backbone: unet              # The denoiser: unet, dit, or the name of a registered class.
+backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
 mask_input: auto            # How masks are read: controlnet, concat or unused; auto prefers a ControlNet.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
@@ -230,6 +230,7 @@ recipe:
   conditions: "@conditions"
   family: few_labels
   lora_rank: "@lora_rank"
+  backbone: "@backbone"
 
 # === The inferer, and the way between images and latents
 inferer:
@@ -452,6 +453,7 @@ unet_network:
   out_channels: $@model.latent_channels()
   num_channels: $@recipe.unet_channels
   num_res_blocks: $@recipe.unet_res_blocks
+  level_strides: $@recipe.unet_strides
   norm_num_groups: $@recipe.unet_norm_groups
   attention_levels: $[depth <= @recipe.unet_attention_levels for depth in range(len(@recipe.unet_channels), 0, -1)]
   num_head_channels: $min(32, @recipe.unet_channels[-1])

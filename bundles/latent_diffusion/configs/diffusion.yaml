@@ -51,7 +51,7 @@ categorical: []             # Covariates whose numbers are only names, such as s
 # === Further settings: training
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-backbone: unet              # The denoiser: unet, dit, or the name of a registered class.
+backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
 mask_input: auto            # How masks are read: controlnet, concat or unused; auto prefers a ControlNet.
 time_budget: null           # Minutes for the whole run, which then decide its size and steps.
@@ -146,6 +146,7 @@ recipe:
   batch_size: "@batch_size"
   conditions: "@conditions"
   lora_rank: "@lora_rank"
+  backbone: "@backbone"
 
 # === The inferer, and the way between images and latents
 inferer:
@@ -223,6 +224,7 @@ unet_network:
   out_channels: $@model.latent_channels()
   num_channels: $@recipe.unet_channels
   num_res_blocks: $@recipe.unet_res_blocks
+  level_strides: $@recipe.unet_strides
   norm_num_groups: $@recipe.unet_norm_groups
   attention_levels: $[depth <= @recipe.unet_attention_levels for depth in range(len(@recipe.unet_channels), 0, -1)]
   num_head_channels: $min(32, @recipe.unet_channels[-1])

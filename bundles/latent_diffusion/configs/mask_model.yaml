@@ -45,7 +45,7 @@ text_encoder: null          # The Hugging Face model that reads sentences; null 
 covariates: []              # Columns with a number or a category to steer by.
 
 # === Further settings: training
-backbone: unet              # The denoiser: unet, dit, or the name of a registered class.
+backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
 time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
@@ -134,6 +134,7 @@ recipe:
   batch_size: "@batch_size"
   conditions: "@conditions"
   lora_rank: "@lora_rank"
+  backbone: "@backbone"
   family: mask_model
 
 # === The inferer, and the way between images and latents
@@ -351,6 +352,7 @@ unet_network:
   out_channels: $@model.latent_channels()
   num_channels: $@recipe.unet_channels
   num_res_blocks: $@recipe.unet_res_blocks
+  level_strides: $@recipe.unet_strides
   norm_num_groups: $@recipe.unet_norm_groups
   attention_levels: $[depth <= @recipe.unet_attention_levels for depth in range(len(@recipe.unet_channels), 0, -1)]
   num_head_channels: $min(32, @recipe.unet_channels[-1])

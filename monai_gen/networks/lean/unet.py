@@ -43,20 +43,20 @@ class _Encoder(nn.Module):
         channels: Sequence[int],
         num_res_blocks: int,
         attention_levels: Sequence[bool] | None,
-        strides: Sequence[Sequence[int]] | None,
+        level_strides: Sequence[Sequence[int]] | None,
         context_width: int | None,
         num_class_embeds: int | None,
         vector_widths: dict[str, int],
     ) -> None:
         super().__init__()
         levels = len(channels)
-        self.strides = [[2] * spatial_dims] * (levels - 1) if strides is None else strides
+        self.strides = level_strides or [[2] * spatial_dims] * (levels - 1)
         self.attends = [False] * (levels - 1) + [True] if attention_levels is None else attention_levels
         if spatial_dims not in _WINDOWS or levels < 2 or num_res_blocks < 1:
             raise ValueError("it needs spatial_dims of 2 or 3, two or more channels, and one or more num_res_blocks")
         if len(self.attends) != levels or [len(stride) for stride in self.strides] != [spatial_dims] * (levels - 1):
             raise ValueError(
-                f"{levels} channels need {levels} attention_levels, and {levels - 1} strides of {spatial_dims} numbers"
+                f"{levels} channels need {levels} attention_levels, and {levels - 1} level_strides for all axes"
             )
         self.spatial_dims, self.in_channels, self.channels = spatial_dims, in_channels, channels
         self.context_width, self.embedding_width = context_width, max(2 * channels[0], 2 * _WAVES)
@@ -134,7 +134,7 @@ class LeanControlNet(_Encoder):
         channels: Sequence[int] = (32, 96, 128),
         num_res_blocks: int = 2,
         attention_levels: Sequence[bool] | None = None,
-        strides: Sequence[Sequence[int]] | None = None,
+        level_strides: Sequence[Sequence[int]] | None = None,
         with_conditioning: bool = False,
         cross_attention_dim: int | None = None,
         num_class_embeds: int | None = None,
@@ -142,7 +142,7 @@ class LeanControlNet(_Encoder):
         conditioning_embedding_num_channels: Sequence[int] = (8, 16, 32),
         factor: Sequence[int] | None = None,
     ) -> None:
-        sizes = spatial_dims, in_channels, channels, num_res_blocks, attention_levels, strides
+        sizes = spatial_dims, in_channels, channels, num_res_blocks, attention_levels, level_strides
         super().__init__(*sizes, cross_attention_dim if with_conditioning else None, num_class_embeds, {})
         self.controlnet_cond_embedding = ControlNetConditioningEmbedding(
             spatial_dims, conditioning_embedding_in_channels, channels[0], conditioning_embedding_num_channels
@@ -174,15 +174,15 @@ class LeanUNet(_Encoder):
         channels: the width of each level.
         num_res_blocks: the number of blocks in each level, on the way down and on the way up.
         attention_levels: whether each level has attention. By default only the deepest does.
-        strides: for each level after the first, its factor along each axis. By default every axis is halved. For thick
-            slices, give their axis a 1 until the other axes have caught up.
+        level_strides: for each level after the first, its factor along each axis. By default every axis is halved.
+            For thick slices, give their axis a 1 until the other axes have caught up.
         with_conditioning, cross_attention_dim: whether it reads ``context``, and the width of its tokens.
         num_class_embeds: the number of classes, if it reads ``class_labels``.
         include_spacing_input, include_top_region_index_input, include_bottom_region_index_input: as in MAISI's U-Net.
 
     Example::
 
-        network = LeanUNet(spatial_dims=3, in_channels=4, out_channels=4, strides=[[2, 2, 1], [2, 2, 2]])
+        network = LeanUNet(spatial_dims=3, in_channels=4, out_channels=4, level_strides=[[2, 2, 1], [2, 2, 2]])
         denoiser = Denoiser(network, RFlowScheduler())
     """
 
@@ -196,7 +196,7 @@ class LeanUNet(_Encoder):
         channels: Sequence[int] = (32, 96, 128),
         num_res_blocks: int = 2,
         attention_levels: Sequence[bool] | None = None,
-        strides: Sequence[Sequence[int]] | None = None,
+        level_strides: Sequence[Sequence[int]] | None = None,
         with_conditioning: bool = False,
         cross_attention_dim: int | None = None,
         num_class_embeds: int | None = None,
@@ -210,7 +210,7 @@ class LeanUNet(_Encoder):
             "bottom_region_index_tensor": 4 * include_bottom_region_index_input,
         }
         context_width = cross_attention_dim if with_conditioning else None
-        sizes = spatial_dims, in_channels, channels, num_res_blocks, attention_levels, strides
+        sizes = spatial_dims, in_channels, channels, num_res_blocks, attention_levels, level_strides
         super().__init__(*sizes, context_width, num_class_embeds, vector_widths)
         self.out_channels = out_channels
         self.ups = nn.ModuleList(

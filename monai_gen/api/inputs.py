@@ -49,7 +49,7 @@ def _as_in_training(image: Any, kind: str, manifest: Manifest) -> Any:
         values, affine, meta = image.as_tensor(), image.affine.reshape(-1, *image.affine.shape[-2:])[0], image.meta
     elif isinstance(image, Tensor | np.ndarray) and (spacing := manifest.target_spacing):
         # In 2D, a thick last axis is taken for the stack's.
-        affine, meta = np.diag([*spacing, max(spacing)][:3] + [1.0]), {}
+        affine, meta = torch.from_numpy(np.diag([*spacing, max(spacing)][:3] + [1.0])), {}
         values = image if isinstance(image, Tensor) else torch.from_numpy(image.astype(np.float32))
     else:
         return image

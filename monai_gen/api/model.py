@@ -257,7 +257,7 @@ def _rehearse(model: Model) -> None:
         if model.takes != "scans" and not any(item.build().columns for item in manifest.all_conditioners):
             assert manifest.scans is not None
             mask = torch.full((1, *manifest.scans.shape), max(manifest.labels.seen, default=0))
-            placed = MetaTensor(mask, affine=np.diag([*manifest.scans.spacing, 1.0]))
+            placed = MetaTensor(mask, affine=torch.from_numpy(np.diag([*manifest.scans.spacing, 1.0])))
             model.generate(placed if model.takes else None, num_steps=1, withhold_copies=False)
     except UserError as error:
         raise UserError(f"A model of these networks could not generate. {error}") from error

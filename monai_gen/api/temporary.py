@@ -7,12 +7,17 @@ from tempfile import mkdtemp
 from typing import Any
 
 
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+
+
 class TemporaryFolder:
     """A folder that lasts as long as a model or its copies. Another process only borrows it."""
 
     def __init__(self) -> None:
-        self.name, owner = mkdtemp(prefix="monai_gen-"), os.getpid()
-        weakref.finalize(self, lambda path: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True), self.name)
+        self.name = mkdtemp(prefix="monai_gen-")
+        weakref.finalize(self, _remove, self.name, os.getpid())
 
     def __deepcopy__(self, memo: Any) -> "TemporaryFolder":
         return self

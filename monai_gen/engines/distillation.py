@@ -92,7 +92,8 @@ class DistillationTrainer(BaseTrainer):
         super().__init__(network=_EncodingAndDecoding(student) if self.train_encoder else decoding, **options)
         if self.teacher is not None:
             freeze(to_device(self.teacher, self.state.device))
-            self._teacher_encode, self._teacher_decode = map(self.compiled, (self.teacher.encode, self.teacher.decode))
+            frozen: Any = self.teacher
+            self._teacher_encode, self._teacher_decode = self.compiled(frozen.encode), self.compiled(frozen.decode)
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         image = batch["image"].float()

@@ -62,7 +62,8 @@ class Columns:
                 f"{setting} is {values!r:.80}. Give a dictionary, a list of dictionaries, or a table's file."
             )
         rows, problems = CheckedRows(), list[str]()
-        for row in values or [{}]:
+        given: Sequence[Any] = values or [{}]
+        for row in given:
             with collected(problems):
                 rows.append(self._checked(row))
         problems = list(dict.fromkeys(problems))

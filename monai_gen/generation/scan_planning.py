@@ -149,7 +149,7 @@ class ScanPlanner:
     @cached_property
     def _filler(self) -> ContrastFiller | None:
         roles = roles_of(self.model.manifest)
-        return roles and ContrastFiller(roles, self._rule, self.source_contrasts, self.target_contrasts)
+        return ContrastFiller(roles, self._rule, self.source_contrasts, self.target_contrasts) if roles else None
 
     def _loader(self, task: str, case: Case, following: Case) -> Callable[[int], GivenScan]:
         if task == "inpainting":

@@ -135,7 +135,8 @@ class Synthesizer:
         if not isinstance(self.inferer, Sampler) or self.inferer.solver not in SOLVERS:
             raise UserError(f"A counterfactual needs the stock Sampler, with the solver {' or '.join(SOLVERS)}.")
         wanted, noise = self._start(mask, given=given, **call)
-        own, _ = self._start(mask, given=given, **call | {"fields": given.own_fields, "noise": noise})
+        call |= {"fields": given.own_fields, "noise": noise}
+        own, _ = self._start(mask, given=given, **call)
         latent = self.codec.normalize(self.codec.encode(own["source"])[0]).cpu()
         change_of = partial(latent_change, self.inferer, self.guided, guidance=self.guidance, precision=self.precision)
         if self.spatial_dims == 2:

@@ -103,7 +103,7 @@ def _sketches(detail: Tensor, reach: int, flips: Iterable[Sequence[int]]) -> Ite
     for axis, block in enumerate(blocks):
         means = means.unfold(axis, block, 1).mean(-1)
     for flip in flips:
-        shifted = means.flip(flip)
+        shifted = means.flip(list(flip))
         for axis, (size, block) in enumerate(zip(detail.shape, blocks, strict=True)):
             shifted = shifted.unfold(axis, size - block + 1, 2)[..., ::block]
         yield shifted.flatten(3).flatten(0, 2)
@@ -176,7 +176,7 @@ class CopyDetector:
         flips = [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
         least = _LEAST_SLICE_DETAIL * max(detail.norm() for detail in details)
         allowed = ~torch.isin(self._places[:, 0], torch.tensor(without, dtype=torch.int64))
-        rough = []
+        rough: list[tuple] = []
         for place in (place for place, detail in enumerate(details) if detail.norm() >= least):
             for flip, own in zip(flips, _sketches(details[place], _MAX_SHIFT, flips), strict=True):
                 scores = (own @ self._sketches.T / own.norm(dim=1, keepdim=True).clamp(1e-12)).amax(0)

@@ -223,7 +223,7 @@ def controlnet_architecture(
     if own.network_class is ControlNetMaisi and (partner := getattr(unet.network_class, "controlnet_class", None)):
         own = Architecture(name=partner.__name__, arguments=own.arguments)
     accepted = inspect.signature(own.network_class).parameters
-    arguments = {key: value for key, value in (sizes | unet.arguments).items() if key in accepted}
+    arguments: dict[str, Any] = {key: value for key, value in (sizes | unet.arguments).items() if key in accepted}
     name = "num_channels" if "num_channels" in accepted else "channels"
     given = own.arguments.get(name), unet.arguments.get("num_channels"), unet.arguments.get("channels")
     if not any(isinstance(value, list | tuple) for value in given):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from monai.utils import ensure_tuple_rep
@@ -72,7 +72,7 @@ def _own_network(choice: Any, data: TrainingData) -> Any:
             f"monai_gen.network({name}, ...), and then load its weights."
         )
     state = {key: value.detach().cpu().clone() for key, value in network.state_dict().items()}
-    network = network.architecture.load(state, source="latent_space").eval()
+    network = cast(Any, network).architecture.load(state, source="latent_space").eval()
     if (dims := image_dims(network) or data.spatial_dims) > data.spatial_dims:
         raise UserError(f"latent_space is a 3D {name}, and spatial_dims is 2. Give a 2D autoencoder, or unset one.")
     latent = [1, required(network, "latent_channels"), *[4] * dims]
@@ -80,7 +80,7 @@ def _own_network(choice: Any, data: TrainingData) -> Any:
     codec = Codec(network)
     try:
         mean, deviation = codec.encode(torch.zeros(image))
-        found = [list(tensor.shape) for tensor in (mean, deviation, codec.decode(mean))]
+        found: list[object] = [list(tensor.shape) for tensor in (mean, deviation, codec.decode(mean))]
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         found = [error]
     if found != [latent, latent, image]:

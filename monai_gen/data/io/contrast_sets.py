@@ -50,7 +50,7 @@ def split_contrast(path: Path, names: Sequence[str] | None = None) -> tuple[Path
 
 def read_contrasts(contrasts: Sequence[Contrast]) -> list[Volume]:
     """Each on its own grid and in its own units. A file that holds several of them is read once."""
-    scans = {}
+    scans: dict[Contrast, Volume] = {}
     for path in dict.fromkeys(own.file for own in contrasts):
         within = [own for own in contrasts if own.path == path]
         whole = read_image(path, [own.index for own in within if own.index is not None] or None)

@@ -124,7 +124,7 @@ def _roles(cases: Sequence[Case], sources: Names, targets: Names) -> ContrastRol
     if not (read or written):
         in_source_columns = {contrast_key(own.name) for case in cases for own in case.contrasts if own.is_source}
         read = [name for name in names if contrast_key(name) in in_source_columns]
-    read, written = (own or set(names) - set(other) for own, other in ((read, written), (written, read)))
+    read, written = (own or [*set(names) - set(other)] for own, other in ((read, written), (written, read)))
     if not (read and written):
         raise UserError(
             f"That leaves none of {brief(names)} to {'write' if read else 'read'}. Name fewer, or set neither "

@@ -89,7 +89,7 @@ class ResidentLatents:
         def labels(read: _Read) -> Tensor:
             label, body = cut(read, "label", self.patches.factors), self.patches.cache.body_label
             for row in np.flatnonzero(np.asarray(drops_body)).tolist():
-                label[row].masked_fill_(label[row] == body, 0)
+                label[row].masked_fill_(label[row].eq(body or 0), 0)
             return label
 
         batch["image"] = cut(self._from_device, "mean") + cut(self._from_device, "deviation") * noise

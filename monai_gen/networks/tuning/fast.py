@@ -113,7 +113,7 @@ def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(type(module).forward, module, *args, use_reentrant=False, **kwargs)
 
 
-def _output_layers(network: nn.Module) -> list[nn.Module]:
+def _output_layers(network: nn.Module) -> list[Convolution]:
     if isinstance(network, VQVAE):
         return [last_convolution(part) for part in (network.decoder, network.encoder)]
     if isinstance(network, AutoencoderKL):

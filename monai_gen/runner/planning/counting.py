@@ -70,7 +70,7 @@ class GpuCount:
         # The model has no autoencoder yet that could tell its channels.
         declared = map_leaves(self.run.config["unet_network"], lambda x: channels if x == _LATENT_CHANNELS else x)
         own = backbone_architecture(
-            self.run.changed(unet_network=declared).value("unet_network"), channels, self.factors
+            self.run.changed(unet_network=declared).value("unet_network"), channels, self.factors.tolist()
         )
         source = self.setting("pretrained_backbone")
         return pretrained_transformer(own, source).architecture if source else own

@@ -36,7 +36,13 @@ class MaskModelInTraining(ModelInTraining):
             self.result.save()
 
     def save_unet(
-        self, denoiser: Denoiser, data: Any, guidance: Any = None, early: Any = None, num_steps: int | None = None
+        self,
+        denoiser: Denoiser,
+        data: Any,
+        guidance: Any = None,
+        early: Any = None,
+        num_steps: int | None = None,
+        **_: Any,
     ) -> None:
         super().save_unet(denoiser, data, num_steps=num_steps)
         scans = self.manifest.scans

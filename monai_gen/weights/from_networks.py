@@ -133,7 +133,7 @@ def _scans(facts: LoaderFacts, modalities: list[str], given: float | Sequence[fl
     ranges = {"spacing_range": [low, high], "field_of_view_range": [low * shapes.min(0), high * shapes.max(0)]}
     return Scans(
         modalities=modalities,
-        shape=(*np.median(shapes, axis=0).astype(int).tolist(), 1)[:3],
+        shape=np.append(np.median(shapes, axis=0), 1)[:3].astype(int).tolist(),
         spacing=spacing.round(4).tolist(),
         # A 2D model takes stacks of any length and slices of any thickness.
         **{name: np.round(ends, 4).tolist() for name, ends in ranges.items() if dims == 3},

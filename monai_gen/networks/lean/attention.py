@@ -19,8 +19,8 @@ _FASTEST, _SLOWEST = math.pi / 2, math.pi / 32
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Each is (B, tokens, heads, HEAD_WIDTH), and so is the result."""
     with without_cudnn_attention():
-        heads_first = (part.transpose(1, 2).to(value.dtype) for part in (query, key, value))
-        return F.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+        query, key, value = (part.transpose(1, 2).to(value.dtype) for part in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 def rotated(heads: Tensor, size: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """Faster execution of stock MONAI networks. Parameters and their names stay as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -113,7 +113,7 @@ def _recomputed(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(type(module).forward, module, *args, use_reentrant=False, **kwargs)
 
 
-def _output_layers(network: nn.Module) -> list[Convolution]:
+def _output_layers(network: nn.Module) -> Sequence[nn.Module]:
     if isinstance(network, VQVAE):
         return [last_convolution(part) for part in (network.decoder, network.encoder)]
     if isinstance(network, AutoencoderKL):

@@ -1,10 +1,14 @@
 """plan.yaml's sizes and counts against real runs. Its times are compared in tests/benchmarks/plan_accuracy.py."""
 
+import time
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from monai_gen.engines import DiffusionTrainer
+from monai_gen.engines import BaseTrainer, DiffusionEvaluator, DiffusionTrainer
+from monai_gen.evaluation import copying
+from monai_gen.runner.planning import rehearsal
 from monai_gen.runner.planning.costs import size_of
 from tests.devices.process import sim_process
 from tests.support import QUICK, read_json, run_config
@@ -98,3 +102,43 @@ def test_the_advice_for_a_small_gpu_lowers_the_count(tmp_path):
     second = planned(tmp_path, activation_checkpointing=True, **settings)
     assert second["diffusion"]["device_bytes"] < first["diffusion"]["device_bytes"]
     assert "lower latent_patch_size from [80, 80, 80]" in second["advice"][-1]
+
+
+@pytest.fixture
+def jumps(monkeypatch):
+    """The clock jumps by the seconds that are added to this list, so that no real time decides."""
+    seconds, clock = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(seconds))
+    return seconds
+
+
+def test_compiling_for_a_later_shape_is_no_cost_of_a_step(jumps):
+    class Compiling(BaseTrainer):
+        def forward(self, batch):
+            jumps.extend([1e4] * (self.state.step in (0, 3)))
+            return {"image": batch["image"], "pred": self.model(batch["image"])}
+
+        def losses(self, batch, output):
+            return {"l1": output["pred"].abs().mean()}
+
+    network, loader = torch.nn.Linear(1, 1), [torch.ones(1, size, 1) for size in (2, 2, 2, 3, 2, 3, 3, 2)]
+    options = {"compile": True, "compile_kwargs": {"disable": True}, "device": "cpu", "max_steps": 6}
+    trainer = Compiling(
+        network=network, optimizer=torch.optim.SGD(network.parameters()), train_data_loader=loader, **options
+    )
+    step, warm_up = rehearsal._step_and_warm_up(trainer, seconds=100)
+    assert step < 100 and warm_up > 1.9e4
+
+
+def test_work_that_is_done_once_is_counted_whatever_the_steps(tmp_path, monkeypatch, jumps):
+    def plant(owner, name, seconds):
+        own = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: jumps.append(seconds) or own(*args, **kwargs))
+
+    plant(DiffusionTrainer, "__init__", 1e4)
+    plant(DiffusionTrainer, "_train", 2e4)
+    plant(DiffusionEvaluator, "run", 4e4)
+    plant(copying, "_searches", 1e4)
+    plant(copying.CopyGuard, "__call__", 2e4)
+    plan = planned(tmp_path, **QUICK | {"stages": "autoencoder,diffusion,generate", "num_previews": 0})
+    assert plan["diffusion"]["setup_seconds"] >= 6.9e4 and plan["generate"]["seconds"] >= 3e4

@@ -19,7 +19,7 @@ _QUICK_SECONDS = 3.0
 class StageCost:
     """None is not known. Memory is the peak of the whole process while the stage runs.
 
-    ``setup_seconds`` is the part of a trainer's time that does not grow with its steps, and ``step_seconds``
+    ``setup_seconds`` is the part of the time that does not grow with a trainer's steps, and ``step_seconds``
     is the mean of a step without its handlers.
     """
 
@@ -32,6 +32,9 @@ class StageCost:
     out_of_memory: bool = False
     setup_seconds: float = 0.0
     step_seconds: float = 0.0
+
+    def add_setup(self, seconds: float) -> None:
+        self.seconds, self.setup_seconds = (self.seconds or 0) + seconds, self.setup_seconds + seconds
 
 
 def now(device: torch.device) -> float:

@@ -4,7 +4,7 @@ import gc
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -75,16 +75,20 @@ class _Rehearsal:
         self.real, self.data, self.only_steps = real, real.value("dataset"), only_steps
         self.few, self.device = few_cases(self.data), torch.device(real.value("device"))
         self.run, self.scratch = scratch.sharing(dataset=self.few), scratch.output_dir
-        self.samples = 0
+        self.samples, self.building = 0, 0.0
 
     def cost_of(self, stage: Stage) -> StageCost | None:
         """None for a stage that the run would leave out."""
+        start = time.perf_counter()
         self.parser = self.run.parser()
         self.parser.get_parsed_content("model").begin(self.data)
         gc.collect()
         if stage.skip is not None and stage.skip(self.parser):
             return None
+        self.building = time.perf_counter() - start
         self._rehearse(stage, cost := StageCost(stage.name))
+        if cost.seconds is not None:
+            cost.add_setup(self.building)
         return cost
 
     def _rehearse(self, stage: Stage, cost: StageCost) -> None:
@@ -99,7 +103,10 @@ class _Rehearsal:
             cost.out_of_memory, cost.work = True, "out of memory"
 
     def _built(self, key: str) -> Any:
-        return self.parser.get_parsed_content(key) if key in self.run.config else self.run.value(key)
+        start = time.perf_counter()
+        built = self.parser.get_parsed_content(key) if key in self.run.config else self.run.value(key)
+        self.building += time.perf_counter() - start
+        return built
 
     @property
     def _scale(self) -> float:
@@ -114,14 +121,15 @@ class _Rehearsal:
             and not (self.scratch / "cache/scans").exists()
         ):
             cache = self._built("scan_cache")
-            cost.seconds = self._scale * timed(lambda: list(map(cache.prepare, self.few.cases)), self.device)
-            cost.setup_seconds, cost.disk_bytes = cost.seconds, round(self._scale * size_of(cache.folder))
+            cost.add_setup(self._scale * timed(lambda: list(map(cache.prepare, self.few.cases)), self.device))
+            cost.disk_bytes = round(self._scale * size_of(cache.folder))
         # A step costs more once the discriminator trains.
         for count, from_step in ((min(start, steps), math.inf), (max(steps - start, 0), 0)):
             if count:
                 vars(trainer).update({"adversarial_start": from_step} if start else {})
-                seconds = _seconds_a_step(trainer, _BRIEF_STEP_SECONDS if self.only_steps else _STEP_SECONDS)
+                seconds, warm_up = _step_and_warm_up(trainer, _BRIEF_STEP_SECONDS if self.only_steps else _STEP_SECONDS)
                 cost.step_seconds += seconds * count / steps
+                cost.add_setup(warm_up)
         cost.seconds += steps * cost.step_seconds
         export = self._built(f"{stage.name}_export")
         if self.only_steps:
@@ -129,31 +137,33 @@ class _Rehearsal:
         if early := self._built(f"{stage.name}_snapshot"):  # Sampling then calls a second network.
             early.weights = trainer.averaged_weights()
         with reusing_freed_memory(self.device):
-            cost.seconds += self._handler_seconds(stage.name, trainer, steps)
+            for interval, seconds in self._handler_seconds(stage.name, trainer):
+                cost.seconds += self._times(interval, steps) * seconds
+                cost.add_setup(seconds)
         checkpoints = CheckpointFolder(self.scratch / "checkpoints" / stage.name)
         saving = timed(partial(checkpoints.save, 0, trainer.state_dict()), self.device)
         saves = max(
             self._times("checkpoint_interval", steps), cost.seconds / (self._built("checkpoint_seconds") or math.inf)
         )
         before = size_of(self.scratch / "model")
-        cost.seconds += saves * saving + (timed(partial(export, trainer), self.device) if export else 0)
-        kept = min(self._built("keep_checkpoints"), math.ceil(saves))
+        cost.seconds += saves * saving
+        cost.add_setup(saving + (timed(partial(export, trainer), self.device) if export else 0))
+        kept = min(self._built("keep_checkpoints"), max(math.ceil(saves), 1))
         cost.disk_bytes += kept * size_of(checkpoints.path) + size_of(self.scratch / "model") - before
 
-    def _times(self, interval: str, steps: int) -> int:
-        return math.ceil(steps / (self._built(interval) or steps))
+    def _times(self, interval: str, steps: int) -> float:
+        """How often a handler runs before the last step, at which it always does. It is in proportion to the steps."""
+        return steps / (self._built(interval) or math.inf)
 
-    def _handler_seconds(self, name: str, trainer: BaseTrainer, steps: int) -> float:
-        seconds, limit = 0.0, self._built("max_validation_cases")
+    def _handler_seconds(self, name: str, trainer: BaseTrainer) -> Iterator[tuple[str, float]]:
+        """For validation and for previews, the name of the interval and the time of one run."""
+        limit = self._built("max_validation_cases")
         if self.few.validation and (evaluator := self._built(f"{name}_evaluator")) is not None:
             share = len(self.data.validation[:limit]) / len(self.few.validation[:limit])
-            seconds += (
-                share * self._times("validation_interval", steps) * timed(evaluator.run, self.device, repeat=True)
-            )
+            yield "validation_interval", share * timed(evaluator.run, self.device, repeat=True)
         if getattr(preview := self._built(f"{name}_preview"), "count", 0):
             share = min(self._built("num_previews"), len(self.data.validation or self.data.train)) / preview.count
-            seconds += share * self._times("preview_interval", steps) * timed(partial(preview, trainer), self.device)
-        return seconds
+            yield "preview_interval", share * timed(partial(preview, trainer), self.device)
 
     def _encoding(self, stage: Stage, cost: StageCost) -> None:
         copies = len(getattr(self._built("latent_cache"), "copies", ()))
@@ -169,8 +179,18 @@ class _Rehearsal:
             self.samples = self.samples * len(self.real.value("held_out_cases")) // len(held_out)
         self.parser = self.run.parser(requests=(tried := tuple(requests[:_SAMPLES])))
         cost.work, share = f"{self.samples:,} samples", self.samples / len(tried)
-        cost.seconds = share * timed(self._built(stage.engine).run, self.device)
+        engine = self._built(stage.engine)
+        cost.seconds = share * timed(engine.run, self.device)
         cost.disk_bytes = round(share * size_of(*Path(self._built("samples_dir")).glob("*Tr")))
+        if self.real.value("withhold_copies") and not all(request.load_scan for request in tried):
+            cost.seconds += self._copy_check_seconds(engine.state.output)
+
+    def _copy_check_seconds(self, sample: dict[str, Any]) -> float:
+        """It is timed apart from generation, which would stop if it withheld the few samples that are tried."""
+        if (guard := self.run.changed(withhold_copies=True).value("copy_guard")) is None:
+            return 0.0
+        check = partial(guard, sample["image"], sample["record"]["modality"], sample["label"])
+        return self._scale * timed(guard.ready, self.device) + self.samples * timed(check, self.device)
 
     def _report(self, stage: Stage, cost: StageCost) -> None:
         recipe = self._built("segmenter_recipe")
@@ -202,24 +222,30 @@ def _unknown(stage: Stage, cost: StageCost) -> None:
     cost.work = "not timed"
 
 
-def _seconds_a_step(trainer: BaseTrainer, seconds: float) -> float:
-    """The mean over so many seconds of steps, with their loading, after some to warm up.
+def _step_and_warm_up(trainer: BaseTrainer, seconds: float) -> tuple[float, float]:
+    """The mean over so many seconds of steps, with their loading, and what starting and the first steps add to that.
 
     The device is waited for only at both ends, since in training it works while the host prepares the next step.
     """
-    ends: list[float] = []
-    device, steps = trainer.state.device, trainer.max_steps
+    ends: list[float] = []  # Of the last step that warmed up, and of each since.
+    shapes: set[torch.Size | None] = set()
+    device, first, steps = trainer.state.device, trainer.state.step, trainer.max_steps
 
     def note() -> None:
-        if trainer.between_steps:
-            ends.append(now(device) if len(ends) < _WARM_STEPS else time.perf_counter())
-            is_enough = len(ends) >= _WARM_STEPS + _FEWEST_STEPS and ends[-1] - ends[_WARM_STEPS - 1] > seconds
-            if is_enough or trainer.finished:
+        shape = trainer.state.output["image"].shape if trainer.compile else None
+        has_compiled = trainer.compile and shape not in shapes and not trainer.finished
+        shapes.add(shape)
+        if has_compiled or (trainer.between_steps and trainer.state.step - first <= _WARM_STEPS):
+            ends[:] = [now(device)]
+        elif trainer.between_steps:
+            ends.append(time.perf_counter())
+            if trainer.finished or (len(ends) > _FEWEST_STEPS and ends[-1] - ends[0] > seconds):
                 ends[-1] = now(device)
                 trainer.terminate()
 
-    trainer.max_steps = trainer.state.step + _WARM_STEPS + min(steps, _MOST_STEPS)
+    trainer.max_steps = first + _WARM_STEPS + min(steps, _MOST_STEPS)
     with trainer.add_event_handler(Events.ITERATION_COMPLETED, note):
-        trainer.run()
+        whole = timed(trainer.run, device)
     trainer.max_steps = steps
-    return float(np.mean(np.diff(ends[_WARM_STEPS - 1 :])))
+    mean = float(np.mean(np.diff(ends)))
+    return mean, max(whole - (trainer.state.step - first) * mean, 0)

@@ -1,7 +1,6 @@
 """The base trainer: it owns the iteration and the state to save."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -15,11 +14,11 @@ from torch.optim import Optimizer
 
 from monai_gen import distributed
 from monai_gen.engines.amp import precision_with_amp
-from monai_gen.engines.batches import Batch, Decollated, SkipOnce, batch_to_device, prepared_batch
+from monai_gen.engines.batches import Batch, batch_to_device, prepared_batch
 from monai_gen.engines.faults import FaultLog
 from monai_gen.engines.noise import NoiseAhead
 from monai_gen.engines.optimizer_step import OptimizerStep
-from monai_gen.engines.workflow import HandlerFriendly
+from monai_gen.engines.steps import PROGRESS, CountsSteps
 from monai_gen.errors import UserError
 from monai_gen.networks.tuning.fast import to_device
 from monai_gen.utils.devices import (
@@ -32,18 +31,17 @@ from monai_gen.utils.devices import (
     uploads_in_background,
     without_cudnn_attention,
 )
-from monai_gen.utils.internals import restart_loader, settle_buckets
+from monai_gen.utils.internals import settle_buckets
 from monai_gen.utils.seeding import seeded, torch_generator
 from monai_gen.utils.tf32 import without_tf32
 
 logger = logging.getLogger(__name__)
 
-_PROGRESS = ("step", "samples_seen", "samples_in_step", "batches_in_step")
 # PyTorch stops compiling a function after 8, and the stages of a pipeline share theirs.
 _MOST_GRAPHS = 32
 
 
-class BaseTrainer(HandlerFriendly, Trainer):
+class BaseTrainer(CountsSteps, Trainer):
     """A ``monai.engines.Trainer`` for generative models. A model family overrides ``forward`` and ``losses``.
 
     An iteration is one batch; a *step* is one attempted update, of ``accumulation_steps`` batches. ``state_dict``
@@ -132,13 +130,8 @@ class BaseTrainer(HandlerFriendly, Trainer):
         self.network = network
         self.model, self.optimizer_step = self.add_network("network", network, optimizer)
         self.optimizer = self.optimizer_step.optimizer
-        self.faults, self._noise, self._stop_asked = FaultLog(max_bad_steps), NoiseAhead(), 0
-        self.max_steps = (max_epochs or 0) * self._steps_per_epoch if max_steps is None else max_steps
-        self.state.max_epochs = max(math.ceil(self.max_steps / self._steps_per_epoch), 1)
-        self.state.step = self.state.samples_seen = self.state.samples_in_step = self.state.batches_in_step = 0
-        self.add_event_handler(Events.EPOCH_STARTED, self._position_loader)
-        self.add_event_handler(Events.ITERATION_COMPLETED, self._count_batch)
-        self._positioned = False
+        self.faults, self._noise = FaultLog(max_bad_steps), NoiseAhead()
+        self._count_steps(max_steps, max_epochs)
         if prepare_batch is batch_to_device and hasattr(train_data_loader, "feed"):
             train_data_loader.feed(device)
         self._attach(key_train_metric, additional_metrics, train_handlers)
@@ -235,19 +228,6 @@ class BaseTrainer(HandlerFriendly, Trainer):
     def autocast(self) -> AbstractContextManager:
         return autocast(self.precision, self.state.device)
 
-    @property
-    def finished(self) -> bool:
-        return self.state.step >= self.max_steps
-
-    @property
-    def between_steps(self) -> bool:
-        """True when no gradient is waiting for its update."""
-        return not self.state.batches_in_step
-
-    @property
-    def _steps_per_epoch(self) -> int:
-        return math.ceil(self.state.epoch_length / self.optimizer_step.accumulation_steps)
-
     def _iteration(self, engine: Workflow, batchdata: Any) -> Any:
         state = engine.state
         batch = prepared_batch(engine, batchdata)
@@ -289,10 +269,6 @@ class BaseTrainer(HandlerFriendly, Trainer):
             terms[name] = value
         return terms
 
-    def _ends_step(self) -> bool:
-        last_of_epoch = self.state.iteration % self.state.epoch_length == 0
-        return last_of_epoch or self.state.batches_in_step + 1 == self.optimizer_step.accumulation_steps
-
     def _iteration_context(self, ends_step: bool) -> ExitStack:
         stack = ExitStack()
         stack.enter_context(without_tf32(self.state.device))  # For the losses and the backward pass too.
@@ -301,32 +277,6 @@ class BaseTrainer(HandlerFriendly, Trainer):
         for model in () if ends_step else self._parallel:
             stack.enter_context(model.no_sync())
         return stack
-
-    def _count_batch(self) -> None:
-        """The first handler of each iteration's end, so that an iteration of the user's own is counted too."""
-        state = self.state
-        size = (
-            len(state.output["image"])
-            if isinstance(state.output, Mapping | Decollated) and "image" in state.output
-            else 0
-        )
-        state.samples_in_step += (size or getattr(self.data_loader, "batch_size", None) or 1) * distributed.world_size()
-        if self._ends_step():
-            state.step, state.samples_seen = state.step + 1, state.samples_seen + state.samples_in_step
-            state.samples_in_step = state.batches_in_step = 0
-        else:
-            state.batches_in_step += 1
-
-    def _position_loader(self) -> None:
-        """Before the first batch of a run, move the loader to where the state says it was."""
-        if self.finished:
-            self.terminate()
-        elif not self._positioned:
-            if hasattr(self.data_loader, "seek"):
-                self.data_loader.seek(self.state.samples_seen + self.state.samples_in_step)
-            elif skipped := self.state.iteration % self.state.epoch_length:
-                self.state.dataloader = SkipOnce(self.data_loader, skipped)
-        self._positioned = True
 
     def run(self) -> None:  # type: ignore[override]
         """Train until ``max_steps``. A finished trainer trains no further, and only fires ``COMPLETED``.
@@ -346,45 +296,16 @@ class BaseTrainer(HandlerFriendly, Trainer):
             self.network.load_state_dict(self.chosen_weights or self.averaged_weights())
 
     def _train(self) -> None:
-        self._positioned = False
-        restart_loader(self)
-        self._move_to_step()
-        # Added last, so that every handler sees the final iteration before the epoch is cut short.
-        stop = self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_finished)
-        agree = self.add_event_handler(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, self._agree_on_stopping)
         room = torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS) if self.compile else nullcontext()  # type: ignore[attr-defined]
-        with stop, agree, room, reusing_freed_memory(self.state.device), without_cudnn_attention():
+        with self._from_current_step(), room, reusing_freed_memory(self.state.device), without_cudnn_attention():
             try:
                 Workflow.run(self)  # Trainer.run would replace the scaler.
             finally:
                 self._noise.close()
                 getattr(self.data_loader, "close", lambda: None)()
 
-    def _agree_on_stopping(self) -> None:
-        """A handler on one rank stops them all in the same way, since handlers of ``COMPLETED`` wait for every rank."""
-        ways: tuple = (False, True, "skip_completed")
-        self._stop_asked = max(self._stop_asked, ways.index(self.should_terminate))
-        if distributed.is_active() and not self.between_steps:
-            self.should_terminate = False  # Until the step ends, each rank has gradients that no checkpoint would hold.
-            return
-        self.should_terminate, self._stop_asked = ways[distributed.highest(self._stop_asked)], 0
-        if self.should_terminate:
-            self.faults.review()
-
-    def _stop_if_finished(self) -> None:
-        if self.finished and self.state.iteration % self.state.epoch_length:
-            self.terminate_epoch()
-
-    def _move_to_step(self) -> None:
-        """Derive Ignite's counters from the step, since an epoch's length changes with the number of ranks."""
-        state = self.state
-        state.epoch, steps = divmod(state.step, self._steps_per_epoch)
-        batches = steps * self.optimizer_step.accumulation_steps + state.batches_in_step
-        state.iteration = state.epoch * state.epoch_length + batches
-        state.max_epochs = max(math.ceil(self.max_steps / self._steps_per_epoch), state.epoch, 1)
-
     def state_dict(self) -> Any:
-        progress = {key: getattr(self.state, key) for key in (*_PROGRESS, *self.state_dict_user_keys)}
+        progress = {key: getattr(self.state, key) for key in (*PROGRESS, *self.state_dict_user_keys)}
         parts = {name: component.state_dict() for name, component in self.components.items()}
         parts["network"] = self._last_weights or parts["network"]
         kept = {name: holder.state_dict() for name, holder in self._kept_states.items()}

@@ -10,9 +10,9 @@ from typing import Any
 from monai_gen.data.patients import patients_of
 from monai_gen.errors import UserError
 from monai_gen.generation.fields import Columns, Values
+from monai_gen.generation.mask_planning import mask_requests, with_varied_lesions
 from monai_gen.generation.modalities import fitting_modality
 from monai_gen.generation.outlines import with_outlines
-from monai_gen.generation.planning import mask_requests, with_varied_lesions
 from monai_gen.generation.provenance import cases_of_split
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.utils.seeding import derive_seed

@@ -10,7 +10,7 @@ from scipy import ndimage
 from monai_gen.data.io.formats import read_label
 from monai_gen.errors import UserError
 from monai_gen.generation import plan_samples
-from monai_gen.generation.planning import with_varied_lesions
+from monai_gen.generation.mask_planning import with_varied_lesions
 from monai_gen.inferers.mask_sampler import MaskSampler
 from monai_gen.utils.files import content_checksum
 from monai_gen.weights import ModelFolder

@@ -108,6 +108,7 @@ student_patches:
   cache: "@trajectory_cache"
   requests: $@split_requests.train
   patch_size: "@student_patch_size"
+  few_shapes: "@compile"
   stride: $@student_trained.stride
   seed: "@seed"
 
@@ -163,6 +164,7 @@ light_decoder_patches:
   cache: "@trajectory_cache"
   requests: "@decoded_requests"
   patch_size: [16, 16, 16]   # in latent voxels
+  few_shapes: "@compile"
   seed: "@seed"
 
 light_decoder_validation_patches:

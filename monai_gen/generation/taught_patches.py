@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from monai_gen.data.training.buckets import bucketed
 from monai_gen.data.training.keyed_cache import TensorFile, open_tensors
 from monai_gen.data.training.patch_drawing import Item, SeededPatches, patch_start
-from monai_gen.data.volume import Volume, round_up
+from monai_gen.data.volume import Volume, pad_to, round_up
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.trajectories import TrajectoryCache
 
@@ -31,6 +32,7 @@ class _TaughtPatches(SeededPatches):
     Args:
         patch_size: in latent voxels, or None for whole samples.
         stride: what every latent axis must be a multiple of.
+        few_shapes: pad the items to three shapes, as a compiled network needs.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class _TaughtPatches(SeededPatches):
         patch_size: Sequence[int] | None = None,
         stride: int = 1,
         seed: int = 0,
+        few_shapes: bool = False,
     ) -> None:
         super().__init__([request.name for request in requests], None, seed)
         self.cache = cache
@@ -49,16 +52,27 @@ class _TaughtPatches(SeededPatches):
             replace(SampleRequest(own.case, own.index, _not_loaded), digest=own.digest) for own in requests
         ]
         self.patch_size = None if patch_size is None else round_up(patch_size, stride)
+        self._buckets = bucketed(list(map(self._size, self.requests))) if few_shapes and requests else []
+
+    def _size(self, request: SampleRequest) -> list[int]:
+        with open_tensors(self.cache.path(request)) as file:
+            shape = file.shape("positions")[2:]
+        return np.minimum(self.patch_size or shape, shape).tolist()
 
     def _draw(self, epoch: int, index: int, rng: np.random.Generator) -> Item:
         request = self.requests[index]
+        size = self._size(request)
         with open_tensors(self.cache.path(request)) as file:
             shape = file.shape("positions")[2:]
-            size = np.minimum(self.patch_size or shape, shape).tolist()
             latent = _Box(patch_start(shape, size, rng), size)
             full = _Box(*(np.floor_divide(file.shape("label")[1:], shape) * latent).tolist())
             item = self._read(request, file, latent, full)
-        return {"valid": torch.ones_like(item["image"][:1])} | item
+        item = {"valid": torch.ones_like(item["image"][:1])} | item
+        for key, value in item.items() if self._buckets else ():
+            if isinstance(value, torch.Tensor) and value.ndim == 4:
+                grown = np.floor_divide(value.shape[1:], size) * self._buckets[index]
+                item[key] = pad_to(value, grown.tolist(), repeat_edge=key != "valid")
+        return item
 
     def _read(self, request: SampleRequest, file: TensorFile, latent: _Box, full: _Box) -> Item:
         """``latent`` is the patch in latent voxels, and ``full`` in the image's."""

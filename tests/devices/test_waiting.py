@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -10,11 +12,17 @@ import torch
 from ignite.engine import Events
 from torch._dynamo.utils import counters
 
-from monai_gen.data import LatentPatches, TrainingLoader, check_data, read_data_list
+from monai_gen.data import LatentPatches, ScanPatches, TrainingLoader, check_data, read_data_list
+from monai_gen.data.cases import Case
 from monai_gen.data.training import resident
 from monai_gen.data.training.augmentation import AugmentedCopies
-from monai_gen.data.training.cache import LatentCache
+from monai_gen.data.training.cache import LatentCache, ScanCache
+from monai_gen.data.volume import crop_to
 from monai_gen.engines import noise
+from monai_gen.generation.requests import SampleRequest
+from monai_gen.generation.taught_patches import DecodedPatches, TrajectoryPatches
+from monai_gen.generation.trajectories import TrajectoryCache
+from monai_gen.inferers import Sampler
 from monai_gen.utils.host_copies import on_host, uploaded
 from monai_gen.utils.seeding import torch_generator
 from tests.benchmarks import step_overhead
@@ -134,6 +142,39 @@ def test_whole_volumes_come_in_three_shapes_with_their_padding_marked(tmp_path):
         assert torch.equal(own["image"][:, own["valid"][0] > 0], padded["image"][:, padded["valid"][0] > 0])
 
 
+def test_whole_scans_come_in_three_shapes(tmp_path):
+    data = latent_cache(tmp_path).data
+    plain, few = (
+        ScanPatches(ScanCache(tmp_path, data), data.train, patch_size=None, multiple=2, few_shapes=x)
+        for x in (False, True)
+    )
+    assert len({batch["image"].shape for batch in itertools.islice(TrainingLoader(few, batch_size=2), 20)}) <= 3
+    for index in range(len(SHAPES)):
+        own, padded = plain[index], few[index]
+        assert torch.equal(own["image"][:, own["valid"][0] > 0], padded["image"][:, padded["valid"][0] > 0])
+
+
+@pytest.mark.parametrize("kind", [TrajectoryPatches, DecodedPatches])
+def test_a_teachers_samples_come_in_three_shapes(kind, tmp_path):
+    requests = [SampleRequest(Case(f"mask_{index}"), 0, None) for index in range(len(SHAPES))]
+    process = SimpleNamespace(guidance={}, call_timesteps=[1.0])
+    cache = TrajectoryCache(tmp_path, teacher=SimpleNamespace(networks={}), inferer=Sampler(), process=process)
+    for request, shape in zip(requests, SHAPES, strict=True):
+        full = torch.randint(3, (1, 1, *np.multiply(shape, 2)), dtype=torch.uint8)
+        cache.write(request, {"label": full, "spacing": torch.ones(1, 3)}, torch.randn(3, 2, *shape))
+        cache.images._write(request, {"image": full[0].half()})
+    plain, few = (kind(cache, requests, few_shapes=x) for x in (False, True))
+    shapes = set()
+    for index in range(len(SHAPES)):
+        own, padded = plain[index], few[index]
+        volumes = [key for key, value in own.items() if torch.is_tensor(value) and value.ndim == 4]
+        shapes.add(tuple(padded[key].shape for key in volumes))
+        assert own["valid"].sum() == padded["valid"].sum()
+        assert all(torch.equal(crop_to(padded[key], own[key].shape[1:]), own[key]) for key in volumes)
+        assert len({tuple(np.divide(padded[key].shape[1:], own[key].shape[1:])) for key in volumes}) == 1
+    assert len(shapes) <= 3
+
+
 def test_all_ranks_have_a_small_patch_in_the_same_steps(tmp_path, monkeypatch):
     cache, small = latent_cache(tmp_path), []
     options = {"patch_size": (4, 4, 4), "small_size": (2, 2, 2), "small_share": 0.5}
@@ -166,3 +207,21 @@ def test_a_compiled_bundle_has_a_graph_for_each_of_a_few_shapes(tmp_path):
     run_config("encode", data=data, output_dir=tmp_path / "run", device="cpu", precision="fp32")
     run_config("diffusion", compile=True, **settings)
     assert 1 < len(graphs) == len(shapes) <= 3 and not counters["graph_break"]
+
+
+@pytest.mark.slow
+def test_a_compiled_student_and_autoencoder_have_a_few_shapes(quick_run, tmp_path):
+    graphs, shapes = [], [tuple(2 * size for size in shape) for shape in SHAPES]
+    data, counting = write_dataset(tmp_path / "data", len(shapes), shapes), lambda g, _: graphs.append(g) or g.forward
+    settings = {"compile": True, "max_steps": 12, "num_previews": 0, "device": "cpu", "precision": "fp32"}
+    torch.compiler.reset()
+    own = {"student_trainer::compile_kwargs": {"backend": counting}, "student_trainer::variety_weight": 0}
+    own |= {"num_teacher_samples": 6, "num_compared": 2, "num_steps": 2, "num_calls": 1, "stages": "student"}
+    masks = shutil.copytree(tmp_path / "data/labelsTr", tmp_path / "masks")
+    run_config("few_steps", base_model=quick_run, masks=masks, output_dir=tmp_path / "student", **settings | own)
+    assert 1 < len(graphs) <= 3
+    graphs.clear()
+    own = {"autoencoder_trainer::compile_kwargs": {"backend": counting}, "adversarial_weight": 0}
+    own |= {"autoencoder_patch_size": "null", "autoencoder_channels": [4, 4]}
+    run_config("autoencoder", data=data, output_dir=tmp_path / "autoencoder", **settings | own)
+    assert 2 < len(graphs) <= 6  # The encoder and the decoder each have their own.

@@ -309,6 +309,7 @@ autoencoder_patches:
   patch_size: $@recipe.autoencoder_patch_size
   multiple: $@autoencoder.architecture.stride
   transform: $monai.transforms.Compose([@augmentation, @patch_transform]) if @patch_transform else @augmentation
+  few_shapes: "@compile"
   seed: "@seed"
 
 # Twice the training size, which also shows how the network carries over to larger volumes.

@@ -62,10 +62,15 @@ class _Patches(SeededPatches):
         multiple: Factor,
         transform: Transform,
         seed: int,
+        few_shapes: bool,
     ) -> None:
         super().__init__([case.name for case in cases], transform, seed)
         self.data, self.cases, self.multiple = data, list(cases), multiple
         self.patch_size = None if patch_size is None else fitted_patch_size(data, patch_size, multiple)
+        self._buckets: dict[str, tuple[int, ...]] = {}
+        if few_shapes and cases:
+            largest = [np.minimum(self._whole(case), self.patch_size or self._whole(case)).tolist() for case in cases]
+            self._buckets = dict(zip((case.name for case in cases), bucketed(largest), strict=True))
 
     def _draw(self, epoch: int, index: int, rng: np.random.Generator) -> Item:
         case = self.cases[index]
@@ -79,7 +84,7 @@ class _Patches(SeededPatches):
 
     def _whole(self, case: Case) -> Sequence[int]:
         shape = self.data.facts[case.name].shape[: self.data.spatial_dims]
-        return (*round_up(shape, self.multiple), 1)[:3]
+        return self._buckets.get(case.name) or (*round_up(shape, self.multiple), 1)[:3]
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         raise NotImplementedError
@@ -99,6 +104,7 @@ class ScanPatches(_Patches):
         multiple: what every axis must be a multiple of.
         transform: a MONAI dictionary transform for augmentation. It is seeded for each item.
         seed: with the epoch and the case, it decides an item.
+        few_shapes: pad whole scans to three shapes, as a compiled network needs.
 
     Example::
 
@@ -117,8 +123,9 @@ class ScanPatches(_Patches):
         multiple: int,
         transform: Transform = None,
         seed: int = 0,
+        few_shapes: bool = False,
     ) -> None:
-        super().__init__(cache.data, cases, patch_size, multiple, transform, seed)
+        super().__init__(cache.data, cases, patch_size, multiple, transform, seed, few_shapes)
         self.cache = cache
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
@@ -219,14 +226,11 @@ class LatentPatches(_Patches):
         cache.require(cases)
         self.factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
         patch_size, small = (own and (self.factors[: len(own)] * own).tolist() for own in (patch_size, small_size))
-        super().__init__(cache.data, cases, patch_size, np.multiply(stride, cache.factor).tolist(), transform, seed)
+        multiple = np.multiply(stride, cache.factor).tolist()
+        super().__init__(cache.data, cases, patch_size, multiple, transform, seed, few_shapes)
         self.small_size, self.small_share = small and fitted_patch_size(cache.data, small, self.multiple), small_share
         self.cache, self.labelled, self.extras = cache, labelled, extras
         self.label_type = torch.uint8 if cache.data.label_bits <= 8 else torch.int16
-        self._buckets: dict[str, tuple[int, ...]] = {}
-        if few_shapes and cases:
-            largest = [np.minimum(self._whole(case), self.patch_size or self._whole(case)).tolist() for case in cases]
-            self._buckets = dict(zip((case.name for case in cases), bucketed(largest), strict=True))
         self.conditions = _CaseConditions(cache.data, cases, reader)
         self.columns = self.conditions.columns
         self._repeated_for = [""] * len(cases)
@@ -265,9 +269,6 @@ class LatentPatches(_Patches):
         size = self.small_size if self._is_small(epoch, case) else super()._size(epoch, case)
         # Sizes differ anyway, so a small scan is spared padding that sampling would never meet.
         return tuple(map(min, size, self._whole(case)))
-
-    def _whole(self, case: Case) -> Sequence[int]:
-        return self._buckets.get(case.name) or super()._whole(case)
 
     def _read(self, case: Case, shape: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Item:
         factors, (cache, item) = self.factors, self.cache.draw_copy(case, rng, self.augmented_share)

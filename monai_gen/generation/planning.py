@@ -136,7 +136,7 @@ def plan_samples(
             refuse_unused(settings | of_masks | of_others, (), "A counterfactual starts from scans, on their grids.")
         reason = f"The model in {model.path} is for {task}. Give it scans, and no masks."
         refuse_unused(settings | of_masks, ["spacing"], reason)
-    contrasts = {"source_contrasts": source_contrasts, "target_contrasts": target_contrasts}
+    contrasts: dict[str, Any] = {"source_contrasts": source_contrasts, "target_contrasts": target_contrasts}
     if roles_of(model.manifest):
         refuse_unused({"modality": modality}, (), "This model's contrasts are chosen with target_contrasts.")
     else:

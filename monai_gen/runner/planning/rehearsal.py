@@ -133,7 +133,9 @@ class _Rehearsal:
         cost.seconds += steps * cost.step_seconds
         export = self._built(f"{stage.name}_export")
         if self.only_steps:
-            return export(trainer) if export else None
+            if export:
+                export(trainer)
+            return
         if early := self._built(f"{stage.name}_snapshot"):  # Sampling then calls a second network.
             early.weights = trainer.averaged_weights()
         with reusing_freed_memory(self.device):

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import monai_gen
+from monai_gen.data.io.formats import read_image
 from monai_gen.errors import UserError
+from monai_gen.inferers import Sampler
 from monai_gen.networks import Architecture, Codec, register_network
 from monai_gen.runner import Survey, plan_recipe
 from monai_gen.sharing.bundle import package_model
@@ -62,6 +64,21 @@ def test_a_run_on_voxels_has_no_autoencoder_stage_and_gives_scans_in_their_windo
     sample = nib.load(next(voxel_run.glob("samples/imagesTr/*"))).get_fdata()
     assert sample.shape == (16, 16, 16) and -1000 <= sample.min() < sample.max() <= 1000
     assert "works on voxels" in read_json(voxel_run / "report.json")["left_out"]["autoencoder"]
+
+
+def test_a_model_on_voxels_that_draws_a_training_scan_is_stopped(voxel_run, tmp_path, monkeypatch):
+    """The sampler returns a training scan's latent, mirrored and with noise, so all that follows it is real."""
+    model, name = ModelFolder.open(voxel_run), read_json(voxel_run / "records/split.json")["training"][0]
+    scan = read_image(next(voxel_run.glob(f"phantoms/*/imagesTr/{name}.*"))).to_ras().array
+    image = torch.from_numpy(model.manifest.intensity.normalize(scan, "ct"))[None].flip(2)
+    settings = {"model_dir": voxel_run, "num_steps": 1, "max_attempts": 1, "output_size": scan.shape[1:]}
+    run_config("generate", output_dir=tmp_path / "own", **settings)
+    assert not read_json(tmp_path / "own/dataset.json")["rejected"]
+    latent = model.codec().normalize(image + 0.002 * torch.randn(image.shape, generator=torch.manual_seed(0)))
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: latent)
+    with pytest.raises(UserError, match="withheld as copies"):
+        run_config("generate", output_dir=tmp_path / "planted", **settings)
+    assert not list(tmp_path.glob("planted/**/*.nii.gz"))
 
 
 @pytest.mark.slow

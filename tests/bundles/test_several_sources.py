@@ -136,6 +136,16 @@ def test_data_that_cannot_be_paired_is_refused_by_name(cohort, tmp_path):
             check_data(pairs_of(listing(tmp_path, "list.json", [{"image": row} for row in rows], **header)))
 
 
+def test_the_bundles_check_takes_missing_contrasts_and_the_main_one_points_to_it(cohort, tmp_path):
+    settings = SHORT | {"data": cohort / "gaps.json", "output_dir": tmp_path, "spatial_dims": 2}
+    with pytest.raises(UserError, match="translation bundle, which has its own check.yaml"):
+        run_config("check", **settings)
+    run_config("translation:check", target_contrasts="flair", **settings)
+    split = read_json(tmp_path / "records/split.json")
+    assert sorted(split["training"] + split["validation"]) == ["p0", "p1", "p2"]
+    assert not (tmp_path / "checkpoints").exists()
+
+
 def test_nothing_of_a_target_reaches_its_inputs(tmp_path):
     """Phases of one acquisition in one file would otherwise share a scale."""
 

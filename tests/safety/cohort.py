@@ -35,13 +35,18 @@ NUMBERS = {"PatientBirthDate": "19370419", "StudyDate": "20110823", "StudyInstan
 
 @dataclass(frozen=True)
 class Cohort:
-    """``table`` lists all cases, and ``two`` the first two: a NIfTI ``scan`` with its ``mask``, and a ``series``."""
+    """``table`` lists all cases, and ``two`` the first two: a NIfTI ``scan`` with its ``mask``, and a ``series``.
+
+    ``contrasts`` lists three MR contrasts, of which some are missing, and ``wanted`` has rows of covariates.
+    """
 
     table: Path
     two: Path
     scan: Path
     mask: Path
     series: Path
+    contrasts: Path
+    wanted: Path
 
 
 def ct_and_mask(seed):
@@ -79,7 +84,7 @@ def _write_table(path, rows):
 
 
 def write_cohort(folder):
-    rows = []
+    rows, contrasts = [], []
     for number in range(PATIENTS):
         (scan, mask), own = ct_and_mask(number), folder / f"{MARKER}folder{number}"
         path = own / f"{NAME}{number}"
@@ -88,6 +93,14 @@ def write_cohort(folder):
             "label": _write_nifti(own / f"{MARKER}masks" / f"{NAME}{number}.nii.gz", mask),
         }
         columns = {key: f"{MARKER}{key}{number}" for key in ("patient", "note", "site", f"{MARKER}column")}
+        columns["finding"] = ("clear", "mass")[number % 2]
         rows.append({key: file.relative_to(folder) for key, file in files.items()} | columns)
+        contrasts.append(dict(columns))
+        for place, name in enumerate(("t1", "t2", "flair")[number == 1 :]):
+            file = _write_nifti(own / f"{NAME}{number}_{name}.nii", (scan + 1000) * (1 + place * mask))
+            contrasts[-1][name] = file.relative_to(folder)
     tables = _write_table(folder / f"{MARKER}list.csv", rows), _write_table(folder / f"{MARKER}two.csv", rows[:2])
-    return Cohort(*tables, folder / rows[0]["image"], folder / rows[0]["label"], folder / rows[1]["image"])
+    files = folder / rows[0]["image"], folder / rows[0]["label"], folder / rows[1]["image"]
+    listed = _write_table(folder / f"{MARKER}contrasts.csv", contrasts[:3])
+    wanted = _write_table(folder / f"{MARKER}wanted.csv", [{"finding": "clear"}, {"finding": "mass"}])
+    return Cohort(*tables, *files, listed, wanted)

@@ -18,6 +18,7 @@ SHORT = CPU | {"max_steps": 1, "warmup_steps": 0, "num_previews": 0}
 NETWORKS = {"autoencoder_channels": [2, 2], "unet_channels": [2, 2], "unet_norm_groups": 1, "adversarial_weight": 0}
 TRAINING = DATA | SHORT | NETWORKS
 MASKS = TRAINING | SAMPLING | {"mask_embedding_channels": 2, "max_masks": 2, "roi_labels": "lesion"}
+_ON_VOXELS = SHORT | {"latent_space": "voxels", "unet_channels": [2, 2, 2], "unet_norm_groups": 1}
 LONGER = {"max_steps": 2, "accept_changes": True}
 RESEEDED = {"seed": 1, "accept_changes": True}
 
@@ -103,6 +104,19 @@ def _from_python(**settings):
     return Command(_save_from_python, of, changed={"seed": 1})
 
 
+def _steered(settings):
+    def of(site):
+        return (
+            SAMPLING | {"model_dir": site.model("covariates"), "covariate_values": site.cohort.wanted} | settings(site)
+        )
+
+    return Command(["generate"], of, changed=RESEEDED)
+
+
+def _on_contrasts(site):
+    return _ON_VOXELS | SAMPLING | {"data": site.cohort.contrasts}
+
+
 def _of_the_model(config, output, **options):
     return Command([config], lambda site: {"model_dir": site.model()}, output, **options)
 
@@ -149,6 +163,26 @@ COMMANDS = {
             | {"num_samples": 2, "output_format": "dicom"}
         ),
         changed=RESEEDED,
+    ),
+    "check_contrasts": Command(["translation:check"], _on_contrasts, shared=()),
+    "contrasts": Command(["translation:pipeline"], _on_contrasts, shared=_WITH_SAMPLES, changed=LONGER),
+    "fill_in": Command(
+        ["translation:generate"],
+        lambda site: SAMPLING | {"model_dir": site.model("contrasts"), "scans": site.cohort.contrasts},
+        changed=RESEEDED,
+    ),
+    "covariates": _training(["pipeline"], _ON_VOXELS | DATA | {"covariates": "finding", "stages": "diffusion"}),
+    "balanced": _steered(lambda site: {}),
+    "counterfactual": _steered(lambda site: {"edit": "counterfactual", "scans": site.cohort.two}),
+    "counterfactual_dicom": _steered(
+        lambda site: (
+            {"edit": "counterfactual", "scans": site.cohort.series}
+            | {"scan_values": {"finding": "mass"}, "output_format": "dicom"}
+        )
+    ),
+    "save_model": Command(
+        lambda model_dir, output_dir: monai_gen.load(model_dir, **CPU).save(output_dir),
+        lambda site: {"model_dir": site.model()},
     ),
     "diffusion_autoencoder": _training(["diffusion_autoencoder"], TRAINING | SAMPLING, shared=_WITH_SAMPLES),
     "tokens": _training(["autoregressive:pipeline"], DATA | SHORT | _TOKENS, shared=_WITH_SAMPLES),

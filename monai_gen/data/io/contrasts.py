@@ -22,6 +22,8 @@ from monai_gen.utils.modalities import modality_name
 
 logger = logging.getLogger(__name__)
 
+_MISSING_CONTRAST = "Add it, or drop the case. The translation bundle, which has its own check.yaml, takes such cases."
+
 
 @dataclass(frozen=True)
 class Contrast:
@@ -146,7 +148,7 @@ class ContrastReader:
             within = tuple(indices) if is_one_file and len(contrasts) > 1 else None
         if missing := [contrast.name for contrast in chosen if contrast.path is None]:
             there = brief(contrast.path for contrast in contrasts if contrast.path)
-            raise UserError(f"has no file for the channel(s) {brief(missing)}, only {there}. Add it, or drop the case.")
+            raise UserError(f"has no file for the channel(s) {brief(missing)}, only {there}. {_MISSING_CONTRAST}")
         chosen = self._with_modalities(chosen, stated)
         modality = joint_modality({contrast.modality for contrast in chosen})
         if (said := known_modality(str(self.modality or stated or ""))) and _kind(said) == _kind(modality or ""):
@@ -187,6 +189,8 @@ class ContrastReader:
             paths = {str(name).casefold(): listed_path(value, self.root) for name, value in image.items() if value}
             own = [replace(contrast, path=paths.get(contrast.name.casefold())) for contrast in self.named]
             return distinct_files(own), len(own) == 1
+        if isinstance(image, list) and None in image and any(image):
+            raise UserError(f"has null for a contrast. {_MISSING_CONTRAST}")
         files = [listed_path(value, self.root) for value in (image if isinstance(image, list) else [image])]
         if len(files := numbered_files(files[0], len(self.declared)) or files) > 1:
             if len(self.declared) > 1 and len(files) != len(self.declared):

@@ -47,6 +47,9 @@ def _as_in_training(image: Any, kind: str, manifest: Manifest) -> Any:
     """A tensor as a loader gives it, as one volume with an affine. Only a model with one spacing can supply that."""
     if isinstance(image, MetaTensor):
         values, affine, meta = image.as_tensor(), image.affine.reshape(-1, *image.affine.shape[-2:])[0], image.meta
+        unplaced = manifest.scans and manifest.scans.unplaced_spacing
+        if unplaced and np.array_equal(affine, np.eye(len(affine))):
+            affine = torch.from_numpy(np.diag([*unplaced, 1.0]))  # The identity is what a MetaTensor has by default.
     elif isinstance(image, Tensor | np.ndarray) and (spacing := manifest.target_spacing):
         # In 2D, a thick last axis is taken for the stack's.
         affine, meta = torch.from_numpy(np.diag([*spacing, max(spacing)][:3] + [1.0])), {}

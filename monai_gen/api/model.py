@@ -250,14 +250,15 @@ class Model:
 
 def _rehearse(model: Model) -> None:
     """Read every network back, and take one sampling step unless that needs values that only the user has."""
-    manifest = model.folder.manifest
+    manifest, columns = model.folder.manifest, model.generation({}).columns
     try:
         for part in manifest.networks:
             model.generation({}).folder.network(part)
-        if model.takes != "scans" and not any(item.build().columns for item in manifest.all_conditioners):
+        if model.takes != "scans" and len(columns.readers) == len(columns.covariates):
             assert manifest.scans is not None
             mask = torch.full((1, *manifest.scans.shape), max(manifest.labels.seen, default=0))
             placed = MetaTensor(mask, affine=torch.from_numpy(np.diag([*manifest.scans.spacing, 1.0])))
-            model.generate(placed if model.takes else None, num_steps=1, withhold_copies=False)
+            values = {column: names[0] for column, names in model.categories.items()}
+            model.generate(placed if model.takes else None, num_steps=1, covariate_values=values, withhold_copies=False)
     except UserError as error:
         raise UserError(f"A model of these networks could not generate. {error}") from error

@@ -15,9 +15,17 @@ from monai_gen.data.training.loaders import TrainingLoader
 from monai_gen.engines.batches import Batch, prepared_batch
 from monai_gen.engines.images import checked_image, pad_for_diffusion, posterior_of
 from monai_gen.engines.trainer import BaseTrainer
-from monai_gen.errors import UserError
+from monai_gen.errors import UserError, raise_problems
 from monai_gen.networks import Codec, Denoiser
-from monai_gen.networks.history import NO_STATISTICS, History, LatentSpace, histories_of, history_of, why_not_storable
+from monai_gen.networks.history import (
+    NO_STATISTICS,
+    History,
+    LatentSpace,
+    faults_of_conditions,
+    histories_of,
+    history_of,
+    why_not_storable,
+)
 from monai_gen.networks.latent_spaces import image_dims
 from monai_gen.networks.tuning.fast import to_device
 from monai_gen.networks.tuning.mask_embedding import embedding_factors
@@ -110,6 +118,7 @@ def prepare_diffusion(trainer: BaseTrainer, denoiser: Denoiser, codec: Codec, *,
     )
     if histories_of(denoiser):
         facts.check_orientation()
+        raise_problems("No model of these networks could generate:", faults_of_conditions(denoiser, facts))
     is_wide = facts.extremes[1] - facts.extremes[0] > _WIDEST_UNSCALED
     if not (codec.has_statistics or _has_frozen_unet(denoiser)) and (is_given or is_wide):
         codec.set_statistics(*statistics_of([own for share in distributed.gather(moments) for own in share]))

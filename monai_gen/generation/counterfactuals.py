@@ -15,10 +15,12 @@ from monai_gen.data.io.formats import read_image
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, collected, raise_problems
 from monai_gen.generation.fields import Columns, Row, Values
+from monai_gen.generation.regridding import placed_as_in_training
 from monai_gen.generation.requests import SampleRequest, check_count
 from monai_gen.generation.starting_scan import COUNTERFACTUAL, CounterfactualScan
 from monai_gen.utils.files import array_checksum, content_checksum
 from monai_gen.weights import ModelFolder
+from monai_gen.weights.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +75,7 @@ def counterfactual_requests(
             if needs_mask and not case.label:
                 raise UserError("it has no label map to follow. Give one as label, or in its row.")
             has_mask = needs_mask or (manifest.scan_task == "inpainting" and bool(case.label))
-            load = partial(_scan, case, own, manifest.intensity or IntensityRule(), has_mask, manifest.scan_task)
+            load = partial(_scan, case, own, manifest, has_mask)
             scan, case = load(), replace(case, fields={**case.fields, **given})
             arrays = scan.scan, scan.mask.array, scan.mask.affine.round(4)
             facts: dict[str, Any] = {
@@ -88,11 +90,13 @@ def counterfactual_requests(
     return requests
 
 
-def _scan(case: Case, own: Row, rule: IntensityRule, has_mask: bool, task: str | None) -> CounterfactualScan:
+def _scan(case: Case, own: Row, manifest: Manifest, has_mask: bool) -> CounterfactualScan:
     native, scan = read_image(case.images[0], case.channels), case.read_image()
     label = case.read_label(scan.shape, scan.affine) if has_mask else None
     mask = native.from_ras(np.zeros((1, *scan.shape), np.uint8) if label is None else label.array)
-    hidden = np.full((1, *scan.shape), task == "inpainting")  # Such a model would copy whatever it is shown.
+    mask, scan = (placed_as_in_training(x, case.images[0], manifest.scans) for x in (mask, native.from_ras(scan.array)))
+    scan, rule = scan.to_ras(), manifest.intensity or IntensityRule()
+    hidden = np.full((1, *scan.shape), manifest.scan_task == "inpainting")  # Such a model copies what it is shown.
     source, modality = case.normalize(scan, rule).array, case.modality or "unknown"
     return CounterfactualScan(mask, source, hidden, scan=scan.array, own_fields=own, rule=rule, modality=modality)
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from monai_gen.data.cases import Case
 from monai_gen.data.io.tables import NESTED_SUFFIXES, TABLE_SUFFIXES, clean_keys, column_key, csv_rows, read_table
-from monai_gen.data.training.covariates import Covariate
 from monai_gen.errors import UserError, brief, collected, raise_problems, suggestion
 from monai_gen.generation.requests import SampleRequest, check_count
-from monai_gen.networks import Conditioner
+from monai_gen.networks import Conditioner, CovariateConditioner
 from monai_gen.utils.files import content_checksum
 from monai_gen.weights.manifest import Manifest
 
@@ -39,11 +38,7 @@ class Columns:
         built: Iterable[Conditioner] = (item.build() for item in manifest.all_conditioners)
         self.readers = [reader for reader in built if reader.columns]
         self.names = [column_key(column) for reader in self.readers for column in reader.columns]
-        self.covariates = {
-            item.arguments["column"]: Covariate(**item.arguments)
-            for item in manifest.all_conditioners
-            if item.name == "CovariateConditioner"
-        }
+        self.covariates = {own.column: own.covariate for own in self.readers if isinstance(own, CovariateConditioner)}
         self._sentences = [column_key(reader.columns[0]) for reader in self.readers if reader.role == "text"]
         if text and not self._sentences:
             raise UserError("text is set, but this model was not trained on text. Train with text_column, or unset it.")

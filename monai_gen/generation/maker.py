@@ -16,7 +16,7 @@ from monai_gen.data.volume import Volume, present_labels
 from monai_gen.errors import UserError, collected, raise_problems
 from monai_gen.generation.contrasts import GivenContrasts
 from monai_gen.generation.modalities import check_modalities, fitting_modality
-from monai_gen.generation.regridding import sampled_on
+from monai_gen.generation.regridding import placed_as_in_training, sampled_on
 from monai_gen.generation.requests import SampleRequest
 from monai_gen.generation.starting_scan import CounterfactualScan, GivenScan
 from monai_gen.generation.synthesis import Synthesizer
@@ -147,7 +147,7 @@ class SampleMaker:
 
     def load_request(self, request: SampleRequest) -> LoadedRequest:
         given = request.load_scan() if request.load_scan else None
-        mask = given.mask if given else request.load()
+        mask = given.mask if given else placed_as_in_training(request.load(), request.case.label, self.manifest.scans)
         self._check_grid(request, mask.to_ras())
         kept, labels = mask, present_labels(mask.array)
         regions = self._regions(request, labels)

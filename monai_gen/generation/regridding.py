@@ -2,14 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.training.pairs import working_regions
 from monai_gen.data.volume import Volume
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.generation.starting_scan import GivenScan
+from monai_gen.weights.manifest import Scans
+
+
+def placed_as_in_training(volume: Volume, file: Path | None, scans: Scans | None) -> Volume:
+    """The volume of this file. If training had a user's loader, a picture is placed as by MONAI's ``LoadImage``."""
+    if file is None or scans is None or scans.unplaced_spacing is None or not is_bitmap(file):
+        return volume
+    return Volume(volume.array, np.diag([*scans.unplaced_spacing, 1.0]))
 
 
 def sampled_on(

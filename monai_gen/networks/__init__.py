@@ -4,6 +4,7 @@ from monai_gen.networks import adaptive_unet, autoencoders, backbones, condition
 from monai_gen.networks.architecture import Architecture, register_network
 from monai_gen.networks.codec import Codec
 from monai_gen.networks.conditioners.base import Conditioner
+from monai_gen.networks.conditioners.fields import ClassConditioner, CovariateConditioner
 from monai_gen.networks.conditioners.masks import LabelConditioner
 from monai_gen.networks.denoiser import Denoiser
 from monai_gen.networks.guidance import Guided
@@ -13,8 +14,10 @@ __all__ = [
     "Architecture",
     "Autoencoder",
     "Backbone",
+    "ClassConditioner",
     "Codec",
     "Conditioner",
+    "CovariateConditioner",
     "Denoiser",
     "Guided",
     "LabelConditioner",

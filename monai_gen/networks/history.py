@@ -1,6 +1,6 @@
 """What a network that was made in Python has been trained on, so that a model of it needs no more arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from monai_gen.data.training.loader_facts import LoaderFacts
 from monai_gen.diffusion.process import Process
-from monai_gen.errors import UserError
+from monai_gen.errors import UserError, brief
 from monai_gen.networks.architecture import Architecture
 from monai_gen.networks.autoencoders import encoder_state
 from monai_gen.networks.codec import Codec
+from monai_gen.networks.conditioners.unet_inputs import OWN_CLASSES, ContextConditioner
 from monai_gen.networks.denoiser import Denoiser
 from monai_gen.utils.files import content_checksum
+from monai_gen.utils.modalities import MODALITY_CODES
 
 UNTRAINED = "The {name} is untrained. Run its trainer, with an optimizer that has its parameters."
 NO_STATISTICS = (
@@ -96,6 +98,26 @@ def keep_to_training(denoiser: Denoiser, codec: Codec) -> None:
             denoiser.process.check_fits(history.process, "denoiser")
         if history.latents is not None:
             history.latents.impose_on(codec)
+
+
+def faults_of_conditions(denoiser: Denoiser, facts: LoaderFacts, modalities: Sequence[str] = ()) -> list[str]:
+    """What the batches tell the denoiser, and generation could not. Before training, the modalities are not known."""
+    faults = []
+    if any(isinstance(item, ContextConditioner) for item in denoiser.conditioners.values()):
+        faults.append(
+            "The denoiser reads the batch's 'context', and generation has none to give. Give the Denoiser a "
+            "CovariateConditioner for each number or category, or a Conditioner of your own. To train on a context "
+            "without making a model, build the networks without monai_gen.network."
+        )
+    codes, seen = {name: MODALITY_CODES[name] for name in modalities}, set(facts.modality_codes)
+    # 0 is also the null class.
+    unknown = seen - {0, *(codes or MODALITY_CODES).values()}
+    if "modality" in denoiser.conditioners and (unknown or not seen.issuperset(codes.values())):
+        faults.append(
+            f"The batches' modality was {brief(sorted(seen if codes else unknown)) or 'missing'}, and generation gives "
+            f"the class codes {codes or MODALITY_CODES}. Train with those, and name each as modality. {OWN_CLASSES}"
+        )
+    return faults
 
 
 def why_not_storable(part: nn.Module, *, trained: bool = True) -> str | None:

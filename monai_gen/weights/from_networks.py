@@ -12,15 +12,21 @@ from torch import nn
 
 from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.training.loader_facts import LoaderFacts
-from monai_gen.errors import UserError, brief, collected, raise_problems
+from monai_gen.errors import UserError, collected, raise_problems
 from monai_gen.networks import Codec, Conditioner, Denoiser
 from monai_gen.networks.adapters import merged
 from monai_gen.networks.conditioners.masks import ControlConditioner, MaskConditioner
-from monai_gen.networks.conditioners.unet_inputs import ContextConditioner
-from monai_gen.networks.history import NO_STATISTICS, UNTRAINED, history_of, keep_to_training, why_not_storable
+from monai_gen.networks.history import (
+    NO_STATISTICS,
+    UNTRAINED,
+    faults_of_conditions,
+    history_of,
+    keep_to_training,
+    why_not_storable,
+)
 from monai_gen.networks.latent_spaces import Voxels
 from monai_gen.networks.rescaled import RescaledAutoencoder
-from monai_gen.utils.modalities import MODALITY_CODES, is_ct, modality_name
+from monai_gen.utils.modalities import is_ct, modality_name
 from monai_gen.weights.families.conditioning import learned_parts
 from monai_gen.weights.manifest import Labels, LatentStatistics, Scans
 from monai_gen.weights.model_folder import ModelFolder
@@ -62,7 +68,11 @@ def store_networks(
         scans = _scans(facts, modalities, spacing)
     with collected(problems):
         intensity, scaled = _intensity(facts, modalities, intensity_range, scaled_range)
-    raise_problems(_HEADING, problems + _faults_of_conditions(denoiser, facts, modalities))
+    with collected(problems):
+        facts.check_orientation()
+    if denoiser.follows_masks and not any(facts.labels):
+        problems.append("The denoiser follows masks, and the loader has no labels. Give batches with a 'label'.")
+    raise_problems(_HEADING, problems + faults_of_conditions(denoiser, facts, modalities))
 
     dims = facts.shapes.shape[1]
     autoencoder = Voxels(dims, facts.channels) if codec.is_identity else codec.autoencoder
@@ -123,6 +133,9 @@ def _scans(facts: LoaderFacts, modalities: list[str], given: float | Sequence[fl
     if (spacing <= 0).any():
         raise UserError(f"spacing is {given}. Give the size of the images' voxels in mm, above zero.")
     spacing = np.append(np.resize(spacing, max(len(spacing), dims)), spacing.max())[:3]
+    # A picture has 1 mm pixels to MONAI, from which transforms such as Resize derive the spacing.
+    of_pictures = [1.0] * 3 if any(batch.is_from_pictures for batch in facts.batches) else None
+    unplaced = of_pictures if len(seen) else spacing.round(4).tolist()
     seen = seen if len(seen) else spacing[None, :dims]
     low, high = seen.min(0), seen.max(0)
     if (spacing[:dims] * _SPACING_TOLERANCE < low).any() or (spacing[:dims] > high * _SPACING_TOLERANCE).any():
@@ -135,6 +148,7 @@ def _scans(facts: LoaderFacts, modalities: list[str], given: float | Sequence[fl
         modalities=modalities,
         shape=np.append(np.median(shapes, axis=0), 1)[:3].astype(int).tolist(),
         spacing=spacing.round(4).tolist(),
+        unplaced_spacing=unplaced,
         # A 2D model takes stacks of any length and slices of any thickness.
         **{name: np.round(ends, 4).tolist() for name, ends in ranges.items() if dims == 3},
     )
@@ -179,25 +193,6 @@ def _intensity(
         return IntensityRule(ct_window=_range("intensity_range", own)), scaled
     window, channels = _range("intensity_range", own), IntensityRule().channels_of(modalities[0], facts.channels)
     return IntensityRule(channels=tuple(item.model_copy(update={"window": window}) for item in channels)), scaled
-
-
-def _faults_of_conditions(denoiser: Denoiser, facts: LoaderFacts, modalities: list[str]) -> list[str]:
-    faults = []
-    if denoiser.follows_masks and not any(facts.labels):
-        faults.append("The denoiser follows masks, and the loader has no labels. Give batches with a 'label'.")
-    if any(isinstance(item, ContextConditioner) for item in denoiser.conditioners.values()):
-        faults.append(
-            "The denoiser reads the batch's 'context', and generation has none to give. Give the Denoiser a "
-            "Conditioner whose read method makes the context from a case's columns."
-        )
-    wanted = {name: MODALITY_CODES[name] for name in modalities}
-    if "modality" in denoiser.conditioners and not set(wanted.values()) <= set(facts.modality_codes):
-        faults.append(
-            f"Generation gives the network the class codes {wanted}, and the batches' modality was "
-            f"{brief(facts.modality_codes) or 'missing'}. Train with those codes. For classes of your own, write a "
-            "Conditioner."
-        )
-    return faults
 
 
 def _conditioner_sections(denoiser: Denoiser, facts: LoaderFacts) -> dict[str, Any]:

@@ -132,13 +132,18 @@ class MaskModel(_Section):
 
 
 class Scans(_Section):
-    """What the U-Net was trained on. The first modality, ``shape`` and ``spacing`` are the defaults of generation."""
+    """What the U-Net was trained on. The first modality, ``shape`` and ``spacing`` are the defaults of generation.
+
+    ``unplaced_spacing`` is set if a user's loader gave images that had no place in space, such as PNG files. Others of
+    that kind are then taken as they are stored, with this spacing.
+    """
 
     modalities: list[str]
     shape: tuple[int, int, int]
     spacing: Triple
     spacing_range: tuple[Triple, Triple] | None = None
     field_of_view_range: tuple[Triple, Triple] | None = None
+    unplaced_spacing: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
 
     @classmethod
     def of(cls, data: TrainingData, base: "Scans | None" = None) -> "Scans":

@@ -4,15 +4,18 @@ import copy
 import gc
 import pickle
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import nibabel as nib
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import torch.nn.functional as F
 from monai.data import DataLoader, MetaTensor
 from monai.networks.nets import AutoencoderKL, ControlNet, DiffusionModelUNet
 from monai.networks.schedulers import DDPMScheduler, RFlowScheduler
+from monai.transforms import Compose, LoadImage, LoadImaged, Resized, ScaleIntensityd
 
 import monai_gen
 from monai_gen import Model, UserError
@@ -26,7 +29,7 @@ from monai_gen.engines import (
     SampleEvaluator,
 )
 from monai_gen.inferers import Sampler
-from monai_gen.networks import Codec, Denoiser
+from monai_gen.networks import ClassConditioner, Codec, CovariateConditioner, Denoiser, LabelConditioner
 from monai_gen.utils.seeding import torch_generator
 from monai_gen.weights import ModelFolder
 from tests.support import QUICK, relative_error, run_config, save_nifti, write_dataset
@@ -307,3 +310,99 @@ def test_the_bundles_generate_from_it_package_it_and_train_on_from_it(tmp_path, 
         assert after.networks[part].architecture == before.networks[part].architecture
         assert after.networks[part].sha256 != before.networks[part].sha256
     assert after.latent == before.latent and list(tmp_path.glob("run/samples/imagesTr/*"))
+
+
+def conditional(cases, conditioners=None, dims=3, **arguments):
+    """A denoiser that was trained on these voxels."""
+    unet = new(DiffusionModelUNet, dims, 1, **arguments)
+    denoiser = Denoiser(unet, RFlowScheduler(), conditioners=conditioners)
+    trainer_of(DiffusionTrainer, unet, cases, steps=4, denoiser=denoiser).run()
+    return denoiser
+
+
+def with_entry(key, values):
+    return [{"image": case["image"], key: value} for case, value in zip(cases_of((4, 4, 4)), values, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "arguments", "message"),
+    [
+        ("context", torch.rand(4, 1, 2), {"with_conditioning": True, "cross_attention_dim": 2}, "CovariateConditioner"),
+        ("modality", [0, 1, 4, 5], {"num_class_embeds": 6}, "modality was 4, 5.*ClassConditioner"),
+        ("class_labels", [0, 1, 0, 1], {"num_class_embeds": 2}, "ClassConditioner"),
+    ],
+)
+def test_a_condition_that_generation_could_not_give_is_refused_before_training(key, values, arguments, message):
+    with pytest.raises(UserError, match=message):
+        conditional(with_entry(key, values), **arguments)
+
+
+def test_classes_that_pass_for_modalities_are_not_dropped_in_silence():
+    denoiser = conditional(with_entry("modality", [1, 2, 3, 1]), num_class_embeds=4)
+    with pytest.raises(UserError, match="modality was 1, 2, 3.*ClassConditioner"):
+        model_of(denoiser, modality="ct", spacing=1, intensity_range=(0, 100))
+
+
+def test_a_class_conditional_model_draws_the_class_that_is_asked_for(tmp_path):
+    names, cases = ["Healthy", "tumour"], with_entry("label", [0, 1, 1, 0])
+    denoiser = conditional(cases, [ClassConditioner("label", names)], num_class_embeds=2)
+    model_of(denoiser, **MRI).save(tmp_path / "model")
+    model = monai_gen.load(tmp_path / "model", num_steps=2, device="cpu", precision="fp32")
+    for place, item in enumerate(model.dataset(covariate_values={"label": names})):
+
+        def predict(x, timesteps, _, place=place):
+            return denoiser.unet(x, timesteps, class_labels=torch.tensor([place]))
+
+        predict.process = denoiser.process
+        noise = torch.randn(1, 1, 4, 4, 4, generator=torch_generator(0, "sample", place, 0))
+        expected = 1000 * Sampler(num_steps=2)(noise, predict)[0].detach().clamp(min=0)
+        assert item["label"] == place and relative_error(item["image"], expected) < 1e-3
+    options = {"edit": "counterfactual", "scan_values": {"label": "healthy"}, "covariate_values": {"label": names}}
+    assert [bool(item["difference"].any()) for item in model.dataset([cases[0]["image"]], **options)] == [False, True]
+    for settings, message in (
+        ({}, "needs a class"),
+        ({"covariate_values": {"label": "tumour"}, "covariate_guidance": 2}, "null_class"),
+    ):
+        with pytest.raises(UserError, match=message):
+            model.generate(**settings)
+    run_config("package", model_dir=tmp_path / "model", bundle_dir=tmp_path / "bundle")
+    assert monai_gen.load(tmp_path / "bundle").categories == {"label": names}
+    with pytest.raises(UserError, match="'label' is 2"):
+        conditional(with_entry("label", [0, 1, 1, 2]), [ClassConditioner("label", names)], num_class_embeds=2)
+
+
+def test_a_plain_batch_gives_covariates_and_the_null_class_by_column():
+    batch = {"age": torch.tensor([0.0, 60, torch.nan]), "sex": ["F", "m", ""]}
+    tokens = CovariateConditioner("age", mean=50, deviation=10)(batch)["tokens"][:, 0]
+    assert tokens[:, :2].tolist() == [[1, -50], [1, 10], [0, 0]]
+    classes = ClassConditioner("sex", ["f", "m"], null_class=2)
+    assert classes(batch)["class_labels"].tolist() == [0, 1, 2]
+    assert classes.null(classes(batch))["class_labels"].tolist() == [2] * 3
+
+
+def test_networks_that_were_trained_elsewhere_in_another_orientation_are_refused(trained):
+    with pytest.raises(UserError, match="LPS order"):
+        model_of(trained.denoiser, codec=trained.codec, data=DataLoader(cases_of(affine=(-2, -2, 2, 1))), **MRI)
+
+
+@pytest.mark.parametrize(
+    ("steps", "spacing"), [([], 0.5), ([Resized(["image", "label"], (4, 6), "all", "nearest")], None)]
+)
+def test_a_picture_is_read_as_the_loader_read_it(tmp_path, steps, spacing):
+    label = np.zeros((12, 8), np.uint8)
+    label[:4, :2] = 1
+    files = {"image": tmp_path / "image.png", "label": tmp_path / "mask.png"}
+    for file, pixels in zip(files.values(), (20 + 200 * label, label), strict=True):
+        PIL.Image.fromarray(pixels).save(file)
+    case = Compose([LoadImaged(list(files), ensure_channel_first=True), ScaleIntensityd("image"), *steps])(files)
+    readers = [LabelConditioner([1], 1), ClassConditioner("site", ["a", "b"])]
+    denoiser = conditional([case | {"site": 0}] * 2, readers, 2, in_channels=2, num_class_embeds=2)
+    model = model_of(denoiser, modality="mri", spacing=spacing, covariate_values={"site": "b"})
+    seen, forward = [], LabelConditioner.forward
+    with patch.object(LabelConditioner, "forward", lambda self, batch: seen.append(batch) or forward(self, batch)):
+        images = [model.generate(mask).image for mask in (files["label"], LoadImage()(files["label"]))]
+    assert all(torch.equal(batch["label"][0], case["label"].as_tensor().byte()) for batch in seen) and len(seen) == 2
+    assert torch.equal(*images)
+    options = {"edit": "counterfactual", "scan_values": {"site": "a"}}
+    images = [model.generate(scan, **options).image for scan in (files["image"], LoadImage()(files["image"]))]
+    assert torch.equal(*images)

@@ -79,7 +79,7 @@ class Covariate:
                 raise UserError(f"The covariate '{self.column}' is '{value}', and the model expects a number.")
             return (number - self.mean) / self.deviation
         # A flag or a spreadsheet may write the site 01 as 1.
-        equal = [name for name in self.categories if name == value.casefold()] or [
+        equal = [name for name in self.categories if name.casefold() == value.casefold()] or [
             name for name in self.categories if number is not None and _number(name) == number
         ]
         if len(equal) != 1:

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from monai.data import MetaTensor
+from monai.utils import ensure_tuple
 from nibabel import affines, orientations
 from torch import Tensor
 
+from monai_gen.data.io.bitmaps import is_bitmap
 from monai_gen.data.io.formats import MAX_LABEL
 from monai_gen.errors import UserError, brief
 
@@ -33,6 +36,7 @@ class BatchFacts:
     labels: list[int]
     label_channels: int
     modality_codes: list[int]
+    is_from_pictures: bool
 
     @classmethod
     def of(cls, given: Any, image: Tensor, label: Tensor | None = None, modality: Tensor | None = None) -> "BatchFacts":
@@ -43,14 +47,16 @@ class BatchFacts:
         # An odd stride does not fall in step with the rows of an image.
         percentiles = np.percentile(values[:: len(values) // _VALUES_OF_A_BATCH | 1].numpy(), [1, 99.5]).tolist()
         parts = given.values() if isinstance(given, Mapping) else given if isinstance(given, Sequence) else [given]
-        placed = next((part.affine for part in parts if isinstance(part, MetaTensor) and part.ndim > 3), None)
+        placed = next((part for part in parts if isinstance(part, MetaTensor) and part.ndim > 3), None)
+        files = () if placed is None else ensure_tuple(placed.meta.get("filename_or_obj"))
         return cls(
             shape=tuple(image.shape),
             levels=[float(values.min()), *percentiles, float(values.max())],
-            affines=[] if placed is None else list(placed.cpu().numpy().reshape(-1, *placed.shape[-2:])),
+            affines=[] if placed is None else list(placed.affine.cpu().numpy().reshape(-1, *placed.affine.shape[-2:])),
             labels=[] if label is None else _labels_in(label.cpu()),
             label_channels=0 if label is None else label.shape[1],
             modality_codes=modality.unique().tolist() if isinstance(modality, Tensor) else [],
+            is_from_pictures=any(is_bitmap(Path(str(file))) for file in files),
         )
 
 
@@ -131,5 +137,5 @@ class LoaderFacts:
         if not in_ras and (len(set(found)) == 1 or len(found) >= _ENOUGH_TO_SEE_RAS):
             raise UserError(
                 f"The loader's images are in {brief(sorted(set(found)))} order, and a model generates in RAS order. "
-                'Add Orientationd(keys=["image", "label"], axcodes="RAS") to its transforms.'
+                'Add Orientationd(keys=["image", "label"], axcodes="RAS") to its transforms, and train with that.'
             )

@@ -1,6 +1,7 @@
-"""Conditioners on a data list's columns, through cross-attention: a sentence, a number or a category.
+"""Conditioners on a data list's columns: a sentence, a number or a category.
 
-They read ``batch["fields"]``, which has a list of strings for each column. An empty string is the null value.
+They read ``batch["fields"]``, which has a list of strings for each column, or else the batch's entry of the column's
+name. An empty string or NaN is the null value.
 """
 
 import math
@@ -16,9 +17,10 @@ from torch import Tensor
 
 from monai_gen.data.training.covariates import Covariate
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.errors import UserError
+from monai_gen.errors import UserError, brief
 from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.utils.host_copies import on_host
 from monai_gen.utils.pretrained import load_pretrained
 
 DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -62,14 +64,19 @@ class _FieldConditioner(Conditioner):
     def features(self, value: str) -> Tensor:
         raise NotImplementedError
 
+    def _values(self, batch: Batch) -> list[Any]:
+        if self.column not in (columns := batch.get("fields", batch)):
+            fix = "Name it in text_column or covariates" if "fields" in batch else "Add it to the loader's batches"
+            raise UserError(f"The model is conditioned on '{self.column}'. {fix}.")
+        if not isinstance(values := columns[self.column], Tensor):
+            return values
+        return ["" if math.isnan(value) else value for value in on_host(values).reshape(len(values)).tolist()]
+
     def forward(self, batch: Batch) -> Inputs:
-        columns: Any = self._take(batch, "fields")
-        if self.column not in columns:
-            raise UserError(f"The model is conditioned on '{self.column}'. Name it in text_column or covariates.")
         # The leading 1 tells an average value from a missing one.
         tokens = [
             torch.cat([torch.ones(1), self.features(value)]) if value else torch.zeros(self.context_width)
-            for value in columns[self.column]
+            for value in map(str, self._values(batch))
         ]
         return {"tokens": torch.stack(tokens)[:, None]}
 
@@ -109,11 +116,25 @@ class TextConditioner(_FieldConditioner):
 
 @register_network
 class CovariateConditioner(_FieldConditioner):
-    """One token for a column: one-hot over ``categories``, or else a number's z-score with its sines and cosines."""
+    """A number or a category as one token for cross-attention. In generation, ``covariate_values`` gives it.
+
+    The network's ``cross_attention_dim`` is the sum of its conditioners' ``context_width``.
+
+    Args:
+        column: its key in a batch. NaN or empty text there is a missing value.
+        mean, deviation: of a number. The token has its z-score, with sines and cosines of that.
+        categories: the values of a category, which is one-hot.
+
+    Example::
+
+        age = CovariateConditioner("age", mean=60, deviation=15)
+        tokens = age({"age": torch.tensor([45.0, 70.0])})["tokens"]  # (2, 1, age.context_width)
+    """
 
     def __init__(self, column: str, mean: float = 0.0, deviation: float = 1.0, categories: Sequence[str] = ()) -> None:
         super().__init__(column=column, mean=mean, deviation=deviation, categories=list(categories))
-        self.column, self.mean, self.deviation, self.categories = column, mean, deviation, list(categories)
+        self.column, self.categories = column, list(map(str, categories))
+        self.covariate = Covariate(column, mean, deviation, self.categories)
         self.name, self.context_width = "covariate_" + column.replace(".", "_"), 1 + (len(categories) or 5)
 
     @property
@@ -130,12 +151,59 @@ class CovariateConditioner(_FieldConditioner):
         return cls(**asdict(Covariate.fit(column, values, categorical=categorical)))
 
     def features(self, value: str) -> Tensor:
-        z = Covariate(self.column, self.mean, self.deviation, self.categories).read(value)
+        z = self.covariate.read(value)
         if self.categories:
             return _COVARIATE_GAIN * (torch.arange(len(self.categories)) == z)
         return _COVARIATE_GAIN * torch.tensor(
             [z, *(wave(z * rate) for rate in (1, 2) for wave in (math.sin, math.cos))]
         )
+
+
+@register_network
+class ClassConditioner(CovariateConditioner):
+    """A class as the network's ``class_labels``. In generation, ``covariate_values`` gives it by name.
+
+    Args:
+        column: its key in a batch, which has each class's place in ``categories``, or its name.
+        categories: the classes' names.
+        null_class: one more of the network's ``num_class_embeds``, which stands for no class. Dropout, guidance and
+            samples without a class need it.
+
+    Example::
+
+        finding = ClassConditioner("finding", ["healthy", "tumour"], null_class=2)
+        finding({"finding": torch.tensor([1, 0])})["class_labels"]
+    """
+
+    def __init__(self, column: str, categories: Sequence[str], null_class: int | None = None) -> None:
+        super().__init__(column, categories=categories)
+        arguments = {"column": column, "categories": self.categories, "null_class": null_class}
+        self.architecture = self.architecture.model_copy(update={"arguments": arguments})
+        self.context_width, self.null_class = 0, null_class
+
+    def _place(self, value: str | float) -> int:
+        names = self.categories
+        if value == "" and self.null_class is not None:
+            return self.null_class
+        if value == "":
+            raise UserError(f"The model needs a class as '{self.column}'. Give covariate_values one of {brief(names)}.")
+        if isinstance(value, str):
+            return int(self.covariate.read(value))
+        if value not in (*range(len(names)), self.null_class):
+            raise UserError(f"The batch's '{self.column}' is {value}. Number the classes {brief(names)} from 0.")
+        return int(value)
+
+    def read(self, fields: Mapping[str, str]) -> Mapping[str, Any]:
+        self._place(fields[self.column])
+        return {}
+
+    def forward(self, batch: Batch) -> Inputs:
+        return {"class_labels": torch.tensor(list(map(self._place, self._values(batch))))}
+
+    def null(self, inputs: Inputs) -> Inputs:
+        if self.null_class is None:
+            raise UserError(f"Dropout and guidance of '{self.column}' need a ClassConditioner with a null_class.")
+        return {"class_labels": torch.full_like(inputs["class_labels"], self.null_class)}
 
 
 def conditioners_for_fields(data: TrainingData, text_encoder: TextEncoder | None = None) -> list[Conditioner]:

@@ -11,6 +11,8 @@ from monai_gen.networks.architecture import register_network
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
 from monai_gen.networks.protocols import accepted_inputs, is_built_with
 
+OWN_CLASSES = "For classes of your own, give the Denoiser conditioners=[ClassConditioner(KEY, NAMES)]."
+
 
 @register_network
 class SpacingConditioner(Conditioner):
@@ -33,7 +35,9 @@ class ModalityConditioner(Conditioner):
     name = "modality"
 
     def forward(self, batch: Batch) -> Inputs:
-        return {"class_labels": self._take(batch, "modality").long().flatten()}
+        if "modality" not in batch:
+            raise UserError(f"The model is conditioned on modality, but the batch has no 'modality'. {OWN_CLASSES}")
+        return {"class_labels": batch["modality"].long().flatten()}
 
 
 @register_network

@@ -12,6 +12,7 @@ from monai_gen.errors import UserError
 from monai_gen.networks.augmentation_code import with_augmentation_code
 from monai_gen.networks.conditioned import Conditioned, gathered
 from monai_gen.networks.conditioners.base import Batch, Conditioner, Inputs
+from monai_gen.networks.conditioners.fields import CovariateConditioner
 from monai_gen.networks.conditioners.masks import ControlConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.initialization import require_trained
@@ -34,7 +35,7 @@ class Denoiser(Conditioned):
         conditioners: by default, one for each optional input of the U-Net.
         controlnet: one of MONAI's ControlNets, whose residuals are added to the U-Net's.
         control_conditioners: those that only the ControlNet reads, and that train with it. If neither kind is given,
-            the ControlNet reads ``label``.
+            or only covariates and classes, the ControlNet reads ``label``.
         activation_checkpointing: recompute each block in the backward pass, to save memory.
         tune: run faster twins of the networks, which share their parameters. The networks given stay stock.
         unet_reads_augmentation: give the U-Net a training batch's ``augmentation`` code. A ControlNet always gets it,
@@ -71,7 +72,8 @@ class Denoiser(Conditioned):
         shared = list(conditioners_for(unet) if conditioners is None else conditioners)
         if controlnet is not None:
             _check_accepts(unet, "residuals", "A ControlNet")
-            if conditioners is None and not control_conditioners:
+            are_covariates = conditioners and all(isinstance(item, CovariateConditioner) for item in conditioners)
+            if (conditioners is None or are_covariates) and not control_conditioners:
                 embedding: Any = controlnet.controlnet_cond_embedding
                 control_conditioners = [ControlConditioner(embedding.conv_in.in_channels)]
         if frozen:

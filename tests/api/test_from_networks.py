@@ -371,6 +371,18 @@ def test_a_class_conditional_model_draws_the_class_that_is_asked_for(tmp_path):
         conditional(with_entry("label", [0, 1, 1, 2]), [ClassConditioner("label", names)], num_class_embeds=2)
 
 
+def test_a_controlnet_on_a_class_conditional_unet_reads_the_label():
+    cases, readers = [case | {"site": 1} for case in cases_of((4, 4, 4))], [ClassConditioner("site", ["a", "b"])]
+    unet = conditional(cases, readers, num_class_embeds=2).unet
+    controlnet = new(ControlNet, 3, 1, num_class_embeds=2, conditioning_embedding_num_channels=(4,))
+    denoiser = Denoiser(unet, RFlowScheduler(), conditioners=readers, controlnet=controlnet)
+    trainer_of(ControlNetTrainer, controlnet, cases, steps=4, denoiser=denoiser).run()
+    model = model_of(denoiser, **MRI)
+    calls = ((0, "a"), (1, "a"), (0, "b"))
+    first, *others = (model.generate(cases[n]["label"], covariate_values={"site": site}).image for n, site in calls)
+    assert not any(torch.equal(first, other) for other in others)
+
+
 def test_a_plain_batch_gives_covariates_and_the_null_class_by_column():
     batch = {"age": torch.tensor([0.0, 60, torch.nan]), "sex": ["F", "m", ""]}
     tokens = CovariateConditioner("age", mean=50, deviation=10)(batch)["tokens"][:, 0]

@@ -104,3 +104,10 @@ def test_a_new_controlnet_changes_nothing_and_a_trained_one_carries_the_mask():
     torch.testing.assert_close(predicted(masks[0]), network(x, timesteps))
     woken(controlnet)
     assert (predicted(masks[0]) - predicted(masks[1])).abs().max() > 1e-4
+
+
+@pytest.mark.slow
+def test_it_compiles_as_one_graph_with_windows_and_a_context():
+    network = woken(LeanUNet(2, out_channels=2, with_conditioning=True, cross_attention_dim=5, **SMALL))
+    inputs = {"x": torch.randn(1, 3, 8, 140), "timesteps": torch.tensor([500.0]), "context": torch.randn(1, 2, 5)}
+    torch.testing.assert_close(torch.compile(network, backend="eager", fullgraph=True)(**inputs), network(**inputs))

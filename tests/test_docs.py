@@ -358,7 +358,7 @@ def test_every_flag_in_the_guides_prose_exists():
     configs = [resolve(path) for path in ROOT.glob("bundles/*/configs/*.yaml")]
     prose = "".join(re.sub(r"```.*?```", "", text, flags=re.DOTALL) for name, text in PAGES.items() if name != "api")
     flags = set(re.findall(r"(?<=[` ])--([\w:]+)", prose))
-    of_other_programs = {"help", "slow", "no", "backend", "seeds", "cases", "precision", "dcm2niix", "logdir"}
+    of_other_programs = {"help", "slow", "no", "backend", "seeds", "cases", "precision", "dcm2niix", "logdir", "sizes"}
     of_tracking = {"experiment_name", "run_name", "tracking_uri"}
     known = set(re.findall(r"^\| `(\w+)`", PAGES["settings"], re.MULTILINE)) | of_other_programs | of_tracking
     assert len(flags) > 50 and not [key for key in flags - known if not any(has_place(x, key) for x in configs)]

@@ -135,7 +135,7 @@ def _scans(facts: LoaderFacts, modalities: list[str], given: float | Sequence[fl
     spacing = np.append(np.resize(spacing, max(len(spacing), dims)), spacing.max())[:3]
     # A picture has 1 mm pixels to MONAI, from which transforms such as Resize derive the spacing.
     of_pictures = [1.0] * 3 if any(batch.is_from_pictures for batch in facts.batches) else None
-    unplaced = of_pictures if len(seen) else spacing.round(4).tolist()
+    unplaced: Any = of_pictures if len(seen) else spacing.round(4).tolist()
     seen = seen if len(seen) else spacing[None, :dims]
     low, high = seen.min(0), seen.max(0)
     if (spacing[:dims] * _SPACING_TOLERANCE < low).any() or (spacing[:dims] > high * _SPACING_TOLERANCE).any():

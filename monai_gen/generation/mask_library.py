@@ -18,9 +18,11 @@ from monai_gen.data.labels.lesions import vary_lesions
 from monai_gen.data.labels.names import describe_labels
 from monai_gen.data.volume import Volume, centred_affine, present_labels
 from monai_gen.errors import UserError
+from monai_gen.generation.regridding import placed_as_in_training
 from monai_gen.generation.requests import SampleRequest, check_count, mask_cases, mask_checksum
 from monai_gen.utils.files import content_checksum, path_inside, read_json
 from monai_gen.utils.seeding import derive_seed, numpy_generator
+from monai_gen.weights.manifest import Scans
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ _LESION_SCALE = (0.8, 1.2)
 
 @dataclass(frozen=True)
 class LibraryMask:
-    """``case`` is its entry in a folder or list. MAISI's index has none."""
+    """``case`` is its entry in a folder or list. MAISI's index has none. ``scans`` are the model's."""
 
     path: Path
     labels: frozenset[int]
@@ -39,13 +41,18 @@ class LibraryMask:
     spacing: tuple[float, ...]
     regions: frozenset[int]
     case: Case | None = field(default=None, hash=False)
+    scans: Scans | None = field(default=None, compare=False)
 
     def read(self) -> Volume:
-        return self.case.read_mask() if self.case else read_label(self.path)
+        mask = self.case.read_mask() if self.case else read_label(self.path)
+        return placed_as_in_training(mask, self.path, self.scans)
 
 
 def read_library(
-    source: Path, label_names: Mapping[int, str] | None = None, aliases: Mapping[str, int | str] | None = None
+    source: Path,
+    label_names: Mapping[int, str] | None = None,
+    aliases: Mapping[str, int | str] | None = None,
+    scans: Scans | None = None,
 ) -> list[LibraryMask]:
     """MAISI's library, by its index or the folder that holds it, or any folder or list of masks.
 
@@ -56,10 +63,11 @@ def read_library(
         return _read_maisi_index(index)
     library, cases = [], mask_cases(source, aliases=aliases)
     for case in matched_to(cases, label_names) if label_names else cases:
-        mask = case.read_mask().to_ras()
+        path = case.found_masks().path
+        mask = placed_as_in_training(case.read_mask(), path, scans).to_ras()
         labels = frozenset(present_labels(mask.array))
         regions = frozenset(ct_labels.regions_present(labels))
-        library.append(LibraryMask(case.found_masks().path, labels, mask.shape, mask.spacing, regions, case))
+        library.append(LibraryMask(path, labels, mask.shape, mask.spacing, regions, case, scans))
     return library
 
 

@@ -92,7 +92,10 @@ def mask_requests(
         reason = "The masks come from mask_library, and the mask model runs only with generate_masks."
         refuse_unused(settings, (*_GRID, *_CHOICE, "augment_masks"), reason)
         requests = _from_library(
-            read_library(library, manifest.labels.names, aliases), manifest, settings["augment_masks"], **choice
+            read_library(library, manifest.labels.names, aliases, manifest.scans),
+            manifest,
+            settings["augment_masks"],
+            **choice,
         )
     elif anatomy:
         raise UserError("anatomy chooses among masks. Set mask_library, or use --generate_masks true.")

@@ -415,6 +415,10 @@ def test_a_picture_is_read_as_the_loader_read_it(tmp_path, steps, spacing):
         images = [model.generate(mask).image for mask in (files["label"], LoadImage()(files["label"]))]
     assert all(torch.equal(batch["label"][0], case["label"].as_tensor().byte()) for batch in seen) and len(seen) == 2
     assert torch.equal(*images)
+    (library := tmp_path / "library").mkdir()
+    PIL.Image.fromarray(label).save(library / "mask.png")
+    drawn = model.generate(mask_library=library).label.squeeze()
+    assert drawn.shape == case["label"].shape[1:] and drawn[0, 0] == 1 and not drawn[-1].any()
     options = {"edit": "counterfactual", "scan_values": {"site": "a"}}
     images = [model.generate(scan, **options).image for scan in (files["image"], LoadImage()(files["image"]))]
     assert torch.equal(*images)

@@ -63,3 +63,11 @@ def quick_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick") / "run"
     run_config("pipeline", output_dir=folder, **QUICK)
     return folder
+
+
+@pytest.fixture(scope="session")
+def unet_run(tmp_path_factory):
+    """A model of a few steps with MONAI's U-Net and ControlNet."""
+    folder = tmp_path_factory.mktemp("unet") / "run"
+    run_config("pipeline", output_dir=folder, backbone="unet", stages="autoencoder,diffusion,controlnet", **QUICK)
+    return folder

@@ -8,6 +8,7 @@ DATA = {"max_steps": 4, "num_phantoms": 4, "phantom_size": 16, "warmup_steps": 0
 DATA |= {"precision": "fp32", "device": "cpu", "checkpoint_interval": 1}
 UNET = DATA | {"autoencoder_channels": [4, 4], "unet_channels": [4, 8], "discriminator_channels": 2}
 WHOLE = UNET | {"mask_embedding_channels": 4, "num_steps": 2, "roi_labels": "liver", "measures": "intensity"}
+MASKS = DATA | {"mask_model_channels": [4, 8]}
 TOKENS = {"autoencoder_channels": [1, 4, 4], "transformer_width": 12, "transformer_depth": 1}
 TOKENS |= {"autoencoder_network::num_embeddings": 8}
 TOKENS |= {"autoencoder_learning_rate": 0.05}  # Four slower steps leave every sample at the floor of the CT window.
@@ -29,7 +30,7 @@ FAMILIES = {
     "code": ([f"{_MAIN}diffusion_autoencoder.yaml"], WHOLE),
     "tokens": (["autoregressive/configs/pipeline.yaml"], DATA | TOKENS | {"num_samples": 1}),
     "student": ([f"{_MAIN}distillation.yaml"], DATA | {"base_model": None}),
-    "mask_model": ([f"{_MAIN}mask_model.yaml"], UNET | {"base_model": None}),
+    "mask_model": ([f"{_MAIN}mask_model.yaml"], MASKS | {"base_model": None}),
 }
 
 

@@ -157,7 +157,7 @@ def test_overlays(here):
     assert ModelFolder.open("output").process().prediction == "v_prediction"
     assert read_json("output/samples/dataset.json")["training"][0]["solver"] == "euler"
     assert list(here.glob("output/stock_checkpoints/*.pt"))
-    assert type(found["scheduler"]).__name__ == "DDIMScheduler" and found["steps"] == 3500
+    assert type(found["scheduler"]).__name__ == "DDIMScheduler" and found["steps"] == 4500
 
 
 def test_a_denoising_autoencoder_with_a_further_metric(here):
@@ -303,10 +303,10 @@ def test_exported_weights(here, quick_run):
     same = follow("export")["same"].state_dict()
     stored = ModelFolder.open(quick_run).tensors("unet")
     assert set(stored) == set(same) and all(torch.equal(stored[key], same[key]) for key in stored)
-    kernel = stored["conv_in.conv.weight"]
-    assert 0 < (ModelFolder.open("restored").tensors("unet")["conv_in.conv.weight"] - kernel).abs().max() < 0.01
+    kernel = stored["conv_in.weight"]
+    assert 0 < (ModelFolder.open("restored").tensors("unet")["conv_in.weight"] - kernel).abs().max() < 0.01
     source = "".join(path.read_text() for path in here.glob("firmware/unet*"))
-    values = re.search(r"int8_t unet_conv_in_conv_weight\[\w+\] = {(.*?)}", source, re.DOTALL)[1].split(",")
+    values = re.search(r"int8_t unet_conv_in_weight\[\w+\] = {(.*?)}", source, re.DOTALL)[1].split(",")
     scaled = kernel.flatten(1) / kernel.flatten(1).abs().amax(1, keepdim=True) * 127
     assert np.allclose(list(map(int, values)), scaled.flatten(), atol=0.51)
 
@@ -350,7 +350,7 @@ def arguments_of(component):
 def has_place(config, key):
     *path, last = key.split("::")
     for step in path:
-        config = config.get(step, {})
+        config = config.get(step, {}) if isinstance(config, dict) else {}
     return last in arguments_of(config)
 
 

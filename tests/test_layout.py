@@ -8,6 +8,7 @@ LAYERS = [
     "utils",
     "diffusion",
     "data",
+    "lesions",
     "losses",
     "networks",
     "weights",
@@ -23,6 +24,7 @@ LAYERS = [
     "few_labels",
     "sharing",
     "nnunet",
+    "cohort",
     "api",
 ]
 

@@ -1,4 +1,4 @@
-# Edits real scans: it inserts a lesion, removes one, or extends the field of view.
+# Edits real scans: it inserts lesions, removes them, or extends the field of view.
 model_dir: output/model
 scans: null
 label: null
@@ -9,3 +9,4 @@ lesion_mask: null
 host_labels: []
 
 #: use parts/generation.yaml
+#: use parts/optional_network.yaml

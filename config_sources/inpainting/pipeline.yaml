@@ -1,4 +1,4 @@
-# Trains a model that fills a hidden region of a scan, and then edits held-out scans.
+# Learns lesions and how to fill a hidden region, edits held-out scans, and tests whether new lesions help a segmenter.
 data: null
 output_dir: output
 preset: auto
@@ -19,12 +19,25 @@ hidden_regions:
   lesions: "@lesion_ids"
   shares: {box: 0.3, label: 0.45, slab: 0.2, whole: 0.05}   # how often each kind of region is hidden
 
+# === The lesions stage: where they lie, and their shapes and looks. Inserting them needs nothing else.
+lesion_profile:
+  _target_: monai_gen.weights.families.lesions.fit_lesions
+  data: "@dataset"
+  labels: "@lesion_ids"
+  cache: $Path(@output_dir, 'cache/lesions')
+  max_scans: 100
+
+lesion_export: {_target_: monai_gen.weights.families.lesions.LesionExport, model: "@model", data: "@dataset", profile: "@lesion_profile"}
+
 #: use parts/diffusion.yaml
 #: use parts/generate_in_run.yaml
 #: use parts/from_scans.yaml
+#: use parts/optional_network.yaml
 #: use parts/report_in_run.yaml
 #: use parts/end_of_training.yaml
-stages: [autoencoder, encode, diffusion, generate]
+stages: $['autoencoder', 'encode', 'lesions', 'diffusion', 'generate'] + ['evaluate'] * (@edit == 'insert')
+measures: $['lesions'] if @edit == 'insert' else ['intensity', 'spectrum', 'variety', 'masks', 'copies', 'autoencoder']
+all_measures::lesions: {_target_: monai_gen.evaluation.lesions.LesionBenefit, recipe: "@segmenter_recipe", edit_options: "@requests::edit_options", num_scans: 100}
 num_phantoms: 80
 scans: "@held_out_cases"
 recipe::family: inpainting

@@ -10,6 +10,8 @@ stages: [evaluate]
 #: use parts/stored_model.yaml
 model: $@model_dir and monai_gen.weights.ModelFolder.open(@model_dir)
 #: use parts/evaluate.yaml
+real_scans::cache: $Path(@report_cache or Path(@output_dir, 'cache'), 'report')
+segmenter_recipe::folder: $Path(@report_cache or Path(@output_dir, 'cache'), 'segmenters')
 segmenter_patch_size: 64   # in voxels
 segmenter_recipe::patch_size: $monai.utils.ensure_tuple_rep(@segmenter_patch_size, 3)
 #: use parts/end.yaml

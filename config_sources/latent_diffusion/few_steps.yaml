@@ -218,6 +218,7 @@ teacher_synthesizer:
   intensity: $@model.base_manifest.intensity
   guidance: "@baked_guidance"
   body_label: $@model.base_manifest.labels.body
+  clears_air: $@model.base_manifest.labels.clears_air
   precision: "@precision"
   cast: true
 
@@ -229,6 +230,7 @@ student_synthesizer:
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
 
@@ -240,6 +242,7 @@ cut_synthesizer:
   inferer: $monai_gen.inferers.Sampler(num_steps=@num_calls, solver=@solver or @model.base_manifest.sampling.solver)
   intensity: $@model.base_manifest.intensity
   body_label: $@model.base_manifest.labels.body
+  clears_air: $@model.base_manifest.labels.clears_air
   precision: "@precision"
 
 #: use parts/report_segmenter.yaml

@@ -16,7 +16,7 @@ scheduler:
 
 # Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
+  _target_: $monai_gen.networks.backbones.backbone_class(@recipe.backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -56,9 +56,11 @@ diffusion_denoiser:
   unet_reads_augmentation: $bool(@latent_cache.copies)
 
 #: use parts/latent_patches.yaml STAGE=diffusion
+diffusion_optimizer::optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate, @recipe.diffusion_weight_decay)
 diffusion_patches::labelled: $'mask' in @diffusion_denoiser.conditioners
 diffusion_validation_patches::labelled: $'mask' in @diffusion_denoiser.conditioners
-diffusion_patches::body_dropout: 0.25   # the share of masks that are shown without an added body label
+diffusion_patches::labelled_repeats: 3   # where only some cases have labels
+diffusion_patches::body_dropout: 0.75   # the share of masks that are shown without an added body label
 diffusion_validation_patches::body_dropout: 0
 
 # Keeps the U-Net as it was early in training. Sampling then steers away from that one's mistakes.

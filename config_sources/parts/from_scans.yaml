@@ -14,6 +14,11 @@ requests::edit_options:
   lesions: "@edit_labels"
   hosts: "@host_labels"
   radius_mm: "@lesion_radius_mm"
+  count: "@lesion_count"
+  contrast: "@lesion_contrast"
+  texture: "@lesion_texture"
+  attempts: "@max_attempts"
   extension: "@extend_voxels"
+  painter: profile   # or network
   blend: 2   # beyond the region and this many voxels, the scan stays as it is
   context: 32   # the voxels that the model sees around that

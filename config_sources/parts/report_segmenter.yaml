@@ -1,12 +1,9 @@
 # The segmenter with which samples are scored.
 
 segmenter_network:
-  _target_: monai.networks.nets.SegResNet
+  _target_: monai_gen.segmentation.coarse_unet.CoarseUNet
   _mode_: callable
-  init_filters: 16
-  blocks_down: [1, 1, 1]
-  blocks_up: [1, 1]
-  norm: [group, {num_groups: 4}]
+  channels: [24, 32, 64]
 
 segmenter_augmentation:
   _target_: monai.transforms.Compose
@@ -14,7 +11,7 @@ segmenter_augmentation:
     - _target_: monai.transforms.RandAffined
       keys: [image, label]
       mode: [bilinear, nearest]
-      prob: 0.5
+      prob: 0.25
       rotate_range: [0.2, 0.2, 0.2]
       scale_range: [0.12, 0.12, 0.12]
       padding_mode: border
@@ -27,6 +24,7 @@ segmenter_recipe:
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: "@segmenter_steps"
+  learning_rate: 0.02
   patch_size: [64, 64, 64]
   transform: "@segmenter_augmentation"
   device: "@device"

@@ -77,9 +77,13 @@ class Muon(torch.optim.AdamW):
 
     ``torch.optim.Muon`` takes 2D parameters only. Updates are scaled to AdamW's usual size, so one rate serves both.
     Like PyTorch's fused optimisers, it takes a rate that is a tensor, and changes nothing while ``found_inf`` is 1.
+    ``weight_decay`` shrinks the kernels and matrices alone.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float = 2e-3, *, momentum: float = 0.9) -> None:
+    def __init__(
+        self, params: Iterable[Tensor], lr: float = 2e-3, *, momentum: float = 0.9, weight_decay: float = 0.0
+    ) -> None:
+        self.matrix_decay = weight_decay
         trained = [parameter for parameter in params if parameter.requires_grad]
         super().__init__(trained, lr=lr, betas=(momentum, 0.99), weight_decay=0.0, fused=True)
 
@@ -120,24 +124,28 @@ class Muon(torch.optim.AdamW):
         add_all(momenta, directions.parts, 1 - momentum)
         lerp_all(directions.parts, momenta, momentum)
         orthogonalize(directions.stacks, updates.stacks)
+        if self.matrix_decay:
+            add_all(updates.parts, parameters, self.matrix_decay)
         updates.buffer.mul_(rate)
         add_all(parameters, updates.parts, -1)
 
 
-def make_optimizer(name: str, params: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
-    """The optimiser that the ``optimizer`` setting names, without weight decay.
+def make_optimizer(name: str, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    """The optimiser that the ``optimizer`` setting names.
 
     Args:
         name: ``muon``, or ``adamw`` for PyTorch's fused AdamW.
         params: the parameters. Frozen ones are left out.
         lr: the learning rate.
+        weight_decay: each step shrinks the weights by this share of the rate.
 
     Example::
 
         optimizer = make_optimizer("muon", unet.parameters(), 2e-3)
     """
     if name == "muon":
-        return Muon(params, lr)
+        return Muon(params, lr, weight_decay=weight_decay)
     if name != "adamw":
         raise UserError(f"optimizer is '{name}'. Use muon or adamw.")
-    return torch.optim.AdamW([p for p in params if p.requires_grad], lr, (0.9, 0.99), weight_decay=0.0, fused=True)
+    trained = [parameter for parameter in params if parameter.requires_grad]
+    return torch.optim.AdamW(trained, lr, (0.9, 0.99), weight_decay=weight_decay, fused=True)

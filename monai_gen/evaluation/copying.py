@@ -15,10 +15,11 @@ from monai_gen.evaluation.findings import Figure, Finding, LeftOut, require
 from monai_gen.evaluation.page import Chart
 from monai_gen.evaluation.real_scans import RealScans, Split
 from monai_gen.evaluation.realism import strip_of
-from monai_gen.evaluation.scans import Scan, ScanSet
+from monai_gen.evaluation.scans import Scan, ScanSet, compact
 from monai_gen.evaluation.study import MASK_SOURCES, Study
 from monai_gen.metrics.copies import CopyDetector
 from monai_gen.metrics.intervals import Estimate, mean_of, share_of
+from monai_gen.metrics.thumbnails import Resolution, labelled_box
 
 logger = logging.getLogger(__name__)
 
@@ -28,45 +29,58 @@ _CLOSEST_PAIRS = 5
 class _Search:
     """A detector over one channel of the training scans, with its threshold from the held-out ones.
 
-    ``duplicates`` names the training scan that each held-out scan repeats, if it does.
+    With no ``channel`` it is over their masks. ``duplicates`` names the training scan that each held-out scan repeats,
+    if it does.
     """
 
-    def __init__(self, split: Split, channel: int, false_alarms: float) -> None:
-        self.training, self.grid, self.channel = split.other, split.other.common_grid(), channel
-        thumbnails = self.training.thumbnails(self.grid, channel)
-        self.detector = CopyDetector(thumbnails, spatial_dims=self.grid.spatial_dims)
-        matches = self.matches(split.held_out)
+    def __init__(self, training: ScanSet, held_out: ScanSet, channel: int | None, false_alarms: float) -> None:
+        self.training, self.channel, dims = training, channel, training.spatial_dims
+        shapes, spacings = zip(*((facts.shape, facts.spacing) for facts in training.all_facts), strict=True)
+        if channel is None:
+            self.resolution = Resolution.of([own.tolist() for own in training.values("box", _box)], spacings, dims)
+            thumbnails = training.derived(
+                "mask_thumbnail", lambda scan: compact("mask", self.thumbnail(scan)[None]), self.resolution, key="mask"
+            )
+        else:
+            self.resolution = Resolution.of(shapes, spacings, dims)
+            thumbnails = training.thumbnails(self.resolution, channel)
+        self.detector = CopyDetector(thumbnails, spatial_dims=dims, of_masks=channel is None)
+        matches = self.matches(held_out)
         threshold = self.detector.threshold([similarity for similarity, _ in matches], false_alarms)
         self.threshold, self.held_out, self.calibrated = threshold.value, threshold.basis, threshold.calibrated
-        self.duplicates = {split.held_out.cases[place].name: matches[place][1] for place in threshold.duplicates}
-        self.similarities = {case.name: own for case, (own, _) in zip(split.held_out.cases, matches, strict=True)}
+        self.duplicates = {held_out.cases[place].name: matches[place][1] for place in threshold.duplicates}
+        self.similarities = {case.name: own for case, (own, _) in zip(held_out.cases, matches, strict=True)}
 
     def thumbnail(self, scan: Scan) -> torch.Tensor:
-        return self.grid.thumbnail(scan.channels[self.channel], scan.spacing)
+        if self.channel is not None:
+            return self.resolution.thumbnail(scan.channels[self.channel], scan.spacing)
+        assert scan.label is not None
+        return self.resolution.mask_thumbnail(scan.label, scan.spacing)
 
     def matches(self, scans: ScanSet) -> list[tuple[float, str]]:
         """For each scan, its similarity with the nearest training scan, and that one's name."""
 
         def match(scan: Scan) -> torch.Tensor:
-            found = self.detector.nearest(self.thumbnail(scan))
-            return torch.tensor([found.similarity, found.index])
+            found = self.detector.matches(self.thumbnail(scan))[0]
+            return torch.tensor([found.similarity, found.source.scan])
 
         found = scans.values("nearest", match, *self._protocol)
         return [(float(similarity), self.training.cases[int(index)].name) for similarity, index in found]
 
     @property
     def _protocol(self) -> tuple[object, ...]:
-        return self.grid, self.channel, self.training.picked, [facts.scan_digest for facts in self.training.all_facts]
+        return self.resolution, self.channel, self.training.picked, [facts.digest for facts in self.training.all_facts]
 
     def copy_similarity(self, image: torch.Tensor, label: torch.Tensor | None, spacing: Sequence[float]) -> float:
         """The similarity of an (X, Y, Z) image that is a copy, and 0 for any other."""
-        match = self.detector.nearest(thumbnail := self.grid.thumbnail(image, spacing))
-        is_near = match.similarity > self.threshold
-        labels = self.grid.label_thumbnails(label, spacing) if is_near and label is not None else []
-        return match.similarity * self.detector.is_copy(thumbnail, labels, match, self.threshold)
+        matches = self.detector.matches(self.resolution.thumbnail(image, spacing))
+        is_near = matches[0].similarity > self.threshold
+        labels = self.resolution.label_thumbnails(label, spacing) if is_near and label is not None else []
+        return next((own.similarity for own in matches if self.detector.is_copy(own, labels, self.threshold)), 0.0)
 
     def copies(self, scans: ScanSet) -> set[str]:
         def similarity(scan: Scan) -> torch.Tensor:
+            assert self.channel is not None
             return torch.tensor(self.copy_similarity(scan.channels[self.channel], scan.label, scan.spacing))
 
         matches = zip(scans.cases, self.matches(scans), strict=True)
@@ -75,12 +89,17 @@ class _Search:
         return {case.name for case, own in zip(near.cases, found, strict=True) if own}
 
 
+def _box(scan: Scan) -> torch.Tensor:
+    assert scan.label is not None
+    return torch.tensor([own.stop - own.start for own in labelled_box(scan.label)])
+
+
 def _searches(split: Split, false_alarms: float) -> list[_Search]:
     """One for each channel. They share the false alarms, since any of them can flag a scan."""
     if not split.is_training or not split.other:
         raise LeftOut("It needs the training scans, as train_data.")
     count = split.other.num_channels
-    return [_Search(split, channel, false_alarms / count) for channel in range(count)]
+    return [_Search(split.other, split.held_out, channel, false_alarms / count) for channel in range(count)]
 
 
 def _near_duplicates(searches: Sequence[_Search]) -> dict[str, str]:
@@ -119,10 +138,10 @@ class Copies:
         limits = ", ".join(own.title(f"{s.threshold:.3f}") for own, s in zip(study.contrasts, searches, strict=True))
         finding = Finding(
             f"The correlation of fine detail with the nearest training {'slice' if study.spatial_dims == 2 else 'scan'}"
-            f", over flips and small shifts. A sample is flagged above {limits}, which at most "
+            f", or a part of it, once the two are registered. A sample is flagged above {limits}, which at most "
             f"{self.false_alarms:.0%} of the held-out scans exceed, unless its mask alone explains the likeness. "
             "Passing is no guarantee of privacy, and a mask taken from a patient is itself patient data.",
-            protocol={"false_alarms": self.false_alarms, "grid": searches[0].grid.shape},
+            protocol={"false_alarms": self.false_alarms, "voxel_size": searches[0].resolution.side},
             details={
                 "closest_pairs": [],
                 "duplicates": {**study.split.duplicates, **_near_duplicates(searches)},
@@ -187,19 +206,18 @@ class Copies:
     ) -> None:
         closest = sorted(study.samples.cases, key=lambda case: (case.name not in flagged, -scores[case.name]))
         for case in closest[:_CLOSEST_PAIRS]:
-            thumbnail = search.thumbnail(study.samples.read(case))
-            match = search.detector.nearest(thumbnail)
-            nearest = search.training.cases[match.index].name
+            match = search.detector.matches(search.thumbnail(study.samples.read(case)))[0]
+            nearest = search.training.cases[match.source.scan].name
             images = {
-                f"Synthetic, aligned: {case.name}{', flagged' * (case.name in flagged)}": match.aligned(thumbnail),
-                f"Real training scan: {nearest}, at {match.similarity:.3f}": match.matched(search.detector.training),
+                f"Synthetic, aligned: {case.name}{', flagged' * (case.name in flagged)}": match.pair[0],
+                f"Real training scan: {nearest}, at {match.similarity:.3f}": match.pair[1],
             }
-            scan = Scan(thumbnail[None], None, search.grid.spacing)
+            scan = Scan(match.pair, None, [search.resolution.side] * 3)
             finding.pictures.append(
                 [(contrast.title(k), strip_of(study, scan, x, contrast)) for k, x in images.items()]
             )
             pair = {"sample": case.name, "training_scan": nearest, "similarity": match.similarity}
-            pair |= {"flipped_axes": match.flips, **({"slices": match.slices} if match.slices else {})}
+            pair |= {"share": match.share, **({"slices": match.slices} if study.spatial_dims == 2 else {})}
             finding.details["closest_pairs"].append(
                 pair | ({} if contrast.only else {"channel": contrast.channel.name})
             )
@@ -211,6 +229,7 @@ class CopyGuard:
     def __init__(self, real: RealScans, *, false_alarms: float = 0.05) -> None:
         self.real, self.false_alarms = real, false_alarms
         self._searches: list[_Search] | None = None
+        self._mask_search: _Search | None = None
 
     def ready(self) -> "CopyGuard":
         """Read the real scans and set the threshold, once. Only a fault in scans that the user named is an error."""
@@ -242,13 +261,31 @@ class CopyGuard:
         grid, rule = WorkingGrid(spatial_dims=training.spatial_dims), training.intensity
         turned = grid.working(image)
         label = None if mask is None else torch.from_numpy(grid.working_label(mask).array[0].copy())
-        for search, channel in zip(searches, rule.channels_of(modality, len(turned.array)), strict=False):
+        channels = rule.channels_of(modality, len(turned.array))
+        for search, channel, array in zip(searches, channels, turned.array, strict=False):
             own = rule.model_copy(update={"channels": (channel,), "shared_scale": ()})
             try:
-                scaled = own.normalize(turned.array[search.channel, None], channel.modality)
+                scaled = own.normalize(array[None], channel.modality)
             except UserError:
                 continue  # A flat image is no copy.
             if similarity := search.copy_similarity(torch.from_numpy(scaled[0]), label, turned.spacing):
                 return [f"it is a copy of a training scan, with a correlation of {similarity:.3f}"]
-        is_sure = all(search.calibrated for search in searches) and not self.real.split.unreached
-        return [] if is_sure else None
+        return self._passed(searches)
+
+    def check_mask(self, mask: Volume) -> list[str] | None:
+        """The same for a label map, against the training scans' masks. Its labels' ids do not matter."""
+        self.ready()
+        if not self._searches or not (training := self.real.split.other.labelled):
+            return None
+        if (search := self._mask_search) is None:
+            with distributed.alone():
+                search = _Search(training, self.real.split.held_out.labelled, None, self.false_alarms)
+            self._mask_search = search
+        turned = WorkingGrid(spatial_dims=training.spatial_dims).working_label(mask)
+        thumbnail = search.resolution.mask_thumbnail(torch.from_numpy(turned.array[0].copy()), turned.spacing)
+        if (similarity := search.detector.matches(thumbnail)[0].similarity) > search.threshold:
+            return [f"it is a copy of a training mask, with a correlation of {similarity:.3f}"]
+        return self._passed([search])
+
+    def _passed(self, searches: Sequence[_Search]) -> list[str] | None:
+        return [] if all(search.calibrated for search in searches) and not self.real.split.unreached else None

@@ -1,6 +1,6 @@
 """What a measure hands to the report."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from PIL.Image import Image
@@ -59,6 +59,15 @@ class Finding:
     chart: Chart | None = None
     pictures: list[list[tuple[str, Image]]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def summary(self, question: str) -> dict[str, Any]:
+        """The figures and their method as plain values, without the details, which may name a case."""
+        return {
+            "question": question,
+            "method": self.method,
+            "columns": dict(zip(("value", "real"), self.columns, strict=True)),
+            "figures": {key: asdict(figure) for key, figure in self.figures.items()},
+        }
 
 
 class Measure(Protocol):

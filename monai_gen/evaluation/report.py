@@ -114,10 +114,7 @@ class Report(HandlerFriendly):
             "left_out": left_out,
             "measures": {
                 name: {
-                    "question": self.measures[name].question,
-                    "method": finding.method,
-                    "columns": dict(zip(("value", "real"), finding.columns, strict=True)),
-                    "figures": {key: asdict(figure) for key, figure in finding.figures.items()},
+                    **finding.summary(self.measures[name].question),
                     **({"chart": asdict(finding.chart)} if finding.chart else {}),
                     **finding.details,
                 }

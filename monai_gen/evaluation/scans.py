@@ -23,7 +23,7 @@ from monai_gen.data.training.packing import packed, rounded, unpacked
 from monai_gen.data.training.survey import CaseFacts
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.evaluation.failures import failing_together
-from monai_gen.metrics.copies import CommonGrid
+from monai_gen.metrics.thumbnails import CommonGrid, Resolution
 from monai_gen.utils.files import content_checksum, write_bytes
 from monai_gen.utils.seeding import derive_seed
 
@@ -191,7 +191,7 @@ class ScanSet:
         rows = self.derived(name, lambda scan: {str(k): torch.tensor(v) for k, v in score(scan).items()}, *protocol)
         return [{key: float(value) for key, value in row.items()} for row in rows]
 
-    def thumbnails(self, grid: CommonGrid, channel: int = 0) -> Stored:
+    def thumbnails(self, grid: CommonGrid | Resolution, channel: int = 0) -> Stored:
         def derive(scan: Scan) -> Tensors:
             parts = (compact(str(n), grid.thumbnail(x, scan.spacing)[None]) for n, x in enumerate(scan.channels))
             return {key: tensor for part in parts for key, tensor in part.items()}

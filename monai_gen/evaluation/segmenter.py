@@ -1,6 +1,7 @@
 """The small segmenter that tells whether samples follow their masks and can stand in for real scans."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
-from monai_gen.data.training.cache import label_points
+from monai_gen import distributed
+from monai_gen.data.labels.landmarks import label_points
 from monai_gen.data.training.loaders import TrainingLoader
 from monai_gen.data.training.packing import packed
 from monai_gen.data.volume import round_up
@@ -57,8 +60,10 @@ def _pair(scan: Scan, spatial_dims: int) -> dict[str, Tensor]:
 class SegmenterRecipe:
     """Trains every segmenter of a report in the same way. A finished one is read back from ``folder``.
 
+    It is stored under a checksum of its scans and of this recipe, so reports may share the folder.
+
     Args:
-        network: a MONAI segmentation network that lacks only ``out_channels``. Its stride must divide 8. It is also
+        network: a segmentation network that lacks only ``out_channels``. Its stride must divide 8. It is also
             given ``in_channels`` for several channels, and ``spatial_dims`` in 2D.
         patch_size: at most the median scan. In 2D, patches are twice as wide, and a batch has twice as many.
         transform: augments ``image`` and ``label``.
@@ -112,11 +117,20 @@ class SegmenterRecipe:
         key = content_checksum(self.protocol(), contents, labels, size, probes, shaping)[:12]
         with seeded("segmenter", self.seed):
             network = accelerate(self.network(out_channels=len(labels), **shaping))
+        # Of two reports that need the same segmenter, one waits and then reads it.
+        with FileLock(self.folder / key / "lock") if distributed.is_main() else nullcontext():
+            self._fit(network, TrainingLoader(pairs, batch_size=self.batch_size * wider, seed=self.seed), key, title)
+        window = [2 * length for length in size]
+        return Segmenter(
+            network, labels=labels, window=window, shrink=True, device=self.device, precision=self.precision
+        )
+
+    def _fit(self, network: nn.Module, loader: TrainingLoader, key: str, title: str) -> None:
         optimizer = Muon(network.parameters(), self.learning_rate)
         SegmenterTrainer(
             network=network,
             optimizer=OptimizerStep(optimizer, schedule=WarmupDecay(self.steps), max_grad_norm=1.0),
-            train_data_loader=TrainingLoader(pairs, batch_size=self.batch_size * wider, seed=self.seed),
+            train_data_loader=loader,
             max_steps=self.steps,
             device=self.device,
             precision=self.precision,
@@ -124,7 +138,3 @@ class SegmenterRecipe:
             decollate=False,
             train_handlers=[ProgressBar(title), Checkpointer(self.folder / key, every_seconds=60, keep=1)],
         ).run()
-        window = [2 * length for length in size]
-        return Segmenter(
-            network, labels=labels, window=window, shrink=True, device=self.device, precision=self.precision
-        )

@@ -9,9 +9,9 @@ from monai_gen.evaluation.contrasts import Contrast
 from monai_gen.evaluation.findings import Figure, Finding, require
 from monai_gen.evaluation.scans import ScanSet
 from monai_gen.evaluation.study import Study
-from monai_gen.metrics.copies import CommonGrid, sketch
 from monai_gen.metrics.distances import covered
 from monai_gen.metrics.intervals import mean_of, share_of
+from monai_gen.metrics.thumbnails import CommonGrid, sketch
 from monai_gen.metrics.variety import neighbour_ssim
 
 _NEIGHBOURS = 3

@@ -20,7 +20,7 @@ def verdict(findings: Mapping[str, Finding], study: Study) -> list[str]:
         both = (figures[key] for key in keys if key in figures)
         return next(((item.value.value, item.real.value) for item in both if item.value and item.real), None)
 
-    sentences = []
+    sentences = [findings["lesions"].details["conclusion"]] if "lesions" in findings else []
     channels = {own.key(""): f"samples' {own.channel.name} images" for own in study.contrasts if not own.only}
     for suffix, subject in (channels or {"": "samples"}).items():
         if (found := figure("features", f"frechet_mean{suffix}")) and found[1] > 0:

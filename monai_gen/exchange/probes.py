@@ -16,13 +16,14 @@ from monai_gen.networks.architecture import compression, spatial_dims_of
 from monai_gen.networks.autoencoders import reconstructed
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.conditioners.volumes import CodeConditioner
+from monai_gen.networks.lean.unet import LeanControlNet
 from monai_gen.networks.tuning.mask_embedding import embedding_factors
 from monai_gen.utils.seeding import numpy_generator, seeded
 from monai_gen.weights import ModelFolder
 
 PROBED = (
     AutoencoderKL, VQVAE, DecoderOnlyTransformer, CodeConditioner, ControlNet, DiffusionModelUNet,
-    DiffusionModelUNetMaisi,
+    DiffusionModelUNetMaisi, LeanControlNet,
 )  # fmt: skip
 _KEYWORD_CONDITIONS = ("context", "modality", "spacing", "region")
 
@@ -90,7 +91,7 @@ def probe_output(network: Any) -> Tensor:
         if isinstance(network, CodeConditioner):
             return network.encoder(torch.randn(1, network.encoder.in_channels, 16, 16, 16))
         shape = [2 * architecture.stride] * dims
-        if isinstance(network, ControlNet):
+        if isinstance(network, ControlNet | LeanControlNet):
             down, middle = network(**unet_inputs(network, shape), controlnet_cond=control_input(network, shape))
             return torch.cat([residual.flatten() for residual in (*down, middle)])
         return network(**unet_inputs(network, shape))

@@ -1,8 +1,10 @@
 """Requests whose masks the model's mask model draws."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,9 @@ from monai_gen.inferers.mask_context import (
     size_vector,
     tumours_of,
 )
-from monai_gen.inferers.mask_sampler import MaskSampler
+from monai_gen.inferers.mask_sampler import MaskSampler, grid_of
 from monai_gen.utils.files import content_checksum, read_json
+from monai_gen.utils.limits import MAX_SAMPLE_VOXELS
 from monai_gen.utils.seeding import numpy_generator
 from monai_gen.weights.maisi.variants import SIZE_TABLE, drawn_label_names
 from monai_gen.weights.manifest import Manifest
@@ -40,6 +43,7 @@ def requests_from_mask_model(
     num_samples: int,
     shape: Sequence[int],
     spacing: Sequence[float],
+    is_shape_given: bool,
     anatomy: Sequence[int],
     regions: Sequence[int],
     sizes: Mapping[str, float],
@@ -48,7 +52,10 @@ def requests_from_mask_model(
     seed: int,
     first_index: int = 0,
 ) -> list[SampleRequest]:
-    """A mask that lacks any of ``anatomy`` or ``regions`` is drawn again. ``library`` may hold MAISI's size table."""
+    """A mask that lacks any of ``anatomy`` or ``regions`` is drawn again. ``library`` may hold MAISI's size table.
+
+    A model with a code draws each mask's shape too, unless one is given.
+    """
     check_count(num_samples)
     manifest, version = sampler.model.manifest, sampler.maisi_version
     if demographics and version != 2:
@@ -57,6 +64,9 @@ def requests_from_mask_model(
         raise UserError("body_region is read from MAISI's labels, and this mask model has its own. Use anatomy.")
     if library and version != 1:
         logger.warning("mask_library is not used. With generate_masks, only MAISI's version 1 reads its size table.")
+    if sampler.description.code:
+        new_cases = _NewCases(sampler, shape if is_shape_given else None, spacing, anatomy, sizes, seed)
+        return [new_cases.request(index, {}) for index in range(first_index, num_samples)]
     fixed, options = None, dict[str, Any]()
     stated: list[Any] | None = None
     if version == 2:
@@ -93,13 +103,61 @@ def requests_from_mask_model(
     return requests
 
 
-def _drawn_sizes(manifest: Manifest, sizes: Mapping[str, float], generator: np.random.Generator) -> list[float]:
-    """The context of a mask model that was trained here. Sizes that are left out are drawn from its distribution."""
+@dataclass(frozen=True)
+class _NewCases:
+    """Requests for which a model with a code draws the sizes, the covariates, the grid and the mask."""
+
+    sampler: MaskSampler
+    shape: Sequence[int] | None
+    spacing: Sequence[float]
+    anatomy: Sequence[int]
+    sizes: Mapping[str, float]
+    seed: int
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        return self.sampler.model.manifest
+
+    def request(self, index: int, covariates: Mapping[str, str]) -> SampleRequest:
+        """What ``covariates`` leave out is drawn to suit them."""
+        manifest, masks = self._manifest, self.sampler.description
+        assert masks.population is not None and masks.size_labels is not None
+        generator = numpy_generator(self.seed, "case", index)
+        optional = zip(masks.size_labels, masks.absent, strict=True)
+        wanted = [place for place, (label, absent) in enumerate(optional) if absent and label in self.anatomy]
+        given = {place: round(generator.random(), 6) for place in wanted} | _given_sizes(manifest, self.sizes)
+        case = masks.population.draw(generator, given, covariates)
+        if math.prod(own := grid_of(case, self.spacing)) > MAX_SAMPLE_VOXELS:
+            raise UserError(f"At a spacing of {list(self.spacing)} mm, a mask is {own}, over 1024^3. Raise spacing.")
+        shape = tuple(self.shape or own)
+        draw = partial(self.sampler.of_case, case, self.spacing, self.seed, "mask", index)
+        made_by = manifest.networks["mask_unet"].sha256, self.sampler.sampler.num_steps, self.seed
+        # Not the whole case, whose last digits may differ between machines.
+        asked = sorted(given.items()), dict(covariates), list(self.anatomy), shape, list(self.spacing)
+        return SampleRequest(
+            Case("sample", fields=dict(case.covariates)),
+            index,
+            partial(_drawn_mask, draw, shape, self.spacing, self.anatomy, (), drawn_label_names(manifest)),
+            digest=content_checksum(made_by, asked),
+            from_patient="nothing",
+            notes={"anatomy_sizes": list(case.sizes)},
+            shape=shape,
+            for_row=partial(self.request, index) if masks.population.covariates else None,
+        )
+
+
+def _given_sizes(manifest: Manifest, sizes: Mapping[str, float]) -> dict[int, float]:
     masks = manifest.mask_model
-    assert masks is not None and masks.size_labels is not None and masks.sizes is not None
-    optional = [label for label, share in zip(masks.size_labels, masks.sizes.absent, strict=True) if share]
-    given = given_sizes(sizes, masks.size_labels, manifest.labels.names, optional)
-    return [given.get(index, size) for index, size in enumerate(masks.sizes.draw(generator))]
+    assert masks is not None and masks.size_labels is not None
+    optional = [label for label, share in zip(masks.size_labels, masks.absent, strict=True) if share]
+    return given_sizes(sizes, masks.size_labels, manifest.labels.names, optional)
+
+
+def _drawn_sizes(manifest: Manifest, sizes: Mapping[str, float], generator: np.random.Generator) -> list[float]:
+    """The context of a mask model of formats 1 to 3. Sizes that are left out are drawn from its distribution."""
+    assert manifest.mask_model is not None and manifest.mask_model.sizes is not None
+    given = _given_sizes(manifest, sizes)
+    return [given.get(index, size) for index, size in enumerate(manifest.mask_model.sizes.draw(generator))]
 
 
 def _size_examples(library: Path | None) -> list[list[float]]:

@@ -109,11 +109,13 @@ class Columns:
     def for_each_row(self, requests: Sequence[SampleRequest], rows: Sequence[Row]) -> list[SampleRequest]:
         """Each request once for each row, so that no mask belongs to one class. The rows take turns in the index."""
         check_count(len(requests) * len(rows))
-        return [
-            self.steered(replace(request, index=request.index * len(rows) + place) if len(rows) > 1 else request, row)
-            for request in requests
-            for place, row in enumerate(rows)
-        ]
+        steered = []
+        for request, (place, row) in itertools.product(requests, enumerate(rows)):
+            own = request.for_row(row) if row and request.for_row else request
+            steered.append(
+                self.steered(replace(own, index=own.index * len(rows) + place) if len(rows) > 1 else own, row)
+            )
+        return steered
 
 
 def _plain(value: Any) -> Any:

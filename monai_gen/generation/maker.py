@@ -18,7 +18,7 @@ from monai_gen.generation.contrasts import GivenContrasts
 from monai_gen.generation.modalities import check_modalities, fitting_modality
 from monai_gen.generation.regridding import placed_as_in_training, sampled_on
 from monai_gen.generation.requests import SampleRequest
-from monai_gen.generation.starting_scan import CounterfactualScan, GivenScan
+from monai_gen.generation.starting_scan import CounterfactualScan, GivenScan, InsertedScan
 from monai_gen.generation.synthesis import Synthesizer
 from monai_gen.metrics.intensity import intensity_faults
 from monai_gen.networks.conditioned import cannot_guide
@@ -91,6 +91,7 @@ class SampleMaker:
     """Draws a request's image until it passes the checks.
 
     Args:
+        synthesizer: None for a model that has learnt lesions and has no network.
         modality: by default, the mask's own if it has one, else the model's commonest.
         quality_check: ``reject``, ``warn`` or ``skip``; by default ``reject`` if the model has intensity limits.
         max_attempts: draws of noise for a sample before it is rejected.
@@ -167,7 +168,7 @@ class SampleMaker:
             check_modalities([request.case for request in requests if not request.load_scan], self.known_modalities)
         problems = [
             cannot_guide(name, scale)
-            for name, scale in self.synthesizer.guidance.items()
+            for name, scale in (self.synthesizer.guidance if self.synthesizer else {}).items()
             if scale not in (0, 1) and not self.synthesizer.guided.can_guide(name)
         ]
         for request in {request.case.name: request for request in requests}.values():
@@ -184,7 +185,7 @@ class SampleMaker:
             self.copy_guard.ready()
 
     def _regions(self, request: SampleRequest, labels: Sequence[int]) -> dict[str, Any]:
-        if "region" not in self.synthesizer.denoiser.conditioners:
+        if not self.synthesizer or "region" not in self.synthesizer.denoiser.conditioners:
             return {}
         if not (entries := case_regions(request.case, labels, self.manifest.labels.names)):
             raise UserError(
@@ -194,6 +195,8 @@ class SampleMaker:
         return entries
 
     def draw_image(self, loaded: LoadedRequest, *, attempt: int = 0) -> Volume:
+        if isinstance(loaded.given, InsertedScan):
+            return loaded.mask.from_ras(loaded.given.insertion.image)
         if isinstance(loaded.given, CounterfactualScan):
             options = self._options(loaded, attempt)
             return loaded.given.changed_by(
@@ -235,6 +238,9 @@ class SampleMaker:
         if self._checks_intensities(loaded):
             faults = intensity_faults(image.array[0], loaded.mask.array[0], self.manifest.labels.intensity_limits)
         rejected = bool(faults) and self.quality_check == "reject"
+        if isinstance(given := loaded.given, InsertedScan):
+            # Where the user has chosen the place, there is no other to try.
+            faults, rejected = given.insertion.faults, bool(given.insertion.faults) and given.outline is None
         if self.withhold is not None:
             reasons = self.withhold(image, loaded.modality)
             faults, rejected = [*(faults or []), *reasons], rejected or bool(reasons)
@@ -268,9 +274,8 @@ class SampleMaker:
         return MadeSample(request.name, image, label, record, verdict.rejected, companions)
 
     def _record(self, loaded: LoadedRequest, attempts: int, verdict: Verdict) -> dict[str, Any]:
-        request, inferer = loaded.request, self.synthesizer.inferer
+        request, faults = loaded.request, verdict.faults
         channels = self.manifest.intensity.channels if self.manifest.intensity else ()
-        solver, faults = getattr(inferer, "solver", type(inferer)), verdict.faults
         copy_check = "unchecked" if verdict.copies is None else "copy" if verdict.copies else "passed"
         return {
             "modality": loaded.modality,
@@ -280,15 +285,23 @@ class SampleMaker:
             "labels": loaded.labels,
             "seed": self.seed,
             "index": request.index,
-            "solver": getattr(solver, "__name__", solver),
-            "num_steps": getattr(inferer, "num_steps", None),
-            "guidance": self.synthesizer.guidance,
+            **self._how_drawn(loaded.given),
             "attempts": attempts,
             "quality": "unchecked" if faults is None else "failed" if faults else "passed",
             "quality_faults": verdict.reasons,
             **({} if loaded.given else {"copy_check": copy_check}),
             **({"fields": request.fields} if request.fields else {}),
             **request.notes,
+        }
+
+    def _how_drawn(self, given: GivenScan | None) -> dict[str, Any]:
+        if isinstance(given, InsertedScan):
+            return {"lesion_mm3": given.insertion.volumes, "lesion_visibility": given.insertion.visibilities}
+        solver = getattr(inferer := self.synthesizer.inferer, "solver", type(inferer))
+        return {
+            "solver": getattr(solver, "__name__", solver),
+            "num_steps": getattr(inferer, "num_steps", None),
+            "guidance": self.synthesizer.guidance,
         }
 
     def label_names(self) -> dict[int, str]:

@@ -85,6 +85,7 @@ def mask_requests(
             num_steps=settings["mask_steps"],
             guidance=settings["mask_model_guidance"],
         )
+        choice["is_shape_given"] = bool(settings["output_size"])
         requests = requests_from_mask_model(
             sampler, sizes=sizes or {}, demographics=demographics or {}, library=library, **choice
         )
@@ -179,11 +180,12 @@ def with_varied_lesions(
         return mask.from_ras(np.asarray(array)[None])
 
     def revised(request: SampleRequest) -> SampleRequest:
-        first_mask = request.first_mask if request.first_digest else request.load
+        first_mask, for_row = request.first_mask if request.first_digest else request.load, request.for_row
         return replace(
             request,
             load=partial(varied, request, request.load),
             digest=content_checksum(request.digest, [float(x) for x in (*(scale or (1, 1)), shift_mm)], seed),
+            for_row=for_row and (lambda row: revised(for_row(row))),
             first_digest=request.first_digest or request.digest,
             first_mask=first_mask and partial(varied, request, first_mask),
         )

@@ -73,7 +73,7 @@ def plan_samples(
         num_samples: for each mask or scan, or in all where there are none; and that for each row of values.
         first_index: leave out the samples with a lower index.
         masks: a label map, a folder, a data list or cases.
-        mask_split: keep only the masks of the model's ``training`` or ``held_out`` patients.
+        mask_split: keep only the masks or scans of the model's ``training`` or ``held_out`` patients.
         data: the data set that ``mask_split`` divides, if ``masks`` is not set.
         layout: ``image_pattern``, ``label_pattern`` and ``aliases``, as for ``read_data_list``. The patterns
             describe ``data`` if that is set, and else ``masks`` or ``scans``.
@@ -101,7 +101,8 @@ def plan_samples(
 
         requests = plan_samples(ModelFolder.open("run/model"), masks="my_masks", num_samples=4)
     """
-    model.stored("transformer" if model.has("transformer") else "unet")
+    if model.manifest.lesions is None:
+        model.stored("transformer" if model.has("transformer") else "unet")
     settings = {
         "output_size": output_size,
         "spacing": spacing,
@@ -115,7 +116,9 @@ def plan_samples(
         "mask_steps": mask_steps,
         "mask_model_guidance": mask_model_guidance,
     }
-    if mask_split and not isinstance(masks, list):
+    if mask_split and isinstance(scans, Path | str):
+        scans = cases_of_split(model, scans, mask_split, **layout_of(scans, data, layout))
+    elif mask_split and not scans and not isinstance(masks, list):
         source = masks if isinstance(masks, Path | str) else data
         masks = cases_of_split(model, source, mask_split, **layout_of(source, data, layout))
     columns, counterfactual = Columns(model.manifest, text), is_counterfactual(edit_options)

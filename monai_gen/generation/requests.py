@@ -1,6 +1,6 @@
 """What to generate: a request for each sample, with the mask that it should follow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +39,7 @@ class SampleRequest:
             global random generator.
         outlined: gives the mask as the networks should read it. The sample is saved with the mask as it was.
         from_patient: what the mask holds of a real patient: ``nothing``, a ``mask`` or the body's ``outline``.
+        for_row: gives the request whose mask is drawn to suit these covariates.
         first_digest, first_mask: what version 0.1.0 had as ``digest`` and ``load``, where those have changed since.
             The samples that it stored are known by them.
     """
@@ -57,6 +58,7 @@ class SampleRequest:
     prefetch: bool = False
     outlined: Callable[[Volume], Volume] | None = field(default=None, kw_only=True)
     from_patient: str = field(default="mask", kw_only=True)
+    for_row: Callable[[Mapping[str, str]], "SampleRequest"] | None = field(default=None, kw_only=True)
     first_digest: str = field(default="", kw_only=True)
     first_mask: Callable[[], Volume] | None = field(default=None, kw_only=True)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from monai_gen.data.cases import Case, DataList, matched_to
 from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io.formats import read_image
 from monai_gen.data.io.sources import read_data_list
-from monai_gen.data.labels.names import describe_labels, label_ids
 from monai_gen.data.training.pairs import Degradation, aligned
 from monai_gen.data.volume import Volume
 from monai_gen.errors import UserError, brief, raise_problems
@@ -78,7 +77,7 @@ class ScanPlanner:
     """Plans what the model was trained to do with a scan: edit, translate, restore or reconstruct it.
 
     Args:
-        edit_options: arguments of ``Edit``, with ``lesions`` and ``hosts`` by id or name.
+        edit_options: as for ``Edit.of``.
         spacing: of translated scans. By default a restored scan gets the model's, and any other keeps its grid.
         degradation: applied to each scan before it is restored, to see what restoration recovers.
         interpolation_steps: for a diffusion autoencoder, samples on the way from each scan's code to the next one's.
@@ -126,10 +125,9 @@ class ScanPlanner:
             except UserError as error:
                 problems.append(str(error))
                 continue
-            arrays = (given.source, given.region, given.mask.array, given.mask.affine.round(4), *given.entries.values())
-            digest = content_checksum([array_checksum(np.asarray(array)) for array in arrays])
+            digest = content_checksum([array_checksum(np.asarray(array)) for array in given.inputs])
             for index in range(self.interpolation_steps or num_samples):
-                notes = {"from_scan": task} | ({"edit": self._edit().kind} if task == "inpainting" else {})
+                notes = {"from_scan": task} | ({"edit": self._edit.kind} if task == "inpainting" else {})
                 notes |= self._filler.notes(case) if self._filler else {}
                 requests.append(
                     SampleRequest(
@@ -153,27 +151,21 @@ class ScanPlanner:
 
     def _loader(self, task: str, case: Case, following: Case) -> Callable[[int], GivenScan]:
         if task == "inpainting":
-            edit = self._edit()
-            return lambda index: edit(case, self._rule, numpy_generator(self.seed, "edit", case.name, index))
+            return partial(self._last_edit, partial(self._edit, case, self._rule), case.name)
         if task == "reconstruction":
             return partial(self._coded, case, following)
         if self.interpolation_steps:
             raise UserError("interpolation_steps needs a diffusion autoencoder. Unset it.")
         return lambda _: self._translated(case) if task == "translation" else self._restored(case)
 
+    @cached_property
     def _edit(self) -> Edit:
-        manifest, options = self.model.manifest, dict(self.edit_options or {})
-        names, mask = manifest.labels.names, manifest.with_role("mask")
-        known = getattr(mask, "labels", [])
-        lesions = label_ids(options.get("lesions") or known, names, setting="edit_labels")
-        if unknown := set(lesions) - set(known):
-            raise UserError(
-                f"edit_labels has {describe_labels(unknown, names)}. The model can draw: "
-                f"{describe_labels(known, names)}."
-            )
-        hosts = label_ids(options.get("hosts") or (), names, setting="host_labels")
-        options |= {"lesions": lesions, "hosts": hosts, "grid": manifest.grid}
-        return Edit(**options)
+        return Edit.of(self.model, self.edit_options or {})
+
+    @cached_property
+    def _last_edit(self) -> Callable[..., GivenScan]:
+        """A single sample is loaded to be checked, and at once again to be made. Only that one is kept."""
+        return lru_cache(maxsize=1)(lambda edit, name, index: edit(numpy_generator(self.seed, "edit", name, index)))
 
     def _given(self, case: Case, source: Volume, spacing: Sequence[float] | None, **options: Any) -> GivenScan:
         """On the grid of the case's image, or on one of this spacing over the same field of view."""

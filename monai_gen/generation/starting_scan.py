@@ -12,6 +12,7 @@ from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.labels.lesions import Box
 from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume
+from monai_gen.lesions.insertion import Insertion
 
 COUNTERFACTUAL = "counterfactual"
 # A voxel outside the model's window, such as air, enters it once it changes by more than this share of the window.
@@ -47,6 +48,11 @@ class GivenScan:
     context: int = 32
     entries: dict[str, Any] = field(default_factory=dict)
     stack_axis: int | None = None
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The arrays that change when the scan or its labels do."""
+        return self.source, self.region, self.mask.array, self.mask.affine.round(4), *self.entries.values()
 
     @cached_property
     def box(self) -> Box:
@@ -85,6 +91,19 @@ class GivenScan:
         if self.original is not None:
             return {"region": self.mask.from_ras(self.region.astype(np.uint8))}
         return {"input": self.mask.from_ras(np.where(self.region, 0, 1000 * self.source).astype(np.float32))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class InsertedScan(GivenScan):
+    """A scan that has its new lesions already, so that no network runs. ``outline`` is the user's own lesion mask."""
+
+    insertion: Insertion
+    label_before: np.ndarray
+    outline: np.ndarray | None
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return self.source, self.label_before, self.mask.affine.round(4), 0 if self.outline is None else self.outline
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from monai_gen.data.intensity import IntensityRule
+from monai_gen.data.labels.body import open_air
+from monai_gen.data.labels.landmarks import label_points, landmarks_of
 from monai_gen.data.slices import along_axes, as_stacks, latent_positions, slice_places
 from monai_gen.data.tissue import background_of
 from monai_gen.data.volume import Volume, crop_to, pad_to, round_up
@@ -46,6 +48,7 @@ class Synthesizer:
         intensity: the rule by which the model's scans were scaled, which is undone.
         guidance: a scale for each conditioner, by name.
         body_label: if the model has one, CT outside the mask is set to air.
+        clears_air: for a mask without that label, set the CT around the sample's own body to air.
         precision: that of the denoiser's arithmetic, such as ``fp32`` or ``bf16``.
         cast: store the denoiser's weights in ``precision``, in place. That halves their memory and spares casts.
         compile: call the denoiser through ``torch.compile``, as ``Guided`` does.
@@ -71,6 +74,7 @@ class Synthesizer:
         intensity: IntensityRule | None = None,
         guidance: Mapping[str, float] | None = None,
         body_label: int | None = None,
+        clears_air: bool = False,
         precision: str = "auto",
         cast: bool = False,
         compile: bool = False,
@@ -86,7 +90,8 @@ class Synthesizer:
         dtype = compute_dtype(precision, next(denoiser.parameters()).device)
         self.denoiser = cast_weights(denoiser, dtype) if cast else denoiser
         self.codec, self.inferer, self.intensity = codec, inferer, intensity or IntensityRule()
-        self.guidance, self.body_label, self.precision = dict(guidance or {}), body_label, precision
+        self.guidance, self.precision = dict(guidance or {}), precision
+        self.body_label, self.clears_air = body_label, clears_air
 
     def latent_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """(channels, x, y, z) for a RAS image of this size."""
@@ -207,6 +212,8 @@ class Synthesizer:
         if "position" in self.denoiser.conditioners:
             corner = [0] * 3 if given is None else [axis.start or 0 for axis in given.box]
             batch["position"] = latent_positions(corner, padded, ras.shape, self._factors)[None]
+        if located := self.denoiser.located_labels:
+            batch["landmarks"] = landmarks_of(label_points(ras.array[0]), located, ras.shape)[None]
         if self.spatial_dims == 2:
             batch["slice_place"] = slice_places(ras.shape[2])[slice(None) if given is None else given.box[2]]
         return batch, noise.reshape(1, *shape)
@@ -231,10 +238,11 @@ class Synthesizer:
             image = given.composed(self.intensity.clip(decoded, modality))
         else:
             image = self.intensity.restore(decoded, modality)
-            if self.body_label is not None and (label == self.body_label).any():
+            is_outlined = self.body_label is not None and (label == self.body_label).any()
+            if is_outlined or self.clears_air:
                 for values, channel in zip(image, self.intensity.channels_of(modality, len(image)), strict=True):
                     if is_ct(channel.modality):
-                        values[label == 0] = _AIR_HU
+                        values[label == 0 if is_outlined else open_air(values, label)] = _AIR_HU
         if modality in self.intensity.zero_background:
             self._clear_background(image, decoded, label, modality, given)
         return mask.from_ras(image)

@@ -17,7 +17,7 @@ from monai_gen import distributed
 from monai_gen.data.intensity import IntensityRule
 from monai_gen.data.io import pictures
 from monai_gen.data.slices import along_axes
-from monai_gen.data.training.label_data import LabelData
+from monai_gen.data.training.label_data import CodedMasks
 from monai_gen.data.training.loaders import pad_collate
 from monai_gen.engines import BaseTrainer
 from monai_gen.engines.batches import batch_to_device
@@ -98,7 +98,7 @@ class _Preview:
 
     def _names(self, shown: set[int]) -> dict[int, str]:
         data = self.dataset.data
-        labels = set(data.labels) if isinstance(data, LabelData) else shown
+        labels = set(data.labels) if isinstance(self.dataset, CodedMasks) else shown
         body = getattr(getattr(self.dataset, "cache", None), "body_label", None)
         return {label: data.label_names.get(label, "body" if label == body else "") for label in labels}
 
@@ -125,9 +125,10 @@ class _Preview:
     def _strip(self, index: int, image: Tensor, centre: Sequence[int] | None, label: np.ndarray | None) -> Image:
         rule, modality, spacing = self._facts(index)
         array = np.nan_to_num(_volume(convert_to_tensor(image).float()))
+        if isinstance(self.dataset, CodedMasks):
+            label = self.dataset.label_map(index, array)
+            return pictures.label_strip(label, pictures.slice_centre(label.shape, label), spacing)
         centre = centre or pictures.slice_centre(array.shape[1:], None)
-        if isinstance(data := getattr(self.dataset, "data", None), LabelData):
-            return pictures.label_strip(data.label_map(array), centre, spacing)
         channels = rule.channels_of(modality, len(array))
         return pictures.channel_strips(rule.restore(array, modality), channels, centre, spacing, label)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from monai_gen.data.labels import ct_labels
 from monai_gen.data.labels.names import find_label
-from monai_gen.data.training.label_data import ABSENT
+from monai_gen.data.training.population import ABSENT
 from monai_gen.errors import UserError, brief, suggestion
 
 logger = logging.getLogger(__name__)

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from monai_gen import distributed
 from monai_gen.errors import UserError
-from monai_gen.metrics.copies import CommonGrid, CopyDetector, sketch
+from monai_gen.metrics.copies import CopyDetector
 from monai_gen.metrics.distances import covered, frechet_distance, kernel_distance, mean_over_planes
 from monai_gen.metrics.fidelity import dice, fidelity_by_label
 from monai_gen.metrics.intensity import label_medians
 from monai_gen.metrics.spectrum import fine_detail, radial_spectrum
+from monai_gen.metrics.thumbnails import CommonGrid, Resolution, sketch
 from monai_gen.metrics.variety import neighbour_ssim
 
 _UNIT_SPACING = (1.0, 1.0, 1.0)
@@ -249,8 +250,8 @@ class Coverage(_OnCommonGrid):
         return float(covered(*torch.stack(summaries, dim=1)).float().mean())
 
 
-class CopyRate(_OnCommonGrid):
-    """The share of samples that are nearer to a training image than 95% of the real images are.
+class CopyRate(VolumeMetric):
+    """The share of samples that are clearly nearer to a training image than 95% of the real images are.
 
     Args:
         training: the (X, Y, Z) training images.
@@ -262,11 +263,17 @@ class CopyRate(_OnCommonGrid):
     """
 
     def __init__(self, training: Sequence[Tensor], **options: Any) -> None:
-        super().__init__(training[0].shape, **options)
-        self.detector = CopyDetector([self._thumbnail(image) for image in training])
+        super().__init__(**options)
+        shape = (*training[0].shape, 1)[:3]
+        self.resolution = Resolution.of([shape], [_UNIT_SPACING], 2 if shape[2] == 1 else 3)
+        thumbnails = [self._thumbnail(image) for image in training]
+        self.detector = CopyDetector(thumbnails, spatial_dims=self.resolution.spatial_dims)
+
+    def _thumbnail(self, volume: Tensor) -> Tensor:
+        return self.resolution.thumbnail(torch.atleast_3d(volume), _UNIT_SPACING)
 
     def summarize(self, pred: Tensor, image: Tensor, label: Tensor | None) -> list[float]:
-        return [self.detector.nearest(self._thumbnail(volume)).similarity for volume in (pred, image)]
+        return [self.detector.matches(self._thumbnail(volume))[0].similarity for volume in (pred, image)]
 
     def score(self, summaries: list[list[float]]) -> float:
         samples, real = np.array(summaries).T

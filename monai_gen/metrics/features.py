@@ -40,9 +40,11 @@ class SliceFeatures:
 
     @torch.no_grad()
     def __call__(self, image: Tensor) -> Tensor:
-        pictures = []
+        pictures, rows = list[Tensor](), list[Tensor]()
         for axis in [2] if self.spatial_dims == 2 or image.shape[2] == 1 else range(3):
             places = ((0.2 + 0.6 * (torch.arange(self.slices) + 0.5) / self.slices) * image.shape[axis]).long()
+            places, repeats = places.unique(return_inverse=True)  # A thin stack has fewer slices than are asked for.
+            rows.append(repeats + sum(map(len, pictures)))
             planes = image.movedim(axis, 0)[places].rot90(1, (1, 2))[:, None].float().clamp(0, 1)
             pictures.append(F.interpolate(planes, self.size, mode="bilinear", antialias=True))
         with autocast(self.precision, self.device):
@@ -50,4 +52,4 @@ class SliceFeatures:
         if not isinstance(output, Tensor):
             pooled = getattr(output, "pooler_output", None)
             output = output.last_hidden_state[:, 0] if pooled is None else pooled
-        return output.float().reshape(len(pictures), self.slices, -1).cpu()
+        return output.float().flatten(1).cpu()[torch.stack(rows)]

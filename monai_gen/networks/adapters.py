@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from monai.utils import optional_import
 from torch import Tensor, nn
 
@@ -29,15 +29,20 @@ def _input_weights(unet: Any) -> list[str]:
     return [key for key, value in unet.state_dict().items() if value.shape != wider[key].shape]
 
 
-def widened(unet: Any, channels: int) -> Any:
-    """A copy of a backbone that an ``Architecture`` built, with zero weights for this many more input channels."""
+def widened(unet: Any, channels: int, *, before_last: int = 0) -> Any:
+    """A copy of a backbone that an ``Architecture`` built, with zero weights for this many more input channels.
+
+    They come before its ``before_last`` last ones.
+    """
     state, keys, before = unet.state_dict(), _input_weights(unet), unet.architecture.arguments.get("in_channels")
     if not keys or any(state[key].shape[1:2] != (before,) for key in keys):
         raise UserError(
             f"A trained {type(unet).__name__} cannot be given more input channels. For that, its argument in_channels "
             "must size only the inputs of convolutions or linear layers. Train it anew."
         )
-    state |= {key: F.pad(state[key], [0, 0] * (state[key].ndim - 2) + [0, channels]) for key in keys}
+    for key in keys:
+        first, last = state[key].tensor_split([before - before_last], dim=1)
+        state[key] = torch.cat([first, first.new_zeros(len(first), channels, *first.shape[2:]), last], dim=1)
     return _wider(unet.architecture, channels).load({key: x.clone() for key, x in state.items()}, source="The base")
 
 

@@ -220,8 +220,14 @@ def controlnet_architecture(
     ``controlnet_class`` takes the place of MAISI's.
     """
     own = Architecture.of(declared)
-    if own.network_class is ControlNetMaisi and (partner := getattr(unet.network_class, "controlnet_class", None)):
+    partner = getattr(unet.network_class, "controlnet_class", None)
+    if partner and own.network_class is ControlNetMaisi:
         own = Architecture(name=partner.__name__, arguments=own.arguments)
+    elif partner and issubclass(own.network_class, ControlNet) and not issubclass(partner, ControlNet):
+        raise UserError(
+            f"{own.name} does not fit {unet.name}, which takes a {partner.__name__}. Leave controlnet_network's class "
+            "as it is, or train with --backbone unet."
+        )
     accepted = inspect.signature(own.network_class).parameters
     arguments: dict[str, Any] = {key: value for key, value in (sizes | unet.arguments).items() if key in accepted}
     name = "num_channels" if "num_channels" in accepted else "channels"

@@ -20,8 +20,8 @@ from monai_gen.networks.recording import register_unless_taken
 logger = logging.getLogger(__name__)
 
 SHIPPED_BACKBONES: dict[str, type[nn.Module]] = {
-    "unet": DiffusionModelUNetMaisi,
     "lean": LeanUNet,
+    "unet": DiffusionModelUNetMaisi,
     "dit": DiffusionTransformer,
 }
 
@@ -45,6 +45,11 @@ def backbone_class(name: str) -> type[nn.Module]:
             "module that is installed as an extension or listed under imports."
         )
     return known[name]
+
+
+def backbone_name(class_name: str) -> str:
+    """The value of the setting ``backbone`` that stands for this class."""
+    return next((name for name, own in SHIPPED_BACKBONES.items() if own.__name__ == class_name), class_name)
 
 
 def _parameters(network_class: type) -> dict[str, inspect.Parameter] | None:

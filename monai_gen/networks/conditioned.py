@@ -61,6 +61,11 @@ class Conditioned(nn.Module):
     def follows_masks(self) -> bool:
         return any("mask" in (item.role, item.name) for item in self.conditioners.values())
 
+    @property
+    def located_labels(self) -> list[int]:
+        """Those for which a batch needs ``landmarks``."""
+        return [label for item in self.conditioners.values() for label in getattr(item, "located", ())]
+
     def by_name(self, values: Mapping[str, float]) -> dict[str, float]:
         """A value for each conditioner that ``values`` names, by its own name or by its kind."""
         kinds = {name: values[item.kind] for name, item in self.conditioners.items() if item.kind in values}

@@ -79,7 +79,7 @@ class Guided(nn.Module):
         for name, scale in network.by_name(scales).items():
             changed: Inputs = {}
             for nulled in (name, *(other for other in network.also_nulled.get(name, ()) if other in given)):
-                null = network.conditioners[nulled].null(given[nulled])
+                null = network.conditioners[nulled].opposite(batch, given[nulled])
                 if not all(torch.equal(value, given[nulled][key]) for key, value in null.items()):
                     changed |= network.keyed(nulled, null)
             if changed:

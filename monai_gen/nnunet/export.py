@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +21,10 @@ from monai_gen.data.volume import Volume
 from monai_gen.errors import brief
 from monai_gen.generation.sample_index import from_patient_of
 from monai_gen.nnunet.cases import CaseSet, Examined, read_case
-from monai_gen.nnunet.channels import ChannelTable
+from monai_gen.nnunet.channels import ChannelTable, match_channels
 from monai_gen.nnunet.folder import DatasetFolder
 from monai_gen.nnunet.folds import Fold
-from monai_gen.nnunet.labels import LabelTable
+from monai_gen.nnunet.labels import LabelTable, match_labels
 from monai_gen.nnunet.patients import Patients
 from monai_gen.utils.background import Writers
 
@@ -143,6 +143,15 @@ def _summarize(path: Path, real: CaseSet, samples: CaseSet, folds: Sequence[Fold
     logger.info("%d real and %d synthetic cases are in %s", len(real.labelled), len(samples.cases), path)
     if not re.match(r"Dataset\d{3}_.", path.resolve().name):
         logger.info("nnU-Net finds a data set in nnUNet_raw by a name such as Dataset001_Liver. Rename it so.")
+
+
+def samples_alone(samples: CaseSet, names: Sequence[str]) -> tuple[dict[str, Any], Iterator[tuple[str, Volume]]]:
+    """``dataset.json`` and each file's volume, for a data set of only these samples, in their order and so named."""
+    labels, channels = match_labels(samples, samples), match_channels(samples, samples)
+    items = sorted(samples.cases, key=lambda item: int(item.case.fields["index"]))
+    entries = [_Entry(name, x, channels.of_samples, x.affine, True) for name, x in zip(names, items, strict=True)]
+    files = (pair for entry in entries for pair in zip(entry.files, _volumes(entry, labels, False), strict=True))
+    return _description(entries, labels, channels), files
 
 
 def export_dataset(

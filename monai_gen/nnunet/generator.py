@@ -45,9 +45,9 @@ def _record(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _made(model: ModelFolder, builds_on: dict[str, str]) -> bool:
-    networks = model.manifest.networks
-    shared = networks.keys() & builds_on.keys()
-    return bool(shared) and all(networks[part].sha256 == builds_on[part] for part in shared)
+    parts = model.manifest.checksums
+    shared = parts.keys() & builds_on.keys()
+    return bool(shared) and all(parts[part] == builds_on[part] for part in shared)
 
 
 def _model_beside(folder: Path, builds_on: dict[str, str]) -> ModelFolder | None:

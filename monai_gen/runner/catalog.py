@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from monai_gen.errors import suggestion
-from monai_gen.runner.recipe import PRESETS, Conditions, Positive, Share, Weight
+from monai_gen.runner.recipe import PRESETS, Conditions, MaskInput, Positive, Share, Weight
 from monai_gen.runner.settings import Setting, list_of, range_of, register_setting, size_of
 from monai_gen.utils.limits import MAX_AXIS_SIZE, MAX_SAMPLE_VOXELS, MAX_SAMPLES
 from monai_gen.utils.modalities import modality_name
@@ -45,6 +45,7 @@ _MARGINS = list_of(Annotated[int, Field(ge=0, le=1024)], 6, 6)
 _VALUES = dict[str, Any] | list[dict[str, Any]] | Path
 _EDITS = Literal["insert", "remove", "extend", "counterfactual"]
 _SCALES = range_of(Annotated[float, Field(gt=0, le=10)])
+_LESIONS, _TEXTURES = range_of(Annotated[int, Field(ge=1, le=200)]), range_of(Annotated[float, Field(ge=0, le=10)])
 
 _FREE, _NOTED, _TEXT, _COMPONENT = {"change": "free"}, {"change": "noted"}, {"text": True}, {"component": True}
 _INPUT = {"text": True, "must_exist": True}
@@ -114,11 +115,10 @@ add("preset", Annotated[str, AfterValidator(_preset)], "auto", _PRESET)
 add("base_model", Path, None, "A model folder to start from.", _INPUT, _FREE)
 _LATENT_SPACE = "learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned."
 add("latent_space", str | Path, None, f"What diffusion works on: {_LATENT_SPACE}", _TEXT, _FREE, _COMPONENT)
-add("backbone", str, "unet", "The denoiser: unet, lean, dit, or the name of a registered class.", _TEXT)
+add("backbone", str, "auto", "The denoiser: lean, unet, dit, or a registered class; auto is the recipe's.", _TEXT)
 _PRETRAINED = "A diffusers DiT's name or folder, from which the backbone dit starts."
 add("pretrained_backbone", str | Path, None, _PRETRAINED, _TEXT, _COMPONENT)
-_MASK_INPUT = Literal["auto", "controlnet", "concat", "unused"]
-add("mask_input", _MASK_INPUT, "auto", "How masks are read: controlnet, concat or unused; auto prefers a ControlNet.")
+add("mask_input", MaskInput, "auto", "How masks are read: concat, controlnet or unused; auto is the recipe's.")
 add("time_budget", Positive, None, "Minutes for the whole run, which then decide its size and steps.", _FREE)
 add("max_steps", _COUNT, None, "Number of steps of every stage; null is the recipe's.", _NOTED)
 add("batch_size", _COUNT, None, "Batch size of every stage, on each rank; null is the recipe's.", _NOTED)
@@ -128,7 +128,7 @@ add("activation_checkpointing", bool, False, "Train in less memory and more time
 add("keep_best", bool, False, "Store the weights that validated best, not the last.", _FREE)
 add("patience", _COUNT, None, "Stop a stage after this many validations without a better score.", _FREE)
 add("num_previews", NonNegativeInt, 2, "Number of cases in each preview picture.", _FREE)
-add("conditions", Conditions, None, "What a new U-Net is told, of spacing, modality, region and position.")
+add("conditions", Conditions, None, "What a new U-Net is told, of spacing, modality, region, position and bearings.")
 add("lora_rank", NonNegativeInt, 0, "Above 0, adapt a trained denoiser with LoRA of this rank.")
 add("contrastive_weight", Weight, 0, "Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.")
 add("perceptual_network", str, None, "A Hugging Face ResNet, which gives the autoencoder a perceptual term.", _TEXT)
@@ -159,7 +159,8 @@ add("mask_split", Literal["held_out", "training", "all"], None, "Whose masks to 
 add("mask_library", Path, None, "A folder or list of masks to choose from by anatomy and region.", _INPUT, _FREE)
 add("generate_masks", bool, False, "Draw new masks from the model's mask model.")
 add("num_samples", _between(1, MAX_SAMPLES), 1, "Number of samples for each mask or scan, or else in all.", _FREE)
-add("output_format", Literal["nifti", "dicom"], "nifti", "With dicom, each sample is also a series and a SEG.")
+_FORMAT = "With dicom, each sample is also a series and a SEG. A cohort can also be nnunet."
+add("output_format", Literal["nifti", "dicom", "nnunet"], "nifti", _FORMAT)
 add("output_size", _SIZE, None, "The size in voxels, in RAS order, where no mask file gives it.")
 add("spacing", size_of(_MM), None, "The spacing in mm, where no mask file gives it.")
 add("num_steps", _FEW, None, "Number of sampling steps; null is the model's.")
@@ -191,8 +192,11 @@ add("label", Path, None, "The label map of a single scan.", _INPUT)
 add("edit", _EDITS, "insert", "What to do with a scan: insert, remove, extend or counterfactual.")
 add("edit_labels", _LABELS, [], "The labels to insert or remove; empty is the model's lesions.", _TEXT)
 add("lesion_mask", Path, None, "A mask of the lesion to insert; null is a random one.", _INPUT)
-add("host_labels", _LABELS, [], "The labels in which a random lesion may lie; empty is any tissue.", _TEXT)
-add("lesion_radius_mm", range_of(_MM), None, "The range of a random lesion's radius; null is 3 to 5 voxels.")
+add("host_labels", _LABELS, [], "The labels in which a new lesion may lie; empty is where real ones do.", _TEXT)
+add("lesion_radius_mm", range_of(_MM), None, "The range of a new lesion's radius; null follows the real ones.")
+add("lesion_count", _LESIONS, None, "The range of the number of new lesions in a scan; null follows the real ones.")
+add("lesion_contrast", _SCALES, None, "The range of a new lesion's contrast, where 1 is the real lesions' mean.")
+add("lesion_texture", _TEXTURES, None, "The range of the strength of its texture, where 1 is the real lesions' mean.")
 add("extend_voxels", _MARGINS, [0, 0, 0, 0, 0, 8], "Voxels to add left, right, behind, in front, below and above.")
 add("scan_values", dict[str, Any], {}, "A counterfactual scan's own covariates and text; empty is its row's.", _INPUT)
 add("keep_mask", bool, False, "Let a counterfactual follow its scan's label map, and save that map with it.")
@@ -205,11 +209,13 @@ add("measures", _WORDS, [], "The measures that the report has.", _FREE)
 add("extractor", str, None, "The Hugging Face image model behind the feature distances.", _TEXT, _FREE, _COMPONENT)
 add("segmenter", Path, None, "Your own segmenter for the report; null trains one.", _INPUT, _FREE, _COMPONENT)
 add("segmenter_steps", _COUNT, 1000, "Number of optimiser steps of each segmenter.", _NOTED)
+add("report_cache", Path, None, "Where reports share features and segmenters; null is OUTPUT_DIR/cache.", _TEXT, _FREE)
 
 add = _section("Exports")
 add("num_folds", _between(2, 1000), None, "Number of nnU-Net folds; null is the data's fold column, or 5.")
 add("trust_untraced", bool, False, "Let nnU-Net train on samples whose source is not in the data.")
 add("generator_saw_other_patients", bool, False, "Your word that the generator saw none of these patients.")
+add("public_base_model", bool, False, "Your word that base_model's scans outside data are public.", _FREE)
 add("bundle_dir", Path, "bundle", "The bundle to write. The last part of the path is its name.", _TEXT)
 add("report_file", Path, None, "A report.json for the model card; null is the one beside the model.", _INPUT)
 add("licence", str, None, "The weights' licence, such as cc-by-4.0; null is the base model's.", _TEXT)

@@ -23,7 +23,7 @@ from monai_gen.weights.run_model import RunModel
 logger = logging.getLogger(__name__)
 
 # What the samples of version 0.1.0 have a record of.
-_ALWAYS_RECORDED = {"autoencoder", "unet", "controlnet", "transformer", "mask_unet", "default guidance"}
+_ALWAYS_RECORDED = {"autoencoder", "unet", "controlnet", "transformer", "mask_unet", "default guidance", "lesions"}
 
 
 def _data_settings(model: RunModel, dataset: TrainingData) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def begin_training(
 def _behind_samples(manifest: Manifest) -> dict[str, str]:
     description = manifest.model_dump(mode="json")
     return {
-        **{part: stored.sha256 for part, stored in manifest.networks.items()},
+        **manifest.checksums,
         **{key: content_checksum(description[key]) for key in ("latent", "intensity", "process", "sampling")},
         "default guidance": content_checksum(manifest.sampling.guidance),
     }

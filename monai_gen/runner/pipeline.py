@@ -19,10 +19,10 @@ from monai_gen.engines.workflow import flatten_handlers
 from monai_gen.errors import UserError
 from monai_gen.generation.sample_folder import SampleFolder
 from monai_gen.runner.continuation import StageResults, begin_training, check_continuation
-from monai_gen.runner.merging import shipped_pipeline
+from monai_gen.runner.denoiser_choice import needs_no_controlnet
 from monai_gen.runner.planning.measuring import recipe_of, with_measured_recipe
 from monai_gen.runner.preflight import check_stages
-from monai_gen.runner.recipe import DECIDING, RECIPE_VALUES
+from monai_gen.runner.recipe import BACKBONES, DECIDING, RECIPE_VALUES
 from monai_gen.runner.records import has_begun, parameter_counts, recorded_settings
 from monai_gen.runner.references import HANDLER_ARGUMENTS, dependencies, recipe_reads, references
 from monai_gen.runner.resolution import setting_named
@@ -109,6 +109,9 @@ class Pipeline:
             self._leave_out_a_frozen_autoencoder(run)
         if isinstance(run.config.get("recipe"), dict):
             run = run.sharing(recipe=recipe_of(run))
+            if needs_no_controlnet(run, self.named):
+                logger.warning("The denoiser has learnt to follow masks itself, so there is no ControlNet to train.")
+                self.stages = [stage for stage in self.stages if stage.name != "controlnet"]
         check_settings_are_used(run, self.stages)
         return run
 
@@ -194,7 +197,10 @@ class Pipeline:
     def _is_worth_a_trial(self, run: Run) -> bool:
         """At a run's first start, if its later stages are far off, or if its backbone may not take what they give."""
         steps = sum(run.value(f"{stage.name}_length") or 0 for stage in self.stages[:-1])
-        is_worth = steps >= _MANY_STEPS or _has_another_backbone(run)
+        is_other = (
+            "unet_network" in run.config and "recipe" in run.shared and run.shared["recipe"].backbone not in BACKBONES
+        )
+        is_worth = steps >= _MANY_STEPS or is_other
         return is_worth and not distributed.on_main(partial(has_begun, run.output_dir))
 
     def _run_stage(self, run: Run, stage: Stage) -> None:
@@ -228,12 +234,6 @@ class Pipeline:
         for handler in flatten_handlers(map(self.parser.get_parsed_content, keys)):
             handler.attach(engine)
         return engine
-
-
-def _has_another_backbone(run: Run) -> bool:
-    shipped, network = shipped_pipeline(), run.config.get("unet_network")
-    is_swapped = isinstance(network, dict) and network.get("_target_") != shipped["unet_network"]["_target_"]
-    return is_swapped or run.config.get("backbone", shipped["backbone"]) != shipped["backbone"]
 
 
 def _check_each(run: Run, stages: list[Stage]) -> None:

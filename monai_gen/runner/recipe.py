@@ -9,16 +9,20 @@ from monai_gen.runner.settings import Change, Setting, list_of, size_of
 PRESETS = ("tiny", "small", "medium", "maisi")
 # The values that no component reads, since they only decide others.
 DECIDING = ("planned_recipe", "width_scale", "patch_scale")
+# The values that only this one of the two backbones reads.
+ONLY_FOR = {"lean": {"unet_strides"}, "unet": {"unet_norm_groups", "resblock_updown"}}
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Scale = Annotated[float, Field(ge=0.1, le=16)]
 Loss = Literal["l1", "l2"]
+Name = Annotated[str, Field(pattern=r"^[\w. -]+$")]
+MaskInput = Literal["auto", "controlnet", "concat", "unused"]
 Widths: Any = list_of(PositiveInt, 1)
 Size: Any = size_of(PositiveInt, 2)
 Strides = list[list[PositiveInt]]
-Conditions: Any = list_of(Literal["spacing", "modality", "region", "position"])
+Conditions: Any = list_of(Literal["spacing", "modality", "region", "position", "bearings"])
 
 
 def _row(*values: Any, **columns: Any) -> dict[str, Any]:
@@ -88,7 +92,9 @@ class Recipe(BaseModel):
         "Store the U-Net and the ControlNet as they validated best, against memorising.", False, change="free"
     )
 
-    autoencoder_steps: PositiveInt = _steps("autoencoder", 500, 2500, 30_000, 200_000, tiny_2d=800, small_2d=5000)
+    autoencoder_steps: PositiveInt = _steps(
+        "autoencoder", 500, 1500, 30_000, 200_000, small_large=2000, tiny_2d=800, small_2d=3000
+    )
     autoencoder_batch_size: PositiveInt = _batch_size("autoencoder", 1, 1, 2, 1, **_BATCHES_IN_2D)
     autoencoder_learning_rate: Positive = _learning_rate("autoencoder", 3e-3, 3e-3, 1e-3, 1e-4)
     autoencoder_patch_size: Size | None = _field(
@@ -122,20 +128,26 @@ class Recipe(BaseModel):
     kl_weight: Weight = _value("Weight of the autoencoder's KL term, beside 1 for L1.", 1e-5, 1e-5, 1e-5, 1e-4)
     spectral_weight: Weight = _value("Weight of a decoder's loss on the spectrum.", 1, 20, 20, 1)
     adversarial_weight: Weight = _value("Weight of the discriminator's term; 0 trains none.", 0.002, 0.02, 0.02, 0.02)
-    adversarial_start: NonNegativeInt = _value(
-        "The step from which the discriminator trains.", 430, 1000, 5000, 10_000, tiny_2d=700, small_2d=2000
+    adversarial_start: NonNegativeInt = _field(
+        "The step from which the discriminator trains.",
+        _row(430, 500, 5000, 10_000, small_large=700, tiny_2d=700, small_2d=1000),
     )
     discriminator_channels: PositiveInt = _value("Width of the discriminator's first layer.", 8, 8, 32, 32, small_2d=16)
     discriminator_layers: PositiveInt = _value("Number of downsampling layers in the discriminator.", 2, 2, 3, 3)
     discriminator_learning_rate: Positive = _learning_rate("discriminator", 5e-4, 5e-4, 2e-4, 1e-4)
 
-    diffusion_steps: PositiveInt = _steps("U-Net", 700, 3500, 60_000, 300_000, tiny_2d=800, small_2d=13_000)
+    backbone: Name = _value("The denoiser's class.", "lean", "lean", "lean", "unet", small_2d="unet", medium_2d="unet")
+    mask_input: MaskInput = _value("How it reads masks.", "controlnet", "concat", "concat", "controlnet")
+    diffusion_steps: PositiveInt = _steps(
+        "U-Net", 700, 4500, 60_000, 300_000, small_large=6400, tiny_2d=800, small_2d=13_000
+    )
     diffusion_batch_size: PositiveInt = _batch_size("U-Net", 1, 2, 1, 1, **_BATCHES_IN_2D)
-    diffusion_learning_rate: Positive = _learning_rate("U-Net", 3e-3, 2e-3, 1e-3, 1e-4)
+    diffusion_learning_rate: Positive = _learning_rate("U-Net", 1e-2, 6e-3, 2e-3, 1e-4)
+    diffusion_weight_decay: Weight = _value("Weight decay of the U-Net.", 0, 0.1, 0, 0)
     diffusion_loss: Loss = _value("The U-Net's loss: l1 or l2.", "l2", "l2", "l2", "l1")
     diffusion_time_shift: Positive = _field(
         "Above 1, the U-Net trains more at high noise.",
-        _row(2, 2, 1, 1, tiny_large=1.5, small_large=1.5, tiny_2d=1, small_2d=1),
+        _row(2, 1.2, 1, 1, tiny_large=1.5, small_large=1.5, tiny_2d=1, small_2d=1),
     )
     latent_patch_size: Size | None = _value(
         "The training patch in latent voxels; null trains on whole volumes.", 40, 40, 80, None, tiny_2d=32, small_2d=48
@@ -152,13 +164,20 @@ class Recipe(BaseModel):
     condition_scale: Positive = _value("The factor on spacings and regions at the U-Net's input.", 1, 1, 1, 100)
     unet_channels: Widths = _field(
         "Width of each level of the U-Net and the ControlNet.",
-        _row([16, 32, 32], [32, 64, 64], [64, 128, 192, 256], [64, 128, 256, 512], small_2d=[32, 48, 64, 96]),
+        _row(
+            [16, 48, 64],
+            [48, 64, 96],
+            [64, 128, 256, 384],
+            [64, 192, 384, 512],
+            small_large=[32, 96, 128],
+            small_2d=[48, 96, 128, 160],
+        ),
     )
     unet_strides: Strides | None = _value("The lean backbone's factors from each level to the next, by axis.", None)
-    unet_res_blocks: PositiveInt = _value("Residual blocks in each level of the U-Net.", 1, 1, 1, 2)
-    unet_norm_groups: PositiveInt = _value("Groups of the U-Net's GroupNorm.", 4, 8, 32, 32)
-    unet_attention_levels: NonNegativeInt = _value("How many of the U-Net's deepest levels have attention.", 0, 0, 1, 2)
-    resblock_updown: bool = _value("Whether the U-Net changes levels in residual blocks.", False, False, True, True)
+    unet_res_blocks: PositiveInt = _value("Residual blocks in each level of the U-Net.", 1, 2, 2, 3)
+    unet_norm_groups: PositiveInt = _value("Groups of the GroupNorm in MONAI's U-Net.", 4, 8, 32, 32)
+    unet_attention_levels: NonNegativeInt = _value("How many of the U-Net's deepest levels have attention.", 1, 1, 1, 2)
+    resblock_updown: bool = _value("Whether MONAI's U-Net changes levels in residual blocks.", False, False, True, True)
     early_share: Share = _value("Also store the U-Net after this share of its steps, to guide sampling.", 0)
     default_early_guidance: Weight = _value("The scale of that guidance, which is stored in the model.", 2)
     default_num_steps: PositiveInt | None = _value("Sampling steps to store in the model; null keeps its own.", None)
@@ -171,12 +190,23 @@ class Recipe(BaseModel):
         "Above 1, the ControlNet trains more at high noise, where the mask matters most.",
         _row(3, 3, 1, 1, tiny_large=1, small_large=1, tiny_2d=1.5, small_2d=1.5),
     )
-    label_weight: Weight = _value("Weight of labelled voxels in the ControlNet's loss.", 1, tiny_2d=5, small_2d=5)
+    label_weight: Weight = _value("Weight of labelled voxels in the loss that teaches masks.", 1, tiny_2d=5, small_2d=5)
     mask_embedding_channels: Widths = _value(
         "Width of each level of the mask's embedding.", [8, 16, 16], [8, 16, 32], [8, 32, 64], [8, 32, 64]
     )
     add_body: bool = _value("Whether the masks of CT get a body label that is made from the scan.", False)
     default_mask_guidance: Weight = _value("The mask's guidance scale to store in the model.", 1.25, 1.5, 1.25, 1)
+
+    mask_model_steps: PositiveInt = _steps("mask model", 400, 1200, 10_000, 20_000, small_2d=3000)
+    mask_model_batch_size: PositiveInt = _batch_size("mask model", 4, 4, 8, 8)
+    mask_model_learning_rate: Positive = _learning_rate("mask model", 1e-2, 1e-2, 4e-3, 5e-4)
+    mask_model_size: Annotated[int, Field(ge=4, le=128)] = _field(
+        "The mask model draws on about the voxels of a cube of this side. Small structures need more.",
+        _row(12, 16, 48, 64, tiny_large=16, small_large=24, small_2d=19, medium_2d=32),
+    )
+    mask_model_channels: Widths = _value(
+        "Width of each level of the mask model.", [16, 48, 64], [16, 48, 64], [32, 64, 128, 192], [32, 96, 192, 256]
+    )
 
     student_channels: Widths = _value(
         "Widths of a distilled decoder, from the latent's level up.", [16], [16], [64, 32], [128, 64]
@@ -209,7 +239,7 @@ class Recipe(BaseModel):
     segmenter_batch_size: PositiveInt = _batch_size("segmenter", 1, 1, 2, 2, tiny_2d=4, small_2d=4, medium_2d=12)
     segmenter_learning_rate: Positive = _learning_rate("segmenter", 5e-3, 3e-3, 1e-3, 1e-3)
     segmenter_patch_size: Size = _value(
-        "The patch of the report's segmenter, in voxels.", 32, 64, 64, 64, change="free"
+        "The patch of the report's segmenter, in voxels.", 32, 32, 64, 64, small_2d=64, change="free"
     )
     segmenter_window: Size = _value(
         "The patch of the few_labels segmenter, in voxels.", 24, 64, 128, 128, tiny_2d=48, small_2d=96, medium_2d=256
@@ -252,22 +282,27 @@ RECIPE_VALUES = {
 }
 
 _UNFITTED = {"planned_recipe": _row(False)}
+# For the families on which the lean backbone has not been measured.
+_ON_UNET = {"backbone": _row("unet")}
 _ROWS = {name: field.json_schema_extra["presets"] for name, field in _FIELDS.items()}
-_TRANSLATION = _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000), "max_masks": _row(4, 32, 16, 16)}
+_TRANSLATION = (
+    _UNFITTED | _ON_UNET | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000), "max_masks": _row(4, 32, 16, 16)}
+)
 
 # The rows in which a family of models differs from latent diffusion.
 FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
     "latent_diffusion": {},
-    "inpainting": _UNFITTED | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000, small_2d=10_000)},
+    "inpainting": _UNFITTED | _ON_UNET | {"diffusion_steps": _row(1000, 3500, 60_000, 300_000, small_2d=10_000)},
     "translation": _TRANSLATION,
     # Its default image is one step from pure noise, so that is where it trains most.
     "contrasts": _TRANSLATION | {"diffusion_loss": _row("l1"), "diffusion_time_shift": _row(3)},
-    "mask_model": _UNFITTED | {"latent_patch_size": _row(None), "adversarial_weight": _row(0), "conditions": _row([])},
-    "diffusion_autoencoder": _UNFITTED | {"latent_patch_size": _row(None)},
+    "diffusion_autoencoder": _UNFITTED | _ON_UNET | {"latent_patch_size": _row(None)},
     "distillation": _UNFITTED,
     "few_steps": _UNFITTED | {"student_channels": _row([16], [32], [64, 32], [128, 64]), "spectral_weight": _row(30)},
     "few_labels": {
-        "diffusion_steps": _ROWS["diffusion_steps"] | {"small_2d": 6500},
+        **_ON_UNET,
+        "mask_input": _row("auto"),  # Only the ControlNet's stage comes after the other scans are labelled.
+        "diffusion_steps": _row(700, 3500, 60_000, 300_000, tiny_2d=800, small_2d=6500),
         "controlnet_steps": _ROWS["controlnet_steps"] | {"small_2d": 2000},
         "segmenter_steps": _row(120, 1500, 20_000, 20_000, small_2d=2000),
     },
@@ -283,23 +318,42 @@ FAMILIES: dict[str, dict[str, dict[str, Any]]] = {
     },
 }
 
-# The rows in which a backbone differs from MONAI's U-Net.
+# The rows in which a backbone differs from the lean one. A family's rows win over these.
 BACKBONES: dict[str, dict[str, dict[str, Any]]] = {
-    "lean": {
-        "unet_channels": _row([16, 48, 64], [24, 64, 96], [64, 128, 256, 384], [64, 192, 384, 512]),
-        "unet_res_blocks": _row(1, 2, 2, 3),
-        "unet_attention_levels": _row(1, 1, 1, 2),
-        "diffusion_learning_rate": _row(1e-2, 6e-3, 2e-3, 1e-4),
-    }
+    "lean": {},
+    "unet": {
+        "autoencoder_steps": _row(500, 2500, 30_000, 200_000, tiny_2d=800, small_2d=5000),
+        "adversarial_start": _row(430, 1000, 5000, 10_000, tiny_2d=700, small_2d=2000),
+        "mask_input": _row("controlnet"),
+        "diffusion_steps": _row(700, 3500, 60_000, 300_000, tiny_2d=800, small_2d=13_000),
+        "diffusion_weight_decay": _row(0),
+        "diffusion_time_shift": _ROWS["diffusion_time_shift"] | {"small": 2},
+        "unet_channels": _row(
+            [16, 32, 32], [32, 64, 64], [64, 128, 192, 256], [64, 128, 256, 512], small_2d=[32, 48, 64, 96]
+        ),
+        "unet_res_blocks": _row(1, 1, 1, 2),
+        "unet_attention_levels": _row(0, 0, 1, 2),
+        "diffusion_learning_rate": _row(3e-3, 2e-3, 1e-3, 1e-4),
+    },
 }
+# Any other class is sized like MONAI's U-Net, and what it accepts decides how it reads masks.
+_OTHER_BACKBONE = BACKBONES["unet"] | {"mask_input": _row("auto")}
 
 
 def preset_values(
-    preset: str, family: str, *, backbone: str = "unet", flat: bool = False, large: bool = False
+    preset: str, family: str, *, backbone: str | None = None, flat: bool = False, large: bool = False
 ) -> dict[str, Any]:
-    """A preset's column of the table, for scans that are ``flat`` (2D) or not, and ``large`` or not."""
+    """A preset's column of the table, for scans that are ``flat`` (2D) or not, and ``large`` or not.
+
+    The ``backbone`` is by default the table's own.
+    """
     exceptions = {"_2d_large": flat and large, "_2d": flat, "_large": large, "": True}
     columns = [preset + suffix for suffix, applies in exceptions.items() if applies]
-    rows = _ROWS | FAMILIES[family] | BACKBONES.get(backbone, {})
-    chosen = {name: next(row[key] for key in columns if key in row) for name, row in rows.items()}
-    return {name: RECIPE_VALUES[name].read(value) for name, value in chosen.items()}
+
+    def entry(row: dict[str, Any]) -> Any:
+        return next(row[key] for key in columns if key in row)
+
+    backbone = backbone or entry((_ROWS | FAMILIES[family])["backbone"])
+    rows = _ROWS | BACKBONES.get(backbone, _OTHER_BACKBONE) | FAMILIES[family]
+    chosen = {name: entry(row) for name, row in rows.items()} | {"backbone": backbone}
+    return {name: RECIPE_VALUES[name].read(value, literal=True) for name, value in chosen.items()}

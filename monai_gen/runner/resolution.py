@@ -35,7 +35,7 @@ CURRENT = ("current_stage", "current_settings", "current_trainer")
 # MONAI's tools and the pipeline read these by name.
 READ_BY_NAME = {
     *("_meta_", "imports", "initialize", "run", "finalize", "bundle_root", "dataset_dir", "dataset", "network_def"),
-    *("train", "evaluator", "inferer", "save_execute_config", "gpu_memory_gb", "gpu_precision"),
+    *("train", "evaluator", "inferer", "save_execute_config", "gpu_memory_gb", "gpu_precision", "cohort_requirements"),
 }
 # The runner itself reads these settings, if a config has them.
 RUN_SETTINGS = {"stages", "output_dir", "device", "precision", "accept_changes", "time_budget", "rounds"}

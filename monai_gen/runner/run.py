@@ -98,7 +98,8 @@ class Run:
         """A quiet copy of the run in a temporary folder, without any handler, for trying and timing its stages."""
         # These are fitted to all the cases and read no network, so the real ones serve.
         used = dependencies(self.config, [stage.engine for stage in stages])
-        real = self.sharing(*(key for key in ("sentence_encoder", "field_conditioners") if key in used))
+        fitted = ("sentence_encoder", "field_conditioners", "mask_survey", "lesion_profile")
+        real = self.sharing(*(key for key in fitted if key in used))
         engines = {stage.engine: without_handlers(self.config[stage.engine]) for stage in stages}
         with TemporaryDirectory(prefix=partial_prefix(), dir=self.output_dir) as folder, quiet():
             config = {**self.config, **engines, "output_dir": Path(folder), "withhold_copies": False, **replaced}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def _why_no_controlnet(parser: "ConfigParser") -> str | None:
     if parser.get("controlnet_patches::labelled") and not parser.get_parsed_content("dataset").labelled:
         return "The data has no labels"
-    if parser.get("mask_input") == "unused":
+    if "mask_input" in parser and parser.get_parsed_content("recipe").mask_input == "unused":
         return "mask_input is unused"
     roles = [item.build().role for item in parser.get_parsed_content("model").manifest.conditioners]
     reason = next((f"The denoiser itself reads a {role}" for role in roles if role in ("mask", "scan", "code")), None)
@@ -53,12 +53,28 @@ def _check_denoising(parser: "ConfigParser") -> None:
         raise UserError("An adapter cannot hold an early U-Net. Unset early_share or lora_rank.")
 
 
-def _check_mask_model(parser: "ConfigParser") -> None:
-    """No stage of a pipeline trains one, so it can only come from the base model."""
+def _check_generation(parser: "ConfigParser") -> None:
+    if parser.get("output_format") == "nnunet" and "cohort_folder" not in parser:
+        raise UserError("Only cohort.yaml has the output_format nnunet. Write nifti, and then run to_nnunet.yaml.")
     wanted = [key for key in ("generate_masks", "anatomy_sizes", "demographics") if parser.get(key)]
-    base = getattr(parser.get_parsed_content("model"), "base_manifest", None) if wanted else None
-    if base is not None and base.mask_model is None:
-        raise UserError(f"{wanted[0]} needs a mask model. Unset it, or run mask_model.yaml and then generate.yaml.")
+    if not wanted or not hasattr(model := parser.get_parsed_content("model"), "base_manifest"):
+        return
+    will_train = "mask_model" in parser.get_parsed_content("stages") and not _why_no_masks(parser)
+    if not (will_train or model.base_manifest.mask_model or model.manifest.mask_model):
+        fix = "Add mask_model to stages" if "mask_model_trainer" in parser else "Run mask_model.yaml and generate.yaml"
+        raise UserError(f"{wanted[0]} needs a mask model. {fix} with labelled data, or unset it.")
+
+
+def _why_no_masks(parser: "ConfigParser") -> str | None:
+    return None if any(parser.get_parsed_content("dataset").labels) else "The data has no labels"
+
+
+def _check_size_labels(parser: "ConfigParser") -> None:
+    from monai_gen.data.training.label_data import chosen_size_labels
+
+    if not _why_no_masks(parser):
+        chosen_size_labels(*map(parser.get_parsed_content, ("dataset", "size_labels")))
+        _check_validation(parser)
 
 
 def _check_labels(parser: "ConfigParser") -> None:
@@ -73,6 +89,18 @@ def _check_teaching(parser: "ConfigParser") -> None:
     from monai_gen.runner.teaching import check_teaching
 
     check_teaching(parser)
+
+
+def _check_cohort(parser: "ConfigParser") -> None:
+    parser.get_parsed_content("cohort_requirements")(parser)
+
+
+def _why_no_lesions(parser: "ConfigParser") -> str | None:
+    model = parser.get_parsed_content("model")
+    is_begun = any(model.path.parent.glob("checkpoints/diffusion/*.pt"))
+    if is_begun and model.manifest.lesions is None and "diffusion" in parser.get_parsed_content("stages"):
+        return "This run began without learning lesions (--stages lesions adds them)"
+    return None if parser.get_parsed_content("lesion_profile") else "No training scan has a lesion in healthy tissue"
 
 
 def _why_no_teacher(parser: "ConfigParser") -> str | None:
@@ -109,6 +137,7 @@ _ON_LATENTS = {"needs": ["encode"], "check": _check_denoising}
 _add_trainer("autoencoder", "Trains the autoencoder.", check=_check_scans)
 _add_trainer("distillation", "Trains a faster autoencoder.", check=_check_validation)
 _add("encode", "latent_encoder", "Fills the latent cache.")
+_add("lesions", "lesion_export", "Learns how lesions lie and look.", results="fresh", skip=_why_no_lesions)
 _add_trainer("diffusion", "Trains the U-Net.", builds_on=["autoencoder"], **_ON_LATENTS)
 _add_trainer("teacher", "Trains a first segmenter on the labelled scans.", check=_check_labels, skip=_why_no_teacher)
 _add("pseudo_label", "pseudo_labeller", "Labels the other scans with it.", results="fresh", skip=_why_no_guesses)
@@ -117,13 +146,15 @@ _add_trainer(
     "controlnet", "Trains the ControlNet.", builds_on=["autoencoder", "unet"], skip=_why_no_controlnet, **_ON_LATENTS
 )
 _add_trainer("transformer", "Trains the token model.", builds_on=["autoencoder"], **_ON_LATENTS)
-_add("generate", "sample_generator", "Writes samples.", results="samples", check=_check_mask_model)
+_add_trainer("mask_model", "Trains a model of label maps.", check=_check_size_labels, skip=_why_no_masks)
+_add("generate", "sample_generator", "Writes samples.", results="samples", check=_check_generation)
 _add_trainer("segmenter", "Trains the segmenter that is stored.", check=_check_labels)
 _add_trainer("rival", "Trains it again the other way, with or without pairs.", check=_check_labels, skip=_why_no_rival)
 _add("score", "scorer", "Reports whether the pairs helped.", results="fresh")
 _add("segment", "labeller", "Labels new scans.", results="fresh")
 _add("likelihood", "likelihood_mapper", "Maps a token model's surprise.", results="fresh")
 _add("evaluate", "report", "Writes the report.", results="fresh", check=_check_measures)
+_add("cohort", "evidence", "Writes the evidence, and the cohort if it passes.", results="fresh", check=_check_cohort)
 _add("teach", "teacher_sampler", "Caches the samples of a model to distil.", results="fresh", check=_check_teaching)
 _add_trainer("student", "Trains a few-step student on them.", needs=["teach"])
 _add_trainer("light_decoder", "Trains a light decoder on them.", needs=["teach"], skip=_why_no_light_decoder)

@@ -106,7 +106,7 @@ class Sizing:
             recipe = self._chosen(recipe, num_workers=min(self.hardware.cores - 1, _MOST_WORKERS))
         if self.minutes:
             recipe = self._within_budget(recipe)
-        return self._against_copies(recipe)
+        return self.against_copies(recipe, self._stages)
 
     @property
     def _stages(self) -> list[str]:
@@ -250,13 +250,13 @@ class Sizing:
         samples = self._steps(recipe, stage) * self._batch(recipe, stage) * self._batches_a_step
         return samples * patch / whole / len(self.survey.shapes)
 
-    def _against_copies(self, recipe: Recipe) -> Recipe:
+    def against_copies(self, recipe: Recipe, stages: Sequence[str]) -> Recipe:
         """Augmentation loses in a short run, but a long one over few scans would learn them by heart."""
-        passes = max((self._passes(recipe, stage) for stage in self._stages if stage in _DENOISERS), default=0)
+        passes = max((self._passes(recipe, stage) for stage in stages if stage in _DENOISERS), default=0)
         if passes < _MANY_PASSES:
             return recipe
         recipe = self._chosen(recipe, keep_best_generator=True)
-        if "diffusion" not in self._stages or self.survey.keeps_generator:
+        if "diffusion" not in stages or self.survey.keeps_generator:
             return recipe
         seconds = _COPYING_SHARE * 60 * self.minutes if self.minutes else _COPYING_SECONDS
         voxels = self.survey.shapes.prod(axis=1).sum() * self.survey.slices

@@ -28,9 +28,9 @@ def is_settled(output_dir: Path, trainers: Collection[str]) -> bool:
 
 
 def kept_values(output_dir: Path, preset: str) -> dict[str, Any]:
-    """The values that were chosen for this run, and not given by its user. Another preset keeps none."""
+    """The values that were chosen for this run, and its kind of denoiser if given. Another preset keeps none."""
     stored = _stored(output_dir, preset)
-    chosen = stored["settings"].keys() - set(stored["given"])
+    chosen = stored["settings"].keys() - (set(stored["given"]) - {"backbone", "mask_input"})
     # Reading each in its type also shows that a record holds a value, and nothing that MONAI would evaluate.
     values = {name: RECIPE_VALUES[name].read(stored["settings"][name], literal=True) for name in chosen}
     return values if stored.get("preset") == preset else {}
@@ -48,7 +48,8 @@ def _stored(output_dir: Path, preset: str) -> dict[str, Any]:
 
 def _from_stage_records(output_dir: Path, fitted: dict[str, Any], preset: str) -> dict[str, Any]:
     """Before version 0.3, ``recipe.json`` had only the fitted values, and each stage's record had the rest."""
-    values, given = {"planned_recipe": bool(fitted)}, set[str]()
+    values: dict[str, Any] = {"planned_recipe": bool(fitted), "backbone": "unet", "mask_input": "controlnet"}
+    given = set[str]()
     for name in STAGES:
         if record := Record(output_dir, name).read():
             own = {

@@ -43,6 +43,8 @@ def _first_problem(run: Run, stages: Sequence[Stage]) -> str | None:
 
 def _stand_in(trial: ConfigParser, stage: Stage) -> bool:
     """Build the stage's engine, and leave what the next ones need of it. False if we do not know what that is."""
+    if stage.name == "lesions":
+        trial.get_parsed_content(stage.engine).run()
     if stage.results == "fresh":
         return stage.name != "pseudo_label"  # Later stages read its label maps.
     exports = stage.trains and ModelExport.__name__ in str(trial.get(f"{stage.name}_export"))
@@ -60,6 +62,6 @@ def _stand_in(trial: ConfigParser, stage: Stage) -> bool:
                 parameter.detach().fill_(0.01)
         export = trial.get_parsed_content(f"{stage.name}_export")
         export.save(export.network, export.data, **export.options)
-        if isinstance(engine.network, Denoiser):
+        if isinstance(engine.network, Denoiser) and stage.name != "mask_model":
             check_backbone(trial.get_parsed_content("model"), getattr(engine.data_loader.dataset, "patch_size", None))
     return True

@@ -12,7 +12,6 @@ from monai_gen.weights import ModelFolder
 _ONLY_3D = {
     "transformer_trainer": "Token models",
     "likelihood_mapper": "Token models",
-    "size_labels": "Mask models",
     "distillation_trainer": "Distillation and its students",
     "code_conditioner": "Diffusion autoencoders",
 }

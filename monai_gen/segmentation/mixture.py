@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import Dataset
 
 from monai_gen.data.cases import Case
-from monai_gen.data.training.cache import ScanCache, label_points
+from monai_gen.data.labels.landmarks import label_points
+from monai_gen.data.training.cache import ScanCache
 from monai_gen.data.training.dataset import TrainingData
 from monai_gen.data.training.patch_drawing import Item, Transform, augmented
 from monai_gen.segmentation.patches import read_pair, read_with_margin

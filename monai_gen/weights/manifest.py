@@ -18,11 +18,15 @@ from pydantic import (
 )
 
 from monai_gen.data.intensity import IntensityRule
+from monai_gen.data.labels.anatomy import Norm
+from monai_gen.data.labels.mask_code import MaskCode
 from monai_gen.data.labels.names import name_key
 from monai_gen.data.training.dataset import TrainingData
+from monai_gen.data.training.population import Population
 from monai_gen.data.working_grid import WorkingGrid
 from monai_gen.diffusion.process import DiscreteProcess, FlowProcess
 from monai_gen.diffusion.student import StudentProcess
+from monai_gen.lesions.profile import LesionProfile
 from monai_gen.networks import Architecture
 from monai_gen.networks.conditioned import EARLY
 from monai_gen.networks.conditioners.base import Role
@@ -108,10 +112,11 @@ class IntensityLimit(_Section):
 
 
 class MaskModel(_Section):
-    """A diffusion model of label maps. Decoder channel ``k`` stands for ``channel_labels[k]``.
+    """A diffusion model of label maps, which is told a size for each of ``size_labels``. MAISI's has none of those.
 
-    Its context is a size for each of ``size_labels``, and ``sizes`` is their distribution in training.
-    ``one_piece`` labels keep only their largest piece. Without ``size_labels``, all three are MAISI's.
+    It denoises a ``code``, for a case that is drawn from ``population``. ``one_piece`` labels keep only their largest
+    piece, and a mask far from ``norms`` is drawn again. MAISI's and those of formats 1 to 3 have an autoencoder in
+    place of the code, whose channel ``k`` stands for ``channel_labels[k]``. The latter draw from ``sizes``.
     """
 
     process: AnyProcess
@@ -123,11 +128,23 @@ class MaskModel(_Section):
     size_labels: list[int] | None = None
     sizes: SizeDistribution | None = None
     one_piece: list[int] = []
+    code: MaskCode | None = None
+    population: Population | None = None
+    norms: list[Norm] = []
+
+    @property
+    def absent(self) -> list[float]:
+        """For each of ``size_labels``, the share of cases that lack it."""
+        if self.population:
+            return [size.absent for size in self.population.sizes]
+        return self.sizes.absent if self.sizes else []
 
     @model_validator(mode="after")
     def _has_its_sizes(self) -> "MaskModel":
-        if len(self.size_labels or ()) != len(self.sizes.absent if self.sizes else ()):
+        if len(self.size_labels or ()) != len(self.absent):
             raise ValueError("sizes must describe each of size_labels")
+        if (self.code is None) != (self.population is None):
+            raise ValueError("code and population belong together")
         return self
 
 
@@ -164,6 +181,7 @@ class Labels(_Section):
     """``seen`` occurred in training. With a ``body`` label, everything outside the mask is air.
 
     ``body_is_optional`` says that training made that label from the CT, and also showed masks without it.
+    With ``clears_air``, what lies around the body that the model draws for such a mask is air too.
     """
 
     names: dict[int, str] = {}
@@ -171,6 +189,7 @@ class Labels(_Section):
     body: int | None = None
     intensity_limits: dict[str, IntensityLimit] = {}
     body_is_optional: bool = False
+    clears_air: bool = False
 
     @classmethod
     def of(cls, data: TrainingData, base: "Labels") -> "Labels":
@@ -184,7 +203,8 @@ class Labels(_Section):
         if label is None:
             return self
         names, seen = {label: "body", **self.names}, sorted({*self.seen, label})
-        return self.model_copy(update={"names": names, "seen": seen, "body": label, "body_is_optional": True})
+        body = {"body": label, "body_is_optional": True, "clears_air": True}
+        return self.model_copy(update={"names": names, "seen": seen, **body})
 
 
 class CaseHashes(_Section):
@@ -224,6 +244,7 @@ class Manifest(_Section):
     ``unet_reads_augmentation`` says that the U-Net was trained with the codes of augmented copies. ``licence``
     names the terms that these weights and all that derives from them are under, and ``licence_text`` has their wording.
     ``pretrained_autoencoder`` is the Hugging Face name, or else the class, of an autoencoder that is never trained.
+    ``lesions`` is all that inserting them needs, so a model that has it may have no network.
     """
 
     format_version: Literal[4] = 4
@@ -246,6 +267,13 @@ class Manifest(_Section):
     target_spacing: list[PositiveFloat] | None = None
     unet_reads_augmentation: bool = False
     pretrained_autoencoder: str | None = None
+    lesions: LesionProfile | None = None
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Of each part that was learnt."""
+        lesions = {"lesions": content_checksum(self.lesions.model_dump(mode="json"))} if self.lesions else {}
+        return {part: stored.sha256 for part, stored in self.networks.items()} | lesions
 
     @property
     def trained_here(self) -> bool:
@@ -260,7 +288,7 @@ class Manifest(_Section):
     @property
     def spatial_dims(self) -> int:
         if (stored := self.networks.get("autoencoder")) is None:
-            return 3
+            return self.lesions.spatial_dims if self.lesions else 3
         own = stored.architecture.encoder
         dims = own.arguments.get("spatial_dims") or getattr(own.network_class, "spatial_dims", None)
         return dims or image_dims(own.skeleton()) or 3
@@ -304,5 +332,7 @@ class Manifest(_Section):
     @property
     def scan_task(self) -> str | None:
         """What the model does with a given scan, if it takes one."""
+        if self.lesions and not self.networks.keys() & {"unet", "transformer"}:
+            return "inpainting"
         scan = self.with_role("scan")
         return scan.task if scan else "reconstruction" if self.with_role("code") else None

@@ -43,8 +43,8 @@ from monai_gen.weights.training_cases import read_cases, write_cases
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
-# Only beside a folder of these names are records written. Any other lies in a folder that is the user's.
-_IN_A_RUN = ("model", "mask_model")
+# Only beside a folder of this name are records written. Any other lies in a folder that is the user's.
+_IN_A_RUN = "model"
 _UPSTREAM = {"unet": "autoencoder", "controlnet": "unet", "transformer": "autoencoder"}
 _MADE_BY = {
     "autoencoder": "autoencoder.yaml",
@@ -286,7 +286,7 @@ class ModelFolder:
         ``training_cases``, by default those known so far, go to the run's ``records``, if this is a run's model.
         A pretrained autoencoder brings its name and licence with it, as its ``manifest_sections``.
         """
-        before, known = self.manifest, self.training_cases if self.path.name in _IN_A_RUN else None
+        before, known = self.manifest, self.training_cases if self.path.name == _IN_A_RUN else None
         stored = {part: network for part, network in before.networks.items() if part not in without}
         contents: dict[Path, bytes] = {}
         for part, network in (networks or {}).items():

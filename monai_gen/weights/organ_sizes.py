@@ -1,4 +1,4 @@
-"""The sizes of organs in a cohort, as a distribution that holds no patient's own."""
+"""The sizes of organs in a cohort, for the mask models of formats 1 to 3, which stored each patient's own."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,10 +7,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from scipy import stats
 
-from monai_gen.data.training.label_data import ABSENT
+from monai_gen.data.training.population import ABSENT, factor_loadings
 
-# With a factor for each case, the loadings would give the cases back.
-_CASES_PER_FACTOR = 5
 _MAX_FACTORS = 8
 
 
@@ -38,12 +36,7 @@ class SizeDistribution(BaseModel):
         """``cases`` has a row of sizes for each case, with -1 for a label that it lacks."""
         sizes = np.array(cases, dtype=float)
         scores = stats.norm.ppf(stats.rankdata(sizes, axis=0) / (len(sizes) + 1))
-        scores = (scores - scores.mean(0)) / np.maximum(scores.std(0), 1e-6)
-        _, strengths, factors = np.linalg.svd(scores / np.sqrt(len(sizes)), full_matrices=False)
-        loadings = (factors.T * strengths)[:, : min(len(sizes) // _CASES_PER_FACTOR, _MAX_FACTORS)]
-        # A factor's sign is arbitrary, and differs between builds of NumPy.
-        loadings *= np.where(loadings.round(3).sum(0) < 0, -1, 1)
-        return cls(absent=(sizes == ABSENT).mean(0).round(5).tolist(), loadings=loadings.round(3).tolist())
+        return cls(absent=(sizes == ABSENT).mean(0).round(5).tolist(), loadings=factor_loadings(scores, _MAX_FACTORS))
 
     def draw(self, generator: np.random.Generator) -> list[float]:
         """The sizes of one new case."""

@@ -134,7 +134,8 @@ class RunModel(ModelFolder):
         return self.base_manifest.spatial_dims if "autoencoder" in self.base_manifest.networks else declared
 
     def label_bits(self, declared: int) -> int:
-        return self.base_manifest.label_bits or declared
+        base = self.base_manifest
+        return base.label_bits or max(declared, max(base.labels.seen, default=0).bit_length())
 
     @property
     def base_has_generator(self) -> bool:

@@ -16,7 +16,7 @@ import monai_gen
 from monai_gen import UserError
 from monai_gen.data.io import pictures
 from monai_gen.networks.conditioners.fields import TextEncoder
-from tests.families import DATA, TOKENS, UNET
+from tests.families import DATA, MASKS, TOKENS, UNET
 from tests.support import QUICK, read_json, results, run_config, save_nifti, write_dataset
 from tests.weights.published import narrow_the_variants, write_published
 
@@ -62,7 +62,7 @@ KINDS = {
         "autoregressive:generate",
         {},
     ),
-    "mask model": ({"config": "mask_model", **UNET}, "generate", {"generate_masks": True, "requests::mask_steps": 2}),
+    "mask model": ({"config": "mask_model", **MASKS}, "generate", {"generate_masks": True, "requests::mask_steps": 2}),
 }
 
 

@@ -181,7 +181,7 @@ FEATURES = {
     ),
     "diffusion_autoencoder": _trainer("diffusion_autoencoder", base="autoencoder", stages="diffusion", **NARROW),
     "tokens": _trainer("autoregressive:pipeline", stages="autoencoder,transformer"),
-    "mask_model": _trainer("mask_model", base="model", **NARROW),
+    "mask_model": _trainer("mask_model", base="model"),
     "distillation": _trainer("distillation", base="model"),
     "few_steps": Feature(("few_steps",), 2, "steps", _student),
     "segmenter": _trainer(

@@ -1,7 +1,6 @@
-"""Restoration, lesion insertion and translation on real scans. Each trains a model, prints figures and draws a picture.
+"""Restoration and translation on real scans. Each trains a model, prints figures and draws a picture.
 
 python -m tests.benchmarks.real_steering thick_slices --data hippocampus.json --base_model hippocampus
-python -m tests.benchmarks.real_steering insertion --data ms
 python -m tests.benchmarks.real_steering translation --data sarcoma
 """
 
@@ -12,10 +11,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from monai_gen.data import Volume, read_data_list, read_image, read_label
+from monai_gen.data import Volume, read_data_list, read_image
 from monai_gen.data.io import pictures
-from monai_gen.data.io.formats import write_volume
-from monai_gen.data.training.hidden_regions import grown
 from monai_gen.data.training.pairs import Degradation
 from monai_gen.generation.scan_planning import ScanPlanner
 from monai_gen.metrics.fidelity import psnr, ssim
@@ -68,58 +65,6 @@ def thick_slices(options, folder):
     draw(folder / "picture.png", rows[:3], (1, 1, 1), 3)
 
 
-def insertion(options, folder):
-    """Trains on the first patient. The second gets its own mid-sized lesions again, mirrored into healthy tissue."""
-    rows = [
-        {"image": path / "FLAIR.nii.gz", "label": path / "lesion.nii.gz"} for path in sorted(options.data.iterdir())
-    ]
-    write_json(
-        folder / "data.json",
-        {"modality": "FLAIR", "labels": {1: "lesion"}, "training": rows[:1], "validation": rows[1:]},
-    )
-    run_config(
-        "inpainting:pipeline", data=folder / "data.json", output_dir=folder, stages="autoencoder,diffusion",
-        roi_labels="lesion", autoencoder_channels=[16, 16], latent_patch_size=16, flow_base_voxels="null",
-        diffusion_batch_size=2, num_previews=0,
-    )  # fmt: skip
-    scan, label = read_image(rows[1]["image"]), read_label(rows[1]["label"])
-    image, (pieces, count) = scan.array[0], ndimage.label(label.array[0])
-    near_lesion, scale = grown(label.array[0] > 0, 2), 1000 / np.percentile(image, 99.5)
-
-    def contrast(array, lesion):
-        return array[lesion].mean() / np.median(array[grown(lesion, 3) & ~grown(lesion, 1)])
-
-    sizes, figures, panels = np.bincount(pieces.ravel()), [], []
-    for number in (number for number in range(1, count + 1) if 40 <= sizes[number] <= 1500):
-        site = np.ascontiguousarray((pieces == number)[::-1])
-        if (site & near_lesion).any() or len(figures) == 8:
-            continue
-        write_volume(mask := folder / f"sites/{number}.nii.gz", Volume(site[None].astype(np.uint8), scan.affine))
-        run_config(
-            "inpainting:generate", model_dir=folder, scans=rows[1]["image"], label=rows[1]["label"], lesion_mask=mask,
-            output_dir=folder / f"edits/{number}", **{"requests::edit_options::context": 10},
-        )  # fmt: skip
-        edited = read_image(folder / f"edits/{number}/imagesTr/FLAIR_000.nii.gz").array[0]
-        assert np.array_equal(edited[~grown(site, 4)], image[~grown(site, 4)])
-        figures.append([contrast(image, site), contrast(edited, site), contrast(image, pieces == number)])
-        boxes = [
-            tuple(slice(max(int(c) - 20, 0), int(c) + 20) for c in ndimage.center_of_mass(x))
-            for x in (site, pieces == number)
-        ]
-        shown = {
-            "before": image[boxes[0]],
-            "inserted": edited[boxes[0]],
-            "the real lesion, mirrored": image[boxes[1]][::-1],
-        }
-        panels.append(((20, 20, 20), [(text, 0.8 * scale * x, "mri") for text, x in shown.items()]))
-    print(
-        f"Contrast to the surroundings at {len(figures)} sites: before, inserted, real",
-        np.mean(figures, axis=0).round(2),
-    )
-    print("Brighter after insertion:", sum(after > before for before, after, _ in figures))
-    draw(folder / "picture.png", panels[:3], (1, 1, 1), 3)
-
-
 def translation(options, folder):
     patients = sorted(options.data.iterdir())
     rows = [{"image": path / "CT_image.nii.gz", "source_image": path / "MR_T1_image.nii.gz"} for path in patients]
@@ -158,7 +103,7 @@ def translation(options, folder):
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (thick_slices, insertion, translation)}
+    tasks = {task.__name__: task for task in (thick_slices, translation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)

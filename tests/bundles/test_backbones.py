@@ -21,6 +21,8 @@ from tests.few_steps.test_bundle import distil, masks_of
 from tests.support import QUICK, ROOT, read_json, results, run_config
 
 SHORT = QUICK | {"stages": "autoencoder,diffusion,controlnet,generate", "num_phantoms": 4, "withhold_copies": False}
+# At the recipe's rate, four steps from layers of zeros leave a mask's effect below float32's resolution.
+SHORT |= {"learning_rate": 0.05}
 OWN = ["VoxelMixer", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dit", "lean"))]
 
 
@@ -42,8 +44,10 @@ def interrupted_and_whole(tmp_path, **settings):
 
 def assert_follows_masks(folder, masks):
     """From the same noise, another mask or another scale of guidance gives another image."""
-    model, first = monai_gen.load(folder, num_steps=2, precision="fp32"), min(masks.iterdir())
-    label = model.generate(first).label
+    model = monai_gen.load(folder, num_steps=2, precision="fp32")
+    # Guidance strengthens the roi_labels, which is the liver here.
+    with_liver = next(path for path in sorted(masks.iterdir()) if 2 in nib.load(path).get_fdata())
+    label = model.generate(with_liver).label
     images = [model.generate(own, mask_guidance=scale).image for own, scale in ((label, 1), (0 * label, 1), (label, 3))]
     assert images[0].isfinite().all() and not any(torch.equal(images[0], other) for other in images[1:])
 
@@ -208,17 +212,13 @@ def test_lora_on_a_pretrained_transformer_gives_a_model_that_needs_no_source(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["inpainting", "translation", "code", "mask_model"])
+@pytest.mark.parametrize("family", ["inpainting", "translation", "code"])
 def test_the_other_families_take_a_backbone(family, quick_run, tmp_path):
     files, settings = families.FAMILIES[family]
     settings = settings | {"backbone": "dit"} | ({"base_model": quick_run} if "base_model" in settings else {})
     families.workflow(ROOT / "bundles", files[:1], output_dir=tmp_path, **settings).run()
-    part = "mask_unet" if family == "mask_model" else "unet"
-    assert ModelFolder.open(tmp_path).stored(part).architecture.name == "DiffusionTransformer"
-    if family == "mask_model":
-        assert monai_gen.load(tmp_path, num_steps=1).generate(generate_masks=True).image.isfinite().all()
-    else:
-        assert list(tmp_path.glob("samples/imagesTr/*"))
+    assert ModelFolder.open(tmp_path).stored("unet").architecture.name == "DiffusionTransformer"
+    assert list(tmp_path.glob("samples/imagesTr/*"))
 
 
 @pytest.mark.slow

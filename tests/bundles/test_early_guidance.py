@@ -83,7 +83,9 @@ def test_a_fine_tuned_unet_and_an_export_to_maisi_say_that_they_leave_it_out(tra
     run_config("pipeline", **QUICK | tuning)
     tuned = ModelFolder.open(tmp_path / "tuned")
     assert not tuned.has("early_unet") and "early" not in tuned.manifest.sampling.guidance
-    export_maisi(trained[0], tmp_path / "maisi")
+    monais = {"backbone": "unet", "stages": "autoencoder,diffusion", "max_steps": 2}
+    run_config("pipeline", output_dir=tmp_path / "unet", **SETTINGS | monais)
+    export_maisi(tmp_path / "unet", tmp_path / "maisi")
     assert not list(tmp_path.glob("maisi/models/early*"))
     assert "was the replaced U-Net's, and is left out" in log.text and "no place for the early U-Net" in log.text
 

@@ -24,7 +24,7 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log, mo
     settings = {key: x for key, x in FEW.items() if key not in ("autoencoder_channels", "stages")}
     settings |= {"planned_recipe": True, "output_dir": tmp_path / "run"}
     monkeypatch.setitem(FAMILIES, family, FAMILIES[family] | {"latent_patch_size": {"tiny": 6}})
-    settings |= {"stages": TRAIN} if config == "pipeline" else {"roi_labels": 1}
+    settings |= {"stages": TRAIN, "backbone": "unet"} if config == "pipeline" else {"roi_labels": 1}
     run_config(config, data=write_cts(tmp_path, (48, 40, 8)), **settings)
     plan, model = read_json(tmp_path / "run/records/recipe.json")["settings"], ModelFolder.open(tmp_path / "run")
     assert plan["compression"] == [4, 4, 2] == list(model.factor()) and "compression=[4,4,2]" in log.text
@@ -58,7 +58,7 @@ def test_a_planned_recipe_is_printed_recorded_and_kept(config, tmp_path, log, mo
 def test_small_is_planned_alike_as_a_pipeline_and_stage_by_stage(tmp_path, log):
     settings = {"data": write_cts(tmp_path, (68, 64, 64), spacing=(3, 3, 3)), "preset": "small"}
     whole = run_config("pipeline", stages=[], output_dir=tmp_path / "whole", **settings).parser["recipe"]
-    assert whole.small_patch_size == [24] * 3 and whole.add_body and "left out" not in log.text
+    assert whole.small_patch_size == [16] * 3 and whole.add_body and "left out" not in log.text
     run_config("autoencoder", max_steps=1, num_previews=0, output_dir=tmp_path / "run", **settings)
     assert run_config("controlnet", stages=[], output_dir=tmp_path / "run", **settings).parser["recipe"] == whole
 
@@ -108,4 +108,4 @@ def test_a_gpu_count_follows_each_axis(tmp_path):
     settings = {"data": write_cts(tmp_path, (80, 80, 44)), "preset": "small", "gpu_memory_gb": 16}
     run_config("plan", output_dir=tmp_path / "run", autoencoder_channels=[16, 16, 32], latent_patch_size=8, **settings)
     work = {stage["name"]: stage["work"] for stage in read_json(tmp_path / "run/plan.json")["stages"]}
-    assert work["diffusion"] == work["controlnet"] == "3 x 32x32x16"  # One patch of each training scan.
+    assert work["diffusion"] == "3 x 32x32x16" and "controlnet" not in work  # One patch of each training scan.

@@ -85,6 +85,17 @@ def test_the_skin_follows_the_listed_ct_and_the_saved_mask_is_the_users(trained,
     assert (alone[air] > -1000).any()
 
 
+@pytest.mark.parametrize("clears_air", [True, False])
+def test_only_a_model_that_says_so_clears_the_air_around_its_own_body(trained, tmp_path, clears_air):
+    folder, *_ = trained
+    model = ModelFolder.open(shutil.copytree(folder / "run/model", tmp_path / "model"))
+    assert model.manifest.labels.clears_air
+    model.save(labels=model.manifest.labels.model_copy(update={"clears_air": clears_air}))
+    with patch("monai_gen.generation.synthesis.open_air", lambda ct, label: label == 0):
+        sample = monai_gen.load(model.path).generate(folder / "mask3.nii", num_steps=1)
+    assert (sample.image.numpy()[sample.label.numpy() == 0] == -1000).all() == clears_air
+
+
 def test_an_outline_of_the_users_is_kept_and_a_missing_scan_is_named(trained, tmp_path):
     folder, *_ = trained
     model, mask = monai_gen.load(folder / "run", precision="fp32"), read_label(folder / "mask0.nii")

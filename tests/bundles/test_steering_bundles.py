@@ -56,10 +56,9 @@ def test_an_edit_changes_its_region_and_margin_and_nothing_else(edit, inpainting
     image, label, region = (file.get_fdata() for file in files)
     before, old = (nib.load(path).get_fdata() for path in scan.values())
     distance = ndimage.distance_transform_edt(region == 0)
-    assert np.array_equal(image[distance > 1], before[distance > 1]) and (distance > 1).mean() > 0.5
-    assert (image != before)[distance <= 1].mean() > 0.9 and np.allclose(
-        files[0].affine, nib.load(scan["scans"]).affine
-    )
+    far = distance > (edit == "remove")  # An inserted lesion's region includes its margin.
+    assert np.array_equal(image[far], before[far]) and far.mean() > 0.5
+    assert (image != before)[~far].mean() > 0.9 and np.allclose(files[0].affine, nib.load(scan["scans"]).affine)
     assert (label != old).any() and region[label != old].all()
     assert (label[label != old] == 6).all() if edit == "insert" else not (label == 6).any()
     assert "patient data" in read_json(tmp_path / "out/dataset.json")["description"]
@@ -179,7 +178,7 @@ def test_widening_and_lora_start_as_the_base_model_and_merge_exactly(quick_run):
     unet = add_lora(widened(model.network("unet"), 7), 2)
     assert base.std() > 0 and relative_error(prediction(unet, model, extra), base) < 1e-5
     trained = {name for name, parameter in unet.named_parameters() if parameter.requires_grad}
-    assert {name for name in trained if "lora_" not in name} == {"conv_in.conv.weight", "conv_in.conv.bias"}
+    assert {name for name in trained if "lora_" not in name} == {"conv_in.weight", "conv_in.bias"}
     assert {unet.get_parameter(name).ndim for name in trained if "lora_" in name} == {2, 5}
     for name in trained:
         unet.get_parameter(name).data += 0.1 * torch.randn_like(unet.get_parameter(name))
@@ -265,7 +264,7 @@ def test_text_and_covariates_each_steer_and_take_guidance(tmp_path):
 
 @pytest.fixture(scope="module")
 def mask_model(quick_run, tmp_path_factory):
-    settings = {key: value for key, value in QUICK.items() if key != "mask_embedding_channels"}
+    settings = {key: QUICK[key] for key in ("max_steps", "num_phantoms", "phantom_size", "precision", "device")}
     folder = tmp_path_factory.mktemp("mask_model")
     run_config("mask_model", base_model=quick_run, output_dir=folder, size_labels="liver,spine", **settings)
     return folder
@@ -276,7 +275,7 @@ def test_a_mask_model_joins_an_image_model_and_needs_no_real_mask(mask_model, qu
     assert {name: content for name, content in results(mask_model).items() if "mask_" not in name}.items() <= results(
         quick_run
     ).items()
-    assert model.manifest.mask_model.sizes.absent == [0, 0]
+    assert model.manifest.mask_model.absent == [0, 0]
     assert model.training_cases == ModelFolder.open(quick_run).training_cases
     run_config("generate", model_dir=model.path, anatomy_sizes={"liver": 0.8}, num_steps=2, output_dir=tmp_path / "out")
     (row,) = read_json(tmp_path / "out/dataset.json")["training"]

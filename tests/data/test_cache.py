@@ -4,7 +4,8 @@ import torch
 from safetensors.torch import save_file
 
 from monai_gen.data import check_data, read_data_list
-from monai_gen.data.training.cache import ScanCache, label_points
+from monai_gen.data.labels.landmarks import label_points
+from monai_gen.data.training.cache import ScanCache
 from monai_gen.data.training.packing import packed, unpacked
 from monai_gen.errors import UserError
 from monai_gen.utils.seeding import numpy_generator
@@ -59,10 +60,10 @@ def test_a_released_cache_is_read_and_a_damaged_one_is_named(tmp_path):
     assert torch.equal(cache.read(case, "image", (60, 2, 3), (8, 8, 8)), image[:, 60:, 2:10, 3:11])
 
 
-def test_label_points_are_the_draws_that_begun_runs_had():
+def test_label_points_are_even_draws_from_each_label():
     label, rng = np.random.default_rng(0).integers(4, size=(9, 7, 5), dtype=np.uint8), numpy_generator("points", "a")
     label[:2] = label[4] = 0
-    drawn = [rng.choice(np.flatnonzero(label == value), 16) for value in (1, 2, 3)]
+    drawn = [rng.choice(np.flatnonzero(label == value), 64) for value in (1, 2, 3)]
     assert (
         label_points(label, "a")[:, 1:].tolist() == np.transpose(np.unravel_index(np.ravel(drawn), (9, 7, 5))).tolist()
     )

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from monai_gen.data import Volume, read_label
+from monai_gen.data.labels.body import body_mask, open_air
 from monai_gen.data.labels.ct_labels import LABEL_NAMES, LESION_HOSTS
 from monai_gen.data.labels.label_tables import embedded_label_names
 from monai_gen.data.labels.lesions import remove_islands, remove_lesions, vary_lesions
-from monai_gen.data.labels.mapping import LabelMapper, body_mask
+from monai_gen.data.labels.mapping import LabelMapper
 from monai_gen.errors import UserError
 from monai_gen.generation.mask_library import read_library, requests_from_library
 from tests.support import read_json, run_config, save_nifti
@@ -124,3 +125,12 @@ def test_totalsegmentators_labels_become_a_maisi_mask(real_data, tmp_path):
     assert np.array_equal(mask == 1, before == 5) and np.array_equal(mask == 5, before == 2)
     hu = nib.load(ct).get_fdata()
     assert -150 < np.median(hu[mask == 200]) < 80 and np.median(hu[mask == 0]) < -900
+
+
+def test_open_air_takes_haze_and_specks_but_no_lung_gas_or_label():
+    ct, label = np.random.default_rng(0).uniform(-1000, -940, (60, 60, 4)), np.zeros((60, 60, 4), np.uint8)
+    ct[:40, 10:50], ct[:15, 20:40], ct[25:30, 25:30] = 40, -860, -1000  # a lung that the border cuts, and gas
+    ct[50, 5, 1], label[55, 55, 2] = 300, 1
+    expected = label == 0
+    expected[:40, 10:50] = False
+    assert np.array_equal(open_air(ct, label), expected)

@@ -200,7 +200,7 @@ def test_a_compiled_bundle_has_a_graph_for_each_of_a_few_shapes(tmp_path):
     counters.clear()
     data = write_dataset(tmp_path / "data", len(SHAPES), SHAPES)
     settings = {key: value for key, value in QUICK.items() if "phantom" not in key and key != "roi_labels"}
-    settings |= {"data": data, "output_dir": tmp_path / "run", "unet_channels": [4], "latent_patch_size": "null"}
+    settings |= {"data": data, "output_dir": tmp_path / "run", "latent_patch_size": "null"}
     run_config("pipeline", stages="autoencoder", **settings | {"max_steps": 1})
     settings |= {"diffusion_trainer::compile_kwargs": {"backend": lambda g, _: graphs.append(g) or g.forward}}
     settings |= {"max_steps": 12, "validation_interval": 4, "preview_interval": 4, "diffusion_handlers": [Shapes()]}

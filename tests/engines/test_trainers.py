@@ -197,6 +197,16 @@ def test_muon_updates_kernels_together_as_pytorchs_does_each_as_a_matrix():
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_weight_decay_takes_its_share_of_the_rate_from_a_matrix(name):
+    start, gradient, ends = torch.randn(6, 5), torch.randn(6, 5), []
+    for decay in (0, 0.5):
+        ends.append(weight := torch.nn.Parameter(start.clone()))
+        weight.grad = gradient
+        make_optimizer(name, [weight], 0.1, decay).step()
+    torch.testing.assert_close(ends[0] - ends[1], 0.05 * start)
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_a_step_that_the_device_skips_leaves_no_trace_in_the_rate_the_moments_or_the_average(name):
     gradients, results = torch.randn(14, 6, 5), []
     for faults in ([], [0, 3, 4, 9]):

@@ -43,6 +43,21 @@ def test_what_a_mask_explains_is_no_copy_in_the_guard_or_the_report(tmp_path):
     assert Copies()(Study(real, faults.write_set(tmp_path / "c", samples))).details["flagged"] == ["image_001"]
 
 
+def test_a_mask_is_a_copy_however_it_is_turned_or_numbered(tmp_path):
+    def case(seed):
+        field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(24, 24, 20)), 2)
+        label = np.digitize(field, np.percentile(field, (60, 85))).astype(np.uint8)
+        return 500 + 1000 * field, label, np.eye(4)
+
+    training, held_out = faults.write_set(tmp_path / "a", map(case, range(4))), tmp_path / "b"
+    real = RealScans(faults.write_set(held_out, map(case, range(4, 8))), train_data=training, cache=None)
+    guard, copy = CopyGuard(real), faults.turned(case(2), np.random.default_rng(0), 20)[1]
+    (reason,) = guard.check_mask(Volume(np.array([0, 7, 1], np.uint8)[copy][None], np.eye(4)))
+    assert "training mask" in reason and "image_" not in reason
+    assert [guard.check_mask(Volume(own[None], np.eye(4))) for own in (case(9)[1], 0 * copy)] == [[], []]
+    assert CopyGuard(RealScans(None, cache=None)).check_mask(Volume(copy[None], np.eye(4))) is None
+
+
 def test_with_too_few_scans_a_copy_is_still_caught_and_the_rest_is_unchecked(tmp_path):
     training = faults.write_set(tmp_path, map(textured, range(3)), "MRI")
     guard = CopyGuard(RealScans(None, train_data=training, cache=None))

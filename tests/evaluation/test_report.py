@@ -12,6 +12,8 @@ from monai_gen.errors import UserError
 from monai_gen.evaluation import round_trip
 from monai_gen.evaluation.scans import ScanSet
 from monai_gen.generation.synthesis import Synthesizer
+from monai_gen.metrics.features import SliceFeatures
+from monai_gen.segmentation import SegmenterTrainer
 from tests.evaluation import faults
 from tests.support import QUICK, random_extractor, read_json, run_config
 
@@ -160,6 +162,21 @@ def test_the_rest_runs_without_the_extractor_and_scans_are_not_read_twice(evalua
     report = evaluate(phantoms["fresh"], "features,variety,autoencoder")
     assert report["measures"] == first["measures"] and "model_dir" in report["left_out"]["autoencoder"]
     assert "pip install transformers" in report["left_out"]["features"] and "pip install transformers" in report["page"]
+
+
+def test_reports_share_work_only_on_the_same_scans(phantoms, tmp_path, monkeypatch):
+    def report(name, training):
+        sets = {"train_data": training, "data": phantoms["data"][:2], "samples": phantoms["fresh"][:2]}
+        folders = {key: faults.write_set(tmp_path / name / key, own) for key, own in sets.items()}
+        settings = {"measures": "features,masks", "extractor": random_extractor(), SIZE: 16, "segmenter_steps": 2}
+        run_config("evaluate", output_dir=tmp_path / name, report_cache=tmp_path / "shared", **folders, **settings)
+        return read_json(tmp_path / name / "report.json")["measures"]
+
+    first = report("first", phantoms["train_data"][:2])
+    monkeypatch.setattr(SliceFeatures, "__call__", None)
+    monkeypatch.setattr(SegmenterTrainer, "forward", None)
+    assert first.keys() == {"features", "masks"} and report("second", phantoms["train_data"][:2]) == first
+    assert not report("other", phantoms["train_data"][1:3]) and not (tmp_path / "first/cache").exists()
 
 
 def test_without_training_scans_the_real_ones_are_halved(evaluate, phantoms):

@@ -71,7 +71,7 @@ def base(quick_run, tmp_path_factory):
         shutil.copytree(quick_run / name, folder / name)
     model, generator = ModelFolder.open(folder), torch.Generator().manual_seed(0)
     networks = {part: model.network(part) for part in ("unet", "controlnet")}
-    for kernel in (x for network in networks.values() for x in network.parameters() if x.ndim == 5):
+    for kernel in (x for network in networks.values() for x in network.parameters() if x.ndim > 1):
         kernel.data += torch.randn(kernel.shape, generator=generator) * kernel[0].numel() ** -0.5
     model.save(networks)
     return folder
@@ -260,7 +260,7 @@ def test_other_conditioners_and_autoencoders(overlay, tmp_path, log):
     source = {"masks": None, "mask_library": masks} if overlay == "vq" else {"masks": masks, "mask_split": "training"}
     distil(tmp_path / "teacher", tmp_path / "run", student_patch_size=[4] * 3, max_steps=1, num_compared=2, **source)
     assert read_json(tmp_path / "run/comparison.json")["rows"]["Network calls"]["student"]["value"] == 2
-    assert ("VQ autoencoder, so there is no light_decoder stage" in log.text) == (overlay == "vq")
+    assert ("a KL one of MONAI's, so there is no light_decoder stage" in log.text) == (overlay == "vq")
 
 
 @pytest.mark.slow

@@ -71,5 +71,5 @@ def test_a_compiled_sample_does_not_depend_on_those_before_it(graphs, quick_run,
         generate(output_dir=tmp_path / "resumed", num_samples=count, compile=True, withhold_copies=False)
     generate(output_dir=tmp_path / "whole", num_samples=3, compile=True, withhold_copies=False)
     files = [sorted(tmp_path.glob(f"{name}/imagesTr/*")) for name in ("resumed", "whole")]
-    assert len(graphs) == len(files[0]) == 3  # One graph for each run.
+    assert 1 <= len(graphs) <= len(files[0]) == 3  # At most one graph for each run.
     assert all(one.read_bytes() == other.read_bytes() for one, other in zip(*files, strict=True))

@@ -66,3 +66,16 @@ def test_the_spectral_term_does_not_hold_a_network_at_the_negative_image():
             ((gain * image - image).abs().mean() + 20 * loss(gain * image, image)).backward()
             optimizer.step()
         assert float(gain) == pytest.approx(sign, abs=0.1)
+
+
+@pytest.mark.parametrize("gain, level", [(-1.0, 1.0), (1.0, -1.0)])
+def test_one_contrast_is_not_held_at_its_negative_by_the_others(gain, level):
+    detail = 0.3 * torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    own = torch.tensor([[1, 1, gain], [1, 1, level]], requires_grad=True)
+    optimizer, loss = torch.optim.SGD([own], 0.03), SpectralLoss(correlated_only=True)
+    for _ in range(1500):
+        optimizer.zero_grad()
+        drawn = own[0, :, None, None] * detail + 0.5 * own[1, :, None, None]
+        ((drawn - detail - 0.5).abs().mean() + 20 * loss(drawn, detail + 0.5)).backward()
+        optimizer.step()
+    assert torch.allclose(own, torch.ones(2, 3), atol=0.1)

@@ -19,6 +19,13 @@ from monai_gen.metrics.spectrum import BAND_EDGES, radial_spectrum
 from tests.support import random_extractor
 
 
+def test_a_slice_that_is_asked_for_twice_is_given_twice():
+    stack = (torch.arange(5) / 4).expand(6, 6, 5)
+    found = SliceFeatures(torch.nn.Flatten(), size=2, device="cpu", precision="fp32")(stack)
+    assert found.shape == (3, 8, 12)
+    assert (found[2, :, 0] * 0.229 + 0.485).mul(4).round().tolist() == [1, 1, 1, 2, 2, 3, 3, 3]
+
+
 def test_the_frechet_distance_is_monais_and_stays_exact_with_few_rows():
     first, second = torch.randn(40, 5, 6), torch.randn(30, 5, 6) @ torch.randn(6, 6) + 1
     assert frechet_distance(first, second) == pytest.approx(

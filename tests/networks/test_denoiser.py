@@ -48,6 +48,17 @@ def test_tuned_convolution_has_the_stock_output_and_gradients(count, size, optio
         assert relative_error(tuned(image), results[1][0]) < 0.02
 
 
+@pytest.mark.parametrize(("size", "stride"), [((2, 2, 2), 1), ((2, 6, 6), 1), ((6, 6, 1), 2), ((6, 1, 6), 2)])
+def test_a_grid_thinner_than_the_kernel_gets_the_right_gradient_in_bf16(size, stride):
+    stock, image = torch.nn.Conv3d(4, 4, 3, stride, 1), torch.randn(2, 4, *size)
+    tuned = accelerate(copy.deepcopy(stock))
+    (expected,) = torch.autograd.grad(stock(image).square().sum(), stock.weight)
+    for _ in range(5):
+        with torch.autocast("cpu", torch.bfloat16):
+            output = tuned(image)
+        assert relative_error(torch.autograd.grad(output.float().square().sum(), tuned.weight)[0], expected) < 0.03
+
+
 @torch.no_grad()
 def test_a_frozen_upsampling_block_works_on_the_coarse_grid_and_follows_its_weights():
     stock = randomized(DiffusionUNetResnetBlock(3, 64, 8, out_channels=96, up=True))

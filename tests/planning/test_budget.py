@@ -119,8 +119,8 @@ def test_other_families_fill_a_gpu_too(config, tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "_MANY_PASSES", 0.5)
     monkeypatch.setattr(sizing, "_PASSES_A_COPY", 0.2)
     settings = {"preset": "small", "max_steps": 2, "num_phantoms": 5, "phantom_size": 16, "num_previews": 0}
-    trainer = "transformer" if "autoregressive" in config else "diffusion"
-    run_config(config, output_dir=tmp_path, stages=f"autoencoder,{trainer}", **settings)
+    trainer = {"autoregressive:pipeline": "transformer", "inpainting:pipeline": "diffusion"}.get(config, config)
+    run_config(config, output_dir=tmp_path, stages="autoencoder," * (trainer != config) + trainer, **settings)
     recipe = read_json(tmp_path / "records/recipe.json")["settings"]
     assert recipe[f"{trainer}_batch_size"] == 3 and not recipe.get("augmented_copies")
 

@@ -96,7 +96,7 @@ def test_the_count_for_an_absent_gpu_is_what_training_takes_on_a_device(tmp_path
 
 def test_the_advice_for_a_small_gpu_lowers_the_count(tmp_path):
     settings = COUNTED | {"preset": "medium", "stages": "diffusion", "phantom_size": 64, "gpu_memory_gb": 0.5}
-    settings |= {"planned_recipe": False}
+    settings |= {"planned_recipe": False, "backbone": "unet"}
     first = planned(tmp_path, **settings)
     assert first["advice"][-1] == "diffusion does not fit. First, set --activation_checkpointing true."
     second = planned(tmp_path, activation_checkpointing=True, **settings)

@@ -78,7 +78,7 @@ class Gpu:
         return costs
 
     def recipe(self, preset, minutes=None, **given):
-        recipe = {"_target_": plan_recipe, "survey": self.scans, "preset": preset, **given}
+        recipe = {"_target_": plan_recipe, "survey": self.scans, "preset": preset, "backbone": "unet", **given}
         run = Run({"output_dir": Path("absent"), "preset": preset, "time_budget": minutes, "recipe": recipe})
         hardware = Hardware(memory_gb=0.8 * self.memory_gb, ranks=self.ranks, cores=16)
         stages = [STAGES[name] for name in TRAINERS]
@@ -166,3 +166,12 @@ def test_on_a_cpu_a_budget_chooses_the_size_and_leaves_the_batch():
     short, usual, long = (plan_recipe(CROPS, "auto", hardware=cpu, time_budget=x) for x in (10, 50 / 0.75, 1500))
     assert (short.preset, usual, long.width_scale, long.diffusion_batch_size) == ("tiny", small, 2, 2)
     assert plan_recipe(CROPS, "auto", hardware=cpu) == plan_recipe(CROPS, "tiny")
+
+
+def test_a_cpu_without_a_budget_guards_against_copies_too():
+    def chosen(count, **values):
+        recipe = plan_recipe(survey((36, 50, 36), count), "small", **values)
+        return recipe.augmented_copies, recipe.keep_best_generator
+
+    assert chosen(2000) == (0, False) and chosen(20) == (16, True)
+    assert chosen(20, augmented_copies=0) == (0, True) and chosen(20, max_steps=10) == (0, False)

@@ -31,6 +31,8 @@ CHANGES = {
         *[("mr_percentiles", [2, 98]), ("diffusion_loss", "l1"), ("num_steps", 2), ("max_masks", 1)][n % 4]
     ),
 }
+# Two steps then show the witness every case.
+BATCHES = {"diffusion_batch_size": 6, "controlnet_batch_size": 6}
 STAGES = [LEAST["stages"], LEAST["stages"], "autoencoder", "encode", "diffusion", "controlnet,generate", "generate"]
 changes = st.lists(st.tuples(st.sampled_from(list(CHANGES)), st.integers(0, 11)), min_size=1, max_size=2)
 mostly = st.sampled_from([True, True, False])
@@ -63,7 +65,7 @@ class Run(RuleBasedStateMachine):
     def __init__(self, trained):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
-        self.cohort, self.settings, self.described, self.witness = Cohort(self.folder), {}, {}, Witness()
+        self.cohort, self.settings, self.described, self.witness = Cohort(self.folder), dict(BATCHES), {}, Witness()
         shutil.copytree(trained, self.cohort.run)
         self.witness.modalities.add(MODALITY_CODES["mri_t1"])
         self.check_model()
@@ -154,7 +156,7 @@ class Run(RuleBasedStateMachine):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     cohort = Cohort(tmp_path_factory.mktemp("history"))
-    cohort.train()
+    cohort.train(**BATCHES)
     return cohort.run
 
 

@@ -42,23 +42,23 @@ def test_thick_axes_are_halved_last(spacing, factors):
                 "autoencoder_channels": [16, 16],
                 "autoencoder_patch_size": [24, 24, 24],
                 "latent_patch_size": [44, 32, 45],
-                "unet_channels": [16, 32, 64, 64],
                 "diffusion_batch_size": 1,
                 "conditions": ["spacing", "modality", "position"],
             },
         ),
-        (survey((128, 128, 80)), {"autoencoder_channels": [16, 16, 32], "unet_channels": [32, 64, 64]}),
+        (survey((128, 128, 80)), {"autoencoder_channels": [16, 16, 32], "latent_channels": 4}),
+        (survey((128, 128, 80), channels=3), {"latent_channels": 8, "autoencoder_steps": 4000}),
         (survey((256, 256, 60), (1, 1, 3.3)), {"compression": [4, 4, 2], "autoencoder_patch_size": [32, 32, 16]}),
         (
             FINE,
             {
                 "small_patch_size": [24] * 3,
-                "diffusion_steps": 8750,
+                "diffusion_steps": 16_000,
                 "flow_sample_method": "uniform",
                 "controlnet_time_shift": 3,
                 "add_body": True,
                 "early_share": 0.15,
-                "default_early_guidance": 1.4,
+                "default_early_guidance": 2,
                 "default_mask_guidance": 1,
                 "default_num_steps": None,
             },
@@ -69,10 +69,15 @@ def test_small_is_fitted_to_the_scans(scans, expected):
     assert values(plan_recipe(scans, "small"), expected) == expected
 
 
+def test_monais_unet_gets_a_thin_first_level_for_a_fine_latent():
+    recipes = (plan_recipe(survey(shape), "small", backbone="unet") for shape in ((92, 64, 98), (128, 128, 80)))
+    assert [recipe.unet_channels for recipe in recipes] == [[16, 32, 64, 64], [32, 64, 64]]
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({"batch_size": 2}, {"small_patch_size": None, "diffusion_steps": 3500, "controlnet_steps": 1500}),
+        ({"batch_size": 2}, {"small_patch_size": None, "diffusion_steps": 6400, "controlnet_steps": 1500}),
         ({"latent_patch_size": 16, "add_body": False}, {"small_patch_size": None, "add_body": False}),
         ({"early_share": 0, "diffusion_steps": 9}, {"default_mask_guidance": 1.5, "diffusion_steps": 9}),
         ({"lora_rank": 2}, {"early_share": 0}),
@@ -105,11 +110,11 @@ def test_a_begun_run_keeps_what_was_chosen_for_it_but_not_what_was_given(tmp_pat
     (tmp_path / "checkpoints/diffusion").mkdir(parents=True)
     (tmp_path / "checkpoints/diffusion/step_1.pt").touch()
     later = plan_recipe(SMALL, "small", kept=kept_values(tmp_path, "small"))
-    assert (later.unet_channels, later.diffusion_steps, later.controlnet_steps) == (first.unet_channels, 8750, 1500)
+    assert (later.unet_channels, later.diffusion_steps, later.controlnet_steps) == (first.unet_channels, 16_000, 1500)
     assert kept_values(tmp_path, "medium") == {}
 
     record = tmp_path / "records/recipe.json"
-    record.write_text(record.read_text().replace("8750", "\"$__import__('os').abort()\""))
+    record.write_text(record.read_text().replace("16000", "\"$__import__('os').abort()\""))
     assert "abort" in read_json(record)["settings"]["diffusion_steps"]
     with pytest.raises(UserError, match="diffusion_steps is"):
         kept_values(tmp_path, "small")

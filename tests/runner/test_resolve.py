@@ -139,7 +139,7 @@ FAULTS = {
     "diffusion_length": ("$max_steps + (", "is not Python"),
     "diffusion_optimizer::schedule": ("$monai_gen.engines.WarmupDecay(9, warmup=1)", "no argument 'warmup'"),
     "frozen_unet": ("$@controlnet", "refer to each other"),
-    "unet_channels": ([6, 8], "diffusion stage would stop.*cannot be built"),
+    "unet_channels": ([8], "diffusion stage would stop.*cannot be built"),
     "scheduler::sample_method": ("even", "diffusion stage would stop.*even"),
     "inferer::solver": ("heun", "solver is 'heun'"),
     "augmentation::transforms::0": (

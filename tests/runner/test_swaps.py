@@ -29,9 +29,11 @@ class CountingTrainer(ControlNetTrainer):
 
 
 @pytest.fixture
-def swapped(quick_run, tmp_path):
-    """Trains a new ControlNet on the quick run's U-Net with this overlay, and returns the trainer."""
-    shutil.copytree(quick_run / "model", base := tmp_path / "base")
+def swapped(request, tmp_path):
+    """Trains a new ControlNet on a short run's denoiser with this overlay, and returns the trainer."""
+    shutil.copytree(
+        request.getfixturevalue(getattr(request, "param", "quick_run")) / "model", base := tmp_path / "base"
+    )
     manifest = read_json(base / "manifest.json")
     del manifest["networks"]["controlnet"], manifest["mask_conditioner"]
     (base / "manifest.json").write_text(json.dumps(manifest))
@@ -52,6 +54,12 @@ def test_the_data(swapped, tmp_path):
     assert len(trainer.data_loader.dataset) == 4 and not (tmp_path / "run/phantoms").exists()
 
 
+def test_monais_controlnet_is_refused_for_the_lean_backbone(swapped):
+    with pytest.raises(UserError, match="ControlNet does not fit LeanUNet.*--backbone unet"):
+        swapped({"controlnet_network::_target_": "monai.networks.nets.ControlNet"})
+
+
+@pytest.mark.parametrize("swapped", ["unet_run"], indirect=True)
 def test_the_network(swapped, tmp_path):
     trainer = swapped({"controlnet_network::_target_": "monai.networks.nets.ControlNet"})
     stored = read_json(tmp_path / "run/model/manifest.json")["networks"]["controlnet"]

@@ -19,6 +19,11 @@ NETWORKS = {"autoencoder_channels": [2, 2], "unet_channels": [2, 2], "unet_norm_
 TRAINING = DATA | SHORT | NETWORKS
 MASKS = TRAINING | SAMPLING | {"mask_embedding_channels": 2, "max_masks": 2, "roi_labels": "lesion"}
 _ON_VOXELS = SHORT | {"latent_space": "voxels", "unet_channels": [2, 2, 2], "unet_norm_groups": 1}
+_COHORT = (
+    TRAINING
+    | SAMPLING
+    | {"mask_embedding_channels": 2, "mask_model_channels": [8, 16], "num_samples": 3, "measures": []}
+)
 LONGER = {"max_steps": 2, "accept_changes": True}
 RESEEDED = {"seed": 1, "accept_changes": True}
 
@@ -191,7 +196,13 @@ COMMANDS = {
         lambda site: CPU | {"model_dir": site.model("tokens"), "scans": site.cohort.scan},
         shared=(),
     ),
-    "mask_model": _training(["mask_model"], TRAINING | {"size_labels": ["liver"]}, on_base=True),
+    "mask_model": _training(["mask_model"], DATA | SHORT | {"size_labels": ["liver"]}, on_base=True),
+    "cohort": Command(
+        ["cohort"],
+        lambda site: _COHORT | {"data": site.cohort.table},
+        shared=("cohort", "evidence.html", "evidence.json"),
+        changed={"num_samples": 2},
+    ),
     "distillation": _training(["distillation"], DATA | SHORT | {"student_channels": 2}, on_base=True),
     "few_steps": Command(
         ["few_steps"],

@@ -14,7 +14,7 @@ from tests.safety.commands import COMMANDS
 SCRATCH = {"cache", ".monai_gen"}
 # These train again for each test, and write through the same code as the pipeline.
 LIKE_THE_PIPELINE = {"inpainting", "translation", "diffusion_autoencoder", "tokens", "distillation", "plan"}
-LIKE_THE_PIPELINE |= {"contrasts", "check_contrasts", "covariates"}
+LIKE_THE_PIPELINE |= {"contrasts", "check_contrasts", "covariates", "cohort"}
 every_writer = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LIKE_THE_PIPELINE)) for name in COMMANDS]
 )

@@ -118,7 +118,7 @@ def test_another_models_report_a_taken_folder_and_changed_weights_are_refused(bu
 def test_a_bundle_can_be_fine_tuned(bundle, tmp_path):
     model = monai_gen.train(base_model=bundle, output_dir=tmp_path, stages="controlnet", **QUICK).folder
     for part, same in (("unet", True), ("controlnet", False)):
-        before, after = (folder.tensors(part)["conv_in.conv.weight"] for folder in (ModelFolder.open(bundle), model))
+        before, after = (folder.tensors(part)["conv_in.weight"] for folder in (ModelFolder.open(bundle), model))
         assert torch.equal(before, after) == same
 
 

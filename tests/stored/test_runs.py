@@ -34,7 +34,10 @@ def steps_to_finish(name, folder, **changes):
 
 
 @pytest.mark.parametrize(("release", "name"), STOPPED)
-def test_a_stopped_run_continues_from_its_caches_to_the_same_result(name):
+def test_a_stopped_run_continues_from_its_caches_to_the_same_result(name, monkeypatch):
+    monkeypatch.setattr(
+        "monai_gen.losses.reconstruction.opposite_means", lambda *_: 0
+    )  # The releases trained without it.
     folder, finished = Path("stopped", name), Path("finished", name)
     cached = stamps(folder, *CACHES)
     assert steps_to_finish(name, folder) == RUNS[name].steps_left

@@ -58,9 +58,11 @@ def flat_run(stacks, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def lively_model(flat_run, tmp_path_factory):
-    """With random weights that are large enough for every input to matter."""
-    model = ModelFolder(shutil.copytree(flat_run / "model", tmp_path_factory.mktemp("lively") / "model"))
+def lively_model(stacks, tmp_path_factory):
+    """MONAI's networks, with random weights that are large enough for every input to matter."""
+    folder = tmp_path_factory.mktemp("lively")
+    run_config("pipeline", data=stacks, output_dir=folder, stages=TO_SAMPLES[:-1], backbone="unet", **FLAT)
+    model = ModelFolder.open(folder)
     torch.manual_seed(0)
     model.save({part: randomized(model.stored(part).architecture.build()) for part in ("unet", "controlnet")})
     return model
@@ -227,16 +229,13 @@ def test_inpainting_changes_only_its_region(stacks, flat_run, tmp_path):
     [
         ("translation:pipeline", "Restoration"),
         ("autoregressive:pipeline", "Token models"),
-        ("mask_model", "Mask models"),
         ("distillation", "Distillation"),
         ("diffusion_autoencoder", "Diffusion autoencoders"),
     ],
 )
 def test_other_families_refuse_2d_before_anything_runs(flat_run, tmp_path, config, name):
     for cause in ({"spatial_dims": 2}, {"base_model": flat_run}):
-        is_setting = config != "mask_model" or "base_model" in cause
-        said = f"{name}.* 2D.*spatial_dims" if is_setting else "'spatial_dims' is not a setting"
-        with pytest.raises(UserError, match=said):
+        with pytest.raises(UserError, match=f"{name}.* 2D.*spatial_dims"):
             run_config(config, output_dir=tmp_path / "run", **cause, **{"added_noise": 0.1} if "Rest" in name else {})
     assert not (tmp_path / "run").exists()
 

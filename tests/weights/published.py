@@ -99,6 +99,8 @@ def ct_mask(shape=(32, 32, 64)):
 
 def write_published(folder, variant, **options):
     networks = {part: randomized(network).eval() for part, network in stock_networks(variant, **options).items()}
+    *_, last_bias = networks["autoencoder"].decoder.parameters()
+    last_bias.data += 0.5  # A random image around 0 would be mostly clipped.
     files = dict(zip(("autoencoder", "unet", "controlnet"), FILES[variant], strict=False)) | MASK_FILES
     second = options.get("masks") == 2
     files |= {"mask_unet": "mask_generation_diffusion_unet_v2.pt"} if second else {}

@@ -240,9 +240,9 @@ def test_export_then_import_changes_no_tensor(ct_model, tmp_path):
 
 
 @torch.no_grad()
-def test_a_model_trained_here_exports_in_maisis_conventions(quick_run, tmp_path):
-    run_config("maisi:export", model_dir=quick_run, weights_dir=tmp_path)
-    model, parser = ModelFolder.open(quick_run), ConfigParser(read_json(tmp_path / "networks.json"))
+def test_a_model_trained_here_exports_in_maisis_conventions(unet_run, tmp_path):
+    run_config("maisi:export", model_dir=unet_run, weights_dir=tmp_path)
+    model, parser = ModelFolder.open(unet_run), ConfigParser(read_json(tmp_path / "networks.json"))
     autoencoder, unet = (parser.get_parsed_content(f"{part}::network") for part in ("autoencoder", "unet"))
     autoencoder.load_state_dict(torch.load(tmp_path / "models/autoencoder.pt"))
     unet.load_state_dict(torch.load(tmp_path / "models/unet.pt")["unet_state_dict"])

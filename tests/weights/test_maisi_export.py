@@ -144,7 +144,7 @@ def contents(folder):
 
 
 @pytest.fixture
-def commands(imported, narrow, quick_run, tmp_path):
+def commands(imported, narrow, unet_run, tmp_path):
     hub = shutil.copytree(imported[1][0].path.with_name("hub"), tmp_path / "hub")
     (hub / "datasets").mkdir()
     with zipfile.ZipFile(hub / "datasets/all_masks_flexible_size_and_spacing_4000.zip", "w") as archive:
@@ -154,13 +154,13 @@ def commands(imported, narrow, quick_run, tmp_path):
 
     def restore(folder):
         if not (tmp_path / "arrays").exists():
-            export_model(quick_run, tmp_path / "arrays")
+            export_model(unet_run, tmp_path / "arrays")
         restore_model(tmp_path / "arrays", folder)
 
     return {
-        "export": lambda folder: export_maisi(quick_run, folder),
+        "export": lambda folder: export_maisi(unet_run, folder),
         "import": lambda folder: import_maisi("rflow-ct", folder, weights_dir=hub, library=True),
-        "exchange": lambda folder: export_model(quick_run, folder),
+        "exchange": lambda folder: export_model(unet_run, folder),
         "restore": restore,
     }
 

@@ -58,7 +58,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
 encoder_freeze_step: null   # The step from which only the autoencoder's decoder trains.
 input_key: image            # The entry of a patch that the autoencoder encodes.
@@ -69,7 +69,7 @@ masks: null                 # The masks to generate from: a label file, a folder
 mask_split: null            # Whose masks to use: held_out, training or all.
 mask_library: null          # A folder or list of masks to choose from by anatomy and region.
 generate_masks: false       # Draw new masks from the model's mask model.
-output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_format: nifti        # With dicom, each sample is also a series and a SEG. A cohort can also be nnunet.
 output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
 spacing: null               # The spacing in mm, where no mask file gives it.
 mask_guidance: null         # How strongly a sample follows its mask; null is the model's, and 1 is off.
@@ -519,6 +519,7 @@ synthesizer:
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
 

@@ -56,7 +56,7 @@ accumulation_steps: 1       # Number of batches in each optimiser step.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 
 # === Further settings: generation
 temperature: 1              # Below 1, a token model's samples are more typical and less varied.

@@ -1,4 +1,4 @@
-# Edits real scans: it inserts a lesion, removes one, or extends the field of view.
+# Edits real scans: it inserts lesions, removes them, or extends the field of view.
 
 # === Usual settings
 model_dir: output/model     # The model folder.
@@ -8,7 +8,7 @@ edit: insert                # What to do with a scan: insert, remove, extend or 
 output_dir: samples         # The folder that the results go to.
 num_samples: 1              # Number of samples for each mask or scan, or else in all.
 lesion_mask: null           # A mask of the lesion to insert; null is a random one.
-host_labels: []             # The labels in which a random lesion may lie; empty is any tissue.
+host_labels: []             # The labels in which a new lesion may lie; empty is where real ones do.
 
 # === Further settings: the run
 stages: [generate]          # The stages to run.
@@ -40,7 +40,7 @@ masks: null                 # The masks to generate from: a label file, a folder
 mask_split: null            # Whose masks to use: held_out, training or all.
 mask_library: null          # A folder or list of masks to choose from by anatomy and region.
 generate_masks: false       # Draw new masks from the model's mask model.
-output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_format: nifti        # With dicom, each sample is also a series and a SEG. A cohort can also be nnunet.
 output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
 spacing: null               # The spacing in mm, where no mask file gives it.
 num_steps: null             # Number of sampling steps; null is the model's.
@@ -66,7 +66,10 @@ withhold_copies: true       # Write no sample that is a copy of a training scan.
 
 # === Further settings: editing real scans
 edit_labels: []             # The labels to insert or remove; empty is the model's lesions.
-lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
+lesion_radius_mm: null      # The range of a new lesion's radius; null follows the real ones.
+lesion_count: null          # The range of the number of new lesions in a scan; null follows the real ones.
+lesion_contrast: null       # The range of a new lesion's contrast, where 1 is the real lesions' mean.
+lesion_texture: null        # The range of the strength of its texture, where 1 is the real lesions' mean.
 extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
 scan_values: {}             # A counterfactual scan's own covariates and text; empty is its row's.
 keep_mask: false            # Let a counterfactual follow its scan's label map, and save that map with it.
@@ -114,7 +117,7 @@ decoder:
   scratch_dir: "@scratch_dir"
   compile: "@compile"
 
-codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder) if @model.has('autoencoder') else None
 sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The generate stage
@@ -157,12 +160,17 @@ requests:
     lesions: "@edit_labels"
     hosts: "@host_labels"
     radius_mm: "@lesion_radius_mm"
+    count: "@lesion_count"
+    contrast: "@lesion_contrast"
+    texture: "@lesion_texture"
+    attempts: "@max_attempts"
     extension: "@extend_voxels"
+    painter: profile   # or network
     blend: 2   # beyond the region and this many voxels, the scan stays as it is
     context: 32   # the voxels that the model sees around that
 
 use_controlnet: $needs_controlnet(@requests)
-sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
+sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder) if @model.has('unet') else None
 
 # The scale of guidance for each condition. Null is the model's own.
 guidance:
@@ -179,11 +187,13 @@ synthesizer:
   codec: "@codec"
   inferer: "@inferer"
   intensity: $@model.manifest.intensity
-  guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
+  guidance: $@sampling_denoiser and @model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
   compile: "@compile"
+  _disabled_: $@sampling_denoiser is None
 
 # The scans that a sample must not be a copy of. Without data, they are those of the model's run, if it is at hand.
 real_scans:

@@ -1,4 +1,4 @@
-# Trains a model that fills a hidden region of a scan, and then edits held-out scans.
+# Learns lesions and how to fill a hidden region, edits held-out scans, and tests whether new lesions help a segmenter.
 
 # === Usual settings
 data: null                  # A folder of scans or a data list; null is the built-in phantoms.
@@ -7,11 +7,12 @@ output_dir: output          # The folder that the results go to.
 preset: auto
 roi_labels: $[] if @data else ['lesion']   # The lesions that the model learns to draw; empty is every label.
 edit: insert                # What to do with a scan: insert, remove, extend or counterfactual.
-host_labels: $[] if @data else ['liver']  # The labels in which a random lesion may lie; empty is any tissue.
+host_labels: $[] if @data else ['liver']  # The labels in which a new lesion may lie; empty is where real ones do.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
 
 # === Further settings: the run
-stages: [autoencoder, encode, diffusion, generate]  # The stages to run.
+# The stages to run.
+stages: $['autoencoder', 'encode', 'lesions', 'diffusion', 'generate'] + ['evaluate'] * (@edit == 'insert')
 seed: 0                     # The seed of the weights, the split, training noise and samples.
 accept_changes: false       # Continue a run although its data or settings have changed.
 device: auto                # The device, such as cuda:1; auto takes CUDA, then MPS, then the CPU.
@@ -53,7 +54,7 @@ categorical: []             # Covariates whose numbers are only names, such as s
 base_model: null            # A model folder to start from.
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
+backbone: auto              # The denoiser: lean, unet, dit, or a registered class; auto is the recipe's.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
 time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
@@ -63,7 +64,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
 encoder_freeze_step: null   # The step from which only the autoencoder's decoder trains.
@@ -80,7 +81,7 @@ mask_split: null            # Whose masks to use: held_out, training or all.
 mask_library: null          # A folder or list of masks to choose from by anatomy and region.
 generate_masks: false       # Draw new masks from the model's mask model.
 num_samples: 1              # Number of samples for each mask or scan, or else in all.
-output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_format: nifti        # With dicom, each sample is also a series and a SEG. A cohort can also be nnunet.
 output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
 spacing: null               # The spacing in mm, where no mask file gives it.
 num_steps: null             # Number of sampling steps; null is the model's.
@@ -109,14 +110,18 @@ scans: "@held_out_cases"    # The real scans to start from: a file, a folder or 
 label: null                 # The label map of a single scan.
 edit_labels: []             # The labels to insert or remove; empty is the model's lesions.
 lesion_mask: null           # A mask of the lesion to insert; null is a random one.
-lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
+lesion_radius_mm: null      # The range of a new lesion's radius; null follows the real ones.
+lesion_count: null          # The range of the number of new lesions in a scan; null follows the real ones.
+lesion_contrast: null       # The range of a new lesion's contrast, where 1 is the real lesions' mean.
+lesion_texture: null        # The range of the strength of its texture, where 1 is the real lesions' mean.
 extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
 scan_values: {}             # A counterfactual scan's own covariates and text; empty is its row's.
 keep_mask: false            # Let a counterfactual follow its scan's label map, and save that map with it.
 interpolation_steps: 0      # Number of images that a diffusion autoencoder puts between two scans.
 
 # === Further settings: the report
-measures: [intensity, spectrum, variety, masks, copies, autoencoder]  # The measures that the report has.
+# The measures that the report has.
+measures: $['lesions'] if @edit == 'insert' else ['intensity', 'spectrum', 'variety', 'masks', 'copies', 'autoencoder']
 extractor: facebook/dinov2-small  # The Hugging Face image model behind the feature distances.
 segmenter: null             # Your own segmenter for the report; null trains one.
 segmenter_steps: $@recipe.segmenter_steps  # Number of optimiser steps of each segmenter.
@@ -231,7 +236,7 @@ decoder:
   memory_limit_gb: "@memory_limit_gb"
   scratch_dir: "@scratch_dir"
 
-codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder)
+codec: $@model.codec(@device, encoder=@encoder, decoder=@decoder) if @model.has('autoencoder') else None
 sentence_encoder: $TextEncoder(@text_encoder)
 
 # === The autoencoder stage
@@ -421,6 +426,16 @@ hidden_regions:
   lesions: "@lesion_ids"
   shares: {box: 0.3, label: 0.45, slab: 0.2, whole: 0.05}   # how often each kind of region is hidden
 
+# === The lesions stage: where they lie, and their shapes and looks. Inserting them needs nothing else.
+lesion_profile:
+  _target_: monai_gen.weights.families.lesions.fit_lesions
+  data: "@dataset"
+  labels: "@lesion_ids"
+  cache: $Path(@output_dir, 'cache/lesions')
+  max_scans: 100
+
+lesion_export: {_target_: monai_gen.weights.families.lesions.LesionExport, model: "@model", data: "@dataset", profile: "@lesion_profile"}
+
 # === The diffusion stage
 # The scheduler sets what the U-Net predicts: velocity, noise or the clean latent. overlays/ has DDPM and MAISI's flow.
 scheduler:
@@ -433,7 +448,7 @@ scheduler:
 
 # Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
+  _target_: $monai_gen.networks.backbones.backbone_class(@recipe.backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -487,7 +502,8 @@ diffusion_patches:
   few_shapes: "@compile"
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
-  body_dropout: 0.25   # the share of masks that are shown without an added body label
+  labelled_repeats: 3   # where only some cases have labels
+  body_dropout: 0.75   # the share of masks that are shown without an added body label
 
 diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
@@ -513,7 +529,7 @@ diffusion_length: $@max_steps or @recipe.diffusion_steps
 
 diffusion_optimizer:
   _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate)
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate, @recipe.diffusion_weight_decay)
   schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @recipe.warmup_steps)
   accumulation_steps: "@accumulation_steps"
   max_grad_norm: $@recipe.max_grad_norm
@@ -636,12 +652,17 @@ requests:
     lesions: "@edit_labels"
     hosts: "@host_labels"
     radius_mm: "@lesion_radius_mm"
+    count: "@lesion_count"
+    contrast: "@lesion_contrast"
+    texture: "@lesion_texture"
+    attempts: "@max_attempts"
     extension: "@extend_voxels"
+    painter: profile   # or network
     blend: 2   # beyond the region and this many voxels, the scan stays as it is
     context: 32   # the voxels that the model sees around that
 
 use_controlnet: $needs_controlnet(@requests)
-sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder)
+sampling_denoiser: $@model.denoiser(@device, control=@use_controlnet, codec=@codec, text_encoder=@sentence_encoder) if @model.has('unet') else None
 
 # The scale of guidance for each condition. Null is the model's own.
 guidance:
@@ -658,10 +679,12 @@ synthesizer:
   codec: "@codec"
   inferer: "@inferer"
   intensity: $@model.manifest.intensity
-  guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
+  guidance: $@sampling_denoiser and @model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
+  _disabled_: $@sampling_denoiser is None
 
 # The scans that a sample must not be a copy of, and that the report compares it with.
 real_scans:
@@ -700,12 +723,9 @@ study:
   strict: false
 
 segmenter_network:
-  _target_: monai.networks.nets.SegResNet
+  _target_: monai_gen.segmentation.coarse_unet.CoarseUNet
   _mode_: callable
-  init_filters: 16
-  blocks_down: [1, 1, 1]
-  blocks_up: [1, 1]
-  norm: [group, {num_groups: 4}]
+  channels: [24, 32, 64]
 
 segmenter_augmentation:
   _target_: monai.transforms.Compose
@@ -713,7 +733,7 @@ segmenter_augmentation:
     - _target_: monai.transforms.RandAffined
       keys: [image, label]
       mode: [bilinear, nearest]
-      prob: 0.5
+      prob: 0.25
       rotate_range: [0.2, 0.2, 0.2]
       scale_range: [0.12, 0.12, 0.12]
       padding_mode: border
@@ -726,6 +746,7 @@ segmenter_recipe:
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: $@max_steps or @segmenter_steps
+  learning_rate: 0.02
   patch_size: $@recipe.segmenter_patch_size
   transform: "@segmenter_augmentation"
   device: "@device"
@@ -747,6 +768,7 @@ all_measures:
   copies: {_target_: monai_gen.evaluation.copying.Copies, false_alarms: 0.05}
   usefulness: {_target_: monai_gen.evaluation.segmentation.Usefulness, recipe: "@segmenter_recipe"}
   autoencoder: {_target_: monai_gen.evaluation.reconstruction.ReconstructionFidelity, encoder: "@encoder", decoder: "@decoder", device: "@device"}
+  lesions: {_target_: monai_gen.evaluation.lesions.LesionBenefit, recipe: "@segmenter_recipe", edit_options: "@requests::edit_options", num_scans: 100}
 
 report:
   _target_: monai_gen.evaluation.report.Report

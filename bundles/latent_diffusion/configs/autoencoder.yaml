@@ -55,7 +55,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
 encoder_freeze_step: null   # The step from which only the autoencoder's decoder trains.
 input_key: image            # The entry of a patch that the autoencoder encodes.

@@ -60,7 +60,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 contrastive_weight: 0       # Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.
 
 # === Further settings: generation

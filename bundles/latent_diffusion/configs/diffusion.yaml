@@ -51,9 +51,9 @@ categorical: []             # Covariates whose numbers are only names, such as s
 # === Further settings: training
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
+backbone: auto              # The denoiser: lean, unet, dit, or a registered class; auto is the recipe's.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
-mask_input: auto            # How masks are read: controlnet, concat or unused; auto prefers a ControlNet.
+mask_input: auto            # How masks are read: concat, controlnet or unused; auto is the recipe's.
 time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
@@ -62,7 +62,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 
 # === Further settings: generation
@@ -147,6 +147,7 @@ recipe:
   conditions: "@conditions"
   lora_rank: "@lora_rank"
   backbone: "@backbone"
+  mask_input: "@mask_input"
 
 # === The inferer, and the way between images and latents
 inferer:
@@ -217,7 +218,7 @@ scheduler:
 
 # Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
+  _target_: $monai_gen.networks.backbones.backbone_class(@recipe.backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -239,8 +240,8 @@ unet_network:
 position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
 stack_conditioners: $conditioners_for_stacks(@dataset)
 volume_conditioners: []   # such as another scan; the other bundles declare some
-# The mask as input channels, if mask_input or the backbone rules a ControlNet out.
-concatenated_mask: $@model.start_concatenated_mask(@unet_network, @dataset, @mask_input, body_label=@added_body_label, beside=[*@volume_conditioners, *@unet_conditioners])
+# The mask as input channels, unless a ControlNet is to read it.
+concatenated_mask: $@model.start_concatenated_mask(@unet_network, @dataset, @recipe.mask_input, body_label=@added_body_label, lesions=@roi_ids, conditions=@recipe.conditions, beside=[*@volume_conditioners, *@unet_conditioners])
 augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
 extra_conditioners: $[*@augmentation_code, *@position_conditioners, *@stack_conditioners, *@concatenated_mask, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
@@ -272,7 +273,8 @@ diffusion_patches:
   few_shapes: "@compile"
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
-  body_dropout: 0.25   # the share of masks that are shown without an added body label
+  labelled_repeats: 3   # where only some cases have labels
+  body_dropout: 0.75   # the share of masks that are shown without an added body label
   with_unlabelled: $bool(@dropout['mask']) and not @volume_conditioners   # as if their masks were dropped
 
 diffusion_validation_patches:
@@ -300,7 +302,7 @@ diffusion_length: $@max_steps or @recipe.diffusion_steps
 
 diffusion_optimizer:
   _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate)
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate, @recipe.diffusion_weight_decay)
   schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @recipe.warmup_steps)
   accumulation_steps: "@accumulation_steps"
   max_grad_norm: $@recipe.max_grad_norm
@@ -363,7 +365,10 @@ diffusion_trainer:
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.diffusion_loss
-  roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
+  roi:   # The loss weighs lesions more, or all labels if there are no roi_labels.
+    _target_: monai_gen.losses.RoiWeights
+    labels: $@roi_ids or [label for label in @dataset.labels if label and @recipe.label_weight != 1]
+    weight: $10 if @roi_ids else @recipe.label_weight
   image_loss: "@image_loss"
   dropout: "@dropout"
   time_shift: $@recipe.diffusion_time_shift

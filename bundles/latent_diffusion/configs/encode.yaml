@@ -50,7 +50,7 @@ categorical: []             # Covariates whose numbers are only names, such as s
 latent_space: null
 time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 
 # === Further settings: generation
 num_steps: null             # Number of sampling steps; null is the model's.

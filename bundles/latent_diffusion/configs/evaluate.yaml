@@ -37,6 +37,7 @@ solver: null                # The solver: euler, multistep or tapered.
 extractor: facebook/dinov2-small  # The Hugging Face image model behind the feature distances.
 segmenter: null             # Your own segmenter for the report; null trains one.
 segmenter_steps: 1000       # Number of optimiser steps of each segmenter.
+report_cache: null          # Where reports share features and segmenters; null is OUTPUT_DIR/cache.
 
 # === Imports
 package:
@@ -83,7 +84,7 @@ real_scans:
   aliases: "@aliases"
   group_by: "@group_by"
   spatial_dims: "@spatial_dims"
-  cache: $Path(@output_dir, 'cache/report')
+  cache: $Path(@report_cache or Path(@output_dir, 'cache'), 'report')
   seed: "@seed"
 
 study:
@@ -94,12 +95,9 @@ study:
   seed: "@seed"
 
 segmenter_network:
-  _target_: monai.networks.nets.SegResNet
+  _target_: monai_gen.segmentation.coarse_unet.CoarseUNet
   _mode_: callable
-  init_filters: 16
-  blocks_down: [1, 1, 1]
-  blocks_up: [1, 1]
-  norm: [group, {num_groups: 4}]
+  channels: [24, 32, 64]
 
 segmenter_augmentation:
   _target_: monai.transforms.Compose
@@ -107,7 +105,7 @@ segmenter_augmentation:
     - _target_: monai.transforms.RandAffined
       keys: [image, label]
       mode: [bilinear, nearest]
-      prob: 0.5
+      prob: 0.25
       rotate_range: [0.2, 0.2, 0.2]
       scale_range: [0.12, 0.12, 0.12]
       padding_mode: border
@@ -118,8 +116,9 @@ segmenter_augmentation:
 segmenter_recipe:
   _target_: monai_gen.evaluation.segmenter.SegmenterRecipe
   network: "@segmenter_network"
-  folder: $Path(@output_dir, 'cache/segmenters')
+  folder: $Path(@report_cache or Path(@output_dir, 'cache'), 'segmenters')
   steps: "@segmenter_steps"
+  learning_rate: 0.02
   patch_size: $monai.utils.ensure_tuple_rep(@segmenter_patch_size, 3)
   transform: "@segmenter_augmentation"
   device: "@device"

@@ -386,6 +386,7 @@ teacher_synthesizer:
   intensity: $@model.base_manifest.intensity
   guidance: "@baked_guidance"
   body_label: $@model.base_manifest.labels.body
+  clears_air: $@model.base_manifest.labels.clears_air
   precision: "@precision"
   cast: true
 
@@ -397,6 +398,7 @@ student_synthesizer:
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
 
@@ -408,15 +410,13 @@ cut_synthesizer:
   inferer: $monai_gen.inferers.Sampler(num_steps=@num_calls, solver=@solver or @model.base_manifest.sampling.solver)
   intensity: $@model.base_manifest.intensity
   body_label: $@model.base_manifest.labels.body
+  clears_air: $@model.base_manifest.labels.clears_air
   precision: "@precision"
 
 segmenter_network:
-  _target_: monai.networks.nets.SegResNet
+  _target_: monai_gen.segmentation.coarse_unet.CoarseUNet
   _mode_: callable
-  init_filters: 16
-  blocks_down: [1, 1, 1]
-  blocks_up: [1, 1]
-  norm: [group, {num_groups: 4}]
+  channels: [24, 32, 64]
 
 segmenter_augmentation:
   _target_: monai.transforms.Compose
@@ -424,7 +424,7 @@ segmenter_augmentation:
     - _target_: monai.transforms.RandAffined
       keys: [image, label]
       mode: [bilinear, nearest]
-      prob: 0.5
+      prob: 0.25
       rotate_range: [0.2, 0.2, 0.2]
       scale_range: [0.12, 0.12, 0.12]
       padding_mode: border
@@ -437,6 +437,7 @@ segmenter_recipe:
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: "@segmenter_steps"
+  learning_rate: 0.02
   patch_size: $@recipe.segmenter_patch_size
   transform: "@segmenter_augmentation"
   device: "@device"

@@ -53,9 +53,9 @@ categorical: []             # Covariates whose numbers are only names, such as s
 # === Further settings: training
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
+backbone: auto              # The denoiser: lean, unet, dit, or a registered class; auto is the recipe's.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
-mask_input: auto            # How masks are read: controlnet, concat or unused; auto prefers a ControlNet.
+mask_input: auto            # How masks are read: concat, controlnet or unused; auto is the recipe's.
 batch_size: null            # Batch size of every stage, on each rank; null is the recipe's.
 learning_rate: null         # Peak learning rate of every stage; null is the recipe's.
 accumulation_steps: 1       # Number of batches in each optimiser step.
@@ -63,7 +63,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 contrastive_weight: 0       # Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
@@ -71,13 +71,16 @@ encoder_freeze_step: null   # The step from which only the autoencoder's decoder
 input_key: image            # The entry of a patch that the autoencoder encodes.
 target_key: null            # The entry of a patch that the autoencoder reconstructs; null is its input.
 
+# === Further settings: other kinds of model
+size_labels: []             # The labels whose sizes a mask model can be asked for; empty is all.
+
 # === Further settings: generation
 masks: $None if @generate_masks or @mask_library else @held_out_cases   # The masks; by default, the held-out cases'.
 mask_split: null            # Whose masks to use: held_out, training or all.
 mask_library: null          # A folder or list of masks to choose from by anatomy and region.
 generate_masks: false       # Draw new masks from the model's mask model.
 num_samples: 1              # Number of samples for each mask or scan, or else in all.
-output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_format: nifti        # With dicom, each sample is also a series and a SEG. A cohort can also be nnunet.
 output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
 spacing: null               # The spacing in mm, where no mask file gives it.
 num_steps: null             # Number of sampling steps; null is the model's.
@@ -118,6 +121,8 @@ diffusion_handlers: []      # Your own handlers for the diffusion trainer.
 diffusion_loss_terms: {}    # Your own loss terms for the diffusion trainer, by name.
 controlnet_handlers: []     # Your own handlers for the controlnet trainer.
 controlnet_loss_terms: {}   # Your own loss terms for the controlnet trainer, by name.
+mask_model_handlers: []     # Your own handlers for the mask_model trainer.
+mask_model_loss_terms: {}   # Your own loss terms for the mask_model trainer, by name.
 
 # === Imports
 package:
@@ -195,6 +200,7 @@ recipe:
   conditions: "@conditions"
   lora_rank: "@lora_rank"
   backbone: "@backbone"
+  mask_input: "@mask_input"
 
 # === The inferer, and the way between images and latents
 inferer:
@@ -410,7 +416,7 @@ scheduler:
 
 # Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
+  _target_: $monai_gen.networks.backbones.backbone_class(@recipe.backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -432,8 +438,8 @@ unet_network:
 position_conditioners: $[PositionConditioner(@dataset.spatial_dims)] * ('position' in @recipe.conditions)
 stack_conditioners: $conditioners_for_stacks(@dataset)
 volume_conditioners: []   # such as another scan; the other bundles declare some
-# The mask as input channels, if mask_input or the backbone rules a ControlNet out.
-concatenated_mask: $@model.start_concatenated_mask(@unet_network, @dataset, @mask_input, body_label=@added_body_label, beside=[*@volume_conditioners, *@unet_conditioners])
+# The mask as input channels, unless a ControlNet is to read it.
+concatenated_mask: $@model.start_concatenated_mask(@unet_network, @dataset, @recipe.mask_input, body_label=@added_body_label, lesions=@roi_ids, conditions=@recipe.conditions, beside=[*@volume_conditioners, *@unet_conditioners])
 augmentation_code: $@model.start_augmentation_code(@unet_network, bool(@latent_cache.copies))
 extra_conditioners: $[*@augmentation_code, *@position_conditioners, *@stack_conditioners, *@concatenated_mask, *@volume_conditioners, *@field_conditioners, *@unet_conditioners]
 default_guidance: {}   # the scales to store in the model, by conditioner
@@ -465,7 +471,8 @@ diffusion_patches:
   few_shapes: "@compile"
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
-  body_dropout: 0.25   # the share of masks that are shown without an added body label
+  labelled_repeats: 3   # where only some cases have labels
+  body_dropout: 0.75   # the share of masks that are shown without an added body label
   with_unlabelled: $bool(@dropout['mask']) and not @volume_conditioners   # as if their masks were dropped
 
 diffusion_validation_patches:
@@ -493,7 +500,7 @@ diffusion_length: $@max_steps or @recipe.diffusion_steps
 
 diffusion_optimizer:
   _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate)
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate, @recipe.diffusion_weight_decay)
   schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @recipe.warmup_steps)
   accumulation_steps: "@accumulation_steps"
   max_grad_norm: $@recipe.max_grad_norm
@@ -556,7 +563,10 @@ diffusion_trainer:
   denoiser: "@diffusion_denoiser"
   codec: $@model.latent_scaling()
   loss_function: $@recipe.diffusion_loss
-  roi: {_target_: monai_gen.losses.RoiWeights, labels: "@roi_ids", weight: 10}
+  roi:   # The loss weighs lesions more, or all labels if there are no roi_labels.
+    _target_: monai_gen.losses.RoiWeights
+    labels: $@roi_ids or [label for label in @dataset.labels if label and @recipe.label_weight != 1]
+    weight: $10 if @roi_ids else @recipe.label_weight
   image_loss: "@image_loss"
   dropout: "@dropout"
   time_shift: $@recipe.diffusion_time_shift
@@ -720,6 +730,117 @@ controlnet_trainer:
     - ["@controlnet_best", "@controlnet_preview", "@train_handlers", "@controlnet_handlers"]
     - ["@controlnet_checkpointer", "@controlnet_export"]
 
+# === The mask_model stage
+# The masks' code, and what is usual in their sizes, covariates, grids, pieces and neighbours.
+mask_survey:
+  _target_: monai_gen.data.training.label_data.MaskSurvey
+  data: "@dataset"
+  cache: $Path(@output_dir, 'cache/masks')
+  size_labels: "@size_labels"
+  side: $@recipe.mask_model_size
+  levels: $len(@recipe.mask_model_channels)
+
+mask_model_patches: {_target_: monai_gen.data.training.label_data.CodedMasks, survey: "@mask_survey", cases: $@mask_survey.train, seed: "@seed"}
+mask_model_validation_patches: {_target_: monai_gen.data.training.label_data.CodedMasks, survey: "@mask_survey", cases: $@mask_survey.validation}
+
+# It reads the noisy code, each voxel's position, and a case's sizes and covariates as its context.
+mask_unet_network:
+  _target_: monai_gen.networks.lean.unet.LeanUNet
+  _mode_: callable
+  spatial_dims: $len(@mask_survey.code.size)
+  in_channels: $@mask_survey.code.channels + len(@mask_survey.code.size)
+  out_channels: $@mask_survey.code.channels
+  channels: $@recipe.mask_model_channels
+  num_res_blocks: 1
+  level_strides: $@mask_survey.code.strides(len(@recipe.mask_model_channels))
+  with_conditioning: true
+  cross_attention_dim: $@mask_survey.context_width
+
+# A mask's shape is settled at high noise, and more so in a larger code.
+mask_model_scheduler:
+  _target_: monai.networks.schedulers.RFlowScheduler
+  use_discrete_timesteps: false
+  use_timestep_transform: true
+  base_img_size_numel: 256
+
+mask_model_denoiser: $@model.start_mask_model(@mask_unet_network, @mask_model_scheduler)
+mask_model_inferer: {_target_: monai_gen.inferers.Sampler, num_steps: 12}
+
+mask_model_loader:
+  _target_: monai_gen.data.TrainingLoader
+  dataset: "@mask_model_patches"
+  batch_size: $@batch_size or @recipe.mask_model_batch_size
+  accumulation_steps: "@accumulation_steps"
+  num_workers: $@recipe.num_workers
+  seed: "@seed"
+
+mask_model_length: $@max_steps or @recipe.mask_model_steps
+
+mask_model_optimizer:
+  _target_: monai_gen.engines.OptimizerStep
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @mask_model_denoiser.parameters(), @learning_rate or @recipe.mask_model_learning_rate)
+  schedule: $monai_gen.engines.WarmupDecay(@mask_model_length, @recipe.warmup_steps)
+  accumulation_steps: "@accumulation_steps"
+  max_grad_norm: $@recipe.max_grad_norm
+  ema_decay: $@recipe.ema_decay
+
+mask_model_evaluator:
+  _target_: monai_gen.engines.DiffusionEvaluator
+  denoiser: "@mask_model_denoiser"
+  val_data_loader: $validation_loader(@mask_model_validation_patches, max_cases=@recipe.max_validation_cases)
+  weights: "@mask_model_optimizer"
+  device: "@device"
+  precision: "@precision"
+  seed: "@seed"
+
+mask_model_preview:
+  _target_: monai_gen.handlers.preview.SamplePreview
+  folder: $Path(@output_dir, 'previews/mask_model')
+  datasets: ["@mask_model_validation_patches", "@mask_model_patches"]
+  inferer: "@mask_model_inferer"
+  codec: $monai_gen.networks.Codec()
+  interval: $@recipe.preview_interval
+  count: "@num_previews"
+
+mask_model_best:
+  _target_: monai_gen.handlers.BestWeights
+  _disabled_: $@mask_model_evaluator is None or not (@keep_best or @patience or @recipe.keep_best_generator and len(@mask_model_validation_patches))
+  keep: $@keep_best or @recipe.keep_best_generator
+  patience: "@patience"
+  earliest: $0 if @keep_best or @patience else 0.3   # well after the early U-Net, which sampling steers away from
+
+mask_model_checkpointer:
+  _target_: monai_gen.handlers.Checkpointer
+  folder: $Path(@output_dir, 'checkpoints/mask_model')
+  every_steps: $@recipe.checkpoint_interval
+  every_seconds: $@recipe.checkpoint_seconds
+  keep: $@recipe.keep_checkpoints
+
+mask_model_export:
+  _target_: monai_gen.handlers.ModelExport
+  save: $@model.save_mask_model
+  network: "@mask_model_denoiser"
+  data: "@mask_survey"
+  num_steps: $@mask_model_inferer.num_steps
+
+mask_model_trainer:
+  _target_: monai_gen.engines.DiffusionTrainer
+  denoiser: "@mask_model_denoiser"
+  train_data_loader: "@mask_model_loader"
+  optimizer: "@mask_model_optimizer"
+  loss_terms: "@mask_model_loss_terms"
+  max_steps: "@mask_model_length"
+  device: "@device"
+  precision: "@precision"
+  compile: "@compile"
+  seed: "@seed"
+  train_handlers:
+    - $monai_gen.handlers.ProgressBar('mask_model')
+    - $@mask_model_evaluator and monai_gen.handlers.Validation(@mask_model_evaluator, interval=@recipe.validation_interval)
+    - $monai_gen.handlers.TensorBoardCurves(Path(@output_dir, 'logs/mask_model'))
+    - ["@mask_model_best", "@mask_model_preview", "@train_handlers", "@mask_model_handlers"]
+    - ["@mask_model_checkpointer", "@mask_model_export"]
+
 # === The generate stage
 held_out_cases: $cases_of_run(@dataset, @mask_split or 'held_out', limit=@recipe.max_masks)
 
@@ -770,6 +891,7 @@ synthesizer:
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
 
@@ -810,12 +932,9 @@ study:
   strict: false
 
 segmenter_network:
-  _target_: monai.networks.nets.SegResNet
+  _target_: monai_gen.segmentation.coarse_unet.CoarseUNet
   _mode_: callable
-  init_filters: 16
-  blocks_down: [1, 1, 1]
-  blocks_up: [1, 1]
-  norm: [group, {num_groups: 4}]
+  channels: [24, 32, 64]
 
 segmenter_augmentation:
   _target_: monai.transforms.Compose
@@ -823,7 +942,7 @@ segmenter_augmentation:
     - _target_: monai.transforms.RandAffined
       keys: [image, label]
       mode: [bilinear, nearest]
-      prob: 0.5
+      prob: 0.25
       rotate_range: [0.2, 0.2, 0.2]
       scale_range: [0.12, 0.12, 0.12]
       padding_mode: border
@@ -836,6 +955,7 @@ segmenter_recipe:
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: $@max_steps or @segmenter_steps
+  learning_rate: 0.02
   patch_size: $@recipe.segmenter_patch_size
   transform: "@segmenter_augmentation"
   device: "@device"

@@ -40,7 +40,7 @@ model_dir: $'models/' + @variant  # The model folder.
 mask_split: null            # Whose masks to use: held_out, training or all.
 mask_library: null          # A folder or list of masks to choose from by anatomy and region.
 generate_masks: false       # Draw new masks from the model's mask model.
-output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_format: nifti        # With dicom, each sample is also a series and a SEG. A cohort can also be nnunet.
 num_steps: null             # Number of sampling steps; null is the model's.
 solver: null                # The solver: euler, multistep or tapered.
 mask_guidance: null         # How strongly a sample follows its mask; null is the model's, and 1 is off.
@@ -66,8 +66,11 @@ label: null                 # The label map of a single scan.
 edit: insert                # What to do with a scan: insert, remove, extend or counterfactual.
 edit_labels: []             # The labels to insert or remove; empty is the model's lesions.
 lesion_mask: null           # A mask of the lesion to insert; null is a random one.
-host_labels: []             # The labels in which a random lesion may lie; empty is any tissue.
-lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
+host_labels: []             # The labels in which a new lesion may lie; empty is where real ones do.
+lesion_radius_mm: null      # The range of a new lesion's radius; null follows the real ones.
+lesion_count: null          # The range of the number of new lesions in a scan; null follows the real ones.
+lesion_contrast: null       # The range of a new lesion's contrast, where 1 is the real lesions' mean.
+lesion_texture: null        # The range of the strength of its texture, where 1 is the real lesions' mean.
 extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
 scan_values: {}             # A counterfactual scan's own covariates and text; empty is its row's.
 keep_mask: false            # Let a counterfactual follow its scan's label map, and save that map with it.
@@ -182,7 +185,12 @@ requests:
     lesions: "@edit_labels"
     hosts: "@host_labels"
     radius_mm: "@lesion_radius_mm"
+    count: "@lesion_count"
+    contrast: "@lesion_contrast"
+    texture: "@lesion_texture"
+    attempts: "@max_attempts"
     extension: "@extend_voxels"
+    painter: profile   # or network
     blend: 2   # beyond the region and this many voxels, the scan stays as it is
     context: 32   # the voxels that the model sees around that
 
@@ -206,6 +214,7 @@ synthesizer:
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
   compile: "@compile"

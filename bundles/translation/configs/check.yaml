@@ -53,7 +53,7 @@ preset: auto
 base_model: null            # A model folder to start from.
 # What diffusion works on: learned, voxels, or a pretrained autoencoder's name or folder; null is the model's own, or learned.
 latent_space: null
-backbone: unet              # The denoiser: unet, lean, dit, or the name of a registered class.
+backbone: auto              # The denoiser: lean, unet, dit, or a registered class; auto is the recipe's.
 pretrained_backbone: null   # A diffusers DiT's name or folder, from which the backbone dit starts.
 time_budget: null           # Minutes for the whole run, which then decide its size and steps.
 max_steps: null             # Number of steps of every stage; null is the recipe's.
@@ -64,7 +64,7 @@ activation_checkpointing: false  # Train in less memory and more time.
 keep_best: false            # Store the weights that validated best, not the last.
 patience: null              # Stop a stage after this many validations without a better score.
 num_previews: 2             # Number of cases in each preview picture.
-conditions: null            # What a new U-Net is told, of spacing, modality, region and position.
+conditions: null            # What a new U-Net is told, of spacing, modality, region, position and bearings.
 lora_rank: 0                # Above 0, adapt a trained denoiser with LoRA of this rank.
 contrastive_weight: 0       # Weight of MAISI's region-contrastive term, for which MAISI uses 0.01.
 perceptual_network: null    # A Hugging Face ResNet, which gives the autoencoder a perceptual term.
@@ -83,7 +83,7 @@ mask_split: null            # Whose masks to use: held_out, training or all.
 mask_library: null          # A folder or list of masks to choose from by anatomy and region.
 generate_masks: false       # Draw new masks from the model's mask model.
 num_samples: $1 if @dataset.contrast_roles else 4  # Number of samples for each mask or scan, or else in all.
-output_format: nifti        # With dicom, each sample is also a series and a SEG.
+output_format: nifti        # With dicom, each sample is also a series and a SEG. A cohort can also be nnunet.
 output_size: null           # The size in voxels, in RAS order, where no mask file gives it.
 spacing: null               # The spacing in mm, where no mask file gives it.
 num_steps: null             # Number of sampling steps; null is the model's.
@@ -113,8 +113,11 @@ label: null                 # The label map of a single scan.
 edit: insert                # What to do with a scan: insert, remove, extend or counterfactual.
 edit_labels: []             # The labels to insert or remove; empty is the model's lesions.
 lesion_mask: null           # A mask of the lesion to insert; null is a random one.
-host_labels: []             # The labels in which a random lesion may lie; empty is any tissue.
-lesion_radius_mm: null      # The range of a random lesion's radius; null is 3 to 5 voxels.
+host_labels: []             # The labels in which a new lesion may lie; empty is where real ones do.
+lesion_radius_mm: null      # The range of a new lesion's radius; null follows the real ones.
+lesion_count: null          # The range of the number of new lesions in a scan; null follows the real ones.
+lesion_contrast: null       # The range of a new lesion's contrast, where 1 is the real lesions' mean.
+lesion_texture: null        # The range of the strength of its texture, where 1 is the real lesions' mean.
 extend_voxels: [0, 0, 0, 0, 0, 8]  # Voxels to add left, right, behind, in front, below and above.
 scan_values: {}             # A counterfactual scan's own covariates and text; empty is its row's.
 keep_mask: false            # Let a counterfactual follow its scan's label map, and save that map with it.
@@ -451,7 +454,7 @@ scheduler:
 
 # Any backbone gets those of these arguments that its constructor names, and num_channels also as `channels`.
 unet_network:
-  _target_: $monai_gen.networks.backbones.backbone_class(@backbone)
+  _target_: $monai_gen.networks.backbones.backbone_class(@recipe.backbone)
   _mode_: callable
   spatial_dims: $@dataset.spatial_dims
   in_channels: $@model.latent_channels()
@@ -512,7 +515,8 @@ diffusion_patches:
   few_shapes: "@compile"
   max_repeats: 10   # of a case in an epoch, if its class of a covariate is rare
   seed: "@seed"
-  body_dropout: 0.25   # the share of masks that are shown without an added body label
+  labelled_repeats: 3   # where only some cases have labels
+  body_dropout: 0.75   # the share of masks that are shown without an added body label
 
 diffusion_validation_patches:
   _target_: monai_gen.data.LatentPatches
@@ -538,7 +542,7 @@ diffusion_length: $@max_steps or @recipe.diffusion_steps
 
 diffusion_optimizer:
   _target_: monai_gen.engines.OptimizerStep
-  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate)
+  optimizer: $monai_gen.engines.make_optimizer(@recipe.optimizer, @diffusion_denoiser.parameters(), @learning_rate or @recipe.diffusion_learning_rate, @recipe.diffusion_weight_decay)
   schedule: $monai_gen.engines.WarmupDecay(@diffusion_length, @recipe.warmup_steps)
   accumulation_steps: "@accumulation_steps"
   max_grad_norm: $@recipe.max_grad_norm
@@ -805,7 +809,12 @@ requests:
     lesions: "@edit_labels"
     hosts: "@host_labels"
     radius_mm: "@lesion_radius_mm"
+    count: "@lesion_count"
+    contrast: "@lesion_contrast"
+    texture: "@lesion_texture"
+    attempts: "@max_attempts"
     extension: "@extend_voxels"
+    painter: profile   # or network
     blend: 2   # beyond the region and this many voxels, the scan stays as it is
     context: 32   # the voxels that the model sees around that
   degradation: "@degradation"
@@ -830,6 +839,7 @@ synthesizer:
   intensity: $@model.manifest.intensity
   guidance: $@model.manifest.sampling.guidance_for(@sampling_denoiser.conditioners, @guidance)
   body_label: $@model.manifest.labels.body
+  clears_air: $@model.manifest.labels.clears_air
   precision: "@precision"
   cast: true
 
@@ -870,12 +880,9 @@ study:
   strict: false
 
 segmenter_network:
-  _target_: monai.networks.nets.SegResNet
+  _target_: monai_gen.segmentation.coarse_unet.CoarseUNet
   _mode_: callable
-  init_filters: 16
-  blocks_down: [1, 1, 1]
-  blocks_up: [1, 1]
-  norm: [group, {num_groups: 4}]
+  channels: [24, 32, 64]
 
 segmenter_augmentation:
   _target_: monai.transforms.Compose
@@ -883,7 +890,7 @@ segmenter_augmentation:
     - _target_: monai.transforms.RandAffined
       keys: [image, label]
       mode: [bilinear, nearest]
-      prob: 0.5
+      prob: 0.25
       rotate_range: [0.2, 0.2, 0.2]
       scale_range: [0.12, 0.12, 0.12]
       padding_mode: border
@@ -896,6 +903,7 @@ segmenter_recipe:
   network: "@segmenter_network"
   folder: $Path(@output_dir, 'cache/segmenters')
   steps: $@max_steps or @segmenter_steps
+  learning_rate: 0.02
   patch_size: $@recipe.segmenter_patch_size
   transform: "@segmenter_augmentation"
   device: "@device"

@@ -7,6 +7,8 @@ from monai_gen.data.volume import Volume
 
 BODY_HU = -800
 _TABLE_THICKNESS_MM = 6.0
+# A region whose median is above this may be a lung. Tissue under this share of the largest piece is a speck.
+_OPEN_AIR_HU, _SPECK = -950, 0.002
 
 
 def body_mask(ct: Volume) -> np.ndarray:
@@ -24,6 +26,21 @@ def body_mask(ct: Volume) -> np.ndarray:
     kept = (volumes == volumes.max()) | ((volumes > 0.02 * volumes.max()) & (widths < 3 * heights))
     body = ndimage.maximum_filter(np.r_[False, kept][pieces], (3, 3, 1)) & tissue
     return np.stack([ndimage.binary_fill_holes(plane) for plane in np.moveaxis(body, 2, 0)], axis=2)
+
+
+def open_air(ct: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """The air around the body in a RAS CT, with the specks in it. Labels and enclosed air are no part of it."""
+    pieces, _ = ndimage.label(ct > BODY_HU)
+    volumes = np.bincount(pieces.ravel())
+    volumes[0] = 0
+    body = (volumes > _SPECK * volumes.max())[pieces] | (label > 0)
+    air = np.zeros_like(body)
+    for z in range(ct.shape[2]):
+        regions, count = ndimage.label(~ndimage.binary_fill_holes(body[..., z]))
+        if count:
+            medians = ndimage.median(ct[..., z], regions, np.arange(1, count + 1))
+            air[..., z] = np.r_[False, medians < _OPEN_AIR_HU][regions]
+    return air
 
 
 def with_body(label: Volume, ct: Volume, body_label: int) -> Volume:

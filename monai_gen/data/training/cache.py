@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
 from monai_gen.data.cases import Case
+from monai_gen.data.labels.landmarks import label_points
 from monai_gen.data.slices import Factor
 from monai_gen.data.training.augmentation import CODE_LENGTH, AugmentedCopies
 from monai_gen.data.training.dataset import TrainingData
@@ -16,9 +16,7 @@ from monai_gen.data.training.keyed_cache import KeyedCache
 from monai_gen.data.training.packing import packed, rounded
 from monai_gen.errors import UserError
 from monai_gen.utils.files import content_checksum
-from monai_gen.utils.seeding import numpy_generator
 
-_POINTS_PER_LABEL = 16
 # Half a HU in the default window.
 _RESAMPLED_STEP = 2**-12
 
@@ -141,17 +139,3 @@ def statistics_of(moments: Sequence[Tensor]) -> tuple[list[float], list[float]]:
     count, total, squares = torch.stack(list(moments)).sum(0)
     mean = total / count
     return mean.tolist(), (squares / count - mean.square()).clamp(min=1e-12).rsqrt().tolist()
-
-
-def label_points(label: np.ndarray, name: str) -> Tensor:
-    """The same number of voxels from each label, as rows (label, x, y, z), to centre patches on."""
-    rng, rows = numpy_generator("points", name), []
-    for value, box in enumerate(ndimage.find_objects(label), start=1):
-        if box is not None:
-            inside = label[box] == value
-            ends = np.cumsum([np.count_nonzero(plane) for plane in inside])
-            for number in rng.choice(ends[-1], _POINTS_PER_LABEL):
-                x = ends.searchsorted(number, side="right")
-                point = x, *divmod(np.flatnonzero(inside[x])[number - ends[x]], inside.shape[2])
-                rows.append([value, *np.add(point, [axis.start for axis in box])])
-    return torch.tensor(np.array(rows, dtype=np.int64).reshape(-1, 4))

@@ -15,7 +15,7 @@ _MAX_CATEGORIES = 64
 # With this many cases, a column that differs for every one of them names them.
 _FEWEST_IDS = 5
 # A number with so few values, such as 0 and 1 or a grade, names classes.
-_MOST_NUMBERED_CLASSES = 8
+MOST_NUMBERED_CLASSES = 8
 # Repeats of fewer patients would teach those patients, and not their class.
 _FEWEST_REPEATED = 5
 _MISSING = {"na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "unknown", "-", "?", "."}
@@ -107,7 +107,7 @@ def rare_class_repeats(
         if value:
             classes[value.casefold() if (number := _number(value)) is None else number].append(name)
     is_numeric = not categorical and all(isinstance(key, float) for key in classes)
-    if is_numeric and len(classes) > _MOST_NUMBERED_CLASSES:
+    if is_numeric and len(classes) > MOST_NUMBERED_CLASSES:
         return {}
     commonest = max(map(len, classes.values()), default=0)
     return {

@@ -1,95 +1,180 @@
 """A training set seen as label maps alone, for a model that generates masks."""
 
-from collections import Counter
+import json
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import ndimage, stats
+from tqdm import tqdm
 
 from monai_gen.data.cases import Case
+from monai_gen.data.labels.anatomy import FEWEST_SHARING, MaskFacts, mask_facts, norms_of
+from monai_gen.data.labels.mask_code import MaskCode, coarsened, nearest_places
 from monai_gen.data.labels.names import describe_labels, ignore_label, label_ids
 from monai_gen.data.training.dataset import TrainingData
-from monai_gen.data.volume import Volume
+from monai_gen.data.training.keyed_cache import KeyedCache, open_tensors
+from monai_gen.data.training.population import ABSENT, Population, Traits
 from monai_gen.errors import UserError
+from monai_gen.utils.seeding import torch_generator
 
-ABSENT = -1.0
+logger = logging.getLogger(__name__)
+
+# A cached box has at most this many voxels for each of the code's.
+_FINER = 12
+_NEARLY_ALL = 0.9
+# So many masks are coded and decoded at the start, and each label should keep this share of its voxels.
+_TRIED, _LEAST_KEPT = 5, 0.5
+# Exact sizes would tell the denoiser which patient it sees.
+_CONTEXT_NOISE = 0.1
 
 
-def size_context(sizes: Sequence[float]) -> list[float]:
-    """Sizes as the U-Net reads them: centred, and large enough for a short run to learn from."""
-    return [30 * (max(size, -0.5) - 0.5) for size in sizes]
+class _BoxCache(KeyedCache[Case]):
+    """For each case, the box around its labels, with the ends of that box and the facts of the whole mask."""
+
+    _version = 1
+
+    def __init__(self, folder: Path, data: TrainingData, voxels: int) -> None:
+        super().__init__(folder, voxels, ignore_label(data.label_names))
+        self.data, self.voxels = data, voxels
+
+    def _stem(self, key: Case) -> str:
+        return f"{key.name}-{self.data.facts[key.name].digest[:12]}"
+
+    def described(self, case: Case) -> tuple[np.ndarray, MaskFacts]:
+        """The box's first voxel and its size, as two rows, and the facts. An empty mask's box is the whole scan."""
+        if not self.has(case):
+            mask = self.data.network_label(case)
+            assert mask is not None
+            label = np.where(mask.array[0] == ignore_label(self.data.label_names), 0, mask.array[0])
+            box = next(iter(ndimage.find_objects((label > 0).view(np.uint8))), tuple(map(slice, [0] * 3, label.shape)))
+            size = label[box].shape
+            kept = label[box][np.ix_(*map(nearest_places, coarsened(size, mask.spacing, self.voxels), size))]
+            tensors = {"label": torch.from_numpy(kept), "box": torch.tensor([[axis.start for axis in box], size])}
+            self._write(case, tensors, facts=json.dumps(list(mask_facts(label, mask.spacing).items())))
+        with open_tensors(self.path(case)) as file:
+            return file.read("box").numpy(), {tuple(key): value for key, value in json.loads(file.metadata["facts"])}
 
 
-@dataclass(frozen=True)
-class LabelData(TrainingData):
-    """As for MAISI's mask model, the autoencoder reads bit planes and gives a score for each of ``labels``.
+class MaskSurvey:
+    """All that a mask model takes from the training masks, beside what its denoiser learns.
 
     Args:
-        sizes: by case, for each of ``size_labels``, the share of training cases in which that label is smaller, or
-            -1 if the case lacks it.
+        size_labels: those whose sizes can be asked for; by default all.
+        side: the code has about the voxels of a cube of this side.
+        levels: of the denoiser.
+
+    Attributes:
+        traits: by case. A size is the share of training cases in which that label is smaller.
+        norms: the usual pieces and neighbours.
         one_piece: the labels that are one connected piece in nine training cases of ten.
     """
 
-    size_labels: Sequence[int] = ()
-    sizes: Any = None
-    one_piece: Sequence[int] = ()
+    def __init__(
+        self, data: TrainingData, cache: Path, *, size_labels: Sequence[int | str] = (), side: int, levels: int
+    ) -> None:
+        self.data, self.cache = data, _BoxCache(cache, data, _FINER * side**3)
+        self.train, self.validation = ([case for case in own if case.label] for own in (data.train, data.validation))
+        self.size_labels = chosen_size_labels(data, size_labels)
+        reading = tqdm([*self.train, *self.validation], "reading masks", unit="mask", delay=2)
+        described = {case.name: self.cache.described(case) for case in reading}
+        boxes, facts = zip(*(described[case.name] for case in self.train), strict=True)
+        norms, labels = norms_of(facts), _foreground(data)
+        self.norms = [norm for norm in norms if norm.kind != "size" and norm.num_masks >= FEWEST_SHARING]
+        whole = {label: np.mean([own.get(("pieces", label, 0), 1) == 1 for own in facts]) for label in labels}
+        self.one_piece = [label for label in labels if whole[label] >= _NEARLY_ALL]
+        seen = [[own[key] for own in facts if (key := ("size", label, 0)) in own] for label in self.size_labels]
+        self.traits = {case.name: self._traits(case, *described[case.name], seen) for case in reading.iterable}
+        patients = [data.patients.get(case.name, case.name) for case in self.train]
+        self.population = Population.fit([self.traits[case.name] for case in self.train], patients, data.categorical)
+        shapes = [box[1] for box, own in zip(boxes, facts, strict=True) if own]
+        usual = np.median(shapes, axis=0).round().astype(int).tolist()
+        spacing = np.median(data.spacings, axis=0).tolist()
+        self.code = MaskCode.fit([0, *labels], norms, usual, spacing, voxels=side**3, multiple=2 ** (levels - 1))
+        self._name_lost_labels()
 
-    @classmethod
-    def of(cls, data: TrainingData, size_labels: Sequence[int | str] | None = None) -> "LabelData":
-        if not data.labelled:
-            raise UserError("A mask model needs training cases with labels.")
-        data = replace(data, **{role: [c for c in getattr(data, role) if c.label] for role in ("train", "validation")})  # type: ignore[arg-type]
-        foreground = [label for label in data.labels if label and label != ignore_label(data.label_names)]
-        chosen = label_ids(size_labels, data.label_names, setting="size_labels") if size_labels else foreground
-        if absent := set(chosen) - set(foreground):
-            raise UserError(
-                f"size_labels has {describe_labels(absent, data.label_names)}, which no training case contains."
-            )
-        volumes, whole = [], Counter[int]()
-        for number, case in enumerate(data.cases):
-            mask = case.read_mask()
-            volumes.append(np.bincount(mask.array.ravel(), minlength=max(chosen) + 1)[chosen] * np.prod(mask.spacing))
-            for label, box in enumerate(ndimage.find_objects(mask.array[0]) if number < len(data.train) else [], 1):
-                whole[label] += box is None or ndimage.label(mask.array[0][box] == label, np.ones((3, 3, 3)))[1] == 1
-        ranks = [
-            np.where(own > 0, stats.percentileofscore(seen[seen > 0], own, kind="mean") / 100, ABSENT).round(3)
-            for own, seen in zip(np.transpose(volumes), np.transpose(volumes[: len(data.train)]), strict=True)
+    def _name_lost_labels(self) -> None:
+        had, kept = np.zeros((2, max(self.code.labels) + 1))
+        for case in (tried := self.train[:: len(self.train) // _TRIED + 1]):
+            box = self.cache.read(case, "label")
+            label, decoded = box.numpy(), self.code.decode(self.code.encode(box), box.shape)
+            had += np.bincount(label.ravel(), minlength=len(had))
+            kept += np.bincount(label[label == decoded], minlength=len(had))
+        shown = {label for case in tried for label in self.data.facts[case.name].labels} & {*self.code.labels[1:]}
+        if lost := [label for label in shown if kept[label] <= _LEAST_KEPT * had[label]]:
+            logger.warning(
+                "These labels are too small for the mask model's grid of %s, so its masks will have too little of "
+                "them: %s. Raise mask_model_size.", list(self.code.size), describe_labels(lost, self.data.label_names),
+            )  # fmt: skip
+
+    def _traits(self, case: Case, box: np.ndarray, facts: MaskFacts, seen: Sequence[Sequence[float]]) -> Traits:
+        own, (start, size) = self.data.facts[case.name], box
+        sizes = [
+            ABSENT if volume is None else round(stats.percentileofscore(others, volume, kind="mean") / 100, 3)
+            for volume, others in zip((facts.get(("size", label, 0)) for label in self.size_labels), seen, strict=True)
         ]
-        return cls(
-            **{name: getattr(data, name) for name in data.__dataclass_fields__},
-            size_labels=chosen,
-            sizes={case.name: row for case, row in zip(data.cases, np.transpose(ranks).tolist(), strict=True)},
-            one_piece=[label for label in foreground if whole[label] >= 0.9 * len(data.train)],
+        fields, room = self.data.fields(case), own.shape - size
+        return Traits(
+            sizes,
+            {column: fields[column] for column in self.data.covariate_columns},
+            box=(size * own.spacing).tolist() if facts else [None] * 3,
+            field=np.multiply(own.shape, own.spacing).tolist(),
+            place=np.where(room, start / np.maximum(room, 1), 0.5).tolist() if facts else [None] * 3,
         )
 
     @property
-    def num_channels(self) -> int:
-        return max(len(self.labels) - 1, 1).bit_length()
+    def context_width(self) -> int:
+        return len(self.population.context(self.traits[self.train[0].name])) + 1
 
-    def entries(self, case: Case) -> dict[str, Any]:
-        return super().entries(case) | {"context": [size_context(self.sizes[case.name])]}
 
-    def network_input(self, case: Case) -> Volume:
-        """The bit planes of each voxel's place in ``labels``. A label that training lacks counts as the first."""
-        mask = self.network_label(case)
-        assert mask is not None
-        places = np.zeros(max(*self.labels, int(mask.array.max())) + 1, np.int16)
-        places[self.labels] = range(len(self.labels))
-        classes = places[mask.array[0]]
-        return Volume(
-            np.stack([classes >> bit & 1 for bit in range(self.num_channels)]).astype(np.float32), mask.affine
+def _foreground(data: TrainingData) -> list[int]:
+    return [label for label in data.labels if label and label != ignore_label(data.label_names)]
+
+
+def chosen_size_labels(data: TrainingData, size_labels: Sequence[int | str]) -> list[int]:
+    if not (foreground := _foreground(data)):
+        raise UserError("A mask model needs training cases with labels.")
+    chosen = label_ids(size_labels, data.label_names, setting="size_labels") if size_labels else foreground
+    if absent := set(chosen) - set(foreground):
+        raise UserError(
+            f"size_labels has {describe_labels(absent, data.label_names)}, which no training case contains."
         )
+    return chosen
 
-    def with_classes(self, item: dict[str, Any]) -> dict[str, Any]:
-        """A patch of bit planes, with the autoencoder's target added as ``classes``."""
-        powers = 2 ** torch.arange(self.num_channels).view(-1, 1, 1, 1)
-        return item | {"classes": (item["image"].long() * powers).sum(0, keepdim=True)}
 
-    def label_map(self, planes: np.ndarray) -> np.ndarray:
-        """(X, Y, Z) labels from bit planes, or from the decoder's scores."""
-        if len(planes) == len(self.labels):
-            return np.array(self.labels)[planes.argmax(0)]
-        return np.array(self.labels)[np.tensordot(2 ** np.arange(len(planes)), planes.astype(int), 1)]
+class CodedMasks:
+    """The codes of these cases' masks, as ``image``. Indexed by (epoch, position), each is warped anew.
+
+    The last number of ``context`` is the warp's strength, so that a mask which is drawn with 0 there is not bent.
+    """
+
+    def __init__(self, survey: MaskSurvey, cases: Sequence[Case], *, seed: int = 0) -> None:
+        self.survey, self.data, self.cases, self.seed = survey, survey.data, cases, seed
+        self._positions, self._contexts = survey.code.positions(), dict[str, list[float]]()
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, key: int | tuple[int, int]) -> dict[str, Any]:
+        case = self.cases[key if isinstance(key, int) else key[1]]
+        if case.name not in self._contexts:
+            self._contexts[case.name] = self.survey.population.context(self.survey.traits[case.name])
+        context, warp, generator = torch.tensor(self._contexts[case.name]), 0.0, None
+        if not isinstance(key, int):
+            generator = torch_generator(self.seed, "mask warp", key[0], case.name)
+            warp = float(torch.rand((), generator=generator))
+            context += _CONTEXT_NOISE * torch.randn(len(context), generator=generator)
+        return {
+            "case": case.name,
+            "image": self.survey.code.encode(self.survey.cache.read(case, "label"), warp, generator),
+            "position": self._positions,
+            "context": torch.tensor([[*context, warp]]),
+        }
+
+    def label_map(self, index: int, code: np.ndarray) -> np.ndarray:
+        """A code's labels, in the box of this case."""
+        size = self.survey.cache.read(self.cases[index], "box")[1].tolist()
+        return self.survey.code.decode(torch.from_numpy(code), size)

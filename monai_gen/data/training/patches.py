@@ -1,7 +1,7 @@
 """Datasets of training patches. An item is a pure function of (seed, epoch, case)."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from monai_gen.data.cases import Case
+from monai_gen.data.labels.landmarks import landmarks_of
 from monai_gen.data.slices import Factor, along_axes, latent_positions, slice_places
 from monai_gen.data.training.buckets import bucketed
 from monai_gen.data.training.cache import LatentCache, ScanCache
@@ -169,6 +170,7 @@ class LatentPatches(_Patches):
     """Random patches of fresh posterior draws, unscaled, with each case's spacing, modality and regions.
 
     A slice also has its ``slice_place``, and with a ``PositionConditioner`` in ``reader`` a patch has its ``position``.
+    It has ``landmarks`` if the reader locates labels.
 
     Args:
         cache: the latents that the encode stage wrote, which a config has as ``@latent_cache``.
@@ -186,6 +188,7 @@ class LatentPatches(_Patches):
         body_dropout: the share of the items whose label map loses the body label that the cache added.
         small_size: a second, cheaper size of patch. With it, no patch outgrows its scan.
         small_share: the share of the items that have that size.
+        labelled_repeats: if only some cases are labelled, how often an epoch shows each of those.
         few_shapes: pad whole volumes, and patches of both sizes, to three shapes each, as a compiled network needs.
         max_repeats: above 1, an epoch shows each case of a covariate's rare class up to this many times. A repeat
             has that covariate's column as ``repeated_for``.
@@ -215,6 +218,7 @@ class LatentPatches(_Patches):
         small_share: float = 0.0,
         few_shapes: bool = False,
         max_repeats: int = 1,
+        labelled_repeats: int = 1,
     ) -> None:
         if extras and cache.copies and augmented_share:
             raise UserError(
@@ -222,6 +226,7 @@ class LatentPatches(_Patches):
             )
         self.augmented_share, self.body_dropout = augmented_share, body_dropout
         self._has_position = "position" in getattr(reader, "conditioners", ())
+        self._located = getattr(reader, "located_labels", [])
         cases = [case for case in cases if case.label or with_unlabelled or not labelled]
         cache.require(cases)
         self.factors = np.array(along_axes(cache.factor, cache.data.spatial_dims))
@@ -234,6 +239,8 @@ class LatentPatches(_Patches):
         self.conditions = _CaseConditions(cache.data, cases, reader)
         self.columns = self.conditions.columns
         self._repeated_for = [""] * len(cases)
+        if labelled and not all(case.label for case in cases):
+            self._repeat(cases, {case.name: labelled_repeats - 1 for case in cases if case.label}, "")
         for column in cache.data.covariate_columns:
             self._repeat_rare_classes(cases, column, max_repeats)
 
@@ -242,12 +249,14 @@ class LatentPatches(_Patches):
         repeats = rare_class_repeats(
             values, self.data.patients, max_repeats=max_repeats, categorical=column in categorical
         )
+        self._repeat(cases, repeats, column)
+
+    def _repeat(self, cases: Sequence[Case], repeats: Mapping[str, int], column: str) -> None:
+        """Each repeat has a name of its own, and so its own random numbers."""
         for case in cases:
             for number in range(repeats.get(case.name, 0)):
                 self.cases.append(case)
-                self.names.append(
-                    f"{case.name} (repeat {number + 1} for {column})"
-                )  # It gets random numbers of its own.
+                self.names.append(f"{case.name} (repeat {number + 1} for {column or 'its labels'})")
                 self._repeated_for.append(column)
 
     def _draw(self, epoch: int, index: int, rng: np.random.Generator) -> Item:
@@ -281,6 +290,9 @@ class LatentPatches(_Patches):
             item["slice_place"] = slice_places(shape[2])[start[2]]
         if self._has_position:
             item["position"] = latent_positions(corner, size, shape, factors)
+        if self._located:
+            marked = cache.read(case, "points") if case.label else torch.zeros(0, 4)
+            item["landmarks"] = landmarks_of(marked, self._located, shape)
         if self.labelled:
             item["label"] = self._label(cache, Patch(case, corner, tuple(size), rng))
         for extra in self.extras:

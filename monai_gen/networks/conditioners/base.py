@@ -78,8 +78,12 @@ class Conditioner(nn.Module):
         raise NotImplementedError
 
     def null(self, inputs: Inputs) -> Inputs:
-        """The inputs that stand for "not given", which training dropout and guidance both use."""
+        """The inputs that stand for "not given", which dropout gives in training."""
         return {key: torch.zeros_like(value) for key, value in inputs.items()}
+
+    def opposite(self, batch: Batch, inputs: Inputs) -> Inputs:
+        """The inputs that guidance steers away from, which by default are the null ones."""
+        return self.null(inputs)
 
     def fields_of(self, case: Case) -> dict[str, str]:
         """What ``read`` is given for a case."""

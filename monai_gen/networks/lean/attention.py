@@ -29,7 +29,7 @@ def rotated(heads: Tensor, size: Sequence[int]) -> Tensor:
     What is learnt on patches then holds anywhere in a larger volume.
     """
     pairs, device = HEAD_WIDTH // 2, heads.device
-    rates = torch.logspace(math.log10(_FASTEST), math.log10(_SLOWEST), -(-pairs // len(size)), device=device)
+    rates = 10 ** torch.linspace(math.log10(_FASTEST), math.log10(_SLOWEST), -(-pairs // len(size)), device=device)
     places = torch.stack(torch.meshgrid(*(torch.arange(side, device=device) for side in size), indexing="ij"), dim=-1)
     angles = (rates[:, None] * places[..., None, :]).flatten(-2)[..., None, :pairs]
     first, second = heads.chunk(2, dim=-1)

@@ -94,7 +94,7 @@ class _Encoder(nn.Module):
         needed = [*self.vector_embeds, *(["class_labels"] if self.class_embed else [])]
         if missing := [name for name in needed if inputs.get(name) is None]:
             raise ValueError(f"{type(self).__name__} was built to read {' and '.join(missing)}, and was given none.")
-        angles = timesteps.float()[:, None] * torch.logspace(_SLOWEST, _FASTEST, _WAVES, device=timesteps.device)
+        angles = timesteps.float()[:, None] * 10 ** torch.linspace(_SLOWEST, _FASTEST, _WAVES, device=timesteps.device)
         embedding = self.time_embed(torch.cat([angles.sin(), angles.cos()], dim=1))
         if self.class_embed:
             embedding = embedding + self.class_embed(inputs["class_labels"])

@@ -107,6 +107,10 @@ class TunedConv3d(nn.Conv3d):
         float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if input[:, 0].numel() <= min(_FEW_VOXELS, self.out_channels) * self.stride[0] ** 3:
             return self._as_product(input, float32)
+        is_thin = any(side < size for side, size in zip(input.shape[2:], self.kernel_size, strict=True))
+        if is_thin and not float32 and self.weight.requires_grad and torch.is_grad_enabled():
+            # On a grid thinner than the kernel, oneDNN's bf16 gradient of the weight reads and writes stray memory.
+            return self._as_product(input, float32)
         if float32:
             return convolve(input, self._kernel(), self.bias, self.stride, self.padding)  # type: ignore[arg-type]
         return self._conv_forward(input, self._kernel(), self.bias)

@@ -21,7 +21,8 @@ from monai_gen.inferers.streaming.layers import NotStreamableError
 from monai_gen.networks import Architecture
 from monai_gen.networks.architecture import controlnet_architecture, with_compression
 from monai_gen.networks.autoencoders import latent_channels
-from monai_gen.networks.backbones import backbone_architecture
+from monai_gen.networks.backbones import backbone_architecture, with_room_for
+from monai_gen.networks.conditioners.masks import LabelConditioner
 from monai_gen.networks.conditioners.unet_inputs import conditioners_for
 from monai_gen.networks.denoiser import controlled_prediction
 from monai_gen.networks.protocols import takes
@@ -32,6 +33,7 @@ from monai_gen.runner.planning.meta_memory import peak_bytes
 from monai_gen.runner.references import map_leaves
 from monai_gen.runner.run import Run
 from monai_gen.runner.stages import Stage
+from monai_gen.weights.families.diffusion import located
 from monai_gen.weights.pretrained_dit import pretrained_transformer
 
 # Of what is free, as `device_memory_gb` takes by default.
@@ -73,10 +75,13 @@ class GpuCount:
             self.run.changed(unet_network=declared).value("unet_network"), channels, self.factors.tolist()
         )
         source = self.setting("pretrained_backbone")
+        if any(self.data.labels) and self.setting("recipe").mask_input == "concat":
+            marked = located(self.data.labels, (), self.setting("recipe").conditions)
+            own = with_room_for(own, [LabelConditioner(self.data.labels, self.factors.tolist(), located=marked)])
         return pretrained_transformer(own, source).architecture if source else own
 
     def _trains_controlnet(self) -> bool:
-        is_wanted = self.data.labelled and self.setting("mask_input") not in ("concat", "unused")
+        is_wanted = self.data.labelled and self.setting("recipe").mask_input not in ("concat", "unused")
         return is_wanted and takes(self._unet.skeleton(), "residuals")
 
     @cached_property

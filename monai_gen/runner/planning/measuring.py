@@ -17,6 +17,7 @@ from pydantic import BaseModel, PositiveFloat, ValidationError
 from monai_gen import distributed
 from monai_gen.errors import UserError, brief
 from monai_gen.inferers.streaming.budget import GIB
+from monai_gen.runner.denoiser_choice import with_denoiser
 from monai_gen.runner.planning.costs import StageCost
 from monai_gen.runner.planning.rehearsal import rehearsed_costs
 from monai_gen.runner.recipe import RECIPE_VALUES, Recipe
@@ -51,7 +52,7 @@ class _Timings(BaseModel):
 def recipe_of(run: Run, **arguments: Any) -> Recipe:
     """The config's recipe, with the values that its run began with, and with these further arguments."""
     preset = distributed.on_main(partial(kept_preset, run.output_dir, run.value("preset")))
-    own: dict[str, Any] = {"kept": distributed.on_main(partial(kept_values, run.output_dir, preset))}
+    own: dict[str, Any] = {"kept": distributed.on_main(lambda: with_denoiser(run, kept_values(run.output_dir, preset)))}
     own |= {"preset": preset} if preset != run.value("preset") else {}
     own |= {name: x for name in ("time_budget", "max_steps", "accumulation_steps") if (x := run.value(name))}
     data = run.shared.get("dataset")

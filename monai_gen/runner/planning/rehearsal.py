@@ -92,7 +92,8 @@ class _Rehearsal:
         return cost
 
     def _rehearse(self, stage: Stage, cost: StageCost) -> None:
-        own = {"encode": self._encoding, "generate": self._generation, "evaluate": self._report}
+        own = {"encode": self._encoding, "generate": self._generation, "evaluate": self._report, "cohort": self._report}
+        own["lesions"] = self._once
         rehearse: Callable[[Stage, StageCost], None] = self._training if stage.trains else own.get(stage.name, _unknown)
         try:
             with recording_peaks(cost, self.device):
@@ -173,6 +174,9 @@ class _Rehearsal:
         cost.work = f"{len(self.data.cases) + copies * len(self.data.train):,} scans"
         cost.seconds = whole / few * timed(self._built(stage.engine).run, self.device)
         cost.disk_bytes = round(whole / few * size_of(self.scratch / "cache/latents"))
+
+    def _once(self, stage: Stage, cost: StageCost) -> None:
+        cost.work, cost.seconds = "learnt already", timed(self._built(stage.engine).run, self.device)
 
     def _generation(self, stage: Stage, cost: StageCost) -> None:
         requests, held_out = self._built("requests"), self._built("held_out_cases") or ()

@@ -35,6 +35,7 @@ from monai_gen.weights.run_model import RunModel
 logger = logging.getLogger(__name__)
 
 _VOLUME_ROLES = ("mask", "scan", "code")
+_MOST_LOCATED = 6
 
 
 def _architecture(model: RunModel, declared: partial) -> Architecture:
@@ -55,23 +56,40 @@ def start_concatenated_mask(
     mask_input: str = "auto",
     *,
     body_label: int | None = None,
+    lesions: Sequence[int] = (),
     beside: Sequence[Conditioner] = (),
+    conditions: Sequence[str] = (),
 ) -> list[Conditioner]:
     """The conditioner through which the backbone itself reads the mask, if it is to.
 
     ``auto`` leaves the mask to a ControlNet wherever the backbone takes residuals. A backbone that reads a mask, scan
-    or code through one of the conditioners ``beside`` gets no other.
+    or code through one of the conditioners ``beside`` gets no other. A base model's labels keep their channels, and
+    new ones follow. With ``bearings`` among the ``conditions``, a new one locates some of the labels.
     """
     labels, base = [label for label in data.labels if label], model.base_manifest
-    if mask_input == "unused" or any(item.role in _VOLUME_ROLES for item in beside):
+    if any(item.role in _VOLUME_ROLES for item in beside):
         return []
-    if base.scan_task is None and (known := base.conditioner("LabelConditioner")):
-        return [] if set(labels) <= set(known.arguments["labels"]) else [LabelConditioner(labels, model.factor())]
-    if mask_input != "concat" and (not labels or takes(unet := _skeleton(model, declared), "residuals")):
+    if base.scan_task is None and (stored := base.conditioner("LabelConditioner")):
+        if mask_input in ("controlnet", "unused"):
+            raise UserError(f"mask_input is {mask_input}, but base_model reads masks as input channels. Unset it.")
+        known = stored.build()
+        labels = list(dict.fromkeys([*known.labels, *labels, body_label or 0]))
+        return [LabelConditioner(labels, known.factor, [*known.lesions, *lesions], known.located)]
+    if mask_input == "unused" or not labels:
+        return []
+    if mask_input != "concat" and takes(unet := _skeleton(model, declared), "residuals"):
         return []
     if mask_input == "controlnet":
         raise UserError(f"mask_input is controlnet, but {type(unet).__name__} takes no residuals. Set it to concat.")
-    return [LabelConditioner([*labels, body_label or 0], model.factor())]
+    if "bearings" in conditions and ("position" not in conditions or data.spatial_dims != 3):
+        raise UserError("conditions has bearings, which need volumes and position. Add that, or leave bearings out.")
+    return [LabelConditioner([*labels, body_label or 0], model.factor(), lesions, located(labels, lesions, conditions))]
+
+
+def located(labels: Sequence[int], lesions: Sequence[int], conditions: Sequence[str]) -> list[int]:
+    """A few labels tell a place as well as many. A lesion may lie anywhere, so it tells none."""
+    organs = [label for label in labels if label and label not in lesions and "bearings" in conditions]
+    return organs[:: 1 + (len(organs) - 1) // _MOST_LOCATED] if organs else []
 
 
 def start_augmentation_code(model: RunModel, declared: partial, augmented: bool) -> list[Conditioner]:
@@ -87,7 +105,26 @@ def _new_unet(own: Architecture, added: Sequence[Conditioner], pretrained: str |
     return own.build(seed, "unet") if pretrained is None else pretrained_transformer(own, pretrained, seed)
 
 
-def _widened_for(unet: Any, added: Sequence[Conditioner]) -> Any:
+def _continued_mask(model: RunModel, extra: Sequence[Conditioner]) -> LabelConditioner | None:
+    """The one of these that reads the base model's labels in the same channels, and maybe others after them."""
+    own = next((item for item in extra if isinstance(item, LabelConditioner)), None)
+    if own is None or (stored := model.base_manifest.conditioner("LabelConditioner")) is None:
+        return None
+    known = stored.build()
+    return own if (own.labels[: len(known.labels)], own.located) == (known.labels, known.located) else None
+
+
+def _added(model: RunModel, extra: Sequence[Conditioner]) -> list[Conditioner]:
+    return lacking_in_base(model, [item for item in extra if item is not _continued_mask(model, extra)])
+
+
+def _widened_for(model: RunModel, unet: Any, extra: Sequence[Conditioner]) -> Any:
+    if (mask := _continued_mask(model, extra)) is not None:
+        stored = [item.build() for item in model.base_manifest.conditioners]
+        place = [item.name for item in stored].index(mask.name)
+        if new := mask.channels - stored[place].channels:
+            unet = widened(unet, new, before_last=sum(item.channels for item in stored[place + 1 :]))
+    added = _added(model, extra)
     refuse_new_context(added)
     refuse_unread(unet, added)
     channels = sum(conditioner.channels for conditioner in added)
@@ -117,7 +154,7 @@ def start_unet(
             raise UserError(
                 "An adapter cannot hold a conditioner's own weights, such as a code's encoder. Unset lora_rank."
             )
-        unet = _widened_for(unet, lacking_in_base(model, extra))
+        unet = _widened_for(model, unet, extra)
     return channels_last(add_lora(unet, lora_rank, seed=model.seed) if lora_rank else unet)
 
 
@@ -140,12 +177,15 @@ def start_conditioners(
     A new backbone does without the ``wanted`` conditions that it does not accept, unless they are ``required``.
     """
     if model.base is not None and model.base_has_generator:
-        own = model.base.conditioners(**outside)
+        own, mask = model.base.conditioners(**outside), _continued_mask(model, extra)
+        own = [mask if mask is not None and item.name == mask.name else item for item in own]
     else:
         has_tokens = any(conditioner.context_width for conditioner in extra)
         own = conditioners_for(unet, scale=scale, wanted=None if wanted is None else [*wanted, *required])
         own = [item for item in own if not (has_tokens and item.name == "context")]
-        names = {item.name for item in (*own, *extra)}
+        if "bearings" in required and not any(getattr(item, "located", ()) for item in extra):
+            raise UserError("conditions has bearings, which need labelled organs and mask_input concat. Leave it out.")
+        names = {"bearings", *(item.name for item in (*own, *extra))}
         if refused := [name for name in required if name not in names]:
             raise UserError(
                 f"{type(unet).__name__} does not accept the condition {refused[0]}. Use a backbone that does, or set "
@@ -153,7 +193,7 @@ def start_conditioners(
             )
         if unread := [name for name in wanted or () if name not in names]:
             logger.info("%s is not told the %s, which it does not accept.", type(unet).__name__, " or ".join(unread))
-    return model.connected([*own, *with_seeded_weights(lacking_in_base(model, extra), model.seed)], **outside)
+    return model.connected([*own, *with_seeded_weights(_added(model, extra), model.seed)], **outside)
 
 
 def _early_parts(unet: Any, early: Any) -> dict[str, nn.Module]:
@@ -180,14 +220,15 @@ def save_unet(
     """``guidance`` has default scales by conditioner. LoRA is merged in, and also saved by itself.
 
     ``early`` is the trainer's ``EarlyWeights``, if it has any. ``num_steps`` becomes the default of sampling.
-    ``mask_guidance`` and ``body_label``, the one that was made from the CT, are for a concatenated mask.
+    ``mask_guidance`` and ``body_label``, the one that was made from the CT, are for a concatenated mask. A base
+    model that reads one keeps its own scale.
     """
     unet, conditioners, before, base = denoiser.unet, denoiser.conditioners, model.manifest, model.base_manifest
     sections: dict[str, Any] = generator_sections(model, denoiser, data) | with_terms_of(unet, before)
     sections["unet_reads_augmentation"] = denoiser.unet_reads_augmentation
     early_parts = _early_parts(unet, early)
     scales = {name: scale for name, scale in before.sampling.guidance.items() if name != EARLY}
-    scales |= {} if mask_guidance is None else {"mask": mask_guidance}
+    scales |= {} if mask_guidance is None or base.conditioner("LabelConditioner") else {"mask": mask_guidance}
     scales |= denoiser.by_name(guidance or {}) | ({EARLY: early.guidance} if early_parts else {})
     num_steps = num_steps or before.sampling.num_steps
     sampling = before.sampling.model_copy(update={"guidance": scales, "num_steps": num_steps})

@@ -1,6 +1,6 @@
 """The ``model`` of the bundles."""
 
-from monai_gen.weights.families import autoencoder, controlnet, diffusion, distillation, tokens
+from monai_gen.weights.families import autoencoder, controlnet, diffusion, distillation, mask_model, tokens
 from monai_gen.weights.run_model import RunModel
 
 
@@ -28,6 +28,9 @@ class ModelInTraining(RunModel):
     controlnet_process = controlnet.controlnet_process
     start_controlnet = controlnet.start_controlnet
     save_controlnet = controlnet.save_controlnet
+
+    start_mask_model = mask_model.start_mask_model
+    save_mask_model = mask_model.save_mask_model
 
     start_token_model = tokens.start_token_model
     save_token_model = tokens.save_token_model

@@ -93,12 +93,21 @@ def _check_networks(manifest: Manifest) -> None:
     foreign = [name for part, name in names_by_part.items() if name in _FOREIGN or part.endswith("_conditioner")]
     autoencoders = [item.architecture for part, item in manifest.networks.items() if part == "autoencoder"]
     foreign += [item.name for item in autoencoders if not issubclass(item.network_class, AutoencoderKL)]
-    backbones = [item.architecture for part, item in manifest.networks.items() if part.endswith("unet")]
-    foreign += [item.name for item in backbones if not issubclass(item.network_class, MonaiUNet)]
     if foreign := foreign + [item.name for item in manifest.control_conditioners]:
         raise UserError(
             f"MAISI's layout has no place for a {foreign[0]}. Use the latent_diffusion bundle's exchange.yaml."
         )
+    for own in (item.architecture for part, item in manifest.networks.items() if part.endswith("unet")):
+        if not issubclass(own.network_class, MonaiUNet):
+            raise UserError(
+                f"MAISI's layout has no place for a {own.name}, since it needs MONAI's U-Net. Train with --backbone "
+                "unet, or export this model with the latent_diffusion bundle's exchange.yaml."
+            )
+    if manifest.conditioner("LabelConditioner"):
+        logger.warning(
+            "NVIDIA's scripts cannot sample this model, which reads masks as input channels; %s still builds its "
+            "networks. For those scripts, train with --mask_input controlnet.", _DEFINITIONS,
+        )  # fmt: skip
     if names_by_part.get("autoencoder") == "FoldedAutoencoder" or manifest.conditioner("PositionConditioner"):
         logger.warning(
             "NVIDIA's scripts cannot sample this model, which compresses by axis or reads positions; %s still builds "

@@ -2,5 +2,6 @@
 mask_input: concat
 default_mask_guidance: 1.5
 early_share: 0
+label_weight: 1
 added_body_label: null
 diffusion_patches::with_unlabelled: false

@@ -1,0 +1,1 @@
+"""A synthetic cohort that can be shared, with the evidence for it."""

@@ -48,9 +48,18 @@ def test_tuned_convolution_has_the_stock_output_and_gradients(count, size, optio
         assert relative_error(tuned(image), results[1][0]) < 0.02
 
 
-@pytest.mark.parametrize(("size", "stride"), [((2, 2, 2), 1), ((2, 6, 6), 1), ((6, 6, 1), 2), ((6, 1, 6), 2)])
-def test_a_grid_thinner_than_the_kernel_gets_the_right_gradient_in_bf16(size, stride):
-    stock, image = torch.nn.Conv3d(4, 4, 3, stride, 1), torch.randn(2, 4, *size)
+@pytest.mark.parametrize(
+    ("kind", "kernel", "stride", "size"),
+    [
+        (torch.nn.Conv3d, 3, 1, (2, 2, 2)),
+        (torch.nn.Conv3d, 3, 1, (2, 6, 6)),
+        (torch.nn.Conv3d, 3, 2, (6, 6, 1)),
+        (torch.nn.Conv3d, 3, 2, (6, 1, 6)),
+        (torch.nn.ConvTranspose3d, 4, 2, (6, 1, 6)),
+    ],
+)
+def test_a_grid_thinner_than_the_kernel_gets_the_right_gradient_in_bf16(kind, kernel, stride, size):
+    stock, image = kind(4, 4, kernel, stride, 1), torch.randn(2, 4, *size)
     tuned = accelerate(copy.deepcopy(stock))
     (expected,) = torch.autograd.grad(stock(image).square().sum(), stock.weight)
     for _ in range(5):

@@ -22,6 +22,12 @@ def _may_call_onednn(input: Tensor) -> bool:
     return input.is_cpu and not torch.compiler.is_compiling() and torch.backends.mkldnn.is_available()
 
 
+def _trains_on_a_thin_grid(layer: nn.Conv3d | nn.ConvTranspose3d, input: Tensor) -> bool:
+    """On a grid thinner than the kernel, oneDNN's bf16 gradient of the weight reads and writes stray memory."""
+    is_thin = any(side < size for side, size in zip(input.shape[-3:], layer.kernel_size, strict=True))
+    return is_thin and layer.weight.requires_grad and torch.is_grad_enabled()
+
+
 def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
@@ -107,9 +113,7 @@ class TunedConv3d(nn.Conv3d):
         float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if input[:, 0].numel() <= min(_FEW_VOXELS, self.out_channels) * self.stride[0] ** 3:
             return self._as_product(input, float32)
-        is_thin = any(side < size for side, size in zip(input.shape[2:], self.kernel_size, strict=True))
-        if is_thin and not float32 and self.weight.requires_grad and torch.is_grad_enabled():
-            # On a grid thinner than the kernel, oneDNN's bf16 gradient of the weight reads and writes stray memory.
+        if not float32 and _trains_on_a_thin_grid(self, input):
             return self._as_product(input, float32)
         if float32:
             return convolve(input, self._kernel(), self.bias, self.stride, self.padding)  # type: ignore[arg-type]
@@ -158,6 +162,16 @@ class UpsampledConv3d(TunedConv3d):
 def _in_float32(device: torch.device) -> AbstractContextManager:
     # Compiled code cannot switch TF32 off. The trainer has done so around it.
     return torch.autocast(device.type, enabled=False) if torch.compiler.is_compiling() else autocast("fp32", device)
+
+
+class TunedConvTranspose3d(nn.ConvTranspose3d):
+    """Trains in float32 where a CPU's bf16 gradient would be wrong."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if _may_call_onednn(input) and torch.is_autocast_enabled("cpu") and _trains_on_a_thin_grid(self, input):
+            with _in_float32(input.device):
+                return super().forward(input.float(), output_size)
+        return super().forward(input, output_size)
 
 
 class Float32Conv3d(nn.Conv3d):

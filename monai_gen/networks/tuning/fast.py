@@ -16,7 +16,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from monai_gen.networks.initialization import Convolution, last_convolution
-from monai_gen.networks.tuning.convolutions import FLOAT32_LAYERS, TunedConv3d, UpsampledConv3d, is_plain
+from monai_gen.networks.tuning.convolutions import (
+    FLOAT32_LAYERS,
+    TunedConv3d,
+    TunedConvTranspose3d,
+    UpsampledConv3d,
+    is_plain,
+)
 from monai_gen.networks.tuning.group_norm import CentredGroupNorm
 from monai_gen.networks.tuning.mask_embedding import MaskEmbedding
 from monai_gen.utils.devices import without_cudnn_attention
@@ -85,6 +91,8 @@ def _tune(module: Any, checkpointing: bool) -> None:
         module.conv1.conv.__class__ = UpsampledConv3d
     if is_plain(module):
         module.__class__ = TunedConv3d
+    elif kind is nn.ConvTranspose3d:
+        module.__class__ = TunedConvTranspose3d
     elif kind is Swish and module.alpha == 1:
         module.__class__, module.inplace = nn.SiLU, False
     elif kind in (nn.GroupNorm, MaisiGroupNorm3D):

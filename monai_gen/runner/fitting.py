@@ -77,6 +77,7 @@ class Survey:
         channels: the number of contrasts in a scan.
         large: whether the median scan has over 64**3 voxels, or in 2D over 96**2 pixels.
         has_labels: whether any training scan has a label.
+        has_fields: whether the model is steered by text or covariates.
         wants_body: whether there is labelled CT whose masks can be given a body label.
         factor: the compression of an autoencoder that is trained already.
         is_frozen: whether that is the identity or a pretrained one, which no preset is made for.
@@ -97,6 +98,7 @@ class Survey:
     large: bool = False
     has_ct: bool = False
     has_labels: bool = False
+    has_fields: bool = False
     wants_body: bool = False
     factor: Sequence[int] | None = None
     is_frozen: bool = False
@@ -127,6 +129,7 @@ class Survey:
             large=data.has_large_scans,
             has_ct=any(map(is_ct, data.modalities)),
             has_labels=any(data.labels),
+            has_fields=bool(data.text_column or data.covariate_columns),
             wants_body=wants_body,
             factor=along_axes(factor, dims) if factor else None,
             is_frozen=frozen is not None,
@@ -183,7 +186,7 @@ def plan_recipe(
     fixed = {name: RECIPE_VALUES[name].read(value) for name, value in {**(kept or {}), **given}.items()}
     if survey and survey.backbone:
         fixed["backbone"] = survey.backbone
-    kind = {"flat": survey.dims == 2, "large": survey.large} if survey else {}
+    kind = {"flat": survey.dims == 2, "large": survey.large, "steered": survey.has_fields} if survey else {}
     # Small patches save arithmetic, where a GPU gains more from a batch of equal ones.
     on_gpu = hardware is not None and hardware.memory_gb is not None
     small_patches = "latent_patch_size" not in given and (batch_size or 1) == 1 and not on_gpu

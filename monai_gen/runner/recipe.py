@@ -136,7 +136,10 @@ class Recipe(BaseModel):
     discriminator_layers: PositiveInt = _value("Number of downsampling layers in the discriminator.", 2, 2, 3, 3)
     discriminator_learning_rate: Positive = _learning_rate("discriminator", 5e-4, 5e-4, 2e-4, 1e-4)
 
-    backbone: Name = _value("The denoiser's class.", "lean", "lean", "lean", "unet", small_2d="unet", medium_2d="unet")
+    backbone: Name = _field(
+        "The denoiser's class.",
+        _row("lean", "lean", "lean", "unet", tiny_steered="unet", small_2d="unet", medium_2d="unet"),
+    )
     mask_input: MaskInput = _value("How it reads masks.", "controlnet", "concat", "concat", "controlnet")
     diffusion_steps: PositiveInt = _steps(
         "U-Net", 700, 4500, 60_000, 300_000, small_large=6400, tiny_2d=800, small_2d=13_000
@@ -341,13 +344,19 @@ _OTHER_BACKBONE = BACKBONES["unet"] | {"mask_input": _row("auto")}
 
 
 def preset_values(
-    preset: str, family: str, *, backbone: str | None = None, flat: bool = False, large: bool = False
+    preset: str,
+    family: str,
+    *,
+    backbone: str | None = None,
+    flat: bool = False,
+    large: bool = False,
+    steered: bool = False,
 ) -> dict[str, Any]:
-    """A preset's column of the table, for scans that are ``flat`` (2D) or not, and ``large`` or not.
+    """A preset's column of the table, for scans that may be ``flat`` (2D), ``large``, or ``steered`` by their fields.
 
     The ``backbone`` is by default the table's own.
     """
-    exceptions = {"_2d_large": flat and large, "_2d": flat, "_large": large, "": True}
+    exceptions = {"_2d_large": flat and large, "_2d": flat, "_large": large, "_steered": steered, "": True}
     columns = [preset + suffix for suffix, applies in exceptions.items() if applies]
 
     def entry(row: dict[str, Any]) -> Any:

@@ -66,6 +66,12 @@ def test_a_setting_brings_the_network_that_reads_it(tmp_path_factory, settings, 
     assert choice(recipe_for(tmp_path_factory.getbasetemp() / "unbegun", **settings)) == expected
 
 
+@pytest.mark.parametrize(("preset", "backbone"), [("tiny", "unet"), ("small", "lean")])
+@pytest.mark.parametrize("steering", [{"covariates": ["lesion_radius"]}, {"text_column": "report"}])
+def test_a_steered_run_gets_a_backbone_that_learns_its_fields(tmp_path, steering, preset, backbone):
+    assert recipe_for(tmp_path, "autoencoder", preset=preset, **steering).backbone == backbone
+
+
 def test_another_noise_process_asks_for_no_controlnet(tmp_path):
     overlay = config_path("overlays/ddpm")
     assert choice(recipe_for(tmp_path, "pipeline", Path(overlay))) == ("lean", "concat")

@@ -86,7 +86,10 @@ def test_the_lesions_size_follows_a_sentence_or_a_number(overlay, column, values
         image = synthesize(masks[seed], modality="ct", noise=[seed], fields={column: value})
         return (image.array[mostly_liver] < LESION_LEVEL - 30).sum()
 
-    check_sizes(overlay, *([lesion_voxels(seed, value) for seed in range(20)] for value in values))
+    small, large = ([lesion_voxels(seed, value) for seed in range(20)] for value in values)
+    check_sizes(overlay, small, large)
+    # A few dark voxels of noise can be in the right order too. A large lesion has hundreds.
+    assert np.median(large) > 100
 
 
 def test_a_generated_masks_size_follows_the_request(trained, demo, tmp_path):

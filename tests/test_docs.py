@@ -157,7 +157,7 @@ def test_overlays(here):
     assert ModelFolder.open("output").process().prediction == "v_prediction"
     assert read_json("output/samples/dataset.json")["training"][0]["solver"] == "euler"
     assert list(here.glob("output/stock_checkpoints/*.pt"))
-    assert type(found["scheduler"]).__name__ == "DDIMScheduler" and found["steps"] == 4500
+    assert type(found["scheduler"]).__name__ == "DDIMScheduler" and found["steps"] == 2400
 
 
 def test_a_denoising_autoencoder_with_a_further_metric(here):

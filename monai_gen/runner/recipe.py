@@ -93,7 +93,7 @@ class Recipe(BaseModel):
     )
 
     autoencoder_steps: PositiveInt = _steps(
-        "autoencoder", 500, 1500, 30_000, 200_000, small_large=2000, tiny_2d=800, small_2d=3000
+        "autoencoder", 500, 1200, 30_000, 200_000, small_large=2000, tiny_2d=800, small_2d=3000
     )
     autoencoder_batch_size: PositiveInt = _batch_size("autoencoder", 1, 1, 2, 1, **_BATCHES_IN_2D)
     autoencoder_learning_rate: Positive = _learning_rate("autoencoder", 3e-3, 3e-3, 1e-3, 1e-4)
@@ -142,7 +142,7 @@ class Recipe(BaseModel):
     )
     mask_input: MaskInput = _value("How it reads masks.", "controlnet", "concat", "concat", "controlnet")
     diffusion_steps: PositiveInt = _steps(
-        "U-Net", 700, 4500, 60_000, 300_000, small_large=6400, tiny_2d=800, small_2d=13_000
+        "U-Net", 700, 2400, 60_000, 300_000, small_large=6400, tiny_2d=800, small_2d=13_000
     )
     diffusion_batch_size: PositiveInt = _batch_size("U-Net", 1, 2, 1, 1, **_BATCHES_IN_2D)
     diffusion_learning_rate: Positive = _learning_rate("U-Net", 1e-2, 6e-3, 2e-3, 1e-4)

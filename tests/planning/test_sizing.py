@@ -162,8 +162,8 @@ def test_what_the_user_gives_stays():
 
 def test_on_a_cpu_a_budget_chooses_the_size_and_leaves_the_batch():
     small = plan_recipe(CROPS, "small")
-    cpu = Hardware(costs=[(stage, small, 0.4, 0) for stage in TRAINERS])  # 50 minutes of steps.
-    short, usual, long = (plan_recipe(CROPS, "auto", hardware=cpu, time_budget=x) for x in (10, 50 / 0.75, 1500))
+    cpu = Hardware(costs=[(stage, small, 0.4, 0) for stage in TRAINERS])  # 34 minutes of steps.
+    short, usual, long = (plan_recipe(CROPS, "auto", hardware=cpu, time_budget=x) for x in (10, 34 / 0.75, 1500))
     assert (short.preset, usual, long.width_scale, long.diffusion_batch_size) == ("tiny", small, 2, 2)
     assert plan_recipe(CROPS, "auto", hardware=cpu) == plan_recipe(CROPS, "tiny")
 
@@ -173,5 +173,5 @@ def test_a_cpu_without_a_budget_guards_against_copies_too():
         recipe = plan_recipe(survey((36, 50, 36), count), "small", **values)
         return recipe.augmented_copies, recipe.keep_best_generator
 
-    assert chosen(2000) == (0, False) and chosen(20) == (16, True)
+    assert chosen(2000) == (0, False) and chosen(20) == (8, True)
     assert chosen(20, augmented_copies=0) == (0, True) and chosen(20, max_steps=10) == (0, False)
